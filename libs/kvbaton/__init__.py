@@ -1,0 +1,1 @@
+"""A disaggregated LLM server whose split cannot be seen in the answer."""

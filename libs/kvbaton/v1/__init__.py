@@ -1,0 +1,1 @@
+"""Generated from protos/kvbaton/v1 by `make protos`."""

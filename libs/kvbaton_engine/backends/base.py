@@ -1,0 +1,95 @@
+"""What the engine asks of a backend: run a model over spans of tokens, then sample and score its logits.
+
+Every result is a function of one sequence's tokens alone. Nothing here may depend on what else is in the batch,
+on how a sequence is cut into spans, on the block size or on the thread count.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton.architecture import Architecture
+from kvbaton.v1.job_pb2 import Sampling, Token
+
+# One model's region of the pool, as bf16 bits: [block, layer, K or V, KV head, token, head_dim].
+# Each block is contiguous; the stride between blocks may be larger than a block.
+KvCache = NDArray[np.uint16]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence. The KV of all before them is in `blocks`, and theirs is written there."""
+
+    tokens: Sequence[int]
+    start: int  # the position of the first token
+    blocks: Sequence[int]
+    logit_rows: int  # how many of the last tokens get a row of logits
+
+
+class Noise(IntEnum):
+    """Independent streams of randomness for one position."""
+
+    SAMPLE = 0  # the target's sample, and a coupled draft
+    DRAFT = 1  # the three of rejection sampling
+    TEST = 2
+    RESIDUAL = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to pick one token from one row of logits.
+
+    In order: the repetition penalty, the frequency and presence penalties, the bias, the masks, temperature,
+    top_k, top_p and min_p. Then the pick is the argmax of logit plus Gumbel noise, which is a hash of
+    (seed, choice, position, noise, token id). Ties go to the lower id.
+    """
+
+    row: int
+    sampling: Sampling
+    choice: int
+    position: int  # that the picked token will have in the sequence
+    noise: Noise = Noise.SAMPLE
+    # Token id -> its count in the output; 0 if it is only in the prompt. None if no penalty is set.
+    seen: Mapping[int, int] | None = None
+    allowed: NDArray[np.int32] | None = None  # a grammar's bitmask: token i is bit i % 32 of word i // 32
+    banned: Sequence[int] = ()
+
+
+class Logits(Protocol):
+    """The rows that a forward pass was asked for, in span order. Valid until that model's next pass."""
+
+    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
+        """A token for each draw; None where the row is not finite, or every token is masked."""
+
+    def distribution(self, draw: Draw) -> NDArray[np.float32]:
+        """The probabilities that `sample` draws from, by token id: one-hot if greedy, all 0 where it gives None."""
+
+    def score(self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
+        """Each token's logprob in its row, with the `top` likeliest, under the model's own distribution."""
+
+
+class Model(Protocol):
+    @property
+    def digest(self) -> str:
+        """Names the weights by their contents, however they are sharded and wherever they lie."""
+
+    def forward(self, spans: Sequence[Span]) -> Logits: ...
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str:
+        """For the fingerprint: backends of one name and one `numerics` give the same bits."""
+
+    @property
+    def numerics(self) -> int: ...
+
+    def load(
+        self, folder: Path, architecture: Architecture, kv: KvCache, max_tokens: int, progress: Callable[[float], None]
+    ) -> Model:
+        """Loads a model for passes of at most `max_tokens` tokens, calling `progress` with the share that is done."""

@@ -1,0 +1,1 @@
+"""The ctx worker: prefills prompts, and leases their KV to gen workers."""

@@ -1,0 +1,1 @@
+"""The gen worker: takes over prefilled prompts, and decodes."""

@@ -1,0 +1,1 @@
+"""The router: the OpenAI and gRPC gateway, and the choice of workers."""

@@ -1,0 +1,1 @@
+"""The sidecar: owns a worker's KV pool, and moves byte ranges between pools."""
