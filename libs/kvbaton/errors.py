@@ -18,11 +18,11 @@ class RequestError(Exception):
         self.code = code  # OpenAI's name for the error, such as "context_length_exceeded"
 
     def to_failure(self) -> Failure:
-        return Failure(code=self.status.value[0], message=self.message, param=self.param)
+        return Failure(status=self.status.value[0], message=self.message, param=self.param, code=self.code)
 
     @staticmethod
     def from_failure(failure: Failure) -> "RequestError":
-        return RequestError(_STATUS_BY_NUMBER[failure.code], failure.message, param=failure.param)
+        return RequestError(_STATUS_BY_NUMBER[failure.status], failure.message, param=failure.param, code=failure.code)
 
 
 class InvalidRequest(RequestError):

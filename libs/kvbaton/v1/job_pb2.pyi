@@ -335,24 +335,28 @@ Global___Update: _TypeAlias = Update  # noqa: Y015
 class Failure(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    CODE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     PARAM_FIELD_NUMBER: _builtins.int
-    code: _builtins.int
-    """A gRPC status code."""
+    CODE_FIELD_NUMBER: _builtins.int
+    status: _builtins.int
+    """A gRPC status code. UNAVAILABLE means that another attempt may succeed."""
     message: _builtins.str
     param: _builtins.str
     """The request's field at fault, if one is."""
+    code: _builtins.str
+    """OpenAI's name for the error, if it has one."""
     def __init__(
         self,
         *,
-        code: _builtins.int = ...,
+        status: _builtins.int = ...,
         message: _builtins.str = ...,
         param: _builtins.str = ...,
+        code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "param", b"param"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "param", b"param", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,19 @@
+"""Comparing and naming fingerprints: all that can change a bit of an answer."""
+
+import hashlib
+
+from kvbaton.v1.worker_pb2 import Fingerprint
+
+# Raised when a change to the protos or the KV layout keeps old and new workers from sharing a request.
+PROTOCOL = 1
+
+
+def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
+    """Names each field that differs, with both values. Empty if the two may share a request."""
+    pairs = ((field, getattr(ours, field), getattr(theirs, field)) for field in Fingerprint.DESCRIPTOR.fields_by_name)
+    return "; ".join(f"{field} differs ({a} and {b})" for field, a, b in pairs if a != b)
+
+
+def short_name(fingerprint: Fingerprint) -> str:
+    """OpenAI's `system_fingerprint`."""
+    return "fp_" + hashlib.sha256(fingerprint.SerializeToString(deterministic=True)).hexdigest()[:12]

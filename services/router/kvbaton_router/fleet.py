@@ -1,0 +1,121 @@
+"""The workers that a router knows, and which of them may share a request."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any, Self
+
+from kvbaton.config import ClusterConfig
+
+from kvbaton.errors import Unavailable
+from kvbaton.fingerprint import PROTOCOL, differences, short_name
+from kvbaton.setup_error import SetupError
+from kvbaton.v1.transfer_pb2 import Transport
+from kvbaton.v1.worker_pb2 import Counters, Fingerprint, WorkerState, WorkerStatus
+from kvbaton.vocabulary import Vocabulary
+from kvbaton_router.link import CtxLink, GenLink, Link
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, config: ClusterConfig, vocabulary: Vocabulary) -> None:
+        ctx, gen = config.context_servers, config.generation_servers
+        if not gen.urls:
+            raise SetupError("a router needs generation_servers.urls, to know where its workers are")
+        self._required = Fingerprint(tokenizer=vocabulary.digest, protocol=PROTOCOL)
+        self._ctx = [CtxLink(i, address, self._changed) for i, address in enumerate(ctx.urls or ())]
+        self._gen = [GenLink(i, address, self._changed) for i, address in enumerate(gen.urls)]
+        self._links: list[Link] = [*self._ctx, *self._gen]
+        self._refusals: dict[Link, str] = {}  # ready workers that cannot be used, and why
+        self._max_seq_len = 0
+        self._callbacks: list[Callable[[], None]] = []
+        self._change = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self._tasks = [asyncio.create_task(link.keep_open()) for link in self._links]
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+
+    @property
+    def ready(self) -> bool:
+        """A request would be served. gen can prefill, so it needs no ctx."""
+        return bool(self.gens())
+
+    @property
+    def max_seq_len(self) -> int:
+        """What every gen worker can hold, or could when one was last ready."""
+        if not self._max_seq_len:
+            raise Unavailable("no gen worker is ready yet")
+        return self._max_seq_len
+
+    def gens(self, fingerprint: Fingerprint | None = None) -> list[GenLink]:
+        return [link for link in self._gen if self._serves(link, fingerprint)]
+
+    def ctxs(self, fingerprint: Fingerprint | None = None) -> list[CtxLink]:
+        return [link for link in self._ctx if self._serves(link, fingerprint)]
+
+    def on_change(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    async def next_change(self) -> None:
+        await self._change.wait()
+
+    async def describe(self) -> list[dict[str, Any]]:
+        statuses = await asyncio.gather(*(link.current_status() for link in self._links))
+        return [self._describe(link, status) for link, status in zip(self._links, statuses, strict=True)]
+
+    def _serves(self, link: Link, fingerprint: Fingerprint | None) -> bool:
+        return link.ready and link not in self._refusals and fingerprint in (None, link.status.fingerprint)
+
+    def _changed(self) -> None:
+        before, self._refusals = self._refusals, {}
+        for link in (*self._gen, *self._ctx):  # gen first: a ctx is judged against those that remain
+            if link.ready and (reason := self._refusal(link)):
+                self._refusals[link] = reason
+                if before.get(link) != reason:
+                    log.error("%s at %s is refused: %s", link.id, link.address, reason)
+        self._max_seq_len = min((link.status.max_seq_len for link in self.gens()), default=self._max_seq_len)
+        self._change.set()
+        self._change.clear()
+        for callback in self._callbacks:
+            callback()
+
+    def _refusal(self, link: Link) -> str:
+        theirs = link.status.fingerprint
+        if reason := differences(self._required, Fingerprint(tokenizer=theirs.tokenizer, protocol=theirs.protocol)):
+            return f"it does not match this router: {reason}"
+        if isinstance(link, CtxLink) and (gens := self.gens()) and not self.gens(theirs):
+            return f"it does not pair with {gens[0].id}: {differences(theirs, gens[0].status.fingerprint)}"
+        return ""
+
+    def _describe(self, link: Link, status: WorkerStatus) -> dict[str, Any]:
+        state = WorkerState.Name(status.state).removeprefix("WORKER_STATE_").lower()
+        if link in self._refusals:
+            state = "down"
+        elif state == "ready" and not link.ready:
+            state = "starting"  # it would get no job from this router yet
+        return {
+            "id": link.id,
+            "role": link.role,
+            "address": link.address,
+            "state": state,
+            "detail": self._refusals.get(link, status.detail),
+            "fingerprint": short_name(status.fingerprint) if status.HasField("fingerprint") else None,
+            "pids": list(status.pids),
+            "sidecar_pids": list(status.sidecar_pids),
+            "transport": Transport.Name(status.transport).removeprefix("TRANSPORT_").lower()
+            if status.transport
+            else None,
+            "max_seq_len": status.max_seq_len,
+            "blocks_total": status.blocks_total,
+            "blocks_in_use": status.blocks_in_use,
+            "requests_waiting": status.requests_waiting,
+            "requests_running": status.requests_running,
+            **{name: getattr(status.counters, name) for name in Counters.DESCRIPTOR.fields_by_name},
+        }
