@@ -1,0 +1,165 @@
+"""From keys as people write them to a `ClusterConfig`."""
+
+import difflib
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from kvbaton.config.foreign import LACKING, NO_EFFECT, lacking
+from kvbaton.config.schema import DEFAULT_MODEL, ClusterConfig, Section, WorkerConfig
+from kvbaton.setup_error import SetupError
+
+KeyPath = tuple[str, ...]
+
+SECTIONS = ("context_servers", "generation_servers")
+ALIASES = {
+    "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
+}
+
+
+class BadKey(SetupError):
+    def __init__(self, path: KeyPath, problem: str) -> None:
+        super().__init__(f"{'.'.join(path)}: {problem}")
+        self.path = path
+
+
+def schema_keys(section: type[Section]) -> list[str]:
+    """The dotted names of a section's settings, without those of the `*_servers` sections in it."""
+    keys = []
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+        if name not in SECTIONS and not field.exclude:
+            keys += [f"{name}.{key}" for key in schema_keys(inner)] if inner else [name]
+    return keys
+
+
+_CLUSTER_KEYS = schema_keys(ClusterConfig)
+_WORKER_KEYS = schema_keys(WorkerConfig)
+_SECTION_ONLY_KEYS = ("num_instances", "urls")
+_GROUPS = {key.partition(".")[0] for key in _CLUSTER_KEYS + _WORKER_KEYS if "." in key}
+
+# One level of the file, flat: dotted name -> (where it was written, its value). None asks for the default.
+_Level = dict[str, tuple[KeyPath, Any]]
+
+
+def parse_config(keys: Mapping[str, Any]) -> ClusterConfig:
+    """Raises a `SetupError` that names the first key at fault."""
+    ignored: set[str] = set()
+    top = _read_level({key: value for key, value in keys.items() if key not in SECTIONS}, (), ignored)
+    shared = {name: top.pop(name) for name in list(top) if name not in _CLUSTER_KEYS}
+    ctx, gen = (_inherit(shared, _read_level(keys.get(name), (name,), ignored)) for name in SECTIONS)
+    _agree_on_bits(top, ctx, gen)
+
+    settings = top | {
+        f"{section}.{name}": setting
+        for section, level in zip(SECTIONS, (ctx, gen), strict=True)
+        for name, setting in level.items()
+    }
+    config = _validate(settings, tuple(sorted(ignored)))
+    _check_topology(config)
+    return config
+
+
+def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
+    known = [*_WORKER_KEYS, "model"] if base else _CLUSTER_KEYS + _WORKER_KEYS
+    level: _Level = {}
+
+    def read(mapping: Any, prefix: KeyPath) -> None:
+        if not isinstance(mapping, Mapping | None):
+            raise BadKey(base + prefix, f"should hold keys, not {mapping!r}")
+        for key, value in (mapping or {}).items():
+            written = (*prefix, str(key))
+            path, name = base + written, ".".join(written)
+            name = ALIASES.get(name, name)
+            lack = lacking(name)
+            if lack and value is not None and lack.asks(value):
+                given = "" if isinstance(value, Mapping) else f" (got {value!r})"
+                raise BadKey(path, f"kvbaton does not support {lack.feature}{given}")
+            if name in NO_EFFECT:
+                ignored.add(name)
+            elif name in _SECTION_ONLY_KEYS and not base:
+                raise BadKey(path, "belongs under context_servers or generation_servers")
+            elif name in level and level[name][1] != value:
+                raise BadKey(path, f"contradicts {'.'.join(level[name][0])}")
+            elif name in known or (name == "speculative_config" and not value):
+                level[name] = (path, value)
+            elif name in _GROUPS and any(other.startswith(f"{name}.") for other in known):
+                read(value, written)
+            elif not lack:
+                raise BadKey(path, _unknown(name, known))
+
+    read(keys, ())
+    return level
+
+
+def _unknown(name: str, known: list[str]) -> str:
+    if name in _CLUSTER_KEYS or name in _GROUPS:
+        return "belongs at the top level"
+    candidates = {*known, *_GROUPS, *SECTIONS, *NO_EFFECT, *(row.key for row in LACKING)}
+    leaf = name.rpartition(".")[2]
+
+    def likeness(other: str) -> tuple[float, float, str]:
+        # The last part counts first, so that a key at the wrong depth finds its place.
+        leaves = difflib.SequenceMatcher(None, leaf, other.rpartition(".")[2])
+        return leaves.ratio(), difflib.SequenceMatcher(None, name, other).ratio(), other
+
+    return f"unknown key; the nearest known one is {max(candidates, key=likeness)}"
+
+
+def _inherit(shared: _Level, own: _Level) -> _Level:
+    if "speculative_config" in own:  # left empty, which turns off the drafter of the top level
+        shared = {name: setting for name, setting in shared.items() if not name.startswith("speculative_config")}
+    return {name: (path, value) for name, (path, value) in (shared | own).items() if value not in (None, {})}
+
+
+def _agree_on_bits(top: _Level, ctx: _Level, gen: _Level) -> None:
+    """ctx and gen share a request, so they must agree on all that can change its answer."""
+    model = top.get("model", ((), None))[1] or DEFAULT_MODEL
+    for level in (ctx, gen):
+        path, own = level.pop("model", ((), model))
+        if own != model:
+            raise BadKey(path, f"{own!r} is not the cluster's model, {model!r}; set model once, at the top level")
+    if backend := gen.get("guided_decoding_backend") or ctx.get("guided_decoding_backend"):
+        ctx.setdefault("guided_decoding_backend", backend)
+        gen.setdefault("guided_decoding_backend", backend)
+
+
+def _validate(settings: _Level, ignored: tuple[str, ...]) -> ClusterConfig:
+    nested: dict[str, Any] = {"ignored_keys": ignored}
+    for name, (_, value) in settings.items():
+        *groups, leaf = name.split(".")
+        if value is not None:
+            reduce(lambda outer, group: outer.setdefault(group, {}), groups, nested)[leaf] = value
+    try:
+        return ClusterConfig.model_validate(nested)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    place = tuple(part for part in error["loc"] if isinstance(part, str))
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if setting := settings.get(".".join(place)):
+        hint = (
+            "; put it in quotes" if error["type"] == "string_type" and isinstance(error["input"], int | float) else ""
+        )
+        raise BadKey(setting[0], f"{problem} (got {error['input']!r}){hint}")
+    raise BadKey(place, "is required" if error["type"] == "missing" else problem)
+
+
+def _check_topology(config: ClusterConfig) -> None:
+    ctx, gen = config.context_servers, config.generation_servers
+    if gen.num_instances == 0:
+        raise BadKey(("generation_servers", "num_instances"), "should be at least 1")
+    for key in ("guided_decoding_backend", "kv_cache_config.dtype"):
+        in_ctx, in_gen = (reduce(getattr, key.split("."), section) for section in (ctx, gen))
+        if ctx.num_instances and in_ctx != in_gen:
+            problem = f"is {in_gen}, but {in_ctx} in context_servers; the two would give different answers"
+            raise BadKey(("generation_servers", *key.split(".")), problem)
+    seen: set[str] = set()
+    for name, section in zip(SECTIONS, (ctx, gen), strict=True):
+        for url in section.urls:
+            if url in seen:
+                raise BadKey((name, "urls"), f"two workers cannot both listen on {url}")
+            seen.add(url)

@@ -1,0 +1,152 @@
+"""The resolved settings. docs/configuration.md explains each key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from kvbaton.launch import split_address
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def _spelled(*names: str, **aliases: str) -> BeforeValidator:
+    """Accepts `names` and `aliases` in any case, with or without dashes and underscores."""
+
+    def fold(name: str) -> str:
+        return name.lower().replace("-", "").replace("_", "")
+
+    known = {fold(name): name for name in names} | {fold(alias): name for alias, name in aliases.items()}
+    return BeforeValidator(lambda value: known.get(fold(value), value) if isinstance(value, str) else value)
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _address(url: str) -> str:
+    address = url.removeprefix("http://").removesuffix("/")
+    if split_address(address)[1] == 0:
+        raise ValueError("should have a port other than 0")
+    return address
+
+
+_Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
+_Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
+_Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
+_Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
+_ONE_OR_SEVERAL = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class RouterConfig(Section):
+    type: Literal["round_robin", "load_balancing"] = "load_balancing"
+
+
+class KvCacheConfig(Section):
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    tokens_per_block: _Count = 32
+    dtype: Annotated[Literal["auto"], _spelled("auto", bfloat16="auto", bf16="auto")] = "auto"
+    max_tokens: _Count | None = None
+    free_gpu_memory_fraction: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, le=1)] | None = None
+
+
+class CacheTransceiverConfig(Section):
+    # All but GRPC mean NIXL.
+    backend: Annotated[Literal["DEFAULT", "NIXL", "UCX", "GRPC"], _spelled("DEFAULT", "NIXL", "UCX", "GRPC")] = (
+        "DEFAULT"
+    )
+    kv_transfer_timeout_ms: _Count = 60_000
+
+
+class SpeculativeConfig(Section):
+    decoding_type: Annotated[
+        Literal["NGram", "DraftTarget", "Eagle3"], _spelled("NGram", "DraftTarget", "Eagle3", Eagle="Eagle3")
+    ]
+    max_draft_len: _Count = 4
+    speculative_model: _Name | None = None
+    eagle3_one_model: bool = True
+    eagle3_layers_to_capture: tuple[int, ...] | None = None
+    max_matching_ngram_size: _Count = 4
+    use_rejection_sampling: bool = False
+    adaptive: bool = True
+
+    @model_validator(mode="after")
+    def _has_its_model(self) -> Self:
+        if self.decoding_type != "NGram" and self.speculative_model is None:
+            raise ValueError(f"{self.decoding_type} needs speculative_model, a hub name or a folder")
+        return self
+
+
+class WorkerConfig(Section):
+    """`context_servers` or `generation_servers`, with the worker keys of the top level merged in."""
+
+    num_instances: _Whole = 1
+    urls: Annotated[tuple[Annotated[_Name, AfterValidator(_address)], ...], _ONE_OR_SEVERAL] = ()
+    router: RouterConfig = RouterConfig()
+    max_batch_size: _Count = 64
+    max_num_tokens: _Count = 512
+    max_seq_len: _Count | None = None
+    enable_chunked_prefill: bool = True
+    disable_overlap_scheduler: bool = False
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
+    speculative_config: SpeculativeConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_the_urls(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and isinstance(urls := keys.get("urls"), list | tuple) and urls:
+            return {"num_instances": len(urls)} | keys
+        return keys
+
+    @model_validator(mode="after")
+    def _one_url_each(self) -> Self:
+        if self.urls and len(self.urls) != self.num_instances:
+            raise ValueError(f"num_instances is {self.num_instances}, but urls lists {len(self.urls)}")
+        return self
+
+
+class ConditionalDisaggConfig(Section):
+    max_local_prefill_length: _Whole = 0
+
+
+class ClusterConfig(Section):
+    model: _Name = DEFAULT_MODEL
+    revision: _Name | None = None
+    served_model_name: Annotated[tuple[_Name, ...], _ONE_OR_SEVERAL] = ()
+    hostname: _Name = "127.0.0.1"
+    port: _Port = 8000
+    grpc_port: _Port = 50051
+    schedule_style: Literal["context_first", "generation_first"] = "context_first"
+    max_retries: _Whole = 1
+    conditional_disagg_config: ConditionalDisaggConfig | None = None
+    chat_template: str | None = None  # a path, or the template itself
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tool_parser: Annotated[
+        Literal["auto", "none", "hermes", "llama3"],
+        _spelled(
+            "auto", "none", "hermes", "llama3", qwen="hermes", qwen25="hermes", qwen3="hermes", llama3_json="llama3"
+        ),
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "none", "think"], _spelled("auto", "none", "think", qwen3="think", deepseek_r1="think")
+    ] = "auto"
+    context_servers: WorkerConfig = WorkerConfig()
+    generation_servers: WorkerConfig = WorkerConfig()
+    # The keys that were given and have no effect here. Filled in by `parse_config`; not a key itself.
+    ignored_keys: tuple[str, ...] = Field(default=(), exclude=True)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The names that requests may use. The first is the one that answers carry."""
+        return list(self.served_model_name or [self.model])
+
+    def section(self, role: str) -> WorkerConfig:
+        return {"ctx": self.context_servers, "gen": self.generation_servers}[role]

@@ -1,0 +1,53 @@
+"""A model's folder, from a path or from the Hugging Face hub."""
+
+from pathlib import Path
+
+from kvbaton.setup_error import SetupError
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "model.safetensors.index.json",
+]
+# Repositories often hold the same weights several times over: ONNX, GGUF, the publisher's own format.
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+def fetch_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The folder that holds `model`, downloaded if it is a hub name. Without `weights`, only its small files."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists():
+            raise SetupError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
+        if model.startswith(("/", ".", "~")):
+            raise SetupError(f"there is no folder {model}")
+        folder = _download(model, revision, _SMALL_FILES + _WEIGHT_FILES * weights)
+    if not (folder / "config.json").is_file():
+        raise SetupError(f"{model} has no config.json; give a model in the Hugging Face format")
+    return folder.absolute()
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    # Imported here, as it takes a while and a folder does not need it.
+    from huggingface_hub import constants, errors, snapshot_download
+
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+    except errors.GatedRepoError:
+        problem = f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, then {log_in}"
+    except errors.RevisionNotFoundError:
+        problem = f"{name} has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = f"{name} is neither a folder nor a model on the hub: check the name, or if it is private, {log_in}"
+    except errors.LocalEntryNotFoundError:
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"{constants.ENDPOINT} cannot be reached"
+        problem = f"{name} is not in the cache, and {cause}: download it while online, or give a folder"
+    except OSError as error:
+        problem = f"cannot download {name}: {' '.join(str(error).split())}"
+    raise SetupError(problem)
