@@ -30,7 +30,7 @@ def tool_grammar(tools: Mapping[str, Mapping[str, Any] | None], *, named: str | 
         for index, (name, parameters) in enumerate(tools.items())
         if named in (None, name)
     ]
-    schema = calls[0] if len(calls) == 1 else {"anyOf": calls}
+    schema: dict[str, Any] = calls[0] if len(calls) == 1 else {"anyOf": calls}
     if parallel and named is None:
         schema = {"type": "array", "items": schema, "minItems": 1}
     return Grammar(json_schema=json.dumps(schema))

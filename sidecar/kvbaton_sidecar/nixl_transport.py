@@ -1,0 +1,135 @@
+"""Bytes by NIXL READ over UCX: RDMA where there is a device, cross-memory attach on one host, and TCP otherwise."""
+
+import asyncio
+import importlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from mmap import mmap
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kvbaton.errors import Unavailable
+from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint
+from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
+from kvbaton_sidecar.ranges import Column, Copies
+
+T = TypeVar("T")
+
+# The progress thread sleeps this long unless UCX wakes it. At 0, which NIXL's Python wrapper sets, it spins a core.
+_PROGRESS_DELAY_US = 100_000
+_LONGEST_POLL_SECONDS = 0.02
+
+
+def set_defaults(*, loopback: bool) -> None:
+    """NIXL and UCX read their settings from the environment, where the user's own win."""
+    os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # a failure reaches us as an exception, and is logged once
+    os.environ.setdefault("UCX_LOG_LEVEL", "error")
+    os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
+    os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
+    if loopback:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+
+
+class NixlAgent:
+    """One pool, registered with NIXL. Making one blocks, and raises if NIXL is missing or cannot start."""
+
+    def __init__(self, name: str, memory: mmap) -> None:
+        self._nixl: Any = importlib.import_module("nixl_cu12._bindings")
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True  # over TCP, it is what answers other sidecars' reads
+        config.pthrDelay = _PROGRESS_DELAY_US
+        config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
+        self._agent = self._nixl.nixlAgent(name, config)
+        self._agent.createBackend("UCX", {})
+        self._base = np.frombuffer(memory, np.uint8).ctypes.data
+        self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(self._base, len(memory), 0, "")]))
+        self.endpoint = NixlEndpoint(agent_metadata=self._agent.getLocalMD(), base_address=self._base)
+        # On one host a call copies the bytes before it returns, so none is made on the event loop. None waits for a
+        # peer, so one thread serves them all.
+        self._thread = ThreadPoolExecutor(1, "nixl")
+
+    async def close(self) -> None:
+        """After this, no thread of ours touches the pool."""
+        await self.run(delattr, self, "_agent")
+        self._thread.shutdown()
+
+    def run(self, call: Callable[..., T], *args: object) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(self._thread, call, *args)
+
+    # The rest is for `run`. NIXL's exceptions have no common base but Exception.
+
+    def add_peer(self, endpoint: NixlEndpoint) -> bytes:
+        name: bytes = self._agent.loadRemoteMD(endpoint.agent_metadata)
+        return name
+
+    def remove_peer(self, name: bytes) -> None:
+        with suppress(self._nixl.nixlNotFoundError):  # NIXL itself forgets a peer that has disconnected
+            self._agent.invalidateRemoteMD(name)
+
+    def start_read(self, peer: bytes, peer_base: int, copies: Copies) -> int | None:
+        """The handle of a transfer in flight; None if it is already done."""
+        local = self._descriptors(self._base, copies.destinations, copies.lengths)
+        remote = self._descriptors(peer_base, copies.sources, copies.lengths)
+        handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, peer)
+        return self._step(self._agent.postXferReq, handle)
+
+    def poll(self, handle: int) -> int | None:
+        return self._step(self._agent.getXferStatus, handle)
+
+    def _step(self, call: Callable[[int], object], handle: int) -> int | None:
+        status = None
+        try:
+            status = call(handle)
+        finally:
+            if status != self._nixl.NIXL_IN_PROG:
+                self._agent.releaseXferReq(handle)
+        return handle if status == self._nixl.NIXL_IN_PROG else None
+
+    def _descriptors(self, base: int, offsets: Column, lengths: Column) -> object:
+        rows = np.column_stack([offsets + np.uint64(base), lengths, np.zeros_like(lengths)])  # address, length, device
+        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, rows)
+
+
+class NixlLink:
+    transport = TRANSPORT_NIXL
+
+    def __init__(self, agent: NixlAgent, address: str, endpoint: NixlEndpoint) -> None:
+        self._agent = agent
+        self._address = address
+        self._endpoint = endpoint
+        self._peer: bytes | None = None  # touched only on the agent's thread
+
+    async def read(self, copies: Copies, deadline: float) -> None:
+        loop = asyncio.get_running_loop()
+        reason = f"a transfer from {self._address} is still in progress {GRACE_SECONDS:g} s past its timeout"
+        last_resort = loop.call_at(deadline + GRACE_SECONDS, exit_to_stop_transfers, reason)
+        transfer = asyncio.create_task(self._transfer(copies))
+        while not transfer.done():
+            with suppress(asyncio.CancelledError):  # the bytes land whether or not they are still wanted
+                await asyncio.wait([transfer])
+        last_resort.cancel()
+        if error := transfer.exception():
+            raise Unavailable(f"NIXL could not read from {self._address}: {error}")
+        if loop.time() > deadline:
+            raise TimeoutError
+
+    async def _transfer(self, copies: Copies) -> None:
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        handle = await self._agent.run(self._start, copies)
+        while handle is not None:
+            # NIXL signals nothing. A pause in proportion to the time so far adds little to any transfer.
+            await asyncio.sleep(min((clock() - began) / 16, _LONGEST_POLL_SECONDS))
+            handle = await self._agent.run(self._agent.poll, handle)
+
+    def _start(self, copies: Copies) -> int | None:
+        if self._peer is None:
+            self._peer = self._agent.add_peer(self._endpoint)
+        return self._agent.start_read(self._peer, self._endpoint.base_address, copies)
+
+    def close(self) -> None:
+        if self._peer is not None:
+            self._agent.run(self._agent.remove_peer, self._peer)

@@ -1,0 +1,98 @@
+"""The other sidecars that one pool pulls from."""
+
+import asyncio
+import time
+from mmap import mmap
+
+import grpc
+
+from kvbaton.errors import InvalidRequest, RequestError
+from kvbaton.rpc import dial
+from kvbaton.v1.transfer_pb2 import DescribeRequest, DescribeResponse, SidecarAddress, Transport
+from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
+from kvbaton_sidecar.grpc_transport import GrpcLink
+from kvbaton_sidecar.link import Link
+from kvbaton_sidecar.nixl_transport import NixlAgent, NixlLink
+from kvbaton_sidecar.ranges import Copies, check_bounds
+
+# A peer that has left the cluster for good neither fails nor is replaced.
+_IDLE_SECONDS = 600
+
+
+class _Peer:
+    def __init__(self, source: SidecarAddress) -> None:
+        self.source = source
+        self.channel = dial(source.address)
+        self.stub = TransferServiceStub(self.channel)
+        self.link: Link | None = None
+        self.pulls = 0
+        self.last_used = time.monotonic()
+        self.stale = False  # to be dropped when its last pull ends
+
+    async def close(self) -> None:
+        if self.link is not None:
+            self.link.close()
+        await self.channel.close()
+
+
+class Peers:
+    def __init__(self, memory: mmap, agent: NixlAgent | None) -> None:
+        self._memory = memory
+        self._agent = agent
+        self._peers: dict[tuple[str, str], _Peer] = {}
+
+    async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int) -> Transport.ValueType:
+        """Ends, in any way, only once no more bytes can land."""
+        deadline = asyncio.get_running_loop().time() + timeout_ms / 1000
+        key = (source.address, source.incarnation)
+        peer = self._peers[key] = self._peers.get(key) or _Peer(source)
+        peer.pulls += 1
+        try:
+            return await self._pull(peer, copies, deadline)
+        except InvalidRequest:
+            raise
+        except TimeoutError:
+            peer.stale = True
+            message = f"the pull from {source.address} took more than {timeout_ms} ms"
+            raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, message) from None
+        except grpc.aio.AioRpcError as error:
+            peer.stale = True
+            replaced = error.code() is grpc.StatusCode.FAILED_PRECONDITION
+            status = error.code() if replaced else grpc.StatusCode.UNAVAILABLE
+            raise RequestError(status, f"cannot pull from {source.address}: {error.details()}") from None
+        except RequestError:
+            peer.stale = True
+            raise
+        finally:
+            peer.pulls -= 1
+            peer.last_used = time.monotonic()
+            await self._drop_unwanted()
+
+    async def close(self) -> None:
+        while self._peers:
+            await self._peers.popitem()[1].close()
+
+    async def _pull(self, peer: _Peer, copies: Copies, deadline: float) -> Transport.ValueType:
+        # Asked before every pull. A one-sided read would not notice that the pool has been replaced, and a read from a
+        # peer that is already frozen could not be taken back.
+        async with asyncio.timeout_at(deadline):
+            description = await peer.stub.Describe(DescribeRequest(incarnation=peer.source.incarnation))
+        if peer.link is None:
+            peer.link = self._link(peer, description)
+            for other in self._peers.values():
+                other.stale |= other is not peer and other.source.address == peer.source.address
+        check_bounds(copies.sources, copies.lengths, description.pool_bytes, "source")
+        if copies.lengths.any():
+            await peer.link.read(copies.merged(), deadline)
+        return peer.link.transport
+
+    def _link(self, peer: _Peer, description: DescribeResponse) -> Link:
+        if self._agent is not None and description.HasField("nixl"):
+            return NixlLink(self._agent, peer.source.address, description.nixl)
+        return GrpcLink(peer.stub, peer.source.incarnation, self._memory)
+
+    async def _drop_unwanted(self) -> None:
+        long_ago = time.monotonic() - _IDLE_SECONDS
+        keys = [k for k, peer in self._peers.items() if not peer.pulls and (peer.stale or peer.last_used < long_ago)]
+        for peer in [self._peers.pop(key) for key in keys]:
+            await peer.close()

@@ -1,0 +1,144 @@
+"""The sidecar: serves one worker at a time with a pool, and moves bytes between that pool and others."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import partial
+from pathlib import Path
+from socket import getaddrinfo, gethostname
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from kvbaton.errors import RequestError
+from kvbaton.rpc import Listener, join_address, listen
+from kvbaton.setup_error import SetupError
+from kvbaton.shared_memory import Connection, allocate, listen_for_workers
+from kvbaton.v1 import transfer_pb2 as pb
+from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server
+from kvbaton_sidecar import nixl_transport
+from kvbaton_sidecar.link import GRACE_SECONDS
+from kvbaton_sidecar.pool import Pool, open_pool
+
+logger = logging.getLogger(__name__)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+async def serve(socket: Path, host: str, port: int) -> None:
+    """Runs until it is cancelled. Workers attach at `socket`; pulls and other sidecars arrive at `host`:`port`."""
+    service = TransferService()
+    services = {"kvbaton.v1.TransferService": partial(add_TransferServiceServicer_to_server, service)}
+    with listen_for_workers(socket) as door:
+        async with listen(join_address(host, port), services) as listener, asyncio.TaskGroup() as tasks:
+            bound = ipaddress.ip_address(getaddrinfo(host, None)[0][4][0])
+            nixl_transport.set_defaults(loopback=bound.is_loopback)
+            address = join_address(_own_address() if bound.is_unspecified else host, listener.port)
+            workers = _Workers(service, listener, address)
+            while True:
+                accepted, _ = await asyncio.get_running_loop().sock_accept(door)
+                tasks.create_task(workers.serve(Connection(accepted)))
+
+
+def _own_address() -> str:
+    """Where others can reach a sidecar that listens on every interface. In a pod, this is the pod's address."""
+    try:
+        return str(getaddrinfo(gethostname(), None)[0][4][0])
+    except OSError:
+        return gethostname()
+
+
+class TransferService(TransferServiceServicer):
+    def __init__(self) -> None:
+        self.pool: Pool | None = None
+
+    async def Pull(self, request: pb.PullRequest, context: Context) -> pb.PullResponse:
+        async with _answering(context):
+            return await self._pool().pull(request)
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        async with _answering(context):
+            return self._pool(request.incarnation).description
+
+    async def Read(self, request: pb.ReadRequest, context: Context) -> AsyncIterator[pb.ReadResponse]:
+        async with _answering(context):
+            for message in self._pool(request.incarnation).read(request):
+                yield message
+
+    def _pool(self, incarnation: str | None = None) -> Pool:
+        if self.pool is None:
+            raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, "the sidecar has no worker, and so no pool")
+        if incarnation not in (None, self.pool.incarnation):
+            raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, "that incarnation of the pool has been replaced")
+        return self.pool
+
+
+@asynccontextmanager
+async def _answering(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await context.abort(error.status, error.message)
+
+
+class _Workers:
+    """Gives the service a pool for as long as a worker is attached."""
+
+    def __init__(self, service: TransferService, listener: Listener, address: str) -> None:
+        self._service = service
+        self._listener = listener
+        self._address = address
+        self._turn = asyncio.Lock()
+
+    async def serve(self, connection: Connection) -> None:
+        # The socket closes last, since the worker takes that to mean that no more bytes can land.
+        with closing(connection), suppress(ConnectionError, DecodeError):
+            async with AsyncExitStack() as stack:
+                try:
+                    await self._attach(connection, stack)
+                except SetupError as error:
+                    logger.warning("refused a worker: %s", error)
+                    connection.send(pb.AttachResponse(error=str(error)))
+                    return
+                await connection.closed()
+                logger.info("the worker has gone; dropping its pool")
+
+    async def _attach(self, connection: Connection, stack: AsyncExitStack) -> None:
+        request = pb.AttachRequest()
+        adopted = await connection.receive(request)
+        if adopted is not None:
+            stack.callback(os.close, adopted)
+            if (size := os.fstat(adopted).st_size) != request.pool_bytes:
+                raise SetupError(f"the pool to adopt has {size} bytes, not {request.pool_bytes}")
+        await self._take_turn()
+        stack.callback(self._turn.release)
+        try:
+            if (fd := adopted) is None:
+                fd = allocate(request.pool_bytes)
+                stack.callback(os.close, fd)
+            pool = await stack.enter_async_context(open_pool(fd, request.transport))
+        except (OSError, OverflowError, ValueError) as error:
+            raise SetupError(f"cannot map a pool of {request.pool_bytes} bytes: {error}") from None
+        stack.push_async_callback(self._offer, None)
+        await self._offer(pool)
+        sidecar = pb.SidecarAddress(address=self._address, incarnation=pool.incarnation)
+        response = pb.AttachResponse(sidecar=sidecar, pid=os.getpid(), transport=pool.transport)
+        connection.send(response, fd if adopted is None else None)
+        transport = "NIXL" if pool.transport == pb.TRANSPORT_NIXL else "gRPC"
+        logger.info("serving a pool of %.0f MiB at %s over %s", request.pool_bytes / 2**20, self._address, transport)
+
+    async def _take_turn(self) -> None:
+        """A restarted worker can arrive while the last one's pool is still being dropped."""
+        try:
+            async with asyncio.timeout(GRACE_SECONDS + 1):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise SetupError("another worker is attached to it") from None
+
+    async def _offer(self, pool: Pool | None) -> None:
+        self._service.pool = pool
+        await self._listener.set_serving(pool is not None)
