@@ -1,8 +1,18 @@
 """A model's folder, from a path or from the Hugging Face hub."""
 
+import io
+import logging
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from kvbaton.setup_error import SetupError
+
+log = logging.getLogger(__name__)
 
 _SMALL_FILES = [
     "config.json",
@@ -38,7 +48,8 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
     log_in = "run `hf auth login` or set HF_TOKEN"
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        with _progress(name) as bars:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bars))
     except errors.GatedRepoError:
         problem = f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, then {log_in}"
     except errors.RevisionNotFoundError:
@@ -51,3 +62,38 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
     except OSError as error:
         problem = f"cannot download {name}: {' '.join(str(error).split())}"
     raise SetupError(problem)
+
+
+@contextmanager
+def _progress(name: str) -> Iterator[Any]:
+    """Folds the hub's several bars into one meter: redrawn on a terminal, logged elsewhere, absent if all is cached."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    on_terminal = sys.stderr.isatty()
+    began = time.monotonic()
+    due, most, drawn = began + 0.5, 0, False
+
+    class Meter(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options |= {"disable": False, "leave": False, "position": 0, "file": io.StringIO()}
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            nonlocal due, most, drawn
+            if self.unit != "B" or not self.n:
+                return
+            most, now = max(most, int(self.n)), time.monotonic()
+            if now >= due:
+                width = shutil.get_terminal_size().columns - 1 if on_terminal else 0
+                meter = self.format_meter(most, self.total, now - began, width, name, unit="B", unit_scale=True)
+                if on_terminal:
+                    print(f"\r{meter}", end="", file=sys.stderr, flush=True)
+                else:
+                    log.info("downloading %s", meter)
+                due, drawn = now + (0.1 if on_terminal else 5.0), on_terminal
+
+    try:
+        yield Meter
+    finally:
+        if drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

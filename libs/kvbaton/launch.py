@@ -1,7 +1,12 @@
 """What a worker is told by whoever starts it, beside the config that the whole cluster shares."""
 
+import os
+import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from kvbaton.setup_error import SetupError
 
 CORES_FILE_BYTES = 4096
 
@@ -21,3 +26,18 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ValueError("should be host:port")
     return host.strip("[]"), int(port)
+
+
+def socket_path(name: str) -> Path:
+    """A place for a sidecar's socket that only this user can reach, since whoever connects is handed the KV pool."""
+    folder = Path(tempfile.gettempdir(), f"kvbaton-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise SetupError(f"{folder} is not private to this user: remove it, or set TMPDIR")
+    return folder / f"{name}.sock"
+
+
+def role_command(role: str) -> list[str]:
+    # -P keeps the current folder off the import path.
+    return [sys.executable, "-P", "-m", f"kvbaton_{role}"]

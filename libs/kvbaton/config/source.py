@@ -83,8 +83,8 @@ def _assignment(override: str) -> tuple[KeyPath, Any]:
 
 def _with(keys: Any, path: KeyPath, value: Any) -> dict[str, Any]:
     """A copy with one key set. Nothing is changed in place, as an anchor may share it between the two sections."""
-    keys = keys if isinstance(keys, dict) else {}
-    return keys | {path[0]: _with(keys.get(path[0]), path[1:], value) if path[1:] else value}
+    old = keys if isinstance(keys, dict) else {}
+    return old | {path[0]: _with(old.get(path[0]), path[1:], value) if path[1:] else value}
 
 
 def _line(node: yaml.Node | None, path: KeyPath) -> int | None:

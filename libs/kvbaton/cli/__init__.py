@@ -1,0 +1,140 @@
+"""The `kvbaton` command. Each command imports its own module when it runs, so that `--help` answers at once."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from kvbaton import process
+from kvbaton.cli import roles
+from kvbaton.cli.options import (
+    DEFAULT_URL,
+    ConfigFile,
+    GrpcPort,
+    Host,
+    Model,
+    Overrides,
+    Port,
+    Url,
+    new_app,
+    read_config,
+)
+from kvbaton.launch import role_command
+from kvbaton.setup_error import SetupError
+
+app = new_app()
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("kvbaton", version("kvbaton"))
+        raise typer.Exit
+
+
+@app.callback(no_args_is_help=True)
+def kvbaton(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """A disaggregated LLM server whose split cannot be seen in the answer."""
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    file: ConfigFile = None,
+    overrides: Overrides = None,
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+) -> None:
+    """Run a whole cluster on this host.
+
+    By default that is a router, a ctx worker, a gen worker and a sidecar for each worker. Port 0 picks a free one.
+    """
+
+    def start() -> process.Main:
+        from kvbaton.cli.serve import serve
+
+        return serve(read_config(file, overrides, model=model, hostname=host, port=port, grpc_port=grpc_port))
+
+    process.run("serve", start)
+
+
+@app.command()
+def check(model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
+    """Validate a config and print the cluster that it describes.
+
+    Loads no model and uses no network. The output is itself a config file.
+    """
+    from kvbaton.cli.check import describe
+
+    print(describe(read_config(file, overrides, model=model)), end="")
+
+
+@app.command()
+def status(
+    url: Url = DEFAULT_URL,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print /cluster_info, one line for each reading.")] = False,
+) -> None:
+    """Show a live cluster's workers."""
+    from kvbaton.cli.status import status
+
+    status(url, watch=watch, as_json=as_json)
+
+
+@app.command()
+def chat(
+    message: Annotated[
+        str | None, typer.Argument(metavar="MESSAGE", help="Ask just this, then exit.", show_default=False)
+    ] = None,
+    url: Url = DEFAULT_URL,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The limit of each answer.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes the answers repeatable.")] = None,
+) -> None:
+    """Chat with a live cluster in the terminal."""
+    from kvbaton.cli.chat import chat
+
+    chat(url, message, system, {"temperature": temperature, "max_tokens": max_tokens, "seed": seed})
+
+
+@app.command()
+def verify(
+    url: Url = DEFAULT_URL,
+    crowd: Annotated[int, typer.Option(min=0, max=1024, help="Other requests sent along with the probes.")] = 24,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The length of each answer.")] = 24,
+) -> None:
+    """Check that a live cluster's answers never differ by a bit.
+
+    Sends greedy and seeded probes alone, warm and in a crowd. Exits with 1 if any token or logprob differs.
+    """
+    from kvbaton.cli.verify import verify
+
+    if not verify(url, crowd, max_tokens):
+        raise typer.Exit(1)
+
+
+def _add_role(role: str, summary: str) -> None:
+    passed_on = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+    @app.command(role, help=summary, add_help_option=False, context_settings=passed_on)
+    def become(context: typer.Context) -> None:
+        command = [*role_command(role), *context.args]
+        os.execv(command[0], command)
+
+
+for _role, _summary in roles.SUMMARIES.items():
+    _add_role(_role, _summary)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvbaton")
+    except SetupError as error:
+        process.show_error(error)
+        sys.exit(1)

@@ -1,0 +1,14 @@
+"""`kvbaton check`."""
+
+import yaml
+
+from kvbaton.config import ClusterConfig
+
+
+def describe(config: ClusterConfig) -> str:
+    """Every setting, defaults included, as a config file that means the same."""
+    ctx, gen = config.context_servers.num_instances, config.generation_servers.num_instances
+    header = f"# Valid: a router, {ctx} ctx and {gen} gen.\n"
+    if config.ignored_keys:
+        header += f"# These keys have no effect here: {', '.join(config.ignored_keys)}\n"
+    return header + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -1,0 +1,38 @@
+"""Ports that are checked, or picked, before the processes that will listen on them exist."""
+
+import errno
+import socket
+import sys
+from contextlib import ExitStack
+
+from kvbaton.rpc import join_address
+from kvbaton.setup_error import SetupError
+
+
+class Ports(ExitStack):
+    """Keeps each claimed port from being given out as a free one, until the stack is closed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._claims: dict[tuple[str, int], str] = {}
+
+    def claim(self, host: str, port: int, setting: str) -> int:
+        """Returns `port`, or a free one for 0. `setting` is how the user would choose another."""
+        address = join_address(host, port)
+        try:
+            family, kind, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            holder = self.enter_context(socket.socket(family, kind))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(place)
+        except (OSError, UnicodeError) as error:
+            problems = {errno.EADDRINUSE: "the port is taken", errno.EACCES: "the port needs privileges"}
+            problem = problems.get(getattr(error, "errno", 0), "it is not an address of this host")
+            raise SetupError(f"cannot listen on {address}: {problem}; choose another with {setting}") from None
+        bound: tuple[str, int] = holder.getsockname()[:2]
+        if bound in self._claims:
+            raise SetupError(f"{self._claims[bound]} and {setting} both name {address}")
+        self._claims[bound] = setting
+        # Linux lets a server bind a port that is held like this, without listening. Elsewhere we must let go.
+        if sys.platform != "linux":
+            holder.close()
+        return bound[1]

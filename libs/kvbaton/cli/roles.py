@@ -1,0 +1,115 @@
+"""The command lines of the four roles. Each service's `__main__` passes in the function that starts it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvbaton import process
+from kvbaton.cli.options import ConfigFile, GrpcPort, Host, Model, Overrides, Port, new_app, read_config
+from kvbaton.launch import WorkerLaunch, socket_path, split_address
+from kvbaton.setup_error import SetupError
+
+if TYPE_CHECKING:
+    from kvbaton.config import ClusterConfig
+
+SUMMARIES = {
+    "router": "Run the router alone: the HTTP and gRPC APIs.",
+    "ctx": "Run one prefill worker alone.",
+    "gen": "Run one decode worker alone.",
+    "sidecar": "Run one worker's sidecar alone: it owns and moves the KV.",
+}
+
+_SECTIONS = {"ctx": "context_servers", "gen": "generation_servers"}
+_Descriptor = Annotated[int | None, typer.Option(hidden=True)]  # inherited from `kvbaton serve`
+_Socket = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH",
+        help="The Unix socket between worker and sidecar.",
+        show_default="named after the worker's address",
+    ),
+]
+
+
+def router(start: Callable[["ClusterConfig"], process.Main]) -> None:
+    def command(
+        model: Model = None,
+        file: ConfigFile = None,
+        overrides: Overrides = None,
+        host: Host = None,
+        port: Port = None,
+        grpc_port: GrpcPort = None,
+        lifeline: _Descriptor = None,
+    ) -> None:
+        def begin() -> process.Main:
+            config = read_config(file, overrides, model=model, hostname=host, port=port, grpc_port=grpc_port)
+            for role, name in _SECTIONS.items():
+                if config.section(role).num_instances and not config.section(role).urls:
+                    none = ", or set its num_instances to 0" if role == "ctx" else ""
+                    raise SetupError(f"the router needs {name}.urls to find its {role} workers{none}")
+            return start(config)
+
+        process.run("router", begin, lifeline)
+
+    _parse_and_run("router", command)
+
+
+def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.Main]) -> None:
+    def command(
+        model: Model = None,
+        file: ConfigFile = None,
+        overrides: Overrides = None,
+        index: Annotated[int, typer.Option(min=0, help="Which of its section's urls this worker listens at.")] = 0,
+        listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here instead.")] = None,
+        socket: _Socket = None,
+        workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
+        cores_fd: _Descriptor = None,
+        lifeline: _Descriptor = None,
+    ) -> None:
+        def begin() -> process.Main:
+            config = read_config(file, overrides, model=model)
+            urls = config.section(role).urls
+            if not listen and index >= len(urls):
+                raise SetupError(f"{_SECTIONS[role]}.urls has no entry {index}: add one, or give --listen HOST:PORT")
+            address = listen or urls[index]
+            _, port = _checked("--listen", address)
+            return start(config, WorkerLaunch(address, socket or socket_path(str(port)), workers_on_host, cores_fd))
+
+        process.run(f"{role}-{index}", begin, lifeline)
+
+    _parse_and_run(role, command)
+
+
+def sidecar(start: Callable[[Path, str, int], process.Main]) -> None:
+    def command(
+        worker: Annotated[str, typer.Argument(metavar="WORKER", help="The HOST:PORT that its worker listens at.")],
+        host: Annotated[
+            str | None, typer.Option(help="Where other sidecars reach this one.", show_default="the worker's host")
+        ] = None,
+        port: Annotated[int, typer.Option(min=0, max=65535, help="Its gRPC port; 0 picks a free one.")] = 0,
+        socket: _Socket = None,
+        name: Annotated[str, typer.Option(hidden=True)] = "sidecar",
+        lifeline: _Descriptor = None,
+    ) -> None:
+        def begin() -> process.Main:
+            worker_host, worker_port = _checked("WORKER", worker)
+            return start(socket or socket_path(str(worker_port)), host or worker_host, port)
+
+        process.run(name, begin, lifeline)
+
+    _parse_and_run("sidecar", command)
+
+
+def _checked(argument: str, address: str) -> tuple[str, int]:
+    try:
+        return split_address(address)
+    except ValueError as error:
+        raise SetupError(f"{argument} {error}, not {address!r}") from None
+
+
+def _parse_and_run(role: str, command: Callable[..., None]) -> None:
+    app = new_app()
+    app.command(help=SUMMARIES[role], context_settings={"help_option_names": ["-h", "--help"]})(command)
+    app(prog_name=f"kvbaton {role}")

@@ -1,0 +1,134 @@
+"""`kvbaton serve`: a whole cluster on this host."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from kvbaton.architecture import Architecture
+from kvbaton.cli.api import Api
+from kvbaton.cli.ports import Ports
+from kvbaton.cli.supervisor import Child, supervise
+from kvbaton.config import ClusterConfig, WorkerConfig
+from kvbaton.config.resolve import SECTIONS
+from kvbaton.config.source import as_overrides
+from kvbaton.hub import fetch_model
+from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path, split_address
+from kvbaton.rpc import join_address
+from kvbaton.setup_error import SetupError
+from kvbaton.shared_memory import allocate
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.1
+_PROGRESS_EVERY_S = 1.0
+
+
+async def serve(config: ClusterConfig) -> None:
+    """Runs until cancelled. What can fail quickly comes first: ports, then the architecture, then the download."""
+    with Ports() as ports, ExitStack() as cleanup:
+        config = _with_addresses(config, ports)
+        config = await asyncio.to_thread(_with_folders, config)
+
+        async def until_ready() -> None:
+            await _wait_for_workers(Api(_url(config)))
+            print(_greeting(config), flush=True)
+
+        await supervise(_children(config, cleanup), until_ready)
+
+
+def _with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
+    changes: dict[str, object] = {
+        "port": ports.claim(config.hostname, config.port, "--host or --port"),
+        "grpc_port": ports.claim(config.hostname, config.grpc_port, "--grpc-port"),
+    }
+    for name in SECTIONS:
+        section: WorkerConfig = getattr(config, name)
+        wanted = [split_address(url) for url in section.urls] or [("127.0.0.1", 0)] * section.num_instances
+        urls = tuple(join_address(host, ports.claim(host, port, f"{name}.urls")) for host, port in wanted)
+        changes[name] = section.model_copy(update={"urls": urls})
+    return config.model_copy(update=changes)
+
+
+def _with_folders(config: ClusterConfig) -> ClusterConfig:
+    """Downloads each model once, so that no child needs the hub, and a restarted one gets the same revision."""
+    Architecture.load(fetch_model(config.model, config.revision, weights=False))
+    changes: dict[str, object] = {}
+    drafters: dict[str, Path] = {}
+    for name in SECTIONS:
+        section: WorkerConfig = getattr(config, name)
+        drafter = section.speculative_config
+        if section.num_instances and drafter and drafter.decoding_type != "NGram" and drafter.speculative_model:
+            if drafter.speculative_model not in drafters:
+                drafters[drafter.speculative_model] = fetch_model(drafter.speculative_model)
+            drafter = drafter.model_copy(update={"speculative_model": str(drafters[drafter.speculative_model])})
+            changes[name] = section.model_copy(update={"speculative_config": drafter})
+    folder = fetch_model(config.model, config.revision)
+    changes |= {"model": str(folder), "revision": None, "served_model_name": tuple(config.model_names)}
+    return config.model_copy(update=changes)
+
+
+def _children(config: ClusterConfig, cleanup: ExitStack) -> list[Child]:
+    settings = [argument for override in as_overrides(config) for argument in ("--set", override)]
+    workers = [(role, index, url) for role in ("ctx", "gen") for index, url in enumerate(config.section(role).urls)]
+    cores = allocate(CORES_FILE_BYTES)
+    cleanup.callback(os.close, cores)
+
+    children = [Child("router", [*role_command("router"), *settings])]
+    for role, index, url in workers:
+        name = f"{role}-{index}"
+        socket = socket_path(f"{os.getpid()}-{name}")
+        cleanup.callback(socket.unlink, missing_ok=True)  # for a sidecar that had to be killed
+        place = [f"--index={index}", f"--socket={socket}", f"--workers-on-host={len(workers)}", f"--cores-fd={cores}"]
+        sidecar = f"{name}-sidecar"
+        children += [
+            Child(name, [*role_command(role), *place, *settings], descriptors=[cores]),
+            Child(sidecar, [*role_command("sidecar"), url, f"--socket={socket}", f"--name={sidecar}"]),
+        ]
+    return children
+
+
+async def _wait_for_workers(api: Api) -> None:
+    """Logs what the workers are doing, until the router sees them all ready."""
+    shown: dict[str, str] = {}
+    next_report = time.monotonic() + _PROGRESS_EVERY_S
+    while True:
+        with suppress(SetupError):  # the router is not listening yet, or is not healthy yet
+            workers = (await asyncio.to_thread(api.get, "/cluster_info"))["workers"]
+            doing = {
+                worker["id"]: worker["detail"] or worker["state"] for worker in workers if worker["state"] != "ready"
+            }
+            if not doing:
+                await asyncio.to_thread(api.check, "/health")
+                return
+            if doing != shown and time.monotonic() >= next_report:
+                log.info("%s", "; ".join(f"{name}: {detail}" for name, detail in doing.items()))
+                shown, next_report = doing, time.monotonic() + _PROGRESS_EVERY_S
+        await asyncio.sleep(_POLL_S)
+
+
+def _host(config: ClusterConfig) -> str:
+    """Where a client on this host finds the router."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.hostname, config.hostname)
+
+
+def _url(config: ClusterConfig) -> str:
+    return f"http://{join_address(_host(config), config.port)}"
+
+
+def _greeting(config: ClusterConfig) -> str:
+    url, name = _url(config), config.model_names[0]
+    body = json.dumps({"model": name, "prompt": "The capital of France is", "max_tokens": 16})
+    curl = shlex.join(["curl", f"{url}/v1/completions", "-H", "Content-Type: application/json", "-d", body])
+    ctx, gen = config.context_servers.num_instances, config.generation_servers.num_instances
+    return (
+        f"\nkvbaton is serving {name} on {ctx} ctx and {gen} gen. Ctrl-C stops it.\n"
+        f"  OpenAI API  {url}/v1\n"
+        f"  gRPC        {join_address(_host(config), config.grpc_port)}\n"
+        f"  Chat        kvbaton chat --url {url}\n"
+        f"\n{curl}\n"
+    )

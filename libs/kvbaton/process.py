@@ -1,0 +1,97 @@
+"""How each of our long-running processes starts, logs and ends."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from kvbaton.setup_error import SetupError
+
+Main = Coroutine[Any, Any, None]
+
+log = logging.getLogger(__name__)
+
+_PACKAGES = ("kvbaton", "kvbaton_engine", "kvbaton_router", "kvbaton_ctx", "kvbaton_gen", "kvbaton_sidecar")
+_ORPHAN_GRACE_S = 2.0
+
+
+def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> NoReturn:
+    """Runs the coroutine that `start` makes until SIGINT or SIGTERM cancels it, then ends the process.
+
+    `start` does the slow imports: until it returns there is nothing to clean up, and a signal ends the process at once.
+    `lifeline` is a socket to `kvbaton serve`. A SetupError is sent there instead of being printed, and when the
+    other end closes, for whatever reason, this process ends too.
+    """
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Read when numpy and tokenizers load. Their pools would only compete with the kernels' threads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if lifeline is not None:
+        os.set_inheritable(lifeline, False)
+        threading.Thread(target=_end_with_parent, args=(lifeline,), name="lifeline", daemon=True).start()
+    try:
+        _start_logging(name)
+        _run_until_signalled(start())
+    except SetupError as error:
+        if lifeline is None:
+            show_error(error)
+        else:
+            with suppress(OSError):
+                os.write(lifeline, str(error).encode(errors="replace"))
+        _exit(1)
+    except Exception:
+        log.exception("stopped by a bug")
+        _exit(1)
+    _exit(0)
+
+
+def show_error(error: SetupError) -> None:
+    print("kvbaton: error:", *str(error).splitlines(), file=sys.stderr)
+
+
+def _start_logging(name: str) -> None:
+    level = os.environ.get("KVBATON_LOG_LEVEL", "info")
+    if level.lower() not in ("debug", "info", "warning", "error"):
+        raise SetupError(f"KVBATON_LOG_LEVEL should be debug, info, warning or error, not {level!r}")
+    layout = "%(asctime)s %(levelname)-7s %(who)-13s %(message)s"
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(layout, "%H:%M:%S", defaults={"who": name}))
+    logging.getLogger().addHandler(handler)
+    for package in _PACKAGES:  # libraries stay at warnings
+        logging.getLogger(package).setLevel(level.upper())
+
+
+def _run_until_signalled(main: Main) -> None:
+    import asyncio  # here, so that `--help` does not pay for it
+
+    import uvloop
+
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    task = loop.create_task(main)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A second signal must not cut the clean-up short.
+        loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    with suppress(asyncio.CancelledError):
+        loop.run_until_complete(task)
+
+
+def _end_with_parent(lifeline: int) -> NoReturn:
+    with suppress(OSError):
+        os.read(lifeline, 1)  # nothing is ever sent, so this returns at the end of the stream
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_ORPHAN_GRACE_S)
+    os._exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    """Python's own exit would wait for threads that are in the middle of a download or of loading weights."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)

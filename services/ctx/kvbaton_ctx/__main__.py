@@ -1,0 +1,20 @@
+"""`kvbaton ctx`."""
+
+from typing import TYPE_CHECKING
+
+from kvbaton.cli import roles
+from kvbaton.launch import WorkerLaunch
+from kvbaton.process import Main
+
+if TYPE_CHECKING:
+    from kvbaton.config import ClusterConfig
+
+
+def start(config: "ClusterConfig", launch: WorkerLaunch) -> Main:
+    from kvbaton_ctx.service import serve
+
+    return serve(config, launch)
+
+
+if __name__ == "__main__":
+    roles.worker("ctx", start)

@@ -1,0 +1,16 @@
+"""`kvbaton sidecar`."""
+
+from pathlib import Path
+
+from kvbaton.cli import roles
+from kvbaton.process import Main
+
+
+def start(socket: Path, host: str, port: int) -> Main:
+    from kvbaton_sidecar.service import serve
+
+    return serve(socket, host, port)
+
+
+if __name__ == "__main__":
+    roles.sidecar(start)

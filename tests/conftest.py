@@ -1,0 +1,57 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.checkpoints import make_checkpoint, smol_folder
+from support.cluster import Cluster, running_logs
+
+os.environ["UCX_NET_DEVICES"] = "lo"
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kvbaton_cache(tmp_path_factory):
+    """Keeps the tests' packed weights out of the user's cache."""
+    folder = tmp_path_factory.mktemp("kvbaton-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVBATON_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of SmolLM2-135M-Instruct."""
+    return smol_folder()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random Llama."""
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def cluster(smol):
+    """The default topology: a router, a ctx, a gen and their sidecars."""
+    with Cluster(smol) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def plain(smol):
+    """One gen that does both phases: the reference for every exactness test."""
+    with Cluster(smol, {"context_servers": {"num_instances": 0}}) as running:
+        yield running
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += running_logs()
+    return report

@@ -1,0 +1,191 @@
+"""Real kvbaton processes on loopback: a whole `kvbaton serve`, or single roles started by hand."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+from kvbaton.cli.ports import Ports
+
+KVBATON = [sys.executable, "-m", "kvbaton"]
+START_TIMEOUT_S = 240
+
+_running = []
+_ports = Ports()
+
+
+def wait_until(condition, timeout=30, what=None):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what or condition}"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    """A loopback port that stays out of the system's hands, also while its server restarts."""
+    return _ports.claim("127.0.0.1", 0, "a test")
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def run_kvbaton(*arguments, env=None, input=None):
+    """Runs a command to its end."""
+    return subprocess.run(
+        [*KVBATON, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        input=input,
+        capture_output=True,
+        text=True,
+        timeout=START_TIMEOUT_S,
+    )
+
+
+def running_logs():
+    """(title, the end of its log) for each process that is running, for the report of a failed test."""
+    return [(f"kvbaton {process.arguments[0]} ({process.pid})", process.log[-6000:]) for process in _running]
+
+
+class Process:
+    """`kvbaton ARGUMENTS [-c CONFIG]` in the background, for the length of a `with`.
+
+    A worker by hand is `Process("gen", model, "--listen", address)` beside `Process("sidecar", address)`.
+    """
+
+    def __init__(self, *arguments, config=None, env=None):
+        self.arguments = [str(argument) for argument in arguments]
+        self.config = config
+        self._env = env or {}
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="kvbaton-test-")
+        self._log_file = Path(self._folder.name, "log")
+        self._final_log = None
+        command = [*KVBATON, *self.arguments]
+        if self.config is not None:
+            file = Path(self._folder.name, "config.yaml")
+            dumper = type("Dumper", (yaml.SafeDumper,), {})
+            dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path)))
+            file.write_text(yaml.dump(self.config, Dumper=dumper))
+            command += ["-c", str(file)]
+        with self._log_file.open("wb") as log:
+            self.popen = subprocess.Popen(
+                command, env=os.environ | self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            )
+        self.pid = self.popen.pid
+        _running.append(self)
+        return self
+
+    def __exit__(self, kind, *_):
+        family = self.family()
+        for process in family:  # a test may have left one frozen
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGCONT)
+        self.popen.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(20)
+        for process in filter(is_alive, family):
+            process.kill()
+        self.popen.wait()
+        _running.remove(self)
+        self._final_log = self.log
+        self._folder.cleanup()
+        if kind is not None:
+            print(f"--- kvbaton {' '.join(self.arguments)}\n{self.log}")
+
+    @property
+    def log(self):
+        """All that it and its children have printed."""
+        return self._log_file.read_text(errors="replace") if self._final_log is None else self._final_log
+
+    def family(self):
+        """The process and its descendants."""
+        if self.popen.poll() is not None:
+            return []
+        process = psutil.Process(self.pid)
+        return [process, *process.children(recursive=True)]
+
+    def wait_for_log(self, pattern, timeout=START_TIMEOUT_S):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"kvbaton {self.arguments[0]} ended with {self.popen.returncode}:\n{self.log}"
+            return match
+
+        return wait_until(found, timeout, f"{pattern!r} in the log")
+
+
+class Router:
+    """A client of a running router."""
+
+    def __init__(self, url):
+        self.url = url  # without /v1
+
+    @cached_property
+    def http(self):
+        return httpx.Client(base_url=self.url, timeout=START_TIMEOUT_S, trust_env=False)
+
+    @cached_property
+    def openai(self):
+        from openai import OpenAI  # slow to import, and many tests do without
+
+        return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=START_TIMEOUT_S)
+
+    def workers(self):
+        return self.http.get("/cluster_info").raise_for_status().json()["workers"]
+
+    def worker(self, name):
+        return {worker["id"]: worker for worker in self.workers()}[name]
+
+    def wait_ready(self, timeout=START_TIMEOUT_S):
+        def ready():
+            with suppress(httpx.TransportError):
+                return all(worker["state"] == "ready" for worker in self.workers())
+
+        wait_until(ready, timeout, "every worker to be ready")
+
+    def wait_clean(self, timeout=15):
+        """Waits until no worker has a block in use."""
+        deadline = time.monotonic() + timeout
+        while held := {worker["id"]: worker["blocks_in_use"] for worker in self.workers() if worker["blocks_in_use"]}:
+            assert time.monotonic() < deadline, f"blocks still in use after {timeout} s: {held}"
+            time.sleep(0.05)
+
+
+class Cluster(Process, Router):
+    """`kvbaton serve` on free ports, ready to answer for the length of a `with`.
+
+    `config` holds the keys of a config file. `url`, `grpc_address` and `model`, the served name, are set on entry.
+    """
+
+    def __init__(self, model, config=None, env=None):
+        # Many clusters run side by side, so by default none sizes its pools by the memory that is free.
+        pool = (config or {}).get("kv_cache_config") or {}
+        config = (config or {}) | {"kv_cache_config": {"max_tokens": 16384} | pool}
+        super().__init__("serve", model, "--port=0", "--grpc-port=0", config=config, env=env)
+
+    def __enter__(self):
+        super().__enter__()
+        try:
+            greeting = r"kvbaton is serving (.*) on \d+ ctx.*\n +OpenAI API +(\S+)/v1\n +gRPC +(\S+)\n"
+            self.model, self.url, self.grpc_address = self.wait_for_log(greeting).groups()
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+        return self
