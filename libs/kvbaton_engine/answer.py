@@ -1,0 +1,116 @@
+"""One choice of a job, and the only way for a token to enter it."""
+
+from kvbaton.text import TextStream
+from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, Usage
+from kvbaton.v1.job_pb2 import Choice, Job, Token, Update
+from kvbaton.vocabulary import Vocabulary
+from kvbaton_engine.backends.base import Draw, Noise
+from kvbaton_engine.grammar import Matcher
+
+
+class Answer:
+    """A job's parameters and prompt, and the output committed so far.
+
+    All else here is derived from those, by `commit`. So an answer rebuilt on another worker from the same tokens
+    is the same answer, and it does not know or care where its KV is.
+    """
+
+    def __init__(self, job: Job, choice: Choice, vocabulary: Vocabulary, matcher: Matcher | None = None) -> None:
+        self.job = job
+        self.index = choice.index
+        self.tokens = list(job.prompt)  # then the output
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + job.stop.max_tokens
+        self.finish_reason = FINISH_REASON_UNSPECIFIED
+        self.cached_tokens: int | None = None  # set by the first prefill, wherever it ran
+        self.drafts_proposed = 0
+        self.drafts_accepted = 0
+        # While the prompt is being scored: the scores so far.
+        self.prompt_scores = [Token(id=self.tokens[0])] if job.score_prompt else None
+
+        self._sampling = sampling = job.sampling
+        self._matcher = matcher
+        self._eos_ids = vocabulary.eos_ids
+        self._stop_ids = tuple(job.stop.token_ids)
+        self._min_length = self.prompt_length + job.stop.min_tokens
+        self._text = TextStream(vocabulary, job.stop) if job.stop.strings else None
+        penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        self._seen = dict.fromkeys(self.tokens, 0) if penalised else None
+
+        if choice.HasField("usage"):
+            self.inherit(choice.usage)
+        for token in choice.output:
+            self.commit(token)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason != FINISH_REASON_UNSPECIFIED
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_logits(self) -> int:
+        """The first position whose logits are still needed. KV before it may come from a cache."""
+        return len(self.tokens if self.prompt_scores is None else self.prompt_scores) - 1
+
+    def inherit(self, usage: Usage) -> None:
+        """Takes on what another worker counted."""
+        self.cached_tokens = usage.cached_tokens
+        self.drafts_proposed = usage.draft_tokens_proposed
+        self.drafts_accepted = usage.draft_tokens_accepted
+
+    def draw(self, row: int) -> Draw:
+        """How to pick the next token."""
+        allowed = self._matcher.allowed() if self._matcher else None
+        banned = self._stop_ids if len(self.tokens) < self._min_length else ()
+        if banned and allowed is not None:
+            others = allowed.copy().view("uint32")
+            for token in banned:
+                others[token // 32] &= ~(1 << token % 32) & 0xFFFFFFFF
+            if not others.any():
+                banned = ()  # a grammar that can only end outranks min_tokens
+        return Draw(row, self._sampling, self.index, len(self.tokens), Noise.SAMPLE, self._seen, allowed, banned)
+
+    def draft_draw(self, row: int, ahead: int, noise: Noise) -> Draw:
+        """How a drafter should guess the token that lies `ahead` past the next. The grammar is left to the target."""
+        return Draw(row, self._sampling, self.index, len(self.tokens) + ahead, noise, self._seen)
+
+    def commit(self, token: int) -> None:
+        """Advances penalties, grammar, stop checks and counts, for first tokens, plain ones and drafts alike."""
+        self.tokens.append(token)
+        if self._seen is not None:
+            self._seen[token] = self._seen.get(token, 0) + 1
+        if self._text:
+            self._text.push(token)
+
+        if (
+            token in self._stop_ids
+            or (self._text and self._text.stopped_by is not None)
+            or (self._matcher and token in self._eos_ids)
+        ):
+            self.finish_reason = FINISH_REASON_STOP
+        elif len(self.tokens) >= self.max_length:
+            self.finish_reason = FINISH_REASON_LENGTH
+        elif self._matcher:
+            self._matcher.advance(token)
+
+    def report(self, tokens: list[Token]) -> Update:
+        """The news of `tokens`, which are the last ones committed."""
+        scores, self.prompt_scores = self.prompt_scores, None
+        return Update(
+            job_id=self.job.id,
+            choice=self.index,
+            offset=self.output_length - len(tokens),
+            tokens=tokens,
+            finish_reason=self.finish_reason,
+            prompt=scores,
+            usage=Usage(
+                prompt_tokens=self.prompt_length,
+                cached_tokens=self.cached_tokens,
+                completion_tokens=self.output_length,
+                draft_tokens_proposed=self.drafts_proposed,
+                draft_tokens_accepted=self.drafts_accepted,
+            ),
+        )

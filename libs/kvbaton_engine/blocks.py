@@ -1,0 +1,184 @@
+"""Who holds which KV block, and which tokens each block can be reused for. No bytes are touched here."""
+
+import hashlib
+from array import array
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Key = tuple[int, ...]  # a block's tokens, and `lookahead` more
+
+
+@dataclass(eq=False)
+class Table:
+    """One sequence's hold on its blocks. It has one owner at a time, who must release it."""
+
+    blocks: list[int]
+    prefixes: list[bytes]  # prefixes[i] is a digest of all that comes before block i, as far as is known
+    computed: int  # leading tokens whose KV is valid in the target's region
+    drafted: int  # the same for the drafter's region
+    # A cached block that holds the start of the last reused one. It is pinned until a step has copied it.
+    copy_from: int | None = None
+    drafted_published: int = 0
+
+
+class BlockPool:
+    """Reference-counted blocks. One that nobody holds stays cached until it is the least recently used.
+
+    A cached block is filed under a digest of its prefix, among its siblings, in sorted order. The longest match
+    is then a neighbour of the wanted tokens, whether it covers the block or only its start. What is filed is
+    never overwritten: its holder only appends, and anyone else who would write to the block takes a copy.
+
+    `lookahead` is for a drafter whose KV at one position depends on the next token. That token is then part of
+    the key, so a match steps back by one.
+    """
+
+    def __init__(self, size: int, tokens_per_block: int, lookahead: int = 0) -> None:
+        self.size = size
+        self.tokens_per_block = tokens_per_block
+        self._lookahead = lookahead
+        self._holders = [0] * size
+        self._drafted = [0] * size  # tokens of each block that are valid in the drafter's region
+        self._empty = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, least recently used first
+        self._children: dict[bytes, list[tuple[Key, int]]] = {}
+        self._filed: dict[int, tuple[bytes, Key]] = {}
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self._available
+
+    def open(self, tokens: Sequence[int], *, scope: str, reuse: int, partial: bool, slots: int) -> Table | None:
+        """A table with room for `slots` tokens, of which up to `reuse` come from the cache. None if it cannot fit.
+
+        Only tables of one `scope` share blocks. With `partial`, reuse may end inside a block.
+        """
+        root = hashlib.blake2b(scope.encode(), digest_size=16).digest()
+        table = Table(blocks=[], prefixes=[root], computed=0, drafted=0)
+        while True:
+            key = self._key(tokens, table.computed, reuse)
+            block, matched = self._longest_match(table.prefixes[-1], key)
+            if matched < self.tokens_per_block:
+                break
+            table.blocks.append(block)
+            table.prefixes.append(_chain(table.prefixes[-1], key))
+            self._reuse(table, block, matched)
+
+        needed = self._blocks_for(slots) - len(table.blocks)
+        spare = self._available - needed - sum(shared in self._idle for shared in table.blocks)
+        if spare < 0:
+            return None
+        for shared in table.blocks:
+            self._hold(shared)
+        if partial and matched > 0 and spare >= (block in self._idle):
+            self._hold(block)
+            table.copy_from = block
+            self._reuse(table, block, matched)
+        table.blocks += [self._take() for _ in range(needed)]
+        return table
+
+    def grow(self, table: Table, slots: int) -> bool:
+        """Makes room for `slots` tokens in all, or changes nothing."""
+        needed = self._blocks_for(slots) - len(table.blocks)
+        if needed > self._available:
+            return False
+        for _ in range(needed):
+            table.blocks.append(self._take())
+        return True
+
+    def copied(self, table: Table) -> None:
+        if table.copy_from is not None:
+            self._drop(table.copy_from)
+            table.copy_from = None
+
+    def publish(self, table: Table, tokens: Sequence[int], *, tail: bool) -> None:
+        """Offers the table's newly filled blocks for reuse and, with `tail`, its last partly filled one."""
+        size = self.tokens_per_block
+        while (start := (len(table.prefixes) - 1) * size) < table.computed:
+            full = start + size <= table.computed
+            if not (full or tail):
+                break
+            key = self._key(tokens, start, table.computed)
+            self._file(table.blocks[start // size], table.prefixes[-1], key)
+            if len(key) < size + self._lookahead:
+                break
+            table.prefixes.append(_chain(table.prefixes[-1], key))
+
+        drafted = min(table.drafted, table.computed)
+        for index in range(table.drafted_published // size, self._blocks_for(drafted)):
+            block = table.blocks[index]
+            self._drafted[block] = max(self._drafted[block], min(size, drafted - index * size))
+        table.drafted_published = drafted
+
+    def release(self, table: Table) -> None:
+        self.copied(table)
+        # Last first, so that a prefix outlives its continuations in the cache.
+        while table.blocks:
+            self._drop(table.blocks.pop())
+
+    @property
+    def _available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.tokens_per_block)
+
+    def _key(self, tokens: Sequence[int], start: int, end: int) -> Key:
+        return tuple(tokens[start : min(start + self.tokens_per_block, end) + self._lookahead])
+
+    def _longest_match(self, prefix: bytes, key: Key) -> tuple[int, int]:
+        """The cached block after `prefix` that is good for the most of `key`, and for how many tokens."""
+        siblings = self._children.get(prefix, [])
+        at = bisect_left(siblings, (key,))
+        neighbours = siblings[max(0, at - 1) : at + 1]
+        common, block = max(((_common_length(key, other), block) for other, block in neighbours), default=(0, 0))
+        return block, common - self._lookahead
+
+    def _reuse(self, table: Table, block: int, tokens: int) -> None:
+        if table.drafted == table.computed:
+            table.drafted += min(tokens, self._drafted[block])
+        table.computed += tokens
+
+    def _file(self, block: int, prefix: bytes, key: Key) -> None:
+        if self._longest_match(prefix, key)[1] < len(key) - self._lookahead:  # else a twin serves as well
+            self._unfile(block)
+            self._filed[block] = prefix, key
+            insort(self._children.setdefault(prefix, []), (key, block))
+
+    def _unfile(self, block: int) -> None:
+        if filed := self._filed.pop(block, None):
+            prefix, key = filed
+            siblings = self._children[prefix]
+            del siblings[bisect_left(siblings, (key, block))]
+            if not siblings:
+                del self._children[prefix]
+
+    def _take(self) -> int:
+        block = self._empty.pop() if self._empty else next(iter(self._idle))
+        self._unfile(block)
+        self._hold(block)
+        self._drafted[block] = 0
+        return block
+
+    def _hold(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self._holders[block] += 1
+
+    def _drop(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block] == 0:
+            if block in self._filed:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+
+def _chain(prefix: bytes, key: Key) -> bytes:
+    return hashlib.blake2b(prefix + array("i", key).tobytes(), digest_size=16).digest()
+
+
+def _common_length(a: Key, b: Key) -> int:
+    if a == b:
+        return len(a)
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,64 @@
+"""How many tokens to draft: the count that should give the most tokens a second, from what steps have measured."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+MEMORY = 0.99  # the weight that a count keeps from one step to the next
+RISE = 1.05  # the most that one slow measurement can raise a cost by
+MARGIN = 1.02  # drafting more must look this much better, so that a tie goes to the cheaper step
+
+
+class CostCurve:
+    """Seconds by size of batch. Interference only ever adds time, so it follows the low edge of what it sees."""
+
+    def __init__(self) -> None:
+        self._points: dict[int, tuple[int, float]] = {}  # (size, seconds), three to each doubling of the size
+
+    def observe(self, size: int, seconds: float) -> None:
+        bucket = round(3 * math.log2(size))
+        known_size, known = self._points.get(bucket, (size, math.inf))
+        self._points[bucket] = size, min(seconds, known * size / known_size * RISE)
+
+    def at(self, sizes: Sequence[float]) -> list[float]:
+        """Beyond what it has seen, it assumes the best, so that the untried gets tried."""
+        points = [(0, 0.0), *sorted(self._points.values())]
+        return list(np.interp(sizes, *zip(*points, strict=True)))
+
+
+class AdaptiveWidth:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._target = CostCurve()  # a step, by its rows
+        self._drafter = CostCurve()  # one draft for each sequence, by their count
+        # For each place in a proposal, fading counts of how often it was asked for, filled, verified and accepted.
+        self._counts = np.zeros((4, most))
+
+    def observe_step(self, rows: int, seconds: float) -> None:
+        self._target.observe(rows, seconds)
+
+    def observe_verdict(self, proposed: int, accepted: int) -> None:
+        self._counts[2, :proposed] += 1
+        self._counts[3, :accepted] += 1
+
+    def observe_drafting(self, widths: Sequence[int], lengths: Sequence[int], seconds: float) -> None:
+        for width, length in zip(widths, lengths, strict=True):
+            self._counts[0, :width] += 1
+            self._counts[1, :length] += 1
+        self._drafter.observe(len(widths), seconds / max(widths))
+
+    def choose(self, sequences: int) -> int:
+        """Called once a step."""
+        self._counts *= MEMORY
+        # Each rate starts from one success. So a place that goes unused drifts back to hope, and is tried again.
+        asked, filled, verified, accepted = self._counts + 1
+        fill = filled / asked
+        rows = sequences * np.cumsum([1, *fill])
+        tokens = np.cumsum([1, *(fill * np.minimum.accumulate(accepted / verified))])
+        (drafting,) = self._drafter.at([sequences])
+        seconds = np.maximum.accumulate(self._target.at(rows.tolist())) + drafting * np.arange(self._most + 1)
+        if not seconds[0]:
+            return self._most
+        speeds = tokens / seconds
+        return int(np.argmax(speeds * MARGIN >= speeds.max()))

@@ -1,0 +1,44 @@
+"""A drafter's guesses at a sequence's next tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton.v1 import handoff_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """No drafts is an empty proposal: there are no placeholders, and nothing is padded."""
+
+    tokens: Sequence[int] = ()
+    # What each token was drawn from, by token id. If empty, each is a point mass.
+    distributions: Sequence[NDArray[np.float32]] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def first(self, count: int) -> "Proposal":
+        return self if count >= len(self) else Proposal(self.tokens[:count], self.distributions[:count])
+
+    def checked(self, vocab_size: int) -> "Proposal":
+        """The part that is safe to verify, whatever the drafter did."""
+        tokens = [int(token) for token in takewhile(lambda token: 0 <= token < vocab_size, self.tokens)]
+        distributions = self.distributions[: len(tokens)]
+        sound = len(distributions) == len(tokens) and all(
+            q.shape == (vocab_size,) and q[token] > 0 and q.min() >= 0 and abs(q.sum() - 1) < 1e-3
+            for token, q in zip(tokens, distributions, strict=True)
+        )
+        return Proposal(tokens, distributions if sound else ())
+
+    def to_message(self) -> handoff_pb2.Proposal:
+        distributions = [handoff_pb2.Proposal.Distribution(probabilities=q.tolist()) for q in self.distributions]
+        return handoff_pb2.Proposal(tokens=self.tokens, distributions=distributions)
+
+    @staticmethod
+    def from_message(message: handoff_pb2.Proposal) -> "Proposal":
+        distributions = [np.array(q.probabilities, dtype=np.float32) for q in message.distributions]
+        return Proposal(list(message.tokens), distributions)

@@ -1,0 +1,93 @@
+"""Runs the steps that the scheduler plans, on the engine's compute thread."""
+
+import time
+from collections.abc import Sequence
+
+from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
+from kvbaton.v1.job_pb2 import Token, Update
+from kvbaton.v1.worker_pb2 import Counters
+from kvbaton_engine.backends.base import Logits, Model, Span
+from kvbaton_engine.drafters.speculation import Speculation
+from kvbaton_engine.kv_pool import KvPool
+from kvbaton_engine.scheduler import Chunk
+from kvbaton_engine.verify import Verdict, verify
+
+
+class Runner:
+    def __init__(self, model: Model, kv: KvPool, speculation: Speculation | None, counters: Counters) -> None:
+        self.speculation = speculation
+        self._model = model
+        self._kv = kv
+        self._counters = counters
+
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        """Computes the chunks, commits to their answers the tokens that follow, and sets each one's `update`."""
+        began = time.perf_counter()
+        for chunk in chunks:
+            if chunk.table.copy_from is not None:
+                self._kv.copy(chunk.table.copy_from, chunk.table.blocks[chunk.start // self._kv.tokens_per_block])
+
+        spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
+        logits = self._forward(spans)
+        row, sampling = 0, []
+        for verdict, span in spans.items():
+            if verdict.error:
+                continue
+            chunk = verdict.chunk
+            _score_prompt(chunk, logits, row, span.logit_rows)
+            row += span.logit_rows
+            if chunk.samples and len(chunk.answer.tokens) == chunk.answer.max_length:  # max_tokens is 0
+                chunk.answer.finish_reason = FINISH_REASON_LENGTH
+            elif chunk.samples:
+                verdict.row = row - 1 - len(chunk.drafts)
+                sampling.append(verdict)
+
+        verify(logits, sampling, rejection_sampling=bool(self.speculation and self.speculation.rejection_sampling))
+        scored = _score_tokens(sampling, logits)
+        if self.speculation:
+            self.speculation.observe(list(spans), time.perf_counter() - began)
+        for verdict in spans:
+            if verdict.error or verdict.chunk.samples:
+                verdict.chunk.update = self._report(verdict, scored.get(verdict, []))
+
+    def _forward(self, spans: dict[Verdict, Span]) -> Logits:
+        try:
+            return self._model.forward(list(spans.values()))
+        except Exception:
+            # A pass can be repeated, so find who is at fault. If nobody is, the next pass fails the engine.
+            for verdict, span in spans.items():
+                with verdict.isolated():
+                    self._model.forward([span])
+            return self._model.forward([span for verdict, span in spans.items() if not verdict.error])
+
+    def _report(self, verdict: Verdict, tokens: list[Token]) -> Update:
+        chunk, answer = verdict.chunk, verdict.chunk.answer
+        if verdict.error:
+            return Update(job_id=answer.job.id, choice=answer.index, failure=verdict.error.to_failure())
+        self._counters.tokens_generated += len(tokens)
+        if chunk.drafts:
+            answer.drafts_proposed += len(chunk.drafts)
+            answer.drafts_accepted += verdict.accepted
+            self._counters.draft_tokens_proposed += len(chunk.drafts)
+            self._counters.draft_tokens_accepted += verdict.accepted
+        return answer.report(tokens)
+
+
+def _span(chunk: Chunk) -> Span:
+    tokens = [*chunk.answer.tokens[chunk.start : chunk.end], *chunk.drafts.tokens]
+    logit_rows = max(0, chunk.start + len(tokens) - max(chunk.start, chunk.answer.first_logits))
+    return Span(tokens, chunk.start, chunk.table.blocks, logit_rows)
+
+
+def _score_prompt(chunk: Chunk, logits: Logits, row: int, rows: int) -> None:
+    if (scores := chunk.answer.prompt_scores) is not None:
+        tokens = chunk.answer.tokens[len(scores) : len(scores) + rows]
+        scores += logits.score(range(row, row + len(tokens)), tokens, [chunk.answer.job.top_logprobs] * len(tokens))
+
+
+def _score_tokens(verdicts: Sequence[Verdict], logits: Logits) -> dict[Verdict, list[Token]]:
+    """Each verdict's tokens, with their logprobs if its job asks for them."""
+    wanted = {v: v.chunk.answer.job.top_logprobs for v in verdicts if v.chunk.answer.job.HasField("top_logprobs")}
+    asks = [(v.row + at, token, top) for v, top in wanted.items() for at, token in enumerate(v.tokens)]
+    scores = iter(logits.score(*zip(*asks, strict=True)) if asks else ())
+    return {v: [next(scores) if v in wanted else Token(id=token) for token in v.tokens] for v in verdicts}

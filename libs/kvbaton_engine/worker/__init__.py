@@ -1,0 +1,1 @@
+"""What the ctx and gen processes share: start-up, the routers' streams, and the link to the sidecar."""

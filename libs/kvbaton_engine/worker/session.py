@@ -1,0 +1,75 @@
+"""One router's stream to a worker, and the jobs that came by it."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from grpc import StatusCode
+
+from kvbaton.errors import RequestError
+from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton_engine.answer import Answer
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """Gathers what there is to say, so that a step costs a router one message and not one for each token."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._updates: list[Update] = []
+        self._status_due = True
+        self._due = asyncio.Event()
+        self._due.set()
+
+    def send(self, update: Update) -> None:
+        self._updates.append(update)
+        self._due.set()
+
+    def send_status(self) -> None:
+        self._status_due = True
+        self._due.set()
+
+    def close(self) -> None:
+        self.closed = True
+        self._due.set()
+
+    async def next_message(self) -> tuple[list[Update], bool]:
+        """The updates to send, and whether the worker's status goes with them."""
+        await self._due.wait()
+        self._due.clear()
+        message = self._updates, self._status_due
+        self._updates, self._status_due = [], False
+        return message
+
+
+class Ticket:
+    """A job on this worker, from its first Submit until its router cancels it or goes."""
+
+    def __init__(self, job: Job, session: Session) -> None:
+        self.job = job
+        self.session = session
+        self.answers: list[Answer] = []
+        self.turn = asyncio.Lock()  # for work that the job's choices should do one after another
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, None], choice: int) -> None:
+        """Runs `work` for as long as the job lasts. If it raises, the job fails, and nothing else does."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(lambda _: self._finish(task, choice))
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _finish(self, task: asyncio.Task[None], choice: int) -> None:
+        self._tasks.remove(task)
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        if not isinstance(error, RequestError):
+            log.error("a request failed in the worker", exc_info=error)
+            error = RequestError(StatusCode.INTERNAL, f"the worker failed on this request: {error}")
+        self.session.send(Update(job_id=self.job.id, choice=choice, failure=error.to_failure()))

@@ -1,0 +1,164 @@
+"""From a config to an engine that is ready to step."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvbaton.architecture import Architecture
+from kvbaton.config import ClusterConfig, WorkerConfig
+from kvbaton.fingerprint import PROTOCOL, short_name
+from kvbaton.hub import fetch_model
+from kvbaton.launch import WorkerLaunch
+from kvbaton.setup_error import SetupError
+from kvbaton.v1.handoff_pb2 import KvLayout
+from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
+from kvbaton.v1.worker_pb2 import Counters, Fingerprint
+from kvbaton.vocabulary import Vocabulary
+from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
+from kvbaton_engine.drafters.speculation import Speculation
+from kvbaton_engine.drafters.width import AdaptiveWidth
+from kvbaton_engine.engine import Engine
+from kvbaton_engine.grammar import GrammarEngine
+from kvbaton_engine.kv_pool import KvPool
+from kvbaton_engine.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.runner import Runner
+from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.worker.memory import free_memory, pool_blocks
+from kvbaton_engine.worker.sidecar import Sidecar
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[str], None]  # what start-up is doing, for people
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that can be decided, or refused, before any weights are read."""
+
+    config: WorkerConfig
+    folder: Path
+    architecture: Architecture
+    vocabulary: Vocabulary
+    grammars: GrammarEngine
+    drafter: DrafterPlan | None
+    layout: KvLayout
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Core:
+    """A loaded worker of either role."""
+
+    engine: Engine
+    vocabulary: Vocabulary
+    grammars: GrammarEngine
+    layout: KvLayout
+    fingerprint: Fingerprint
+    counters: Counters
+
+
+async def start_up(cluster: ClusterConfig, role: str, launch: WorkerLaunch, report: Report) -> tuple[Core, Sidecar]:
+    config = cluster.section(role)
+    report("fetching the model")
+    folder = await asyncio.to_thread(fetch_model, cluster.model, cluster.revision)
+    blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host)
+    report("waiting for its sidecar")
+    transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
+    sidecar = await Sidecar.connect(launch.sidecar_socket, pool_bytes(blueprint.layout), transport)
+    backend = NativeBackend(cores_fd=launch.cores_fd)
+    core = await asyncio.to_thread(build, blueprint, backend, KvPool(blueprint.layout, sidecar.memory), report)
+    log.info(
+        "%s kernels on %d threads; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
+        backend.isa,
+        backend.threads,
+        core.layout.blocks,
+        core.layout.tokens_per_block,
+        pool_bytes(core.layout) / 1e9,
+        blueprint.limits.max_seq_len,
+    )
+    return core, sidecar
+
+
+def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blueprint:
+    architecture, vocabulary = Architecture.load(folder), Vocabulary.load(folder)
+    cache, speculative = config.kv_cache_config, config.speculative_config
+    max_seq_len = config.max_seq_len or architecture.max_positions
+    if max_seq_len > architecture.max_positions:
+        raise SetupError(f"max_seq_len {max_seq_len} is past the {architecture.max_positions} positions of the model")
+
+    drafter = plan_drafter(speculative, vocabulary) if speculative else None
+    areas, folders = [[RegionShape.of(TARGET, architecture)]], [folder]
+    if drafter and drafter.region and drafter.folder:
+        areas.append([drafter.region])
+        folders.append(drafter.folder)
+    token_bytes = sum(shape.token_bytes for area in areas for shape in area)
+    weight_bytes = sum(file.stat().st_size for each in folders for file in each.glob("*.safetensors"))
+    blocks = pool_blocks(config, max_seq_len, token_bytes, weight_bytes, free_memory(), workers_on_host)
+
+    return Blueprint(
+        config=config,
+        folder=folder,
+        architecture=architecture,
+        vocabulary=vocabulary,
+        grammars=GrammarEngine(config.guided_decoding_backend, vocabulary),
+        drafter=drafter,
+        layout=lay_out(areas, blocks, cache.tokens_per_block),
+        limits=Limits(
+            max_batch_size=config.max_batch_size,
+            max_num_tokens=config.max_num_tokens,
+            max_seq_len=min(max_seq_len, blocks * cache.tokens_per_block),
+            chunked_prefill=config.enable_chunked_prefill,
+            block_reuse=cache.enable_block_reuse,
+            partial_reuse=cache.enable_partial_reuse,
+            draft_slots=speculative.max_draft_len if speculative and len(folders) > 1 else 0,
+        ),
+    )
+
+
+def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Report) -> Core:
+    architecture, limits, layout = blueprint.architecture, blueprint.limits, blueprint.layout
+    step_tokens = limits.max_num_tokens + (0 if limits.chunked_prefill else limits.max_seq_len)
+    model = backend.load(
+        blueprint.folder,
+        architecture,
+        kv.regions[TARGET],
+        step_tokens,
+        lambda share: report(f"loading weights, {share:.0%}"),
+    )
+    fingerprint = Fingerprint(
+        weights=model.digest,
+        tokenizer=blueprint.vocabulary.digest,
+        architecture=architecture.digest,
+        rope=str(architecture.rope),
+        kv_dtype="bfloat16",
+        backend=backend.name,
+        numerics=backend.numerics,
+        grammar_engine=blueprint.grammars.fingerprint,
+        protocol=PROTOCOL,
+    )
+    written_by = {TARGET: short_name(fingerprint)}
+
+    speculation = None
+    if blueprint.drafter and (speculative := blueprint.config.speculative_config):
+        report("loading the drafter")
+        # A drafter also sees the token that each of a step's answers has just gained.
+        drafter, written_by[DRAFT] = blueprint.drafter.load(backend, kv, step_tokens + limits.max_batch_size)
+        speculation = Speculation(
+            drafter,
+            speculative.max_draft_len,
+            limits.max_seq_len,
+            architecture.vocab_size,
+            speculative.use_rejection_sampling,
+            AdaptiveWidth(speculative.max_draft_len) if speculative.adaptive else None,
+        )
+    for region in layout.regions:
+        region.fingerprint = written_by[region.name]
+
+    counters = Counters()
+    scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block), limits, counters)
+    engine = Engine(scheduler, Runner(model, kv, speculation, counters))
+    return Core(engine, blueprint.vocabulary, blueprint.grammars, layout, fingerprint, counters)

@@ -1,0 +1,86 @@
+"""A lease: ctx's promise to keep one choice's KV where it is, until gen has read it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
+from kvbaton.v1.job_pb2 import Update
+from kvbaton_engine.blocks import Table
+
+
+class LeaseLapsed(Exception):
+    """The blocks may have been reused, so whatever gen has read of them is not to be trusted."""
+
+
+class Lease:
+    """During the prefill the scheduler owns the blocks. After it the lease does, and only its end frees them."""
+
+    def __init__(self, seconds: float, free: Callable[[Table], None]) -> None:
+        self.claimed = False
+        self._seconds = seconds
+        self._free = free
+        self._offered = False
+        self._ended = False
+        self._table: Table | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        # Kept for a gen that claims late. None: the lease has lapsed.
+        self._outbox: asyncio.Queue[TakeResponse | None] = asyncio.Queue()
+
+    def offer(self, offer: Callable[[], Offer]) -> None:
+        if not self._offered:
+            self._offered = True
+            self._say(TakeResponse(offer=offer()))
+
+    def chunk_ready(self, ready: ChunkReady) -> None:
+        self._say(TakeResponse(chunk_ready=ready))
+
+    def hand_off(self, table: Table, handoff: Handoff) -> None:
+        if self._ended:
+            self._free(table)
+            return
+        self._table = table
+        self._say(TakeResponse(handoff=handoff))
+        self.renew()
+
+    def renew(self) -> None:
+        if self._table:
+            if self._expiry:
+                self._expiry.cancel()
+            self._expiry = asyncio.get_running_loop().call_later(self._seconds, self.lapse)
+
+    def release(self) -> None:
+        """gen has read all that it wants. If the blocks are still held, what it read is sound."""
+        self._end(TakeResponse(released=TakeResponse.Released()) if self._table else None)
+
+    def finish(self, update: Update) -> None:
+        """There is nothing to decode."""
+        self._end(TakeResponse(ended=Ended(update=update)))
+
+    def lapse(self) -> None:
+        self._end(None)
+
+    async def messages(self) -> AsyncIterator[TakeResponse]:
+        while message := await self._outbox.get():
+            if message.HasField("chunk_ready") and not self._outbox.empty():
+                continue  # the next says more
+            yield message
+            if self._ended and self._outbox.empty():
+                return
+        raise LeaseLapsed
+
+    def _say(self, message: TakeResponse) -> None:
+        if not self._ended:
+            self._outbox.put_nowait(message)
+
+    def _end(self, last: TakeResponse | None) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        while not self._outbox.empty():  # what was not sent yet no longer holds
+            self._outbox.get_nowait()
+        self._outbox.put_nowait(last)
+        if self._expiry:
+            self._expiry.cancel()
+        if table := self._table:
+            self._table = None
+            self._free(table)

@@ -1,0 +1,71 @@
+"""The ctx role: each answer runs to its next token, and then its blocks go on lease."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+from kvbaton.errors import Unavailable
+from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
+from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton_ctx.lease import Lease
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.blocks import Table
+from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.scheduler import Chunk
+from kvbaton_engine.worker.server import Role, Submit
+from kvbaton_engine.worker.session import Ticket
+from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.startup import Core
+
+
+class Prefiller(Role):
+    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
+        super().__init__(core, sidecar, timeout_ms)
+        # By job id and choice. An ended lease stays until its job goes, so that a late claim is answered at once.
+        self._leases: dict[tuple[str, int], Lease] = {}
+        self._arrival = asyncio.Event()
+
+    def tokens_to_generate(self, job: Job) -> int:
+        return min(1, job.stop.max_tokens)
+
+    def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
+        for answer in answers:
+            self._leases[ticket.job.id, answer.index] = Lease(self.timeout_ms / 1000, self.core.engine.release)
+        self._arrival.set()
+        self._arrival.clear()
+        super().begin(ticket, answers, submit)
+
+    def after_step(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            answer, table, update = chunk.answer, chunk.table, chunk.update
+            lease = self._leases[answer.job.id, answer.index]
+            if update and (chunk.failed or answer.finished):
+                lease.finish(update)
+                continue
+            lease.offer(partial(self._offer, table))
+            ready = ChunkReady(tokens={TARGET: table.computed, DRAFT: min(table.drafted, table.computed)})
+            if update is None:
+                lease.chunk_ready(ready)
+            else:
+                (first_token,) = update.tokens
+                proposal = chunk.proposal.to_message()
+                handoff = Handoff(ready=ready, first_token=first_token, usage=update.usage, proposal=proposal)
+                lease.hand_off(self.core.engine.scheduler.detach(answer), handoff)
+
+    def end(self, ticket: Ticket) -> None:
+        super().end(ticket)
+        failure = Unavailable("the job was cancelled on its ctx worker").to_failure()
+        for answer in ticket.answers:
+            update = Update(job_id=ticket.job.id, choice=answer.index, failure=failure)
+            self._leases.pop((ticket.job.id, answer.index)).finish(update)
+
+    async def find_lease(self, job_id: str, choice: int) -> Lease:
+        """In `generation_first`, gen may ask before the router's job has arrived. Raises TimeoutError."""
+        async with asyncio.timeout(self.timeout_ms / 1000):
+            while (job_id, choice) not in self._leases:
+                await self._arrival.wait()
+        return self._leases[job_id, choice]
+
+    def _offer(self, table: Table) -> Offer:
+        sidecar = self.sidecar.identity.sidecar
+        return Offer(lease_ms=self.timeout_ms, sidecar=sidecar, layout=self.core.layout, blocks=table.blocks)

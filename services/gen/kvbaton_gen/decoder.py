@@ -1,0 +1,46 @@
+"""The gen role: an answer is taken over from ctx if the router names one, and otherwise prefilled here."""
+
+import logging
+from collections.abc import Sequence
+
+import grpc
+
+from kvbaton.rpc import dial
+from kvbaton.v1.generation_pb2 import DecodeRequest
+from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.worker.server import Role, Submit
+from kvbaton_engine.worker.session import Ticket
+from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.startup import Core
+from kvbaton_gen.takeover import HandoffBroken, Takeover
+
+log = logging.getLogger(__name__)
+
+
+class Decoder(Role):
+    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
+        super().__init__(core, sidecar, timeout_ms)
+        self._ctx_channels: dict[str, grpc.aio.Channel] = {}
+
+    def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
+        if isinstance(submit, DecodeRequest.Submit) and submit.ctx_address:
+            for answer in answers:
+                ticket.spawn(self._take_over(ticket, answer, submit.ctx_address), answer.index)
+        else:
+            super().begin(ticket, answers, submit)
+
+    async def _take_over(self, ticket: Ticket, answer: Answer, address: str) -> None:
+        if address not in self._ctx_channels:
+            self._ctx_channels[address] = dial(address)
+        try:
+            ticket.session.send(
+                await Takeover(self, answer, HandoffServiceStub(self._ctx_channels[address])).run(ticket.turn)
+            )
+        except (grpc.aio.AioRpcError, TimeoutError, HandoffBroken) as error:
+            reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "it timed out"
+            log.warning("a handoff from %s failed, so its prompt is computed here: %s", address, reason)
+            self.core.counters.handoffs_failed += 1
+            # A channel that has failed backs off, and would fail the first claims on that worker's successor.
+            self._ctx_channels.pop(address, None)
+            self.core.engine.add([answer])

@@ -1,0 +1,26 @@
+"""The gen worker's gRPC service."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+
+from kvbaton.config import ClusterConfig
+from kvbaton.launch import WorkerLaunch
+from kvbaton.v1.generation_pb2 import DecodeRequest, DecodeResponse
+from kvbaton.v1.generation_pb2_grpc import GenerationServiceServicer, add_GenerationServiceServicer_to_server
+from kvbaton_engine.worker.server import Worker
+from kvbaton_gen.decoder import Decoder
+
+
+class GenService(GenerationServiceServicer):
+    def __init__(self, worker: Worker[Decoder]) -> None:
+        self._worker = worker
+
+    async def Decode(self, requests: AsyncIterator[DecodeRequest], context: object) -> AsyncIterator[DecodeResponse]:
+        async for updates, status in self._worker.converse(requests):
+            yield DecodeResponse(updates=updates, status=status)
+
+
+async def serve(config: ClusterConfig, launch: WorkerLaunch) -> None:
+    worker = Worker("gen", Decoder)
+    add = partial(add_GenerationServiceServicer_to_server, GenService(worker))
+    await worker.serve(config, launch, {"kvbaton.v1.GenerationService": add})

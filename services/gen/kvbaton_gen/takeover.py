@@ -1,0 +1,136 @@
+"""gen's side of the handoff: claim a choice from ctx, pull the KV that is missing here, and start decoding.
+
+Nothing is committed, cached or stepped until ctx confirms that its lease outlived the reads. So whatever fails
+before then, the answer is still as the router sent it, and can simply be prefilled here.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import grpc
+import numpy as np
+
+from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer, TakeRequest, TakeResponse
+from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
+from kvbaton.v1.job_pb2 import Update
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.layout import DRAFT, TARGET, Placement, plan_transfer, shared_regions
+from kvbaton_engine.proposal import Proposal
+from kvbaton_engine.scheduler import Incoming
+from kvbaton_engine.worker.server import Role
+
+RENEWALS_PER_LEASE = 3
+
+
+class HandoffBroken(Exception):
+    """ctx did not keep to the protocol."""
+
+
+class _Ended(Exception):
+    def __init__(self, update: Update) -> None:
+        self.update = update
+
+
+class Takeover:
+    def __init__(self, role: Role, answer: Answer, ctx: HandoffServiceStub) -> None:
+        self._core, self._sidecar, self._timeout_ms = role.core, role.sidecar, role.timeout_ms
+        self._answer = answer
+        self._call = ctx.Take()
+        self._writing = asyncio.Lock()
+        self._pull: asyncio.Task[None] | None = None  # the latest
+
+    async def run(self, turn: asyncio.Lock) -> Update:
+        """Returns the news of the first token. Unless that ends the choice, the engine is now decoding it.
+
+        Choices of one job take their `turn`, so that the later ones find the prompt's blocks here.
+        """
+        answer = self._answer
+        claim = TakeRequest.Claim(job_id=answer.job.id, choice=answer.index, fingerprint=self._core.fingerprint)
+        renewing = None
+        try:
+            await self._write(TakeRequest(claim=claim))
+            offer = (await self._read("offer")).offer
+            renewing = asyncio.create_task(self._renew(offer.lease_ms / 1000 / RENEWALS_PER_LEASE))
+            async with turn:
+                return await self._take(offer)
+        except _Ended as ended:
+            return ended.update
+        finally:
+            self._call.cancel()
+            if renewing:
+                renewing.cancel()
+
+    async def _take(self, offer: Offer) -> Update:
+        engine, answer = self._core.engine, self._answer
+        incoming = await engine.reserve(answer)
+        try:
+            handoff = await self._receive(offer, incoming)
+            answer.inherit(handoff.usage)
+            answer.commit(handoff.first_token.id)
+        except BaseException:
+            self._when_still(lambda: engine.abandon(incoming))
+            raise
+        self._core.counters.handoff_draft_tokens += len(handoff.proposal.tokens)
+        engine.start(incoming, answer, Proposal.from_message(handoff.proposal).checked(len(self._core.vocabulary)))
+        return answer.report([handoff.first_token])
+
+    async def _receive(self, offer: Offer, incoming: Incoming) -> Handoff:
+        table = incoming.table
+        source, destination = Placement(offer.layout, offer.blocks), Placement(self._core.layout, table.blocks)
+        have = {TARGET: table.computed}
+        # Cached blocks are shared, so no transfer may write to them. If their draft KV has a gap, the drafter fills it.
+        if DRAFT in shared_regions(offer.layout, self._core.layout) and table.drafted == table.computed:
+            have[DRAFT] = table.drafted
+
+        while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
+            await self._catch_up(offer, source, destination, have, message.chunk_ready)
+        await self._catch_up(offer, source, destination, have, message.handoff.ready)
+        if have[TARGET] != len(self._answer.tokens):
+            raise HandoffBroken(f"ctx handed over KV for {have[TARGET]} tokens of {len(self._answer.tokens)}")
+
+        async with asyncio.timeout(self._timeout_ms / 1000):
+            await self._write(TakeRequest(release=TakeRequest.Release()))
+            await self._read("released")
+        table.computed, table.drafted = have[TARGET], have.get(DRAFT, table.drafted)
+        return message.handoff
+
+    async def _catch_up(
+        self, offer: Offer, source: Placement, destination: Placement, have: dict[str, int], ready: ChunkReady
+    ) -> None:
+        ranges = np.concatenate([plan_transfer(source, destination, r, have[r], ready.tokens[r]) for r in have])
+        if len(ranges):
+            self._pull = asyncio.create_task(self._sidecar.pull(offer.sidecar, ranges, self._timeout_ms))
+            async with asyncio.timeout(self._timeout_ms / 1000):
+                await asyncio.shield(self._pull)
+            self._core.counters.kv_bytes_received += int(ranges[:, 2].sum())
+        for region in have:
+            have[region] = max(have[region], ready.tokens[region])
+
+    def _when_still(self, action: Callable[[], None]) -> None:
+        """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""
+        if self._pull and not self._pull.done():
+            self._pull.add_done_callback(lambda _: action())
+        else:
+            action()
+
+    async def _renew(self, period: float) -> None:
+        while not self._call.done():
+            await asyncio.sleep(period)
+            await self._write(TakeRequest(renew=TakeRequest.Renew()))
+
+    async def _write(self, request: TakeRequest) -> None:
+        """If the stream has ended, the next read says why."""
+        async with self._writing:
+            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                await self._call.write(request)
+
+    async def _read(self, *expected: str) -> TakeResponse:
+        message = await self._call.read()
+        if not isinstance(message, TakeResponse):
+            raise HandoffBroken("ctx ended the stream early")
+        if message.HasField("ended"):
+            raise _Ended(message.ended.update)
+        if (step := message.WhichOneof("step")) not in expected:
+            raise HandoffBroken(f"ctx sent {step} in place of {' or '.join(expected)}")
+        return message
