@@ -108,7 +108,7 @@ class Answer:
             prompt=scores,
             usage=Usage(
                 prompt_tokens=self.prompt_length,
-                cached_tokens=self.cached_tokens,
+                cached_tokens=self.cached_tokens or 0,
                 completion_tokens=self.output_length,
                 draft_tokens_proposed=self.drafts_proposed,
                 draft_tokens_accepted=self.drafts_accepted,

@@ -86,9 +86,9 @@ def plan_transfer(source: Placement, destination: Placement, name: str, start: i
         return np.empty((0, 3), np.int64)
     edges = [np.arange(0, end, side.layout.tokens_per_block) for side in (source, destination)]
     cuts = np.unique(np.concatenate([[start], *edges]).clip(start))
-    sources, destinations = source.offsets(name, cuts), destination.offsets(name, cuts)
+    sources, destinations = source.offsets(name, cuts).ravel(), destination.offsets(name, cuts).ravel()
     lengths = np.diff(cuts, append=end) * _region(source.layout, name).head_bytes
-    sources, destinations, lengths = sources.ravel(), destinations.ravel(), lengths.repeat(sources.shape[1])
+    lengths = lengths.repeat(len(sources) // len(cuts))
 
     touches = (np.diff(sources) == lengths[:-1]) & (np.diff(destinations) == lengths[:-1])
     firsts = np.flatnonzero(np.append(True, ~touches))

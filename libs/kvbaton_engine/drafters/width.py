@@ -23,8 +23,8 @@ class CostCurve:
 
     def at(self, sizes: Sequence[float]) -> list[float]:
         """Beyond what it has seen, it assumes the best, so that the untried gets tried."""
-        points = [(0, 0.0), *sorted(self._points.values())]
-        return list(np.interp(sizes, *zip(*points, strict=True)))
+        known_sizes, known = zip((0, 0.0), *sorted(self._points.values()), strict=True)
+        return list(np.interp(sizes, known_sizes, known))
 
 
 class AdaptiveWidth:

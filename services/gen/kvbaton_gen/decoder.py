@@ -7,7 +7,6 @@ import grpc
 
 from kvbaton.rpc import dial
 from kvbaton.v1.generation_pb2 import DecodeRequest
-from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.worker.server import Role, Submit
 from kvbaton_engine.worker.session import Ticket
@@ -34,9 +33,7 @@ class Decoder(Role):
         if address not in self._ctx_channels:
             self._ctx_channels[address] = dial(address)
         try:
-            ticket.session.send(
-                await Takeover(self, answer, HandoffServiceStub(self._ctx_channels[address])).run(ticket.turn)
-            )
+            ticket.session.send(await Takeover(self, answer, self._ctx_channels[address]).run(ticket.turn))
         except (grpc.aio.AioRpcError, TimeoutError, HandoffBroken) as error:
             reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "it timed out"
             log.warning("a handoff from %s failed, so its prompt is computed here: %s", address, reason)

@@ -33,10 +33,10 @@ class _Ended(Exception):
 
 
 class Takeover:
-    def __init__(self, role: Role, answer: Answer, ctx: HandoffServiceStub) -> None:
+    def __init__(self, role: Role, answer: Answer, ctx: grpc.aio.Channel) -> None:
         self._core, self._sidecar, self._timeout_ms = role.core, role.sidecar, role.timeout_ms
         self._answer = answer
-        self._call = ctx.Take()
+        self._call = HandoffServiceStub(ctx).Take()
         self._writing = asyncio.Lock()
         self._pull: asyncio.Task[None] | None = None  # the latest
 
@@ -110,7 +110,7 @@ class Takeover:
     def _when_still(self, action: Callable[[], None]) -> None:
         """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""
         if self._pull and not self._pull.done():
-            self._pull.add_done_callback(lambda _: action())
+            asyncio.gather(self._pull, return_exceptions=True).add_done_callback(lambda _: action())
         else:
             action()
 
