@@ -1,0 +1,75 @@
+"""The CPU backend: C++ kernels on plain buffers, with the same bits on every instruction set and thread count."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kvbaton.architecture import Architecture
+from kvbaton.setup_error import SetupError
+from kvbaton_engine import _native
+from kvbaton_engine.backends.base import KvCache
+from kvbaton_engine.backends.native.host import usable_cores
+from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
+from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.llama import llama
+
+_MOST_THREADS = 1024
+
+
+class NativeBackend:
+    """Its models share one pool of threads, and take turns on it.
+
+    `cores_fd` is a zero-filled file of 4096 bytes that all workers on the host share. Through it, those that are busy
+    divide the cores among themselves.
+    """
+
+    name = "native"
+    # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
+    numerics = 1
+
+    def __init__(self, threads: int | None = None, cores_fd: int | None = None) -> None:
+        cores = usable_cores()
+        self.isa = _instruction_set()
+        self.threads = threads if threads is not None else _forced_threads() or cores
+        self.pool = _native.Pool(self.isa, self.threads, cores, cores_fd)
+
+    def load(
+        self,
+        folder: Path,
+        architecture: Architecture,
+        kv: KvCache,
+        max_tokens: int,
+        progress: Callable[[float], None],
+        capture: Sequence[int] = (),
+    ) -> NativeModel:
+        """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
+        block = (architecture.layers, 2, architecture.kv_heads, architecture.head_dim)
+        if kv.shape[1:4] + kv.shape[5:] != block:
+            raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
+        return self.compile(lambda ops: llama(ops, architecture, capture), Checkpoint(folder), kv, max_tokens, progress)
+
+    def compile(
+        self,
+        function: ModelFunction,
+        checkpoint: Checkpoint,
+        kv: KvCache,
+        max_tokens: int,
+        progress: Callable[[float], None],
+    ) -> NativeModel:
+        """Loads any model that is written in `Ops`."""
+        return NativeModel(self.pool, function, checkpoint, kv, max_tokens, progress)
+
+
+def _instruction_set() -> str:
+    present = _native.instruction_sets()
+    isa = os.environ.get("KVBATON_ISA") or present[0]
+    if isa not in present:
+        raise SetupError(f"KVBATON_ISA is {isa}, but this processor runs only {', '.join(present)}")
+    return isa
+
+
+def _forced_threads() -> int | None:
+    text = os.environ.get("KVBATON_THREADS", "").strip()
+    if text and not (text.isdecimal() and 1 <= int(text) <= _MOST_THREADS):
+        raise SetupError(f"KVBATON_THREADS must be a number from 1 to {_MOST_THREADS}, not {text!r}")
+    return int(text) if text else None

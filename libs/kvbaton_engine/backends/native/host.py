@@ -1,0 +1,41 @@
+"""What the native backend asks of the operating system. All of it is Linux's, and has a plain answer elsewhere."""
+
+import math
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+HUGE_PAGE = 2 << 20
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or fewer if a cgroup limits its CPU time."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min([cores, *(math.ceil(limit) for limit in _cpu_limits(root))])
+
+
+def _cpu_limits(root: Path) -> Iterator[float]:
+    """In cores, for this process's cgroup and those above it, of either version."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.is_file() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            # No such file, or a quota of "max" or -1, means no limit here.
+            with suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((folder / file).read_text() for file in files).split())
+                if quota > 0:
+                    yield quota / period

@@ -1,0 +1,59 @@
+"""Sampling and scoring, on logits that stay where the kernels left them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton.v1.job_pb2 import Token
+from kvbaton_engine import _native
+from kvbaton_engine.backends.base import Draw
+
+
+class NativeLogits:
+    def __init__(self, pool: _native.Pool, buffer: _native.Buffer, rows: int) -> None:
+        self._sampler = _native.Sampler(pool, buffer, rows)
+        self._buffer = buffer
+        self._rows = rows
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        """A view, as [row, token id]."""
+        return self._buffer.array()[: self._rows]
+
+    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
+        return self._sampler.sample([_native_draw(draw) for draw in draws])
+
+    def distribution(self, draw: Draw) -> NDArray[np.float32]:
+        probabilities = np.empty(self.values.shape[1], np.float32)
+        self._sampler.distribution(_native_draw(draw), probabilities)
+        return probabilities
+
+    def score(self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
+        scores = self._sampler.score(list(zip(rows, tokens, top, strict=True)))
+        return [
+            Token(id=token, logprob=logprob, top=[Token.Candidate(id=i, logprob=p) for i, p in likeliest])
+            for token, (logprob, likeliest) in zip(tokens, scores, strict=True)
+        ]
+
+
+def _native_draw(draw: Draw) -> _native.Draw:
+    sampling = draw.sampling
+    return _native.Draw(
+        draw.row,
+        sampling.seed,
+        draw.choice,
+        draw.position,
+        int(draw.noise),
+        sampling.temperature,
+        sampling.top_k,
+        sampling.top_p,
+        sampling.min_p,
+        sampling.repetition_penalty,
+        sampling.presence_penalty,
+        sampling.frequency_penalty,
+        list(draw.seen.items()) if draw.seen else (),
+        list(sampling.logit_bias.items()) if sampling.logit_bias else (),
+        draw.allowed,
+        draw.banned,
+    )

@@ -1,0 +1,62 @@
+"""A model function, recorded once and then run in one native call for each pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton_engine import _native
+from kvbaton_engine.backends.base import KvCache, Span
+from kvbaton_engine.backends.native.logits import NativeLogits
+from kvbaton_engine.backends.native.recorder import Recorder, Value
+from kvbaton_engine.backends.native.weight_cache import load_weights
+from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.ops import Ops
+
+ModelFunction = Callable[[Ops[Value]], Mapping[str, Value]]
+
+
+class NativeModel:
+    def __init__(
+        self,
+        pool: _native.Pool,
+        function: ModelFunction,
+        checkpoint: Checkpoint,
+        kv: KvCache,
+        max_tokens: int,
+        progress: Callable[[float], None],
+    ) -> None:
+        self._pool = pool
+        self._program = _native.Program(pool, kv, max_tokens)
+        recorder = Recorder(kv_width=kv.shape[3] * kv.shape[5])
+        self._results = {name: recorder.widened(value) for name, value in function(recorder).items()}
+        self.digest, arrays = load_weights(checkpoint, recorder.weights(), progress)
+        self._buffers = recorder.build(self._program, arrays, self._results.values(), max_tokens)
+        self._inputs = {name: self._buffers[value].array() for name, value in recorder.inputs.items()}
+        self._tokens = self._logit_rows = 0
+
+    def forward(self, spans: Sequence[Span], **inputs: NDArray[np.float32]) -> NativeLogits:
+        self.run(spans, **inputs)
+        logits = self._results["logits"]
+        return NativeLogits(self._pool, self._buffers[logits], self._rows(logits))
+
+    def run(self, spans: Sequence[Span], **inputs: NDArray[np.float32]) -> None:
+        """One pass. Each of the model's inputs is given as [token, width]."""
+        tokens = sum(len(span.tokens) for span in spans)
+        if inputs.keys() != self._inputs.keys():
+            raise ValueError(f"the model takes the inputs {sorted(self._inputs)}, not {sorted(inputs)}")
+        for name, rows in inputs.items():
+            target = self._inputs[name][:tokens]
+            if rows.shape != target.shape:
+                raise ValueError(f"input {name} has shape {rows.shape}, not {target.shape}")
+            target[:] = rows
+        self._program.run([(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans])
+        self._tokens, self._logit_rows = tokens, sum(span.logit_rows for span in spans)
+
+    def result(self, name: str) -> NDArray[np.float32]:
+        """A copy of one of the last pass's results, as [row, width]."""
+        value = self._results[name]
+        return self._buffers[value].array()[: self._rows(value)].copy()
+
+    def _rows(self, value: Value) -> int:
+        return self._logit_rows if value.selected else self._tokens

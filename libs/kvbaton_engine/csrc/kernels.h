@@ -1,0 +1,74 @@
+// The kernels of one instruction set. Each runs on one thread, checks nothing, and gives the same bits in every set.
+//
+// This header is compiled with each set's flags, so it defines no function: the linker could otherwise keep the
+// AVX-512 copy for every caller.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvbaton {
+
+using bf16 = uint16_t;
+using Size = std::ptrdiff_t;
+
+// Matrices are packed in panels of this many outputs, as [input pair][output][2]. Rows of activations are padded with
+// zeros to a multiple of it, so no kernel has a ragged end.
+constexpr Size kPanel = 32;
+// Sums along a row keep this many partial sums, whatever the width of the processor's vectors.
+constexpr Size kSumLanes = 16;
+// Softmax advances in stretches of this many positions, counted from the start of the sequence.
+constexpr Size kStretch = 256;
+
+// Some rows times one panel. Strides are in elements; `bias`, `residual` and the outputs begin at the panel's column.
+struct PanelProduct {
+  const bf16* x;
+  Size x_stride, rows;
+  const bf16* panel;
+  Size pairs;
+  const float* bias;      // may be null
+  const float* residual;  // may be null; strided as `out`
+  // One of these is set. For `gated`, the panel's first half are gates, and it yields silu(gate) * second half.
+  float* out;
+  bf16* gated;
+  Size out_stride;
+};
+
+// Consecutive tokens of one sequence, for all the query heads that share one KV head.
+struct AttentionTile {
+  const bf16* queries;  // [token][group][head_dim]
+  bf16* out;            // likewise
+  Size stride;          // between tokens, in both
+  Size position, tokens, group, head_dim;
+  const bf16 *keys, *values;  // this layer's and head's [token][head_dim] in block 0
+  const int64_t* blocks;
+  Size block_stride, tokens_per_block;
+};
+
+// A thread's working memory for one tile of `tokens * group` rows. `width` is head_dim, padded to whole panels.
+struct AttentionScratch {
+  bf16* queries;  // [row][width]
+  bf16* panels;   // [kStretch][width]: keys, then values, packed as weights are
+  float* scores;  // [row][kStretch]
+  bf16* weights;  // [row][kStretch]
+  float* out;     // [row][width]
+  float* totals;  // [row][kSumLanes]
+  float* peaks;   // [row]
+};
+
+// Every `size` is a multiple of kSumLanes.
+struct Kernels {
+  void (*multiply)(const PanelProduct&);
+  void (*attend)(const AttentionTile&, const AttentionScratch&);
+  // The mean is over `count` elements; those from there to `size` are zeros.
+  void (*rms_norm)(const float* x, const float* weight, float eps, Size count, Size size, bf16* out);
+  // Normalises one head if `norm` is set, and then rotates it if `angles` ([cosines, sines]) is.
+  void (*prepare_head)(const float* x, const float* norm, float eps, const float* angles, Size size, bf16* out);
+  float (*peak)(const float* x, Size size);
+  // out = exp((x - peak) * scale). Returns its sum.
+  float (*exponentiate)(const float* x, float peak, float scale, Size size, float* out);
+};
+
+extern const Kernels avx512_bf16_kernels, avx2_kernels, portable_kernels;
+
+}  // namespace kvbaton

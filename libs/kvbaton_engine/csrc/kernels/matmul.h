@@ -1,0 +1,110 @@
+// Rows times a packed panel. Each output is one chain of additions along the inputs, so no tiling can change it.
+#pragma once
+
+#include "simd.h"
+
+namespace kvbaton {
+namespace {
+
+constexpr Size kPairBytes = 2 * kPanel * sizeof(bf16);  // one pair of inputs, for a whole panel
+constexpr Size kStreamAhead = 4096;                     // bytes; enough to cover the latency of memory
+
+// sums[rows][kPanel] = x[rows][2 * pairs] * panel, or += if `resume`.
+struct Tile {
+  const bf16* x;
+  Size x_stride;
+  const bf16* panel;
+  Size pairs;
+  float* sums;
+  Size sums_stride;
+  bool resume = false;
+  // Prefetched meanwhile, at `ahead_step` bytes for each pair.
+  const char* ahead = nullptr;
+  Size ahead_step = 0;
+};
+
+template <int rows, bool prefetch>
+void multiply_rows(const Tile& tile) {
+  for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
+    Floats sums[rows][kTileVectors];
+    float* out = tile.sums + column;
+    KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        sums[r][v] = tile.resume ? load(out + r * tile.sums_stride + v * kLanes) : Floats{};
+      }
+    }
+    // One pointer serves three rows, as there are too few registers for one each.
+    constexpr int kPointers = (rows + 2) / 3;
+    const Size stride = tile.x_stride, step = tile.ahead_step;
+    const bf16* x[kPointers];
+    KVBATON_UNROLL for (int i = 0; i < kPointers; ++i) x[i] = tile.x + 3 * i * stride;
+    const char* ahead = tile.ahead;
+    const bf16* panel = tile.panel + 2 * column;
+    for (const bf16* end = panel + tile.pairs * 2 * kPanel; panel != end; panel += 2 * kPanel) {
+      if (prefetch) {
+        __builtin_prefetch(ahead, 0, 2);
+        __builtin_prefetch(ahead + 64, 0, 2);
+        ahead += step;
+      }
+      Words weights[kTileVectors];
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load<Words>(panel + 2 * v * kLanes);
+      KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+        Words pair = Words{} + load<uint32_t>(x[r / 3] + r % 3 * stride);
+        KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot(sums[r][v], weights[v], pair);
+      }
+      KVBATON_UNROLL for (int i = 0; i < kPointers; ++i) {
+        x[i] += 2;
+        asm("" : "+r"(x[i]));  // or the compiler derives a pointer for each row after all
+      }
+    }
+    KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) store(out + r * tile.sums_stride + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+template <bool prefetch, int most = kTileRows>
+KVBATON_INLINE void multiply_tile(Size rows, const Tile& tile) {
+  if (rows == most) return multiply_rows<most, prefetch>(tile);
+  if constexpr (most > 1) multiply_tile<prefetch, most - 1>(rows, tile);
+}
+
+KVBATON_INLINE Floats silu(Floats x) {
+  Floats decay = exp_nonpositive((Floats)((Words)x | 0x80000000));
+  return (x < 0.f ? x * decay : x) / (decay + 1.f);
+}
+
+KVBATON_INLINE void finish_row(const PanelProduct& p, Size row, const float* sums) {
+  auto biased = [&](Size i) { return p.bias ? load(sums + i) + load(p.bias + i) : load(sums + i); };
+  const Size at = row * p.out_stride;
+  if (p.gated) {
+    for (Size i = 0; i < kPanel / 2; i += kLanes)
+      store_bf16(p.gated + at + i, silu(biased(i)) * biased(kPanel / 2 + i));
+  } else {
+    for (Size i = 0; i < kPanel; i += kLanes) {
+      store(p.out + at + i, p.residual ? biased(i) + load(p.residual + at + i) : biased(i));
+    }
+  }
+}
+
+void multiply(const PanelProduct& product) {
+  const PanelProduct p = product;  // a copy, which the stores below cannot alias
+  alignas(64) float sums[kTileRows][kPanel];
+  const Size tiles = (p.rows + kTileRows - 1) / kTileRows;
+  // A lone tile streams its panel. Several find theirs in the cache, and share out the fetching of the next.
+  Tile tile{
+      .x = p.x, .x_stride = p.x_stride, .panel = p.panel, .pairs = p.pairs, .sums = sums[0], .sums_stride = kPanel};
+  tile.ahead = reinterpret_cast<const char*>(p.panel) + (tiles == 1 ? kStreamAhead : p.pairs * kPairBytes);
+  tile.ahead_step = (kPairBytes + tiles - 1) / tiles;
+  for (Size row = 0, left = tiles; left; --left) {
+    const Size rows = (p.rows - row + left - 1) / left;
+    tile.x = p.x + row * p.x_stride;
+    multiply_tile<true>(rows, tile);
+    for (Size r = 0; r < rows; ++r) finish_row(p, row + r, sums[r]);
+    row += rows;
+    tile.ahead += p.pairs * tile.ahead_step;
+  }
+}
+
+}  // namespace
+}  // namespace kvbaton

@@ -1,0 +1,181 @@
+// The vector type that the kernels are written over, and all that differs between instruction sets.
+//
+// Lanes never meet except in `Sum`, `largest` and `transpose`, whose results do not depend on the vector's width.
+// Only `dot` fuses a multiplication with an addition.
+#pragma once
+
+#include <utility>
+
+#include "../kernels.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define KVBATON_INLINE inline __attribute__((always_inline))
+#define KVBATON_UNROLL _Pragma("GCC unroll 16")
+
+namespace kvbaton {
+namespace {  // Each instruction set's copy must stay its own.
+
+// A tile of kTileRows by kTileVectors sums fills the registers.
+#if defined(__AVX512BF16__)
+constexpr int kLanes = 16, kTileRows = 12, kTileVectors = 2;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
+#else
+constexpr int kLanes = 4, kTileRows = 3, kTileVectors = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // often a pair of bf16 in each lane
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+KVBATON_INLINE Size lesser(Size a, Size b) { return a < b ? a : b; }
+KVBATON_INLINE Size round_up(Size n, Size unit) { return (n + unit - 1) / unit * unit; }
+
+template <class T = Floats>
+KVBATON_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+KVBATON_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+KVBATON_INLINE Floats splat(float x) { return x - Floats{}; }
+
+// Loads one bf16 into the low half of each lane.
+KVBATON_INLINE Words load_halves(const bf16* from) {
+#if defined(__AVX512BF16__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+  return __builtin_convertvector(load<Halves>(from), Words);
+#endif
+}
+
+// Rounds to the nearest bf16, ties to even, and returns the values stored.
+KVBATON_INLINE Floats store_bf16(bf16* to, Floats x) {
+  Words bits = (Words)x;
+  bits = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
+  store(to, __builtin_convertvector(bits, Halves));
+  return (Floats)(bits << 16);
+}
+
+#if !defined(__AVX512BF16__)
+// sum + a * b with one rounding, where a and b are bf16 values.
+KVBATON_INLINE Floats fused(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+  KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
+  return sum;
+#else
+  // The product is exact, and a double is wide enough that rounding the sum twice is the same as rounding it once.
+  using Doubles = double __attribute__((vector_size(8 * kLanes)));
+  Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+  return __builtin_convertvector(__builtin_convertvector(sum, Doubles) + product, Floats);
+#endif
+}
+#endif
+
+// Adds the products of two pairs of bf16 to each lane: the odd elements' first, as VDPBF16PS does.
+KVBATON_INLINE Floats dot(Floats sum, Words a, Words b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+  sum = fused(sum, (Floats)(a & 0xffff0000), (Floats)(b & 0xffff0000));
+  return fused(sum, (Floats)(a << 16), (Floats)(b << 16));
+#endif
+}
+
+// exp(x) for x <= 0, within 3e-7 of it; 0 below -80, which keeps clear of denormals. NaN stays NaN.
+KVBATON_INLINE Floats exp_nonpositive(Floats x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first product being exact
+  Floats series = r * (1.f / 720) + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  return x < -80.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+KVBATON_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+template <int... lane>
+KVBATON_INLINE Words shuffle(Words a, Words b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, lane...);
+#else
+  return __builtin_shuffle(a, b, Words{lane...});
+#endif
+}
+
+// Interleaves the lower (0) or upper (1) halves of two vectors.
+template <int half, int... lane>
+KVBATON_INLINE Words zip(Words a, Words b, std::integer_sequence<int, lane...>) {
+  return shuffle<(half * kLanes / 2 + lane / 2 + lane % 2 * kLanes)...>(a, b);
+}
+
+// One half of `a`, followed by one half of `b`.
+template <int a_half, int b_half, int... lane>
+KVBATON_INLINE Floats join(Floats a, Floats b, std::integer_sequence<int, lane...>) {
+  constexpr int kHalf = kLanes / 2;
+  return (Floats)shuffle<(lane + kHalf * (lane < kHalf ? a_half : 1 + b_half))...>((Words)a, (Words)b);
+}
+
+constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+
+KVBATON_INLINE float largest(Floats x) {
+  KVBATON_UNROLL for (int n = 1; n < kLanes; n *= 2) {
+    x = larger((Floats)zip<0>((Words)x, (Words)x, kEachLane), (Floats)zip<1>((Words)x, (Words)x, kEachLane));
+  }
+  return x[0];
+}
+
+KVBATON_INLINE void transpose(Words (&rows)[kLanes]) {
+  KVBATON_UNROLL for (int n = 1; n < kLanes; n *= 2) {
+    Words zipped[kLanes];
+    KVBATON_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], kEachLane);
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2], kEachLane);
+    }
+    KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+  }
+}
+
+// A sum along a row. Element i goes to partial sum i % kSumLanes, and those are folded in halves.
+struct Sum {
+  static constexpr int kParts = kSumLanes / kLanes;
+  Floats parts[kParts];
+
+  // `term(i)` gives the vector that begins at element i.
+  template <class Term>
+  KVBATON_INLINE void add(Size size, Term term) {
+    for (Size i = 0; i < size; i += kSumLanes) {
+      KVBATON_UNROLL for (int part = 0; part < kParts; ++part) parts[part] += term(i + part * kLanes);
+    }
+  }
+
+  KVBATON_INLINE float total() const {
+    float lanes[kSumLanes];
+    __builtin_memcpy(lanes, parts, sizeof lanes);
+    KVBATON_UNROLL for (int half = kSumLanes / 2; half; half /= 2) {
+      KVBATON_UNROLL for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+  }
+};
+
+}  // namespace
+}  // namespace kvbaton

@@ -1,0 +1,1 @@
+"""Models, each written once against the ops that every backend has."""

@@ -1,0 +1,57 @@
+"""The ops that a model is written in.
+
+A model is a function that takes `Ops` and returns its results by name. It names its weights as its checkpoint does,
+less the `.weight` or `.bias`, and the backend finds, checks and lays them out. A backend may call the function once and
+replay what it did, so the function must not look at values.
+
+A tensor has a row for each token of the pass. Sums are in fp32. What goes into a matrix product is first rounded to
+bf16, and so are the results of `rms_norm`, `swiglu`, `attention` and `concat`, which go nowhere else as a rule.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+Tensor = TypeVar("Tensor")
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms over each head's query and key, before the rotation."""
+
+    query: str
+    key: str
+    eps: float
+
+
+class Ops(Protocol[Tensor]):
+    def input(self, name: str, width: int) -> Tensor:
+        """Rows that the caller gives with each pass, such as another model's hidden states."""
+
+    def embed(self, name: str, vocab_size: int, width: int) -> Tensor:
+        """The embeddings of the pass's tokens."""
+
+    def angles(self, frequencies: Sequence[float]) -> Tensor:
+        """The rotation at each token's position, for frequencies in turns per position."""
+
+    def rms_norm(self, x: Tensor, name: str, eps: float) -> Tensor: ...
+
+    def linear(
+        self, x: Tensor, widths: Mapping[str, int], bias: bool = False, residual: Tensor | None = None
+    ) -> Tensor:
+        """The outputs of the named projections, side by side, plus `residual`."""
+
+    def swiglu(self, x: Tensor, gate: str, up: str, width: int, bias: bool = False) -> Tensor:
+        """silu(gate(x)) * up(x)."""
+
+    def attention(self, qkv: Tensor, angles: Tensor, layer: int, norms: HeadNorms | None = None) -> Tensor:
+        """Writes every span's keys and values to that layer of the cache, and then attends to them as stored.
+
+        The cache's shape says where in `qkv` the queries end.
+        """
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """The parts side by side."""
+
+    def select(self, x: Tensor) -> Tensor:
+        """Only the rows that want logits."""
