@@ -1,0 +1,159 @@
+"""The routes of the HTTP API."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+import orjson
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvbaton.errors import InvalidRequest, RequestError, Unavailable
+from kvbaton_router import limits
+from kvbaton_router.api.http_answer import Answer
+from kvbaton_router.api.http_errors import error_response, internal_error
+from kvbaton_router.api.openai_json import Json, spell
+from kvbaton_router.api.request_id import request_id
+from kvbaton_router.pipeline import Pipeline
+from kvbaton_router.request import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeRequest,
+    load_json,
+    validate,
+)
+
+
+def http_app(pipeline: Pipeline) -> ASGIApp:
+    api = _Api(pipeline)
+    routes = [
+        Route("/v1/chat/completions", api.generate(ChatRequest), methods=["POST"]),
+        Route("/v1/completions", api.generate(CompletionRequest), methods=["POST"]),
+        Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.model),
+        Route("/tokenize", api.tokenize, methods=["POST"]),
+        Route("/detokenize", api.detokenize, methods=["POST"]),
+        Route("/health", api.health),
+        Route("/cluster_info", api.cluster_info),
+        Route("/version", api.version),
+    ]
+    handlers = dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), _on_error)
+    return _with_request_ids(Starlette(routes=routes, exception_handlers=handlers))
+
+
+class _Api:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._planner = pipeline.planner
+        self._fleet = pipeline.fleet
+        self._started = int(time.time())
+
+    def generate(self, shape: type[ChatRequest | CompletionRequest]) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(http: Request) -> Response:
+            body = await _read_body(http)
+            request = await asyncio.to_thread(lambda: validate(shape, load_json(body)))
+            return Answer(self._pipeline, request, http.scope["request_id"])
+
+        return endpoint
+
+    async def models(self, http: Request) -> Response:
+        return _json({"object": "list", "data": [self._card(name) for name in self._planner.model_names]})
+
+    async def model(self, http: Request) -> Response:
+        name = http.path_params["name"]
+        self._planner.check_model(name)
+        return _json(self._card(name)) if name else await self.models(http)
+
+    async def tokenize(self, http: Request) -> Response:
+        return await asyncio.to_thread(self._tokenize, await _read_body(http), self._fleet.max_seq_len)
+
+    async def detokenize(self, http: Request) -> Response:
+        return await asyncio.to_thread(self._detokenize, await _read_body(http))
+
+    async def health(self, http: Request) -> Response:
+        if not self._fleet.ready:
+            raise Unavailable("no gen worker is ready")
+        return _json({"status": "ok"})
+
+    async def cluster_info(self, http: Request) -> Response:
+        return _json({"model": self._planner.model_names[0], "workers": await self._fleet.describe()})
+
+    async def version(self, http: Request) -> Response:
+        return _json({"version": version("kvbaton")})
+
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "kvbaton"}
+        return card | {"max_model_len": self._fleet.max_seq_len}
+
+    def _tokenize(self, body: bytes, context: int) -> Response:
+        fields, prompter = load_json(body), self._planner.prompter
+        request: TokenizeRequest | TokenizeChatRequest
+        if isinstance(fields, dict) and fields.get("messages") is not None:
+            request = validate(TokenizeChatRequest, fields)
+            tokens = prompter.encode_chat(prompter.render(request), request.add_special_tokens)
+        else:
+            request = validate(TokenizeRequest, fields)
+            tokens = prompter.encode(request.prompt, request.add_special_tokens)
+        self._planner.check_model(request.model)
+        spellings = self._planner.vocabulary.token_bytes
+        strings = [spell(spellings[token]) for token in tokens] if request.return_token_strs else None
+        return _json({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strings})
+
+    def _detokenize(self, body: bytes) -> Response:
+        request = validate(DetokenizeRequest, load_json(body))
+        self._planner.check_model(request.model)
+        self._planner.check_tokens(request.tokens, "tokens")
+        return _json({"prompt": self._planner.decode(request.tokens)})
+
+
+async def _read_body(http: Request) -> bytes:
+    too_large = HTTPException(413, f"the body is over the limit of {limits.BODY_BYTES} bytes")
+    if int(http.headers.get("content-length", 0)) > limits.BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in http.stream():
+        body += chunk
+        if len(body) > limits.BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def _json(value: Any) -> Response:
+    return Response(orjson.dumps(value), media_type="application/json")
+
+
+async def _on_error(http: Request, error: Exception) -> Response:
+    match error:
+        case RequestError():
+            return error_response(error)
+        case HTTPException():
+            message = f"{http.method} {http.scope['path']!r:.200}: {error.detail}"
+            response = error_response(InvalidRequest(message), error.status_code)
+            response.headers.update(error.headers or {})
+            return response
+        case ClientDisconnect():
+            return error_response(InvalidRequest("the body was cut short"))
+    return error_response(internal_error())  # Starlette raises it again, for uvicorn to log
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
+    async def tagged(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["request_id"] = request_id(Headers(scope=scope).get("x-request-id"))
+
+        def send_tagged(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
+            return send(message)
+
+        await app(scope, receive, send_tagged)
+
+    return tagged

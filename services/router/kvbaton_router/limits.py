@@ -1,0 +1,12 @@
+"""What one request may ask of the router. Each is well above what real clients send; docs/api.md lists them."""
+
+BODY_BYTES = 16 << 20
+JSON_DEPTH = 64
+PROMPTS = 1024
+N = 128
+CHOICES = 4096  # prompts times n
+STOP_STRINGS = 64
+STOP_STRING_CHARS = 1024
+TOP_LOGPROBS = 20
+TOOLS = 512
+GRAMMAR_BYTES = 256 << 10

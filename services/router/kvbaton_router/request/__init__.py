@@ -1,0 +1,28 @@
+"""What clients send, validated. HTTP bodies and gRPC messages become the same types here."""
+
+from kvbaton_router.request.models import (
+    ChatRequest,
+    CompletionRequest,
+    Conversation,
+    DetokenizeRequest,
+    GenerationRequest,
+    SamplingFields,
+    StreamOptions,
+    TokenizeChatRequest,
+    TokenizeRequest,
+)
+from kvbaton_router.request.parse import load_json, validate
+
+__all__ = [
+    "ChatRequest",
+    "CompletionRequest",
+    "Conversation",
+    "DetokenizeRequest",
+    "GenerationRequest",
+    "SamplingFields",
+    "StreamOptions",
+    "TokenizeChatRequest",
+    "TokenizeRequest",
+    "load_json",
+    "validate",
+]

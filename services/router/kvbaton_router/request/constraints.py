@@ -1,0 +1,104 @@
+"""The spellings of structured output, and the one Grammar that they come to."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+
+from kvbaton.errors import InvalidRequest
+from kvbaton.v1.common_pb2 import Grammar
+from kvbaton_router.request.parse import List, Shape, load_json
+
+
+def _parse_schema(schema: Any) -> Any:
+    try:
+        return load_json(schema, "the schema") if isinstance(schema, str) else schema
+    except InvalidRequest as error:
+        raise ValueError(error.message) from None
+
+
+def _grammar(value: Any) -> Grammar:
+    """A message over gRPC. Over HTTP, this is where llama.cpp's clients put their EBNF."""
+    if not isinstance(value, str | Grammar):
+        raise ValueError("give an EBNF grammar as a string")
+    return Grammar(ebnf=value) if isinstance(value, str) else value
+
+
+Schema = Annotated[dict[str, Any], BeforeValidator(_parse_schema)]
+Choices = Annotated[List[str], Field(min_length=1)]
+_ANY_OBJECT = {"type": "object"}
+
+
+class NamedSchema(Shape):
+    document: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    # llama.cpp and TensorRT-LLM clients put the schema here.
+    document: Schema | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if self.type == "json_schema" and self.json_schema is None and self.document is None:
+            raise ValueError("type json_schema needs json_schema.schema")
+        return self
+
+    def wanted(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        if self.json_schema:
+            return self.json_schema.document
+        return _ANY_OBJECT if self.document is None else self.document
+
+
+class StructuredOutputs(Shape):
+    model_config = ConfigDict(extra="forbid")
+
+    document: Schema | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    disable_fallback: bool = False  # there is no second engine to fall back to
+    disable_any_whitespace: Literal[False] = False
+    disable_additional_properties: Literal[False] = False
+
+
+class Constraints(Shape):
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    grammar: Annotated[Grammar, PlainValidator(_grammar)] | None = None
+
+    def constraint(self) -> tuple[str, Grammar] | None:
+        """The grammar that was asked for, if any, and the field that asked."""
+        outputs = self.structured_outputs
+        spellings: list[tuple[str, str, Any]] = [
+            ("response_format", "json_schema", self.response_format.wanted()),
+            ("structured_outputs.json", "json_schema", outputs.document),
+            ("structured_outputs.json_object", "json_schema", _ANY_OBJECT if outputs.json_object else None),
+            ("structured_outputs.regex", "regex", outputs.regex),
+            ("structured_outputs.choice", "choices", outputs.choice),
+            ("structured_outputs.grammar", "ebnf", outputs.grammar),
+            ("guided_json", "json_schema", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "choices", self.guided_choice),
+            ("guided_grammar", "ebnf", self.guided_grammar),
+            ("grammar", "", self.grammar),
+        ]
+        given = [spelling for spelling in spellings if spelling[2] is not None]
+        if not given:
+            return None
+        param, kind, value = given[-1]
+        if len(given) > 1:
+            raise InvalidRequest(f"{given[0][0]} and {param} both constrain the answer; give one", param=param)
+        if kind == "json_schema":
+            value = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        elif kind == "choices":
+            value = Grammar.Choices(texts=value)
+        return param, Grammar(**{kind: value}) if kind else value

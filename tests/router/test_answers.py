@@ -1,0 +1,150 @@
+"""What the HTTP API makes of updates that no small model gives on demand. The script stands in for the workers."""
+
+import asyncio
+import json
+import shutil
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import httpx
+import pytest
+from grpc import StatusCode
+
+from kvbaton.config import ClusterConfig
+from kvbaton.errors import RequestError
+from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Usage
+from kvbaton.v1.job_pb2 import Token, Update
+from kvbaton.vocabulary import Vocabulary
+from kvbaton_router.api import http_answer
+from kvbaton_router.api.http import http_app
+from kvbaton_router.pipeline import Pipeline
+from kvbaton_router.planner import Planner
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f"}}]}
+ANSWER = (
+    "<think>\nTwo cities 🙂.\n</think>\n\nLooking.\n"
+    '<tool_call>\n{"name": "f", "arguments": {"city": "Tromsø"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+)
+
+
+class Script:
+    """A dispatcher whose jobs play `steps`: an Update is sent, an exception raised, a number slept."""
+
+    fleet = SimpleNamespace(max_seq_len=512)
+    system_fingerprint = "fp"
+
+    def __init__(self, planner, steps=(), refusal=None):
+        self.steps, self.refusal, self.jobs = steps, refusal, []
+        self.app = http_app(Pipeline(planner, self))
+
+    @asynccontextmanager
+    async def run(self, job, n):
+        self.jobs.append(job)
+        if self.refusal:
+            raise self.refusal
+        yield self
+
+    async def __aiter__(self):
+        for step in self.steps:
+            if isinstance(step, Exception):
+                raise step
+            if isinstance(step, Update):
+                yield step
+            else:
+                await asyncio.sleep(step)
+
+    async def post(self, path="/v1/chat/completions", **body):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app), base_url="http://127.0.0.1") as http:
+            return await http.post(path, json=body)
+
+
+@pytest.fixture(scope="module")
+def vocabulary(smol):
+    return Vocabulary.load(smol)
+
+
+@pytest.fixture(scope="module")
+def planner(smol, vocabulary):
+    return Planner(ClusterConfig(reasoning_parser="think"), smol, vocabulary)
+
+
+def updates(planner, text, width=1):
+    ids = [*planner.prompter.encode(text, False), 2]
+    steps = [
+        Update(
+            tokens=[Token(id=i) for i in ids[at : at + width]], usage=Usage(completion_tokens=len(ids[: at + width]))
+        )
+        for at in range(0, len(ids), width)
+    ]
+    steps[-1].finish_reason = FINISH_REASON_STOP
+    return steps
+
+
+def events(response):
+    *data, done = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
+    assert done == "[DONE]"
+    return [json.loads(event) for event in data]
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 5, 8, 1000])
+async def test_joined_deltas_equal_the_whole_message_however_many_tokens_each_has(planner, width):
+    script = Script(planner, updates(planner, ANSWER, width))
+    [whole] = (await script.post(**CHAT)).json()["choices"]
+    functions = [call["function"] for call in whole["message"]["tool_calls"]]
+    assert (whole["message"]["reasoning_content"], whole["message"]["content"]) == ("Two cities 🙂.", "Looking.")
+    assert functions == [{"name": "f", "arguments": '{"city": "Tromsø"}'}, {"name": "f", "arguments": "{}"}]
+
+    choices = [event["choices"][0] for event in events(await script.post(**CHAT, stream=True))]
+    for field in ("content", "reasoning_content"):
+        assert "".join(choice["delta"].get(field, "") for choice in choices) == whole["message"][field]
+    calls = [call for choice in choices for call in choice["delta"].get("tool_calls", [])]
+    for index, function in enumerate(functions):
+        for field, value in function.items():
+            assert "".join(call["function"].get(field, "") for call in calls if call["index"] == index) == value
+    assert len({call["id"] for call in calls if "id" in call}) == 2
+    assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["tool_calls"]
+
+
+async def test_without_parallel_calls_only_the_first_is_returned(planner):
+    response = await Script(planner, updates(planner, ANSWER)).post(**CHAT, parallel_tool_calls=False)
+    assert len(response.json()["choices"][0]["message"]["tool_calls"]) == 1
+
+
+@pytest.mark.parametrize("prompt", ["a", ["a", "b"]])
+async def test_a_full_queue_is_a_429_even_for_a_stream(planner, prompt):
+    script = Script(planner, refusal=RequestError(StatusCode.RESOURCE_EXHAUSTED, "full"))
+    response = await script.post("/v1/completions", prompt=prompt, stream=True)
+    assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+
+
+@pytest.mark.parametrize("prompt", ["a", ["a", "b"]])
+@pytest.mark.parametrize(
+    ("failure", "status"), [(RequestError(StatusCode.UNAVAILABLE, "lost"), 503), (KeyError(), 500)]
+)
+async def test_a_later_failure_is_an_error_event_or_a_status(planner, prompt, failure, status):
+    script = Script(planner, [updates(planner, "Hello")[0], 0.05, failure])
+    whole = await script.post("/v1/completions", prompt=prompt)
+    first, *_, last = events(await script.post("/v1/completions", prompt=prompt, stream=True))
+    assert first["choices"][0]["text"] == "Hello"
+    assert (whole.status_code, whole.json()) == (status, last)
+
+
+async def test_a_silent_stream_gets_comments(planner, monkeypatch):
+    monkeypatch.setattr(http_answer, "COMMENT_EVERY_S", 0.01)
+    script = Script(planner, [0.1, *updates(planner, "Hello")])
+    assert (await script.post(**CHAT, stream=True)).text.startswith(": keep-alive\n\n")
+    assert (await script.post(**CHAT)).json()["choices"][0]["message"]["content"] == "Hello"
+
+
+async def test_omitted_fields_come_from_the_model_and_a_chat_may_fill_the_context(smol, vocabulary, tmp_path):
+    shutil.copyfile(smol / "tokenizer_config.json", tmp_path / "tokenizer_config.json")
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": null}')
+    planner = Planner(ClusterConfig(), tmp_path, vocabulary)
+    script = Script(planner, updates(planner, ""))
+    await script.post(**CHAT, top_k=-1)
+    await script.post("/v1/completions", prompt=list(range(600)), truncate_prompt_tokens=-1, max_tokens=12)
+    chat, truncated = script.jobs
+    assert (chat.sampling.temperature, chat.sampling.top_p, chat.sampling.top_k) == (0.6, 0.9, 0)
+    assert len(chat.prompt) + chat.stop.max_tokens == 512
+    assert (truncated.prompt, truncated.sampling.top_k) == (list(range(100, 600)), 20)
