@@ -1,0 +1,121 @@
+"""Models by name, against a hub of our own. The hub's settings are read at import, so each call is a process."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from kvbaton.hub import fetch_model
+from kvbaton.setup_error import SetupError
+from support.cluster import free_port, run_kvbaton
+from support.mock_server import mock_server
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+FILES = {
+    "config.json": json.dumps({"architectures": ["MambaForCausalLM"]}).encode(),
+    "tokenizer.json": b"{}",
+    "model.safetensors": b"weights" * 1000,
+    "consolidated.safetensors": b"the same again",
+    "onnx/model.onnx": b"and again",
+}
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Has org/open and org/gated, the second for the token "secret" alone."""
+    state = SimpleNamespace(downloads=[], delay=0)
+
+    def answer(request, _):
+        parts = unquote(urlsplit(request.path).path).removeprefix("/api/models").strip("/").split("/", 4)
+        _, name, verb, revision, file = (parts + [""] * 4)[:5]
+        commit = revision if revision in COMMITS.values() else COMMITS.get(revision or "main")
+        if name not in ("open", "gated"):
+            return 401, {"X-Error-Code": "RepoNotFound"}, {}
+        if not commit:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, {}
+        digests = {path: hashlib.sha1(content).hexdigest() for path, content in FILES.items()}
+        if verb == "tree":
+            return 200, {}, [{"type": "file", "path": p, "size": len(FILES[p]), "oid": digests[p]} for p in FILES]
+        if verb != "resolve":
+            return 200, {}, {"id": f"org/{name}", "sha": commit, "siblings": [{"rfilename": path} for path in FILES]}
+        if name == "gated" and request.headers.get("Authorization") != "Bearer secret":
+            return 401, {"X-Error-Code": "GatedRepo"}, {}
+        if request.command == "GET":
+            state.downloads.append(file)
+            time.sleep(state.delay)
+        return 200, {"X-Repo-Commit": commit, "ETag": digests[file]}, FILES[file]
+
+    with mock_server(answer) as url:
+        state.env = {
+            "HF_ENDPOINT": url,
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_TOKEN": "",
+        }
+        yield state
+
+
+def fetch(env, *arguments):
+    script = "import logging, sys, kvbaton.hub; logging.basicConfig(level='INFO'); "
+    script += "print(kvbaton.hub.fetch_model(*sys.argv[1:]))"
+    done = subprocess.run([sys.executable, "-c", script, *arguments], env=os.environ | env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return Path(done.stdout.decode().strip()), done.stderr.decode()
+
+
+def refusal(env, *arguments):
+    done = run_kvbaton("serve", *arguments, "--port=0", "--grpc-port=0", env=env)
+    assert done.returncode == 1
+    [line] = done.stderr.splitlines()
+    return line
+
+
+def test_only_the_needed_files_are_downloaded_once_and_then_work_offline(hub):
+    hub.delay = 0.6
+    folder, log = fetch(hub.env | {"HF_TOKEN": "secret"}, "org/gated", "v2")
+    assert folder.name == COMMITS["v2"]
+    assert (folder / "model.safetensors").read_bytes() == FILES["model.safetensors"]
+    assert "downloading org/gated" in log
+    assert "\r" not in log
+
+    assert fetch(hub.env | {"HF_HUB_OFFLINE": "1"}, "org/gated", "v2") == (folder, "")
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub):
+    assert "architecture MambaForCausalLM is not supported" in refusal(hub.env, "org/open")
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "expected"),
+    [
+        (["org/gated"], {}, "/org/gated, then run `hf auth login` or set HF_TOKEN"),
+        (["org/typo"], {}, "org/typo is neither a folder nor a model on the hub"),
+        (["org/open", "--set=revision=v3"], {}, "org/open has no revision 'v3'"),
+        (["org/open"], {"HF_HUB_OFFLINE": "1"}, "org/open is not in the cache, and HF_HUB_OFFLINE is set"),
+    ],
+    ids=["gated", "missing", "revision", "offline"],
+)
+def test_a_model_that_cannot_be_had_is_one_line_that_names_the_fix(hub, arguments, env, expected):
+    assert expected in refusal(hub.env | env, *arguments)
+
+
+def test_a_hub_that_is_down_is_one_line(hub):
+    assert "cannot be reached" in refusal(hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}, "org/open")
+
+
+def test_a_path_that_is_no_model_is_refused_without_asking_the_hub(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    for path, expected in [("absent", "there is no folder"), ("model.gguf", "is a file"), ("", "has no config.json")]:
+        with pytest.raises(SetupError, match=expected):
+            fetch_model(str(tmp_path / path))

@@ -1,0 +1,158 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvbaton.config import ClusterConfig, WorkerConfig, load_config, parse_config
+from kvbaton.config.foreign import LACKING, NO_EFFECT
+from kvbaton.config.resolve import ALIASES, SECTIONS, schema_keys
+from kvbaton.config.source import as_overrides
+from kvbaton.setup_error import SetupError
+
+
+def config_of(*overrides):
+    return load_config(None, overrides)
+
+
+def refusal(*overrides):
+    with pytest.raises(SetupError) as error:
+        config_of(*overrides)
+    return str(error.value)
+
+
+def test_no_keys_give_one_ctx_and_one_gen_on_loopback():
+    config = parse_config({})
+    assert (config.context_servers.num_instances, config.generation_servers.num_instances) == (1, 1)
+    assert (config.hostname, config.model_names) == ("127.0.0.1", ["HuggingFaceTB/SmolLM2-360M-Instruct"])
+
+
+def test_top_level_worker_keys_are_merged_deeply_and_the_section_wins():
+    config = config_of(
+        "kv_cache_config={tokens_per_block: 16, max_tokens: 4096}",
+        "free_gpu_memory_fraction=0.25",
+        "context_servers.kv_cache_config={tokens_per_block: 64, free_gpu_memory_fraction: 0.5}",
+        "generation_servers.kv_cache_config=",
+    )
+    pools = [config.section(role).kv_cache_config for role in ("ctx", "gen")]
+    sizes = [(pool.tokens_per_block, pool.max_tokens, pool.free_gpu_memory_fraction) for pool in pools]
+    assert sizes == [(64, 4096, 0.5), (16, 4096, 0.25)]
+
+
+def test_a_section_can_turn_off_or_adjust_the_shared_drafter():
+    config = config_of(
+        "speculative_config={decoding_type: NGram, max_draft_len: 3}",
+        "context_servers.speculative_config=null",
+        "generation_servers.speculative_config.adaptive=false",
+    )
+    assert config.context_servers.speculative_config is None
+    drafter = config.generation_servers.speculative_config
+    assert (drafter.decoding_type, drafter.max_draft_len, drafter.adaptive) == ("NGram", 3, False)
+
+
+@pytest.mark.parametrize(
+    ("foreign", "ours"),
+    [
+        (
+            "speculative_config={decoding_type: Draft_Target, speculative_model_dir: m}",
+            "speculative_config={decoding_type: DraftTarget, speculative_model: m}",
+        ),
+        (
+            "speculative_config={decoding_type: Eagle, speculative_model: m}",
+            "speculative_config={decoding_type: Eagle3, speculative_model: m}",
+        ),
+        ("tool_parser=qwen3", "tool_parser=hermes"),
+        ("tool_parser=llama3_json", "tool_parser=llama3"),
+        ("reasoning_parser=deepseek-r1", "reasoning_parser=think"),
+        ("cache_transceiver_config.backend=nixl", "cache_transceiver_config.backend=NIXL"),
+        ("served_model_name=a", "served_model_name=[a]"),
+        ("context_servers.urls=['http://h:1/', 'h:2']", "context_servers={num_instances: 2, urls: ['h:1', 'h:2']}"),
+        ("context_servers={tensor_parallel_size: 1, enable_attention_dp: false, moe_config: }", "context_servers="),
+        ("generation_servers.guided_decoding_backend=xgrammar", "guided_decoding_backend=xgrammar"),
+        ("context_servers.guided_decoding_backend=xgrammar", "guided_decoding_backend=xgrammar"),
+    ],
+)
+def test_other_spellings_mean_the_same(foreign, ours):
+    assert config_of(foreign) == config_of(ours)
+
+
+def test_keys_with_no_effect_are_listed_once():
+    config = config_of("backend=pytorch", "context_servers.backend=trt", "cuda_graph_config={batch_sizes: [1]}")
+    assert config.ignored_keys == ("backend", "cuda_graph_config")
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("context_servers.tensor_parallel_size=2", "tensor_parallel_size: kvbaton does not support tensor parallelism"),
+        ("moe_config={backend: CUTLASS}", "moe_config: kvbaton does not support mixture-of-experts"),
+        ("kv_cache_config.dtype=fp8", "kv_cache_config.dtype: kvbaton does not support a quantized KV cache"),
+        ("router.type=kv_cache_aware", "router.type: kvbaton does not support cache-aware routing"),
+        ("speculative_config.decoding_type=MTP", "does not support multi-token prediction"),
+        ("max_bach_size=1", "max_bach_size: unknown key; the nearest known one is max_batch_size"),
+        ("tokens_per_block=16", "the nearest known one is kv_cache_config.tokens_per_block"),
+        ("generation_server={}", "the nearest known one is generation_servers"),
+        ("context_servers.port=1", "context_servers.port: belongs at the top level"),
+        ("num_instances=2", "num_instances: belongs under context_servers or generation_servers"),
+        ("kv_cache_config=3", "kv_cache_config: should hold keys, not 3"),
+        ("port=70000", "port: should be less than or equal to 65535 (got 70000)"),
+        ("max_batch_size=yes", "max_batch_size: should be a number (got True)"),
+        ("revision=1.10", "put it in quotes"),
+        ("schedule_style=fast", "should be 'context_first' or 'generation_first'"),
+        ("generation_servers.num_instances=0", "generation_servers.num_instances: should be at least 1"),
+        ("context_servers={num_instances: 2, urls: ['h:1']}", "num_instances is 2, but urls lists 1"),
+        ("context_servers.urls=[localhost]", "context_servers.urls: should be host:port"),
+        ("context_servers.urls=['h:1', 'h:1']", "h:1 is listed twice"),
+        ("speculative_config.max_draft_len=2", "speculative_config.decoding_type: is required"),
+        ("speculative_config.decoding_type=Eagle3", "Eagle3 needs speculative_model"),
+        ("context_servers.model=other", "context_servers.model: 'other' is not the cluster's model"),
+        ("max_batch_size", "--set takes KEY=VALUE"),
+        ("served_model_name=[a", "--set served_model_name: the value is not YAML"),
+    ],
+)
+def test_a_bad_key_is_refused_by_name(override, expected):
+    assert expected in refusal(override)
+
+
+def test_a_bad_shared_value_is_named_where_it_was_written():
+    assert refusal("free_gpu_memory_fraction=2").startswith("free_gpu_memory_fraction: ")
+
+
+def test_sections_that_would_give_different_answers_are_refused():
+    message = refusal("guided_decoding_backend=llguidance", "context_servers.guided_decoding_backend=xgrammar")
+    assert message.startswith("generation_servers.guided_decoding_backend: is llguidance, but xgrammar")
+
+
+@given(st.text(min_size=1), st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False) | st.booleans()))
+def test_a_child_process_rebuilds_the_same_config_from_its_arguments(template, arguments):
+    config = parse_config(
+        {
+            "chat_template": template,
+            "chat_template_kwargs": arguments,
+            "served_model_name": ["1.10", "null"],
+            "hostname": "::1",
+            "conditional_disagg_config": {"max_local_prefill_length": 0},
+            "generation_servers": {"urls": ["[::1]:80"], "speculative_config": {"decoding_type": "NGram"}},
+        }
+    )
+    overrides = as_overrides(config)
+    assert config_of(*overrides) == config
+    assert not any("\0" in override for override in overrides)
+
+
+_KNOWN = [*schema_keys(ClusterConfig), *schema_keys(WorkerConfig), *NO_EFFECT, *ALIASES, *(row.key for row in LACKING)]
+_NAMES = st.sampled_from(sorted({part for key in _KNOWN for part in (key, *key.split("."))}))
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda values: st.lists(values, max_size=2) | st.dictionaries(_NAMES | st.integers(), values, max_size=2),
+    max_leaves=4,
+)
+
+
+@given(st.lists(st.dictionaries(_NAMES | st.sampled_from(SECTIONS), _VALUES, max_size=2), min_size=10, max_size=10))
+def test_any_keys_give_a_config_or_one_line(files):
+    for keys in files:
+        try:
+            config = parse_config(keys)
+        except SetupError as error:
+            assert len(str(error).splitlines()) == 1
+        else:
+            assert config.generation_servers.num_instances >= 1
