@@ -32,6 +32,10 @@ def test_check_prints_the_resolved_cluster_and_needs_no_model(tmp_path):
     assert [resolved[name]["max_batch_size"] for name in ("context_servers", "generation_servers")] == [8, 2]
 
 
+def test_a_character_that_the_locale_lacks_is_escaped():
+    assert "model: mod\\xe8le\n" in run_kvbaton("check", "modèle", env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [

@@ -1,5 +1,6 @@
 """The `kvbaton` command. Each command imports its own module when it runs, so that `--help` answers at once."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -133,6 +134,8 @@ for _role, _summary in roles.SUMMARIES.items():
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a character of a name or an answer
     try:
         app(prog_name="kvbaton")
     except SetupError as error:

@@ -22,10 +22,6 @@ class Api:
         with self._call(path) as response:
             return json.load(response)
 
-    def check(self, path: str) -> None:
-        with self._call(path) as response:
-            response.read()
-
     def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._call(path, body) as response:
             return json.load(response)

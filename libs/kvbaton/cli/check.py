@@ -3,6 +3,8 @@
 import yaml
 
 from kvbaton.config import ClusterConfig
+from kvbaton.config.foreign import NO_EFFECT
+from kvbaton.config.resolve import SECTIONS
 
 
 def describe(config: ClusterConfig) -> str:
@@ -11,4 +13,5 @@ def describe(config: ClusterConfig) -> str:
     header = f"# Valid: a router, {ctx} ctx and {gen} gen.\n"
     if config.ignored_keys:
         header += f"# These keys have no effect here: {', '.join(config.ignored_keys)}\n"
-    return header + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    settings = config.model_dump(exclude={section: set(NO_EFFECT) for section in SECTIONS})
+    return header + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

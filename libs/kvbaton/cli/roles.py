@@ -43,15 +43,8 @@ def router(start: Callable[["ClusterConfig"], process.Main]) -> None:
         grpc_port: GrpcPort = None,
         lifeline: _Descriptor = None,
     ) -> None:
-        def begin() -> process.Main:
-            config = read_config(file, overrides, model=model, hostname=host, port=port, grpc_port=grpc_port)
-            for role, name in _SECTIONS.items():
-                if config.section(role).num_instances and not config.section(role).urls:
-                    none = ", or set its num_instances to 0" if role == "ctx" else ""
-                    raise SetupError(f"the router needs {name}.urls to find its {role} workers{none}")
-            return start(config)
-
-        process.run("router", begin, lifeline)
+        options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
+        process.run("router", lambda: start(read_config(file, overrides, **options)), lifeline)
 
     _parse_and_run("router", command)
 

@@ -6,7 +6,7 @@ import logging
 import os
 import shlex
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
@@ -94,21 +94,23 @@ def _children(config: ClusterConfig, cleanup: ExitStack) -> list[Child]:
 
 async def _wait_for_workers(api: Api) -> None:
     """Logs what the workers are doing, until the router sees them all ready."""
-    shown: dict[str, str] = {}
-    next_report = time.monotonic() + _PROGRESS_EVERY_S
+    shown, next_report = "", time.monotonic() + _PROGRESS_EVERY_S
     while True:
-        with suppress(SetupError):  # the router is not listening yet, or is not healthy yet
-            workers = (await asyncio.to_thread(api.get, "/cluster_info"))["workers"]
-            doing = {
-                worker["id"]: worker["detail"] or worker["state"] for worker in workers if worker["state"] != "ready"
-            }
-            if not doing:
-                await asyncio.to_thread(api.check, "/health")
-                return
-            if doing != shown and time.monotonic() >= next_report:
-                log.info("%s", "; ".join(f"{name}: {detail}" for name, detail in doing.items()))
-                shown, next_report = doing, time.monotonic() + _PROGRESS_EVERY_S
         await asyncio.sleep(_POLL_S)
+        try:
+            workers = (await asyncio.to_thread(api.get, "/cluster_info"))["workers"]
+        except SetupError:  # the router is not listening yet
+            continue
+        if not (pending := [worker for worker in workers if worker["state"] != "ready"]):
+            return
+        for worker in pending:
+            if worker["state"] == "down" and worker["pids"]:  # it runs, and has given up or been refused
+                raise SetupError(f"{worker['id']} could not start: {worker['detail']}")
+        # A worker with no pid has yet to answer, and its detail is only the router's failure to connect.
+        report = "; ".join(f"{w['id']}: {(w['pids'] and w['detail']) or 'starting'}" for w in pending)
+        if report != shown and time.monotonic() >= next_report:
+            log.info("%s", report)
+            shown, next_report = report, time.monotonic() + _PROGRESS_EVERY_S
 
 
 def _host(config: ClusterConfig) -> str:

@@ -1,6 +1,6 @@
 """TensorRT-LLM's keys that are not settings here: those that tune what we do not have, and those that ask for it.
 
-Names are relative to the top level or to a `*_servers` section, and may hold `*`.
+Names are relative to the top level or to a `*_servers` section. Those in LACKING may hold `*`.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 NO_EFFECT = (
     "backend",
+    "build_config",
     "cuda_graph_config",
     "disable_overlap_scheduler",
     "enable_autotuner",
@@ -19,8 +20,11 @@ NO_EFFECT = (
     "return_perf_metrics",
     "stream_interval",
     "trust_remote_code",
+    "use_cuda_graph",
+    "router.use_tokens",
     "kv_cache_config.copy_on_partial_reuse",
     "kv_cache_config.event_buffer_max_size",
+    "kv_cache_config.secondary_offload_min_priority",
     "kv_cache_config.use_kv_cache_manager_v2",
     "cache_transceiver_config.enable_pipelined_transfer",
     "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
@@ -51,15 +55,21 @@ LACKING = (
     Lacking("pipeline_parallel_size", _above_one, "pipeline parallelism"),
     Lacking("context_parallel_size", _above_one, "context parallelism"),
     Lacking("enable_attention_dp", bool, "attention data parallelism"),
+    Lacking("enable_lm_head_tp_in_adp", bool, "attention data parallelism"),
     Lacking("moe_*", bool, "mixture-of-experts models"),
     Lacking("quantization", bool, "quantized weights"),
     Lacking("otlp_config", bool, "OpenTelemetry tracing"),
+    Lacking("env_overrides", bool, "environment variables in the config"),
+    Lacking("max_input_len", bool, "a limit on prompts other than max_seq_len"),
     Lacking("router.type", _one_of("kv_cache_aware"), "cache-aware routing"),
+    Lacking("router.type", _one_of("conversation"), "routing by conversation"),
+    Lacking("kv_cache_config.host_cache_size", bool, "a second tier of KV cache"),
     Lacking("kv_cache_config.dtype", _one_of("fp8", "nvfp4"), "a quantized KV cache"),
     Lacking("cache_transceiver_config.backend", _one_of("mpi", "mooncake"), "this transport"),
     Lacking("speculative_config.decoding_type", _one_of("mtp"), "multi-token prediction (MTP)"),
+    Lacking("speculative_config.num_nextn_predict_layers", bool, "multi-token prediction (MTP)"),
 )
 
 
-def lacking(key: str) -> Lacking | None:
-    return next((row for row in LACKING if fnmatchcase(key, row.key)), None)
+def lacking(key: str) -> list[Lacking]:
+    return [row for row in LACKING if fnmatchcase(key, row.key)]

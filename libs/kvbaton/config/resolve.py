@@ -16,6 +16,7 @@ KeyPath = tuple[str, ...]
 SECTIONS = ("context_servers", "generation_servers")
 ALIASES = {
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "speculative_config.prompt_lookup_num_tokens": "speculative_config.max_draft_len",
     "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
 }
 
@@ -75,10 +76,10 @@ def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
             written = (*prefix, str(key))
             path, name = base + written, ".".join(written)
             name = ALIASES.get(name, name)
-            lack = lacking(name)
-            if lack and value is not None and lack.asks(value):
-                given = "" if isinstance(value, Mapping) else f" (got {value!r})"
-                raise BadKey(path, f"kvbaton does not support {lack.feature}{given}")
+            for lack in lacking(name):
+                if value is not None and lack.asks(value):
+                    given = "" if isinstance(value, Mapping) else f" (got {value!r})"
+                    raise BadKey(path, f"kvbaton does not support {lack.feature}{given}")
             if name in NO_EFFECT:
                 ignored.add(name)
             elif name in _SECTION_ONLY_KEYS and not base:
@@ -89,7 +90,7 @@ def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
                 level[name] = (path, value)
             elif name in _GROUPS and any(other.startswith(f"{name}.") for other in known):
                 read(value, written)
-            elif not lack:
+            elif not lacking(name):
                 raise BadKey(path, _unknown(name, known))
 
     read(keys, ())
@@ -145,6 +146,10 @@ def _validate(settings: _Level, ignored: tuple[str, ...]) -> ClusterConfig:
             "; put it in quotes" if error["type"] == "string_type" and isinstance(error["input"], int | float) else ""
         )
         raise BadKey(setting[0], f"{problem} (got {error['input']!r}){hint}")
+    # A whole group is at fault. It may have been written at the top level.
+    inside = [path for name, (path, _) in settings.items() if name.startswith(f"{'.'.join(place[:2])}.")]
+    if len(place) > 1 and not any(path[0] in SECTIONS for path in inside):
+        place = place[1:]
     raise BadKey(place, "is required" if error["type"] == "missing" else problem)
 
 
@@ -154,12 +159,12 @@ def _check_topology(config: ClusterConfig) -> None:
         raise BadKey(("generation_servers", "num_instances"), "should be at least 1")
     for key in ("guided_decoding_backend", "kv_cache_config.dtype"):
         in_ctx, in_gen = (reduce(getattr, key.split("."), section) for section in (ctx, gen))
-        if ctx.num_instances and in_ctx != in_gen:
+        if in_ctx != in_gen:
             problem = f"is {in_gen}, but {in_ctx} in context_servers; the two would give different answers"
             raise BadKey(("generation_servers", *key.split(".")), problem)
     seen: set[str] = set()
     for name, section in zip(SECTIONS, (ctx, gen), strict=True):
         for url in section.urls:
             if url in seen:
-                raise BadKey((name, "urls"), f"two workers cannot both listen on {url}")
+                raise BadKey((name, "urls"), f"{url} is listed twice; each worker has one role and its own address")
             seen.add(url)

@@ -114,7 +114,7 @@ class WorkerConfig(Section):
 
 
 class ConditionalDisaggConfig(Section):
-    max_local_prefill_length: _Whole = 0
+    max_local_prefill_length: _Whole
 
 
 class ClusterConfig(Section):

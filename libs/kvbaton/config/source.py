@@ -42,7 +42,7 @@ def load_config(file: Path | None = None, overrides: Sequence[str] = (), **optio
 
 def as_overrides(config: ClusterConfig) -> list[str]:
     """The `KEY=VALUE` arguments from which another process rebuilds `config`."""
-    keys = config.model_dump(mode="json", exclude_defaults=True)
+    keys = config.model_dump(exclude_defaults=True)
     # A list of one is flow style whatever it holds, and has no end-of-document mark.
     dumped = {key: yaml.safe_dump([value], default_flow_style=True, width=2**31) for key, value in keys.items()}
     return [f"{key}={text.strip()[1:-1]}" for key, text in dumped.items()]
