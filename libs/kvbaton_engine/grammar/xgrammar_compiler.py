@@ -1,0 +1,209 @@
+"""xgrammar, which is given rules in its EBNF, and JSON schemas only in the forms that it follows exactly."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xgrammar
+
+from kvbaton_engine.grammar.expressions import (
+    ANY_CHAR,
+    ANY_TEXT,
+    EMPTY,
+    Chars,
+    Either,
+    Expression,
+    GrammarError,
+    Reference,
+    Repeat,
+    Rules,
+    Series,
+    Text,
+    as_regex,
+    pruned,
+)
+from kvbaton_engine.grammar.matcher import Mask, Tokens, has
+from kvbaton_engine.grammar.regex import lengths
+from kvbaton_engine.grammar.schema.plain import Extras, Schema, String, plain_schema
+
+# xgrammar copies a pattern's characters into the JSON text as they are, so these cannot be allowed to match.
+_NEED_ESCAPING = Chars(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
+_MAX_MULTIPLES = 1_000
+_CONTROL = re.compile(rb"[\0-\x1f]")
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
+
+
+class Compiler:
+    def __init__(self, tokens: Tokens) -> None:
+        self._printable = tokens.mask(i for i, text in enumerate(tokens.spellings) if not _CONTROL.search(text))
+        self._blank = tokens.mask(i for i, text in enumerate(tokens.spellings) if text.isspace())
+        self._end = len(tokens.spellings)
+        info = xgrammar.TokenizerInfo([*tokens.spellings, b"<end>"], stop_token_ids=[self._end])
+        self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+
+    def rules(self, rules: Rules) -> "_Automaton":
+        names = {name: name if name == "root" else f"r{i}" for i, name in enumerate(rules)}
+        text = "\n".join(f"{names[name]} ::= {_ebnf(body, names)}" for name, body in rules.items())
+        return _Automaton(self._compile(lambda: xgrammar.Grammar.from_ebnf(text)), self._end // 32 + 1)
+
+    def json_schema(self, text: str, *, leading_space: bool) -> "_JsonAutomaton":
+        schema = json.dumps(plain_schema(text, _Dialect()), ensure_ascii=False)
+
+        def grammar() -> xgrammar.Grammar:
+            value = xgrammar.Grammar.from_json_schema(schema, any_whitespace=False, strict_mode=False)
+            if not leading_space:
+                return value
+            return xgrammar.Grammar.concat(xgrammar.Grammar.from_ebnf(r"root ::= [ \n]{0,4}"), value)
+
+        return _JsonAutomaton(_Automaton(self._compile(grammar), self._end // 32 + 1), self._printable, self._blank)
+
+    def _compile(self, grammar: Callable[[], xgrammar.Grammar]) -> xgrammar.GrammarMatcher:
+        try:
+            return xgrammar.GrammarMatcher(self._compiler.compile_grammar(grammar()))
+        except RuntimeError as error:
+            raise GrammarError("xgrammar says: " + _LOG_PREFIX.sub("", str(error)).partition("\n")[0][:300]) from None
+
+
+class _Automaton:
+    def __init__(self, matcher: xgrammar.GrammarMatcher, words: int) -> None:
+        self._matcher = matcher
+        self._words = words
+
+    def fork(self) -> "_Automaton":
+        return _Automaton(self._matcher.fork(), self._words)
+
+    def mask(self) -> Mask:
+        mask = np.empty(self._words, np.int32)
+        self._matcher.fill_next_token_bitmask(mask)
+        return mask
+
+    def accept(self, token: int) -> bool:
+        return bool(self._matcher.accept_token(token))
+
+    def may_end(self) -> bool:
+        return bool(self._matcher.is_completed())
+
+
+@dataclass
+class _JsonAutomaton:
+    """xgrammar lets raw control characters into a string of bounded length. JSON on one line has none anywhere."""
+
+    _inner: _Automaton
+    _printable: Mask
+    _blank: Mask
+    _begun: bool = False  # before the value, there may be line breaks
+
+    def fork(self) -> "_JsonAutomaton":
+        return replace(self, _inner=self._inner.fork())
+
+    def mask(self) -> Mask:
+        permitted = self._printable if self._begun else self._printable | self._blank
+        return self._inner.mask()[: len(permitted)] & permitted
+
+    def accept(self, token: int) -> bool:
+        if not self._begun and has(self._blank, token):
+            return self._inner.accept(token)
+        self._begun = True
+        return has(self._printable, token) and self._inner.accept(token)
+
+    def may_end(self) -> bool:
+        return self._inner.may_end()
+
+
+def _ebnf(expression: Expression, names: dict[str, str]) -> str:
+    match expression:
+        case Text():
+            return f'"{as_regex(expression)}"'
+        case Chars():
+            return as_regex(expression)
+        case Reference(rule):
+            return names[rule]
+        case Series(parts):
+            return " ".join(_ebnf(part, names) for part in parts)
+        case Either(options):
+            return f"({' | '.join(_ebnf(option, names) for option in options)})"
+        case Repeat(Chars() as body):
+            return as_regex(body) + expression.quantifier
+        case Repeat(body):
+            return f"({_ebnf(body, names)}){expression.quantifier}"
+
+
+class _Dialect:
+    def string(self, string: String) -> Schema:
+        if len(string.patterns) > 1:
+            raise GrammarError('xgrammar cannot apply more than one "pattern" to a string')
+        if string.patterns:
+            return {
+                "type": "string",
+                "pattern": _pattern(_bounded(string.patterns[0], string.shortest, string.longest)),
+            }
+        limits = {"minLength": string.shortest or None, "maxLength": string.longest}
+        limits = {key: value for key, value in limits.items() if value is not None}
+        if string.format and limits:
+            raise GrammarError('xgrammar cannot apply "minLength" or "maxLength" together with "format"')
+        return {"type": "string", "format": string.format} if string.format else {"type": "string"} | limits
+
+    def extras(self, extras: Extras, properties: dict[str, Schema | None]) -> Schema:
+        listed = list(properties)
+        if not extras.by_pattern:
+            if not listed:
+                return {"additionalProperties": extras.others}
+            # Its own rule would let a listed name come again, spelled with an escape, and replace the first value.
+            return {"patternProperties": {_pattern(_any_but(listed)): extras.others}}
+        if len(extras.by_pattern) > 1 or listed or extras.others:
+            raise GrammarError('xgrammar supports "patternProperties" only with one pattern, and no other properties')
+        return {"patternProperties": {_pattern(pattern): schema for pattern, schema in extras.by_pattern}}
+
+    def number(self, schema: Schema) -> Schema:
+        if (step := schema.get("multipleOf")) is None:
+            return schema
+        if "minimum" in schema and "maximum" in schema:
+            counts = range(math.ceil(schema["minimum"] / step), math.floor(schema["maximum"] / step) + 1)
+            if len(counts) <= _MAX_MULTIPLES:
+                return {"enum": [count * step for count in counts]}
+        elif schema.keys() == {"type", "multipleOf"} and schema["type"] == "integer" and step <= _MAX_MULTIPLES:
+            return schema
+        raise GrammarError(
+            f'xgrammar supports "multipleOf" only for unbounded integers, or with at most {_MAX_MULTIPLES} in range'
+        )
+
+
+def _pattern(expression: Expression) -> str:
+    if (kept := pruned(expression, without=_NEED_ESCAPING)) is None:
+        raise GrammarError('xgrammar cannot follow a "pattern" that needs a quote, a backslash or a control character')
+    return f"^{as_regex(kept)}$"
+
+
+def _bounded(expression: Expression, shortest: int, longest: int | None) -> Expression:
+    """Folds limits on length into a pattern, which can be done if just one run of characters in it can vary."""
+    limit = math.inf if longest is None else longest
+    low, high = lengths(expression)
+    if shortest <= low and high <= limit:
+        return expression
+    parts = _flattened(expression)
+    varying = [i for i, part in enumerate(parts) if len(set(lengths(part))) > 1]
+    if len(varying) == 1 and isinstance(run := parts[varying[0]], Repeat) and lengths(run.body) == (1, 1):
+        fixed = low - run.low
+        fewest, most = max(low, shortest) - fixed, min(high, limit) - fixed
+        if fewest <= most:
+            parts[varying[0]] = Repeat(run.body, fewest, None if math.isinf(most) else int(most)) if most else EMPTY
+            return Series(tuple(parts))
+    raise GrammarError('xgrammar cannot apply "minLength" or "maxLength" together with this "pattern"')
+
+
+def _flattened(expression: Expression) -> list[Expression]:
+    if isinstance(expression, Series):
+        return [piece for part in expression.parts for piece in _flattened(part)]
+    return [expression]
+
+
+def _any_but(names: list[str]) -> Expression:
+    rests: dict[str, list[str]] = {}
+    for name in filter(None, names):
+        rests.setdefault(name[0], []).append(name[1:])
+    options: list[Expression] = [Series((ANY_CHAR - Chars.of((ord(c), ord(c)) for c in rests), ANY_TEXT))]
+    options += [Series((Text(first), _any_but(rest))) for first, rest in rests.items()]
+    return Either(tuple(options if "" in names else [*options, EMPTY]))
