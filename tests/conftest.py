@@ -49,6 +49,14 @@ def plain(smol):
         yield running
 
 
+@pytest.fixture(scope="session")
+def tiny_plain(tiny):
+    """The same reference for the tiny model. It caches nothing, so each of its answers is computed from cold."""
+    config = {"context_servers": {"num_instances": 0}, "kv_cache_config": {"enable_block_reuse": False}}
+    with Cluster(tiny, config) as running:
+        yield running
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -59,7 +59,7 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
     except errors.LocalEntryNotFoundError:
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"{constants.ENDPOINT} cannot be reached"
         problem = f"{name} is not in the cache, and {cause}: download it while online, or give a folder"
-    except OSError as error:
+    except Exception as error:  # the disk's, the HTTP client's and Xet's errors share no narrower base
         problem = f"cannot download {name}: {' '.join(str(error).split())}"
     raise SetupError(problem)
 

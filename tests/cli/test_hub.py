@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ import pytest
 
 from kvbaton.hub import fetch_model
 from kvbaton.setup_error import SetupError
-from support.cluster import free_port, run_kvbaton
+from support.cluster import Process, free_port, run_kvbaton, wait_until
 from support.mock_server import mock_server
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -108,6 +109,14 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloade
 )
 def test_a_model_that_cannot_be_had_is_one_line_that_names_the_fix(hub, arguments, env, expected):
     assert expected in refusal(hub.env | env, *arguments)
+
+
+def test_ctrl_c_does_not_wait_for_a_download(hub):
+    hub.delay = 600
+    with Process("serve", "org/open", "--port=0", "--grpc-port=0", env=hub.env) as serve:
+        wait_until(lambda: hub.downloads, 120)
+        serve.popen.send_signal(signal.SIGINT)
+        assert (serve.popen.wait(30), serve.log) == (0, "")
 
 
 def test_a_hub_that_is_down_is_one_line(hub):

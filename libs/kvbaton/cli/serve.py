@@ -7,13 +7,13 @@ import os
 import shlex
 import time
 from contextlib import ExitStack
-from pathlib import Path
+from functools import cache
 
 from kvbaton.architecture import Architecture
 from kvbaton.cli.api import Api
 from kvbaton.cli.ports import Ports
 from kvbaton.cli.supervisor import Child, supervise
-from kvbaton.config import ClusterConfig, WorkerConfig
+from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
 from kvbaton.config.source import as_overrides
 from kvbaton.hub import fetch_model
@@ -57,39 +57,40 @@ def _with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
 def _with_folders(config: ClusterConfig) -> ClusterConfig:
     """Downloads each model once, so that no child needs the hub, and a restarted one gets the same revision."""
     Architecture.load(fetch_model(config.model, config.revision, weights=False))
-    changes: dict[str, object] = {}
-    drafters: dict[str, Path] = {}
+    changes: dict[str, object] = {"revision": None, "served_model_name": tuple(config.model_names)}
     for name in SECTIONS:
         section: WorkerConfig = getattr(config, name)
-        drafter = section.speculative_config
-        if section.num_instances and drafter and drafter.decoding_type != "NGram" and drafter.speculative_model:
-            if drafter.speculative_model not in drafters:
-                drafters[drafter.speculative_model] = fetch_model(drafter.speculative_model)
-            drafter = drafter.model_copy(update={"speculative_model": str(drafters[drafter.speculative_model])})
-            changes[name] = section.model_copy(update={"speculative_config": drafter})
-    folder = fetch_model(config.model, config.revision)
-    changes |= {"model": str(folder), "revision": None, "served_model_name": tuple(config.model_names)}
-    return config.model_copy(update=changes)
+        if section.num_instances and (drafter := section.speculative_config):
+            changes[name] = section.model_copy(update={"speculative_config": _with_drafter_folder(drafter)})
+    return config.model_copy(update=changes | {"model": str(fetch_model(config.model, config.revision))})
 
 
-def _children(config: ClusterConfig, cleanup: ExitStack) -> list[Child]:
+@cache  # both sections usually have the same one
+def _with_drafter_folder(drafter: SpeculativeConfig) -> SpeculativeConfig:
+    if drafter.decoding_type == "NGram" or drafter.speculative_model is None:
+        return drafter
+    if drafter.decoding_type == "DraftTarget":
+        Architecture.load(fetch_model(drafter.speculative_model, weights=False))
+    return drafter.model_copy(update={"speculative_model": str(fetch_model(drafter.speculative_model))})
+
+
+def _children(config: ClusterConfig, cleanup: ExitStack) -> list[list[Child]]:
+    """The router, the workers, and their sidecars."""
     settings = [argument for override in as_overrides(config) for argument in ("--set", override)]
-    workers = [(role, index, url) for role in ("ctx", "gen") for index, url in enumerate(config.section(role).urls)]
+    places = [(role, index, url) for role in ("ctx", "gen") for index, url in enumerate(config.section(role).urls)]
     cores = allocate(CORES_FILE_BYTES)
     cleanup.callback(os.close, cores)
 
-    children = [Child("router", [*role_command("router"), *settings])]
-    for role, index, url in workers:
+    workers, sidecars = [], []
+    for role, index, url in places:
         name = f"{role}-{index}"
         socket = socket_path(f"{os.getpid()}-{name}")
         cleanup.callback(socket.unlink, missing_ok=True)  # for a sidecar that had to be killed
-        place = [f"--index={index}", f"--socket={socket}", f"--workers-on-host={len(workers)}", f"--cores-fd={cores}"]
+        own = [f"--index={index}", f"--socket={socket}", f"--workers-on-host={len(places)}", f"--cores-fd={cores}"]
         sidecar = f"{name}-sidecar"
-        children += [
-            Child(name, [*role_command(role), *place, *settings], descriptors=[cores]),
-            Child(sidecar, [*role_command("sidecar"), url, f"--socket={socket}", f"--name={sidecar}"]),
-        ]
-    return children
+        workers.append(Child(name, [*role_command(role), *own, *settings], descriptors=[cores]))
+        sidecars.append(Child(sidecar, [*role_command("sidecar"), url, f"--socket={socket}", f"--name={sidecar}"]))
+    return [[Child("router", [*role_command("router"), *settings])], workers, sidecars]
 
 
 async def _wait_for_workers(api: Api) -> None:

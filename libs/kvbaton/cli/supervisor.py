@@ -28,17 +28,27 @@ class Child:
     descriptors: Sequence[int] = ()
 
 
-async def supervise(children: Sequence[Child], until_ready: Callable[[], Awaitable[None]]) -> None:
-    """Runs `children` until cancelled. One that ends before `until_ready` has returned fails the whole start."""
+async def supervise(tiers: Sequence[Sequence[Child]], until_ready: Callable[[], Awaitable[None]]) -> None:
+    """Runs the children until cancelled. One that ends before `until_ready` has returned fails the whole start.
+
+    They start together, but stop a tier at a time, so that none sees what it depends on vanish.
+    """
     ready = asyncio.Event()
+
+    async def become_ready() -> None:
+        await until_ready()
+        ready.set()
+
+    groups = [[asyncio.create_task(become_ready())]]
+    groups += [[asyncio.create_task(_keep_running(child, ready)) for child in tier] for tier in tiers]
     try:
-        async with asyncio.TaskGroup() as tasks:
-            for child in children:
-                tasks.create_task(_keep_running(child, ready))
-            await until_ready()
-            ready.set()
-    except* SetupError as errors:
-        raise errors.exceptions[0] from None  # any others are its echoes
+        # Raises the first failure. Any others are its echoes.
+        await asyncio.gather(*(asyncio.shield(task) for group in groups for task in group))
+    finally:
+        for group in groups:
+            for task in group:
+                task.cancel()
+            await asyncio.gather(*group, return_exceptions=True)
 
 
 async def _keep_running(child: Child, ready: asyncio.Event) -> NoReturn:

@@ -1,0 +1,45 @@
+"""The supervisor, with children that misbehave in ways that the real roles should not."""
+
+import asyncio
+import re
+import sys
+
+import psutil
+import pytest
+
+from kvbaton.cli import supervisor
+from kvbaton.cli.ports import Ports
+from kvbaton.cli.supervisor import Child, supervise
+from kvbaton.setup_error import SetupError
+
+
+def child(script, *arguments):
+    return Child("child", [sys.executable, "-c", script, *map(str, arguments)])
+
+
+async def test_a_child_that_keeps_dying_is_restarted_ever_more_slowly(caplog):
+    running = asyncio.create_task(supervise([[child("exit(3)")]], lambda: asyncio.sleep(0)))
+    while len(caplog.messages) < 3:
+        await asyncio.sleep(0.05)
+    running.cancel()
+    await asyncio.wait([running])
+    waits = [re.search(r"exit status was 3; restarting it in (\S+) s", message)[1] for message in caplog.messages]
+    assert waits[:3] == ["0.1", "0.2", "0.4"]
+
+
+async def test_a_failed_start_ends_even_a_child_that_ignores_sigterm(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_STOP_GRACE_S", 0.1)
+    flag = tmp_path / "pid"
+    deaf = "import os, signal, sys, time; signal.signal(15, signal.SIG_IGN); "
+    deaf += "os.symlink(str(os.getpid()), sys.argv[1]); time.sleep(600)"
+    failing = "import os, sys, time\nwhile not os.path.islink(sys.argv[1]): time.sleep(0.01)\nexit(3)"
+    with pytest.raises(SetupError, match="child could not start: its exit status was 3"):
+        await supervise([[child(deaf, flag)], [child(failing, flag)]], asyncio.Event().wait)
+    assert not psutil.pid_exists(int(flag.readlink().name))
+
+
+def test_one_port_cannot_serve_two_purposes():
+    with Ports() as ports:
+        port = ports.claim("127.0.0.1", 0, "--port")
+        with pytest.raises(SetupError, match="--port and --grpc-port both name"):
+            ports.claim("127.0.0.1", port, "--grpc-port")
