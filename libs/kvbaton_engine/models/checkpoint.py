@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import read_json
 
-_FLOATS = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Checkpoint:
     def bf16(self, name: str) -> NDArray[np.uint16]:
         """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
         tensor = self.tensors[name]
-        values: NDArray[Any] = tensor.read().view(_FLOATS[tensor.dtype]).reshape(tensor.shape)
+        values = tensor.read().view(_FLOATS[tensor.dtype]).reshape(tensor.shape)
         if tensor.dtype == "BF16":
             return values
         bits = values.astype(np.float32, copy=False).view(np.uint32)

@@ -1,0 +1,70 @@
+"""Workers pair on `numerics`, so one value of it must mean the same bits in every build, on every platform."""
+
+import hashlib
+
+import pytest
+
+from kvbaton.architecture import Architecture, Llama3Scaling, Rope
+from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.backends.native.recorder import Recorder
+from kvbaton_engine.models.llama import llama
+from support.native import INSTRUCTION_SETS, backend, compile_function, draw, noise, stale_cache
+
+# Never edit an entry. If a change is meant to move bits, raise NativeBackend.numerics and add one.
+DIGESTS = {1: "f14e7c607ca3a4d7"}
+
+ARCH = Architecture(
+    family="qwen3",
+    layers=2,
+    heads=6,
+    kv_heads=2,
+    head_dim=48,
+    hidden_size=72,
+    intermediate_size=100,
+    vocab_size=1003,
+    max_positions=512,
+    norm_eps=1e-5,
+    rope=Rope(500000.0, Llama3Scaling(8.0, 1.0, 4.0, 64)),
+    qkv_bias=True,
+    output_bias=True,
+    mlp_bias=True,
+    qk_norm=True,
+    tied_embeddings=False,
+)
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 0.7, "seed": 2**64 - 1, "choice": 3, "noise": 2},
+    {"top_k": 40, "top_p": 0.9, "min_p": 0.01},
+    {"top_p": 0.8, "logit_bias": {5: 2.5}},
+    {
+        "repetition_penalty": 1.1,
+        "frequency_penalty": 0.3,
+        "presence_penalty": 0.2,
+        "seen": {i: i % 3 for i in range(99)},
+    },
+]
+
+
+def weights():
+    recorder = Recorder(ARCH.kv_heads * ARCH.head_dim)
+    llama(recorder, ARCH)
+    return {
+        name: noise(name, width, weight.inputs, scale=0.125) if weight.inputs else noise(name, width)
+        for weight in recorder.weights()
+        for name, width in weight.parts
+    }
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_bits_move_only_with_the_numerics_version(isa):
+    kv = stale_cache(300, 30, ARCH.layers, ARCH.kv_heads, ARCH.head_dim)
+    model = compile_function(lambda ops: llama(ops, ARCH), weights(), kv, on=backend(isa))
+    logits = model.forward([Span([i * i % ARCH.vocab_size for i in range(300)], 0, range(10), 300)])
+    draws = [draw(row, position=row + 1, **SETTINGS[row % len(SETTINGS)]) for row in range(300)]
+    tokens = logits.sample(draws)
+
+    digest = hashlib.sha256(logits.values.tobytes() + kv.tobytes() + repr(tokens).encode())
+    for d, token in zip(draws, logits.score(range(300), tokens, [3] * 300), strict=True):
+        digest.update(logits.distribution(d).tobytes() + token.SerializeToString())
+    assert digest.hexdigest()[:16] == DIGESTS.get(NativeBackend.numerics)

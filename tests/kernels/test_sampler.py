@@ -1,0 +1,216 @@
+import math
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+from scipy.stats import chi2_contingency, chisquare
+
+from kvbaton_engine.backends.base import Noise
+from support.native import INSTRUCTION_SETS, assert_same_bits, backend, draw, given_logits, noise
+
+VOCAB = 1003
+ROW = noise("row", VOCAB, scale=2.5)
+TIED = np.round(ROW)
+SEEN = {int(token): i % 4 for i, token in enumerate(np.argsort(-ROW)[np.r_[0:12, -6:0]])}
+
+
+def bitmask(allowed):
+    return np.packbits(np.isin(np.arange(1024), allowed), bitorder="little").view(np.int32)
+
+
+def reference(row, d):
+    """The distribution that `Draw` describes, by sorting."""
+    s, logits = d.sampling, row.astype(np.float64)
+    for token, count in (d.seen or {}).items():
+        logits[token] *= 1 / s.repetition_penalty if logits[token] > 0 else s.repetition_penalty
+        logits[token] -= count * s.frequency_penalty + (count > 0) * s.presence_penalty
+    for token, bias in s.logit_bias.items():
+        logits[token] += bias
+    logits[list(d.banned)] = -np.inf
+    if d.allowed is not None:
+        logits[np.unpackbits(d.allowed.view(np.uint8), bitorder="little")[: len(row)] == 0] = -np.inf
+    order = np.argsort(-logits, kind="stable")[: 1 if s.temperature == 0 else s.top_k or None]
+    p = softmax(logits[order] / (s.temperature or 1))
+    p *= ((np.cumsum(p) - p < s.top_p) | (s.top_p == 1)) & (p >= s.min_p * p[0])
+    result = np.zeros(len(row))
+    result[order] = p / p.sum()
+    return result
+
+
+SETTINGS = {
+    "plain": {},
+    "greedy": {"temperature": 0},
+    "cold": {"temperature": 0.4},
+    "hot": {"temperature": 3},
+    "top_k": {"top_k": 20},
+    "top_k of 1": {"top_k": 1},
+    "large top_k": {"top_k": 700},
+    "top_k past the vocabulary": {"top_k": 2**32 - 1},
+    "top_p": {"top_p": 0.8},
+    "tiny top_p": {"top_p": 1e-300},
+    "top_p when flat": {"top_p": 0.95, "temperature": 50},
+    "min_p": {"min_p": 0.05},
+    "min_p of 1": {"min_p": 1},
+    "repetition": {"repetition_penalty": 1.7, "seen": SEEN},
+    "presence": {"presence_penalty": 1.5, "seen": SEEN},
+    "frequency": {"frequency_penalty": -0.6, "seen": SEEN},
+    "bias": {"logit_bias": {3: 9.0, VOCAB - 1: 8.0, int(ROW.argmax()): -20.0}},
+    "banned": {"banned": list(SEEN)},
+    "greedy under a mask": {"temperature": 0, "allowed": bitmask([31, 32, 63, VOCAB - 1, VOCAB + 5])},
+    "top_k past a mask": {"top_k": 9, "top_p": 0.999, "allowed": bitmask([0, 31, VOCAB - 1])},
+    "everything": {
+        "temperature": 1.3,
+        "top_k": 60,
+        "top_p": 0.9,
+        "min_p": 0.02,
+        "repetition_penalty": 1.2,
+        "presence_penalty": 0.3,
+        "frequency_penalty": 0.2,
+        "seen": SEEN,
+        "logit_bias": dict.fromkeys(SEEN, 1.5),
+        "banned": [int(ROW.argmax())],
+        "allowed": bitmask([i for i in range(VOCAB) if i % 3]),
+    },
+}
+
+
+def assert_follows(tokens, probabilities):
+    counts, expected = np.bincount(tokens, minlength=len(probabilities)), len(tokens) * probabilities
+    assert counts[expected == 0].sum() == 0
+    # Rare tokens are pooled, in order of likelihood, so that each cell expects about 20.
+    order = np.argsort(expected)[(expected == 0).sum() :]
+    cells = np.unique(np.maximum(np.cumsum(expected[order]) // 20, 1), return_inverse=True)[1]
+    if cells.max() > 0:
+        assert chisquare(np.bincount(cells, counts[order]), np.bincount(cells, expected[order])).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+@pytest.mark.parametrize("row", [ROW, TIED], ids=["distinct", "tied"])
+def test_filters_and_penalties_give_the_reference_distribution(row, settings):
+    actual, expected = given_logits(row).distribution(draw(**settings)), reference(row, draw(**settings))
+    np.testing.assert_array_equal(actual > 0, expected > 0)
+    np.testing.assert_allclose(actual, expected, rtol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["plain", "greedy", "cold", "hot", "top_p", "everything"])
+def test_samples_follow_the_distribution(name):
+    tokens = given_logits(ROW).sample([draw(position=i, **SETTINGS[name]) for i in range(8000)])
+    assert_follows(tokens, reference(ROW, draw(**SETTINGS[name])))
+
+
+@pytest.mark.parametrize("varied", ["seed", "choice"])
+def test_consecutive_seeds_and_choices_are_as_good_as_random(varied):
+    assert_follows(given_logits(ROW).sample([draw(**{varied: i}) for i in range(8000)]), reference(ROW, draw()))
+
+
+def test_the_long_tail_of_a_large_vocabulary_gets_its_share():
+    row = np.full(151_936, -math.log(151_935), np.float32)
+    row[77] = 0
+    assert_follows(given_logits(row).sample([draw(position=i) for i in range(1500)]), reference(row, draw()))
+
+
+@pytest.mark.parametrize("other", [{"noise": Noise.DRAFT}, {"noise": Noise.RESIDUAL}, {"choice": 1}, {"seed": 1}])
+def test_streams_of_noise_are_independent(other):
+    logits = given_logits(np.zeros(6))
+    table = np.zeros((6, 6))
+    np.add.at(table, tuple(logits.sample([draw(position=i, **s) for i in range(4000)]) for s in ({}, other)), 1)
+    assert chi2_contingency(table).pvalue > 1e-3
+
+
+def test_similar_rows_mostly_agree_under_the_same_noise():
+    logits = given_logits([ROW, ROW + noise("drafter", VOCAB, scale=0.1)])
+    target, drafter = (np.array(logits.sample([draw(row, position=i) for i in range(500)])) for row in (0, 1))
+    assert len(set(target)) > 50
+    assert (target == drafter).mean() > 0.85
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_results_depend_on_neither_instruction_set_nor_threads_nor_batch(isa):
+    alone, among = given_logits(ROW, backend(threads=1)), given_logits([TIED, ROW], backend(isa, 3))
+    together = among.sample([draw(1, position=i, **s) for i, s in enumerate(SETTINGS.values())])
+    for i, settings in enumerate(SETTINGS.values()):
+        assert alone.sample([draw(0, position=i, **settings)]) == [together[i]]
+        assert_same_bits(among.distribution(draw(1, **settings)), alone.distribution(draw(0, **settings)))
+    assert among.score([0, 1], [3, 5], [0, 20])[1:] == alone.score([0], [5], [20])
+    assert_same_bits(among.values, np.stack([TIED, ROW]))
+
+
+@pytest.mark.parametrize("temperature", [1e-6, 1e-29, 1e-39, 5e-324])
+def test_a_vanishing_temperature_is_greedy(temperature):
+    tokens = given_logits(ROW * 1e10).sample([draw(position=i, temperature=temperature) for i in range(20)])
+    assert tokens == [ROW.argmax()] * 20
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": math.inf},
+        {"temperature": 1e300, "logit_bias": {1: 1e308, 2: -1e308}, "top_p": 0.5},
+        {"repetition_penalty": math.inf, "frequency_penalty": -math.inf, "presence_penalty": math.inf},
+        {"repetition_penalty": 5e-324, "frequency_penalty": 1e308, "logit_bias": dict.fromkeys(SEEN, -math.inf)},
+        {"logit_bias": {1: math.inf, 2: math.inf}, "top_k": 5, "min_p": 0.5},
+        {"logit_bias": dict.fromkeys(range(VOCAB), -1e300)},
+    ],
+)
+def test_extreme_settings_still_give_a_distribution(settings):
+    logits, d = given_logits(TIED), draw(seen=SEEN | {int(np.argmin(np.abs(TIED))): 2}, **settings)
+    probabilities = logits.distribution(d)
+    assert probabilities.sum() == pytest.approx(1, abs=1e-5)
+    assert probabilities[logits.sample([d])[0]] > 0
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
+def test_a_row_that_is_not_finite_fails_alone(fault, temperature):
+    logits = given_logits([np.r_[ROW[:-1], fault], ROW])
+    broken, sound = logits.sample([draw(row, temperature=temperature) for row in (0, 1)])
+    assert broken is None
+    assert [sound] == given_logits(ROW).sample([draw(temperature=temperature)])
+    assert not logits.distribution(draw(0, temperature=temperature)).any()
+    assert math.isnan(logits.score([0], [1], [2])[0].logprob)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_masking_every_token_gives_none(temperature):
+    logits, d = given_logits(ROW), draw(temperature=temperature, allowed=bitmask([4, VOCAB]), banned=[4])
+    assert logits.sample([d]) == [None]
+    assert not logits.distribution(d).any()
+
+
+def test_tokens_past_the_end_of_a_short_mask_are_masked():
+    assert np.flatnonzero(given_logits(ROW).distribution(draw(allowed=np.full(1, -1, np.int32)))).max() == 31
+
+
+@pytest.mark.parametrize("top", [0, 5, 300, VOCAB + 1])
+def test_scores_are_the_log_softmax_with_ties_to_the_lower_id(top):
+    (token,) = given_logits(TIED).score([0], [17], [top])
+    expected, order = log_softmax(TIED.astype(np.float64)), np.argsort(-TIED, kind="stable")[:top]
+    assert (token.id, token.logprob) == (17, pytest.approx(expected[17], abs=2e-6))
+    assert [candidate.id for candidate in token.top] == order.tolist()
+    np.testing.assert_allclose([candidate.logprob for candidate in token.top], expected[order], atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"row": 1}, "row 1"),
+        ({"row": -1}, "row -1"),
+        ({"banned": [VOCAB]}, "banned token id"),
+        ({"seen": {-1: 1}}, "seen token id"),
+        ({"logit_bias": {VOCAB: 1.0}}, "logit_bias token id"),
+        ({"logit_bias": {1: math.nan}}, "NaN"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"min_p": 2}, "min_p"),
+        ({"repetition_penalty": 0, "seen": SEEN}, "repetition_penalty"),
+    ],
+)
+def test_a_bad_draw_is_refused(settings, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        given_logits(ROW).sample([draw(**settings)])
+
+
+@pytest.mark.parametrize(("row", "token", "top"), [(1, 0, 0), (0, VOCAB, 0), (0, 0, -1)])
+def test_a_bad_score_is_refused(row, token, top):
+    with pytest.raises(ValueError, match="is not in"):
+        given_logits(ROW).score([row], [token], [top])

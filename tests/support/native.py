@@ -1,0 +1,69 @@
+"""Runs model functions on the native backend, as the tests of the kernels and of the models need it."""
+
+import hashlib
+import math
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from kvbaton.architecture import Architecture
+from kvbaton.v1.job_pb2 import Sampling
+from kvbaton_engine import _native
+from kvbaton_engine.backends.base import Draw, Span
+from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.models.checkpoint import Checkpoint
+
+INSTRUCTION_SETS = _native.instruction_sets()
+NAN = 0x7FC0
+
+
+def noise(label, *shape, scale=1.0):
+    """Bell-shaped, with a deviation of about `scale`, and the same bits under any numpy on any platform."""
+    draws = np.frombuffer(hashlib.shake_128(str(label).encode()).digest(6 * math.prod(shape)), "<i2")
+    return (draws.reshape(*shape, 3).sum(-1) / 32768 * scale).astype(np.float32)
+
+
+def backend(isa=None, threads=2, **options):
+    with mock.patch.dict(os.environ, KVBATON_ISA=isa or INSTRUCTION_SETS[0]):
+        return NativeBackend(threads, **options)
+
+
+def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16):
+    """Full of NaN, and with a gap after each block, as where the pool also holds a drafter's KV."""
+    shape = (layers, 2, kv_heads, tokens_per_block, head_dim)
+    pool = np.full((math.ceil(tokens / tokens_per_block), math.prod(shape) + 24), NAN, np.uint16)
+    return pool[:, : math.prod(shape)].reshape(-1, *shape)
+
+
+def compile_function(function, weights, kv=None, max_tokens=640, on=None):
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(weights, Path(folder) / "model.safetensors")
+        kv = stale_cache(max_tokens) if kv is None else kv
+        return (on or backend()).compile(function, Checkpoint(Path(folder)), kv, max_tokens, lambda _: None)
+
+
+def load_model(folder, tokens_per_block=32, pool_tokens=1024, max_tokens=640, on=None, **options):
+    """The model and its KV cache."""
+    arch = Architecture.load(folder)
+    kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim)
+    return (on or backend()).load(folder, arch, kv, max_tokens, lambda _: None, **options), kv
+
+
+def given_logits(rows, on=None):
+    """The backend's `Logits`, holding these rows."""
+    rows = np.atleast_2d(np.asarray(rows, np.float32))
+    model = compile_function(lambda ops: {"logits": ops.input("x", rows.shape[1])}, {}, max_tokens=len(rows), on=on)
+    return model.forward([Span([0] * len(rows), 0, range(math.ceil(len(rows) / 32)), len(rows))], x=rows)
+
+
+def draw(row=0, choice=0, position=0, noise=0, seen=None, allowed=None, banned=(), **sampling):
+    sampling = Sampling(**{"temperature": 1, "top_p": 1, "repetition_penalty": 1} | sampling)
+    return Draw(row, sampling, choice, position, noise, seen, allowed, banned)
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
