@@ -4,27 +4,34 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 MEMORY = 0.99  # the weight that a count keeps from one step to the next
 RISE = 1.05  # the most that one slow measurement can raise a cost by
+FADE = 0.9985  # how much cheaper a cost looks for each step that does not measure it
 MARGIN = 1.02  # drafting more must look this much better, so that a tie goes to the cheaper step
 
 
 class CostCurve:
-    """Seconds by size of batch. Interference only ever adds time, so it follows the low edge of what it sees."""
+    """Seconds by size of batch. Interference only ever adds time, so it follows the low edge of what it sees.
+
+    It is an optimist about sizes that it has not seen, or not lately. So they get tried, and it learns.
+    """
 
     def __init__(self) -> None:
-        self._points: dict[int, tuple[int, float]] = {}  # (size, seconds), three to each doubling of the size
+        self._count = 0
+        self._points: dict[int, tuple[int, float, int]] = {}  # (size, seconds, when), three to each doubling
 
     def observe(self, size: int, seconds: float) -> None:
+        self._count += 1
         bucket = round(3 * math.log2(size))
-        known_size, known = self._points.get(bucket, (size, math.inf))
-        self._points[bucket] = size, min(seconds, known * size / known_size * RISE)
+        known_size, known, _ = self._points.get(bucket, (size, math.inf, 0))
+        self._points[bucket] = size, min(seconds, known * size / known_size * RISE), self._count
 
-    def at(self, sizes: Sequence[float]) -> list[float]:
-        """Beyond what it has seen, it assumes the best, so that the untried gets tried."""
-        known_sizes, known = zip((0, 0.0), *sorted(self._points.values()), strict=True)
-        return list(np.interp(sizes, known_sizes, known))
+    def at(self, sizes: Sequence[float]) -> NDArray[np.float64]:
+        points = sorted(self._points.values())
+        costs = [seconds * max(0.4, FADE ** (self._count - when)) for _, seconds, when in points]
+        return np.interp(sizes, [0, *(size for size, _, _ in points)], [0, *costs])
 
 
 class AdaptiveWidth:
@@ -57,7 +64,7 @@ class AdaptiveWidth:
         rows = sequences * np.cumsum([1, *fill])
         tokens = np.cumsum([1, *(fill * np.minimum.accumulate(accepted / verified))])
         (drafting,) = self._drafter.at([sequences])
-        seconds = np.maximum.accumulate(self._target.at(rows.tolist())) + drafting * np.arange(self._most + 1)
+        seconds = self._target.at(rows.tolist()) + drafting * np.arange(self._most + 1)
         if not seconds[0]:
             return self._most
         speeds = tokens / seconds

@@ -1,0 +1,210 @@
+"""The real scheduler, block pool, runner and drafters, around a toy model."""
+
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvbaton.v1.worker_pb2 import Counters
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.drafters.draft_target import DraftTarget
+from kvbaton_engine.drafters.ngram import NGram
+from kvbaton_engine.drafters.speculation import Speculation
+from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.proposal import Proposal
+from kvbaton_engine.runner import Runner
+from kvbaton_engine.scheduler import Limits, Scheduler
+from support.toy import VOCABULARY, ToyModel, reference, toy_answer, toy_job, toy_pool
+
+
+class Rig:
+    def __init__(self, blocks=32, size=4, drafter=None, max_batch_size=8, max_num_tokens=64, **limits):
+        kv, _ = toy_pool(blocks, size, draft=True)
+        draft_slots = 3 * (drafter == "model")
+        limits = Limits(max_batch_size, max_num_tokens, blocks * size, draft_slots=draft_slots, **limits)
+        drafters = {"ngram": NGram(2), "model": DraftTarget(ToyModel(kv.regions[DRAFT], errs=True), 80, 999, False)}
+        self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))
+        self.counters = Counters()
+        self.pool = BlockPool(blocks, size)
+        self.scheduler = Scheduler(self.pool, limits, self.counters)
+        self.model = ToyModel(kv.regions[TARGET])
+        self.runner = Runner(self.model, kv, self.speculation, self.counters)
+        self.updates = defaultdict(list)
+
+    def add(self, job, n=1):
+        answers = [toy_answer(job, index) for index in range(n)]
+        self.scheduler.add(answers)
+        return answers
+
+    def finish(self, chunks):
+        self.runner.run(chunks)
+        if self.speculation:
+            self.speculation.draft(chunks)
+        for chunk in self.scheduler.retire(chunks):
+            if chunk.update:
+                self.updates[chunk.answer].append(chunk.update)
+        return chunks
+
+    def step(self):
+        return self.finish(chunks) if (chunks := self.scheduler.schedule()) else []
+
+    def drain(self):
+        while self.step():
+            pass
+        assert (self.scheduler.waiting, self.scheduler.running, self.pool.in_use) == (0, 0, 0)
+
+    def output(self, answer):
+        return [token.id for update in self.updates[answer] for token in update.tokens]
+
+
+def sizes(chunks):
+    return [chunk.end - chunk.start for chunk in chunks]
+
+
+requests = st.tuples(
+    st.lists(st.integers(1, 2), min_size=1, max_size=14),  # the prompt; two letters, so that prefixes collide
+    st.integers(0, 10),  # max_tokens
+    st.integers(1, 3),  # choices
+    st.integers(0, 3),  # steps before the next request
+    st.sampled_from([None, None, None, 0, 1, 4]),  # steps before it is aborted
+)
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(requests, min_size=1, max_size=8),
+    st.integers(1, 7),
+    st.integers(0, 4),
+    st.fixed_dictionaries(
+        {
+            "drafter": st.sampled_from([None, "ngram", "model"]),
+            "max_batch_size": st.integers(1, 6),
+            "max_num_tokens": st.integers(1, 20),
+            "chunked_prefill": st.booleans(),
+            "block_reuse": st.booleans(),
+            "partial_reuse": st.booleans(),
+        }
+    ),
+)
+def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, spare_blocks, options):
+    rig = Rig(blocks=-(-24 // size) + spare_blocks, size=size, **options)
+    kept = []
+    for number, (prompt, max_tokens, n, pause, abort_after) in enumerate(traffic):
+        answers = rig.add(toy_job(prompt, max_tokens, f"job-{number}", seed=number % 2), n)
+        for _ in range(pause if abort_after is None else abort_after):
+            rig.step()
+        if abort_after is None:
+            kept += answers
+            continue
+        chunks = rig.scheduler.schedule()
+        for answer in answers:
+            rig.scheduler.abort(answer)
+        if chunks:
+            rig.finish(chunks)
+    rig.drain()
+    for answer in kept:
+        assert rig.output(answer) == reference(answer.job, answer.index)
+        assert [bool(update.finish_reason) for update in rig.updates[answer]][::-1].index(True) == 0
+        assert sum(bool(update.finish_reason) for update in rig.updates[answer]) == 1
+
+
+def test_decodes_come_before_a_long_prompt():
+    rig = Rig(max_num_tokens=8)
+    rig.add(toy_job([1, 2], 9, eos=False))
+    rig.step()
+    rig.add(toy_job([3] * 20, 1))
+    assert [sizes(rig.step()) for _ in range(4)] == [[1, 7], [1, 7], [1, 6], [1]]
+
+
+def test_without_chunking_a_prompt_is_one_step():
+    rig = Rig(max_num_tokens=8, chunked_prefill=False)
+    for prompt in ([1] * 5, [2] * 20):
+        rig.add(toy_job(prompt, 1))
+    assert [sizes(rig.step()) for _ in range(2)] == [[5], [20]]
+
+
+def test_the_youngest_is_preempted_and_resumes():
+    rig = Rig(blocks=4)
+    (old,), (young,) = (rig.add(toy_job([token] * 4, 12, eos=False)) for token in (1, 2))
+    while not old.finished:
+        assert old in [chunk.answer for chunk in rig.step()]
+    assert rig.counters.preemptions == 1 and not young.finished
+    rig.drain()
+    assert rig.output(young) == reference(young.job)
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+def test_choices_share_one_prefill(reuse):
+    rig = Rig(block_reuse=reuse, partial_reuse=reuse)
+    answers = rig.add(toy_job(range(1, 12), 3), n=4)
+    rig.drain()
+    assert rig.counters.prompt_tokens_computed == 11
+    assert {rig.updates[answer][-1].usage.cached_tokens for answer in answers} == {0}
+
+
+def test_blocks_of_an_aborted_answer_are_freed_only_when_its_step_retires():
+    rig = Rig()
+    (answer,) = rig.add(toy_job([1] * 8, 4))
+    chunks = rig.scheduler.schedule()
+    rig.scheduler.abort(answer)
+    assert rig.pool.in_use == 2
+    rig.finish(chunks)
+    assert rig.pool.in_use == 0
+
+
+def test_a_step_can_be_planned_while_another_is_in_flight():
+    rig = Rig()
+    (first,) = rig.add(toy_job([1] * 8, 4))
+    earlier = rig.scheduler.schedule()
+    (second,) = rig.add(toy_job([2] * 8, 4))
+    later = rig.scheduler.schedule()
+    assert [chunk.answer for chunk in earlier + later] == [first, second]
+    rig.finish(earlier)
+    rig.finish(later)
+    rig.drain()
+    assert [rig.output(answer) for answer in (first, second)] == [reference(first.job), reference(second.job)]
+
+
+def test_an_answer_that_waits_for_its_kv_is_in_no_step_and_starts_with_the_drafts_that_came():
+    rig, reserved = Rig(drafter="model"), []
+    waiting = toy_answer(toy_job([5] * 6, 9, eos=False))
+    rig.scheduler.expect(waiting, reserved.append)
+    (other,) = rig.add(toy_job([1, 2], 30, eos=False))
+    for _ in range(5):
+        assert [chunk.answer for chunk in rig.step()] == [other]
+
+    reserved[0].table.computed = 6
+    waiting.commit(7)
+    rig.scheduler.start(reserved[0], waiting, Proposal([9, 8]))
+    assert {chunk.answer: chunk.drafts for chunk in rig.step()}[waiting] == Proposal([9, 8])
+
+
+def test_prompt_scores_survive_chunking_and_a_warm_cache():
+    scores = []
+    for rig in (Rig(), Rig(max_num_tokens=3)):
+        for _ in range(2):
+            (answer,) = rig.add(toy_job(range(1, 11), 0, score_prompt=True))
+            rig.drain()
+            (update,) = rig.updates[answer]
+            scores.append(list(update.prompt))
+    assert [token.HasField("logprob") for token in scores[0]] == [False] + [True] * 9
+    assert scores == [scores[0]] * 4
+
+
+@pytest.mark.parametrize("where", ["forward", "draw", "commit"])
+def test_an_answer_that_raises_fails_alone(where):
+    rig = Rig()
+    (good,), (bad,) = rig.add(toy_job([1, 2], 6, eos=False)), rig.add(toy_job([13, 13], 6, eos=False))
+
+    def explode(*_):
+        raise AssertionError("planted")
+
+    if where == "forward":
+        forward = rig.model.forward
+        rig.model.forward = lambda spans: explode() if any(s.tokens == [13, 13] for s in spans) else forward(spans)
+    else:
+        setattr(bad, where, explode)
+    rig.drain()
+    assert rig.output(good) == reference(good.job)
+    assert ["planted" in update.failure.message for update in rig.updates[bad]] == [True]

@@ -1,0 +1,41 @@
+from kvbaton_engine.blocks import Table
+from kvbaton_engine.drafters.base import Ask
+from kvbaton_engine.drafters.ngram import NGram
+from support.toy import toy_answer, toy_job
+
+
+def propose(drafter, answer, table, width):
+    (proposal,) = drafter.propose([Ask(answer, table, 0, len(answer.tokens) - 1, width)], active=True)
+    return list(proposal.tokens)
+
+
+def look_up(tokens, width=3):
+    return propose(NGram(3), toy_answer(toy_job(tokens, 9)), Table([], [], 0, 0), width)
+
+
+def test_the_longest_match_wins_and_then_the_latest():
+    assert look_up([1, 2, 3, 4, 5, 9, 2, 7, 1, 2]) == [3, 4, 5]
+    assert look_up([2, 3, 9, 2, 7, 8, 6, 2]) == [7, 8, 6]
+
+
+def test_a_loop_is_followed_round():
+    assert look_up([9, 1, 2, 1, 2], width=5) == [1, 2, 1, 2, 1]
+
+
+def test_no_match_is_no_drafts():
+    assert look_up([1, 2, 3]) == look_up([1]) == []
+
+
+def test_a_step_reads_only_the_end_of_a_long_context():
+    class Watched(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    drafter, answer, table = NGram(3), toy_answer(toy_job([1, 2, 3] * 2000, 9)), Table([], [], 0, 0)
+    propose(drafter, answer, table, 3)
+    answer.tokens = Watched([*answer.tokens, 1])
+    assert propose(drafter, answer, table, 3) == [2, 3, 1]
+    assert answer.tokens.reads < 10
