@@ -107,11 +107,9 @@ class OutputParser:
         lead: str | None = ""
         while lead is not None:
             while (yield from self._call_or_content(lead, stream=False)):
-                lead = yield from cursor.space()
-                if (yield from cursor.accept(";")):
-                    lead = yield from cursor.space()
+                lead = (yield from cursor.space()) + (yield from cursor.accept(";")) + (yield from cursor.space())
                 if (yield from cursor.peek()) != "{":
-                    cursor.unread(lead)
+                    cursor.unread(lead.rpartition(";")[2])
                     yield from self._after_call()
                     break
             gap = yield from cursor.until(_PYTHON_TAG, self._content)

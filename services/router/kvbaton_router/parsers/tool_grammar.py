@@ -7,8 +7,8 @@ from typing import Any
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.common_pb2 import Grammar
 
-# A schema with only these keywords names all of its properties itself.
-_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$schema", "$id", "$defs", "definitions"}
+# A schema with only these keywords gets no properties from elsewhere.
+_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$schema", "$id"}
 
 
 def tool_grammar(tools: Mapping[str, Mapping[str, Any] | None], *, named: str | None, parallel: bool) -> Grammar:
@@ -41,11 +41,7 @@ def _arguments(index: int, name: str, parameters: Mapping[str, Any] | None) -> d
     schema = {"$id": f"urn:kvbaton:tool:{index}", "type": "object", **(parameters or {"properties": {}})}
     if schema["type"] not in ("object", ["object"]):
         raise InvalidRequest(f"the parameters of tool {name!r} must be a schema of type object", param="tools")
-    # A function takes no arguments but those that it declares, though JSON Schema's default would allow them.
-    properties, required = schema.get("properties"), schema.get("required", [])
-    declared = (
-        isinstance(properties, dict) and isinstance(required, list) and all(str(k) in properties for k in required)
-    )
-    if declared and schema.keys() <= _PLAIN_OBJECT:
+    # An empty list of properties is how clients say that a function takes no arguments.
+    if schema.get("properties") == {} and schema.keys() <= _PLAIN_OBJECT and not schema.get("required"):
         schema["additionalProperties"] = False
     return schema
