@@ -48,7 +48,7 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
 
     log_in = "run `hf auth login` or set HF_TOKEN"
     try:
-        with _progress(name) as bars:
+        with _progress(name.rpartition("/")[2]) as bars:
             return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bars))
     except errors.GatedRepoError:
         problem = f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, then {log_in}"

@@ -31,6 +31,7 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
     # Read when numpy and tokenizers load. Their pools would only compete with the kernels' threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions, and are reported once
     if lifeline is not None:
         os.set_inheritable(lifeline, False)
         threading.Thread(target=_end_with_parent, args=(lifeline,), name="lifeline", daemon=True).start()

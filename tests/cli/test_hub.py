@@ -85,7 +85,7 @@ def test_only_the_needed_files_are_downloaded_once_and_then_work_offline(hub):
     folder, log = fetch(hub.env | {"HF_TOKEN": "secret"}, "org/gated", "v2")
     assert folder.name == COMMITS["v2"]
     assert (folder / "model.safetensors").read_bytes() == FILES["model.safetensors"]
-    assert "downloading org/gated" in log
+    assert "downloading gated" in log
     assert "\r" not in log
 
     assert fetch(hub.env | {"HF_HUB_OFFLINE": "1"}, "org/gated", "v2") == (folder, "")

@@ -159,6 +159,15 @@ def test_a_taken_port_is_found_before_the_model_is_looked_for(argument, fix):
     assert line.endswith(fix)
 
 
+def test_a_taken_port_is_one_line_in_a_role_started_alone(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        done = run_kvbaton("gen", tiny, "--listen", address)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert line.startswith(f"kvbaton: error: cannot listen on {address}")
+
+
 def test_two_workers_with_too_little_memory_are_one_line(tiny):
     line = failure(tiny, f"--set=kv_cache_config.max_tokens={2**31 - 1}")
     assert re.search(r"(ctx|gen)-0 could not start: .*memory", line)

@@ -15,7 +15,7 @@ from kvbaton.setup_error import SetupError
 
 _REFRESH_S = 1.0
 _COLOURS = {"ready": "green", "starting": "yellow", "draining": "yellow", "down": "red"}
-_FIGURES = ("Running\nWaiting", "Blocks\nin use", "Prompt\ntokens", "KV\nreceived", "Drafts\naccepted")
+_FIGURES = ("Running\nWaiting", "Blocks\nin use", "Prompt\ntokens", "KV\npulled", "Drafts\nkept")
 
 
 def status(url: str, *, watch: bool, as_json: bool) -> None:
