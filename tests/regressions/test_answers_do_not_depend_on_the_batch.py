@@ -1,4 +1,4 @@
-"""Tokens and logprob bits equal those of one plain worker, however the cluster is arranged and whoever else is on it."""
+"""Tokens and logprob bits equal those of one plain worker, however the cluster is arranged and whoever shares it."""
 
 import pytest
 

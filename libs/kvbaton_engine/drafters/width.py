@@ -2,36 +2,47 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 MEMORY = 0.99  # the weight that a count keeps from one step to the next
-RISE = 1.05  # the most that one slow measurement can raise a cost by
-FADE = 0.9985  # how much cheaper a cost looks for each step that does not measure it
+HOPE = 0.3  # of a success, added to every count
+RISE = 1.02  # the most that one slow measurement can raise a cost by
+FADE = 0.99  # how much cheaper a cost that was measured once looks, for each step that does not measure it again
+TRUSTED = 10  # measurements, past which more do not slow that fading
 MARGIN = 1.02  # drafting more must look this much better, so that a tie goes to the cheaper step
+
+
+class _Point(NamedTuple):
+    size: int
+    seconds: float
+    samples: int
+    when: int
 
 
 class CostCurve:
     """Seconds by size of batch. Interference only ever adds time, so it follows the low edge of what it sees.
 
-    It is an optimist about sizes that it has not seen, or not lately. So they get tried, and it learns.
+    It is an optimist about sizes that it has seen seldom, or not lately. So they get tried, and it learns.
     """
 
     def __init__(self) -> None:
-        self._count = 0
-        self._points: dict[int, tuple[int, float, int]] = {}  # (size, seconds, when), three to each doubling
+        self._now = 0
+        self._points: dict[int, _Point] = {}  # three to each doubling of the size
 
     def observe(self, size: int, seconds: float) -> None:
-        self._count += 1
+        self._now += 1
         bucket = round(3 * math.log2(size))
-        known_size, known, _ = self._points.get(bucket, (size, math.inf, 0))
-        self._points[bucket] = size, min(seconds, known * size / known_size * RISE), self._count
+        known = self._points.get(bucket, _Point(size, math.inf, 0, 0))
+        seconds = min(seconds, known.seconds * size / known.size * RISE)
+        self._points[bucket] = _Point(size, seconds, min(known.samples + 1, TRUSTED), self._now)
 
     def at(self, sizes: Sequence[float]) -> NDArray[np.float64]:
         points = sorted(self._points.values())
-        costs = [seconds * max(0.4, FADE ** (self._count - when)) for _, seconds, when in points]
-        return np.interp(sizes, [0, *(size for size, _, _ in points)], [0, *costs])
+        costs = [p.seconds * max(0.5, FADE ** ((self._now - p.when) / p.samples)) for p in points]
+        return np.interp(sizes, [0, *(p.size for p in points)], [0, *costs])
 
 
 class AdaptiveWidth:
@@ -58,8 +69,8 @@ class AdaptiveWidth:
     def choose(self, sequences: int) -> int:
         """Called once a step."""
         self._counts *= MEMORY
-        # Each rate starts from one success. So a place that goes unused drifts back to hope, and is tried again.
-        asked, filled, verified, accepted = self._counts + 1
+        # A place that goes unused drifts back to the rate that HOPE alone gives, which is 1, and is tried again.
+        asked, filled, verified, accepted = self._counts + HOPE
         fill = filled / asked
         rows = sequences * np.cumsum([1, *fill])
         tokens = np.cumsum([1, *(fill * np.minimum.accumulate(accepted / verified))])
