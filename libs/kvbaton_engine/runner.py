@@ -2,11 +2,15 @@
 
 import time
 from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
 
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.backends.base import Logits, Model, Span
+from kvbaton_engine.drafters.base import States
 from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.scheduler import Chunk
@@ -29,6 +33,8 @@ class Runner:
 
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
         logits = self._forward(spans)
+        if self.speculation and self.speculation.captured:
+            self.speculation.hidden |= self._hidden(spans, self.speculation.captured)
         row, sampling = 0, []
         for verdict, span in spans.items():
             if verdict.error:
@@ -59,6 +65,11 @@ class Runner:
                 with verdict.isolated():
                     self._model.forward([span])
             return self._model.forward([span for verdict, span in spans.items() if not verdict.error])
+
+    def _hidden(self, spans: dict[Verdict, Span], layers: Sequence[int]) -> dict[Chunk, States]:
+        states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)
+        lengths = {verdict.chunk: len(span.tokens) for verdict, span in spans.items() if not verdict.error}
+        return dict(zip(lengths, np.split(states, list(accumulate(lengths.values()))), strict=False))
 
     def _report(self, verdict: Verdict, tokens: list[Token]) -> Update:
         chunk, answer = verdict.chunk, verdict.chunk.answer

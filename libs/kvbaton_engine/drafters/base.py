@@ -12,6 +12,9 @@ from kvbaton_engine.backends.base import Logits, Noise
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.proposal import Proposal
 
+States = NDArray[np.float32]  # hidden states, as [token, width]
+NO_STATES: States = np.empty((0, 0), np.float32)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ask:
@@ -24,6 +27,8 @@ class Ask:
     start: int  # the step computed the committed tokens from here
     end: int  # to here
     width: int  # the most tokens to propose; 0 in the middle of a prompt, and at an answer's end
+    # The target's states from `start` to `end`, with those of the layers that the drafter's plan captures side by side.
+    hidden: States = field(default_factory=lambda: NO_STATES)
 
 
 class Drafter(Protocol):

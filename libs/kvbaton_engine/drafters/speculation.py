@@ -3,9 +3,9 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kvbaton_engine.drafters.base import Ask, Drafter
+from kvbaton_engine.drafters.base import NO_STATES, Ask, Drafter, States
 from kvbaton_engine.drafters.width import AdaptiveWidth
 from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.verify import Verdict
@@ -21,6 +21,9 @@ class Speculation:
     vocab_size: int
     rejection_sampling: bool = False
     adaptive: AdaptiveWidth | None = None
+    captured: Sequence[int] = ()  # the target's layers whose inputs the drafter reads
+    # Their rows for each chunk, from the runner's step until `draft`.
+    hidden: dict[Chunk, States] = field(default_factory=dict)
     _failures: int = 0
 
     def observe(self, verdicts: Sequence[Verdict], seconds: float) -> None:
@@ -34,10 +37,11 @@ class Speculation:
 
     def draft(self, chunks: Sequence[Chunk]) -> None:
         """Gives each chunk of a step that has run the proposal for its answer's next step."""
+        hidden = {chunk: self.hidden.pop(chunk, NO_STATES)[: chunk.computed - chunk.start] for chunk in chunks}
         if not (chunks := [chunk for chunk in chunks if not chunk.failed]):
             return
         width = self.adaptive.choose(len(chunks)) if self.adaptive else self.max_draft_len
-        asks = [Ask(c.answer, c.table, c.start, c.computed, min(width, self._room(c))) for c in chunks]
+        asks = [Ask(c.answer, c.table, c.start, c.computed, min(width, self._room(c)), hidden[c]) for c in chunks]
         began = time.perf_counter()
         try:
             proposals = [

@@ -80,7 +80,24 @@ async def start_up(cluster: ClusterConfig, role: str, launch: WorkerLaunch, repo
         pool_bytes(core.layout) / 1e9,
         blueprint.limits.max_seq_len,
     )
+    if role == "gen" and _lacks_head_kv(cluster):
+        log.warning(
+            "ctx does not run this EAGLE-3 head, so its KV for prompts does not arrive. Answers are the same, but "
+            "drafts start a step later and never see the prompt, so fewer are accepted, above all where an answer "
+            "quotes its prompt. Give context_servers the same speculative_config to avoid that."
+        )
     return core, sidecar
+
+
+def _lacks_head_kv(cluster: ClusterConfig) -> bool:
+    """Whether gen runs an EAGLE-3 head, and takes its prompts from workers that do not run the same one."""
+    ctx, gen = (
+        (drafter.speculative_model, drafter.eagle3_layers_to_capture)
+        if (drafter := section.speculative_config) and drafter.decoding_type == "Eagle3"
+        else None
+        for section in (cluster.context_servers, cluster.generation_servers)
+    )
+    return cluster.context_servers.num_instances > 0 and gen is not None and gen != ctx
 
 
 def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blueprint:
@@ -90,13 +107,13 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
     if max_seq_len > architecture.max_positions:
         raise SetupError(f"max_seq_len {max_seq_len} is past the {architecture.max_positions} positions of the model")
 
-    drafter = plan_drafter(speculative, vocabulary) if speculative else None
-    areas, folders = [[RegionShape.of(TARGET, architecture)]], [folder]
-    if drafter and drafter.region and drafter.folder:
-        areas.append([drafter.region])
-        folders.append(drafter.folder)
+    drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
+    areas = [[RegionShape.of(TARGET, architecture)]]
+    if drafter and drafter.region:
+        areas = [[*areas[0], drafter.region]] if drafter.in_target_blocks else [*areas, [drafter.region]]
     token_bytes = sum(shape.token_bytes for area in areas for shape in area)
-    weight_bytes = sum(file.stat().st_size for each in folders for file in each.glob("*.safetensors"))
+    weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    weight_bytes += drafter.weight_bytes if drafter else 0
     blocks = pool_blocks(config, max_seq_len, token_bytes, weight_bytes, free_memory(), workers_on_host)
 
     return Blueprint(
@@ -114,7 +131,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
             chunked_prefill=config.enable_chunked_prefill,
             block_reuse=cache.enable_block_reuse,
             partial_reuse=cache.enable_partial_reuse,
-            draft_slots=speculative.max_draft_len if speculative and len(folders) > 1 else 0,
+            draft_slots=speculative.max_draft_len if speculative and drafter and drafter.region else 0,
         ),
     )
 
@@ -122,12 +139,14 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
 def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Report) -> Core:
     architecture, limits, layout = blueprint.architecture, blueprint.limits, blueprint.layout
     step_tokens = limits.max_num_tokens + (0 if limits.chunked_prefill else limits.max_seq_len)
+    captured, lookahead = (blueprint.drafter.captured, blueprint.drafter.lookahead) if blueprint.drafter else ((), 0)
     model = backend.load(
         blueprint.folder,
         architecture,
         kv.regions[TARGET],
         step_tokens,
         lambda share: report(f"loading weights, {share:.0%}"),
+        captured,
     )
     fingerprint = Fingerprint(
         weights=model.digest,
@@ -154,11 +173,12 @@ def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Repo
             architecture.vocab_size,
             speculative.use_rejection_sampling,
             AdaptiveWidth(speculative.max_draft_len) if speculative.adaptive else None,
+            captured,
         )
     for region in layout.regions:
         region.fingerprint = written_by[region.name]
 
     counters = Counters()
-    scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block), limits, counters)
+    scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
     engine = Engine(scheduler, Runner(model, kv, speculation, counters))
     return Core(engine, blueprint.vocabulary, blueprint.grammars, layout, fingerprint, counters)

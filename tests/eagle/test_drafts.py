@@ -1,0 +1,183 @@
+"""The drafts at a position depend on the tokens before it, and not on how the engine came to be there."""
+
+from mmap import mmap
+
+import numpy as np
+import pytest
+import torch
+
+from kvbaton.config import WorkerConfig
+from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.kv_pool import KvPool
+from kvbaton_engine.layout import pool_bytes
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.proposal import Proposal
+from kvbaton_engine.worker.startup import build, draw_up
+from support.answers import FOUR_LETTERS, ids
+from support.heads import eagle3, unroll_natively
+from support.native import load_model
+
+BLOCK = 8
+
+
+class Worker:
+    """An engine stepped by hand, which notes each proposal under the sequence that it was made for."""
+
+    def __init__(self, model, head, pool=1024, max_num_tokens=512, withhold=False, **speculative):
+        cache = {"max_tokens": pool, "tokens_per_block": BLOCK}
+        config = WorkerConfig(kv_cache_config=cache, max_num_tokens=max_num_tokens, **eagle3(head, **speculative))
+        blueprint = draw_up(model, config)
+        memory = mmap(-1, pool_bytes(blueprint.layout))
+        memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
+        self.core = build(blueprint, NativeBackend(threads=1), KvPool(blueprint.layout, memory), lambda _: None)
+        self.runner = self.core.engine._runner
+        self.withhold = withhold  # no draft is verified, so there is a proposal at every position
+        self.drafts = {}
+
+    def run(self, jobs, choices=1, before_drafting=lambda step: None):
+        scheduler, answers, self.drafts = self.core.engine.scheduler, [], {}
+        for job in jobs:
+            answers += [Answer(job, Choice(index=index), self.core.vocabulary) for index in range(choices)]
+            scheduler.add(answers[-choices:])
+        for step, chunks in enumerate(iter(scheduler.schedule, [])):
+            self.runner.run(chunks)
+            before_drafting(step)
+            self.runner.speculation.draft(chunks)
+            for chunk in chunks:
+                if chunk.proposal:
+                    self.drafts[chunk.answer.job.id, chunk.answer.index, len(chunk.answer.tokens)] = chunk.proposal
+                if self.withhold:
+                    chunk.proposal = Proposal()
+            scheduler.retire(chunks)
+        assert scheduler.pool.in_use == 0
+        assert all(answer.finished for answer in answers)
+        return answers
+
+    def tokens(self):
+        return {place: proposal.tokens for place, proposal in self.drafts.items()}
+
+
+def job(name, prompt, max_tokens=30, **sampling):
+    sampling = Sampling(**{"top_p": 1, "repetition_penalty": 1, "seed": len(prompt)} | sampling)
+    return Job(id=str(name), prompt=prompt, sampling=sampling, stop=StopRules(max_tokens=max_tokens))
+
+
+JOBS = [
+    job(i, ids(16, "shared")[: 4 * i] + ids(length, i), temperature=i % 2, logit_bias=FOUR_LETTERS if i < 4 else {})
+    for i, length in enumerate([1, 7, 8, 37, 17, 24])
+]
+
+
+@pytest.fixture(scope="module")
+def at_every_position(tiny, head):
+    drafts = {}
+    for each in JOBS:
+        worker = Worker(tiny, head, withhold=True)
+        worker.run([each], choices=2)
+        drafts |= worker.tokens()
+    return drafts
+
+
+def outcome(answers):
+    return [(answer.tokens, answer.drafts_proposed, answer.drafts_accepted) for answer in answers]
+
+
+def test_drafts_are_the_heads_own_continuation_of_the_targets_states(tiny, head):
+    worker = Worker(tiny, head)
+    (answer,) = worker.run([job(0, ids(13, 0), max_tokens=8)])
+    loaded, (target, kv) = Head.load(head, tiny), load_model(tiny, capture=(0, 1))
+    assert len(worker.drafts) >= 5
+    for (_, _, length), proposal in worker.drafts.items():
+        target.forward([Span(answer.tokens[: length - 1], 0, range(len(kv)), 0)])
+        hidden = torch.from_numpy(np.hstack([target.result("hidden.0"), target.result("hidden.1")]))
+        logits = unroll_natively(loaded, answer.tokens[1:length] + proposal.tokens, hidden, len(proposal))
+        assert proposal.tokens == loaded.token_ids[logits[:, -1].argmax(-1).tolist()].tolist()
+
+
+@pytest.mark.parametrize("one_model", [True, False])
+@pytest.mark.parametrize("max_num_tokens", [512, 29])
+def test_in_a_batch_chunked_and_warm_acceptance_is_as_alone(tiny, head, at_every_position, one_model, max_num_tokens):
+    worker = Worker(tiny, head, max_num_tokens=max_num_tokens, eagle3_one_model=one_model)
+    alone = [Worker(tiny, head).run([each])[0] for each in JOBS]
+    assert 0 < sum(a.drafts_accepted for a in alone) < sum(a.drafts_proposed for a in alone)
+    for warm in (False, True):
+        answers = worker.run(JOBS)
+        assert outcome(answers) == outcome(alone)
+        assert worker.tokens().items() <= at_every_position.items()
+        assert not warm or all(answer.cached_tokens == answer.prompt_length - 1 for answer in answers)
+
+
+def test_one_model_keeps_the_heads_kv_in_the_targets_blocks(tiny, head):
+    target, draft = Worker(tiny, head).core.layout.regions
+    assert draft.offset < target.block_stride == draft.block_stride
+    layout = Worker(tiny, head, eagle3_one_model=False).core.layout
+    assert layout.regions[1].offset == layout.regions[0].block_stride * layout.blocks
+
+
+def test_choices_and_preempted_answers_draft_as_if_alone(tiny, head, at_every_position):
+    worker = Worker(tiny, head, pool=112, withhold=True)
+    worker.run(JOBS, choices=2)
+    assert worker.core.counters.preemptions > 3
+    assert worker.tokens() == at_every_position
+
+    worker = Worker(tiny, head, pool=112)
+    assert sum(answer.drafts_accepted for answer in worker.run(JOBS, choices=2))
+    assert worker.core.counters.preemptions > 3
+    assert worker.tokens().items() <= at_every_position.items()
+
+
+@pytest.mark.parametrize("shared", [2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
+def test_prompts_that_part_at_a_blocks_edge_draft_as_when_cold(tiny, head, shared):
+    first, second = (job(i, ids(shared, "shared") + ids(3, i), max_tokens=10) for i in range(2))
+    warm = Worker(tiny, head)
+    warm.run([first])
+    for each, cached in [(second, shared - 1), (first, shared + 2)]:
+        cold = Worker(tiny, head)
+        cold.run([each])
+        (answer,) = warm.run([each])
+        assert answer.cached_tokens == cached
+        assert warm.tokens() == cold.tokens() != {}
+
+
+def test_the_head_keeps_up_while_no_drafts_are_wanted(tiny, head, at_every_position):
+    worker = Worker(tiny, head)
+
+    def switch(step):
+        worker.runner.speculation.max_draft_len = 3 if step > 6 else 0
+
+    worker.run(JOBS, before_drafting=switch)
+    assert len(worker.drafts) > 30
+    assert worker.tokens().items() <= at_every_position.items()
+
+
+@pytest.mark.parametrize("missed", range(BLOCK + 1))
+def test_after_a_missed_step_the_head_starts_again_and_spoils_nothing_cached(tiny, head, missed):
+    worker = Worker(tiny, head, withhold=True)
+
+    def lose_the_states(step):
+        if step == missed:
+            worker.runner.speculation.hidden.clear()
+
+    (answer,) = worker.run([job(0, ids(11, 0))], before_drafting=lose_the_states)
+    assert {length for _, _, length in worker.drafts} >= set(range(11 + missed + BLOCK + 2, 40))
+
+    # This prompt finds in the cache all the KV that was sound.
+    again, cold = job(1, answer.tokens[: 11 + missed]), Worker(tiny, head, withhold=True)
+    if missed:
+        assert worker.run([again])[0].cached_tokens == 10 + missed
+        cold.run([again])
+        assert worker.tokens() == cold.tokens()
+
+
+def test_rejection_sampling_gets_distributions_over_the_targets_vocabulary(tiny, head):
+    worker, known = Worker(tiny, head, use_rejection_sampling=True), Head.load(head, tiny).token_ids
+    worker.run([job(0, ids(9, 0), temperature=1, repetition_penalty=1.5, logit_bias={int(known[-1]): 50, 7: 100})])
+    assert worker.drafts
+    for proposal in worker.drafts.values():
+        assert len(proposal.distributions) == len(proposal)
+        for q in proposal.distributions:
+            assert q.argmax() == known[-1]
+            assert not np.delete(q, known).any()
