@@ -2,6 +2,8 @@
 
 BODY_BYTES = 16 << 20
 JSON_DEPTH = 64
+PROMPT_CHARS = 4 << 20  # tokenising takes over 100 bytes of memory for each
+MESSAGES = 16384
 PROMPTS = 1024
 N = 128
 CHOICES = 4096  # prompts times n
@@ -10,3 +12,4 @@ STOP_STRING_CHARS = 1024
 TOP_LOGPROBS = 20
 TOOLS = 512
 GRAMMAR_BYTES = 256 << 10
+COPIED_BYTES = 64 << 20  # the grammar, biases and stops, of which each prompt's job has a copy

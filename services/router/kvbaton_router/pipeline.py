@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Self
 
+from grpc import StatusCode
+
 from kvbaton.errors import RequestError
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.job_pb2 import Job, Token, Update
@@ -33,7 +35,8 @@ class Pipeline:
             async with start(plan) as (fingerprint, updates):
                 yield Generation(plan, fingerprint, updates, self.planner.vocabulary)
         except RequestError as error:
-            if error.param == "grammar":  # a worker knows only the Job's name for it
+            # The grammar is the one part of a Job that only a worker can judge, and it does not know the field.
+            if error.status is StatusCode.INVALID_ARGUMENT and error.param in ("", "grammar"):
                 error.param = plan.grammar_param
             raise
 

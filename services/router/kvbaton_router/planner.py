@@ -91,7 +91,7 @@ class Planner:
         _constrain(common, grammar, plan.grammar_param)
         if request.logprobs is not None:
             common.top_logprobs, common.score_prompt = request.logprobs, request.echo
-        if len(request.prompt) * common.ByteSize() > 4 * limits.BODY_BYTES:  # each job has its own copy
+        if len(request.prompt) * common.ByteSize() > limits.COPIED_BYTES:
             raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
         jobs, echoes = [], []
         for prompt in request.prompt:

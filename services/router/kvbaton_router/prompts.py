@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_router import limits
 from kvbaton_router.chat_template import ChatTemplate
 from kvbaton_router.request import Conversation
 
@@ -38,7 +39,7 @@ class Prompter:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """A raw prompt, in which a special token's spelling is that token."""
-        return _encode(self._tokenizer, text, add_special_tokens)
+        return _encode(self._tokenizer, text, add_special_tokens, "prompt")
 
     def render(self, chat: Conversation) -> str:
         """The conversation as `encode_chat` takes it."""
@@ -61,9 +62,9 @@ class Prompter:
 
     def encode_chat(self, rendered: str, add_special_tokens: bool) -> list[int]:
         if self._nonce not in rendered:
-            return self.encode(rendered, add_special_tokens)
+            return _encode(self._tokenizer, rendered, add_special_tokens, "messages")
         tokenizer, real_ids = self._alias_tokenizer
-        return [real_ids.get(i, i) for i in _encode(tokenizer, self._swap(rendered), add_special_tokens)]
+        return [real_ids.get(i, i) for i in _encode(tokenizer, self._swap(rendered), add_special_tokens, "messages")]
 
     def _render_unfinished(self, messages: list[Any], tools: list[Any], variables: dict[str, Any]) -> str:
         # The space after the mark shows whether the template trims a message's end.
@@ -103,7 +104,9 @@ class Prompter:
         return tokenizer, ids
 
 
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool, param: str) -> list[int]:
+    if len(text) > limits.PROMPT_CHARS:
+        raise InvalidRequest(f"the prompt has {len(text)} characters, of {limits.PROMPT_CHARS} allowed", param=param)
     # Unlike `encode`, the batch call releases the GIL.
     ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
     return ids

@@ -101,7 +101,7 @@ class CompletionRequest(GenerationRequest):
 class Conversation(Shape):
     """All that a chat template reads."""
 
-    messages: Annotated[List[Message], Field(min_length=1)]
+    messages: Annotated[List[Message], Field(min_length=1, max_length=limits.MESSAGES)]
     tools: Annotated[List[Tool], Field(max_length=limits.TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
