@@ -19,6 +19,8 @@ constexpr Size kPanel = 32;
 constexpr Size kSumLanes = 16;
 // Softmax advances in stretches of this many positions, counted from the start of the sequence.
 constexpr Size kStretch = 256;
+// Positions whose values are packed at a time. Unlike the two above, it changes no bit.
+constexpr Size kRun = 64;
 
 // Some rows times one panel. Strides are in elements; `bias`, `residual` and the outputs begin at the panel's column.
 struct PanelProduct {
@@ -43,12 +45,13 @@ struct AttentionTile {
   const bf16 *keys, *values;  // this layer's and head's [token][head_dim] in block 0
   const int64_t* blocks;
   Size block_stride, tokens_per_block;
+  const AttentionTile* next;  // the likely next on this thread, for prefetching; may be null
 };
 
 // A thread's working memory for one tile of `tokens * group` rows. `width` is head_dim, padded to whole panels.
 struct AttentionScratch {
   bf16* queries;  // [row][width]
-  bf16* panels;   // [kStretch][width]: keys, then values, packed as weights are
+  bf16* panels;   // [kRun][width]: some keys, or some values, packed as a matrix is
   float* scores;  // [row][kStretch]
   bf16* weights;  // [row][kStretch]
   float* out;     // [row][width]

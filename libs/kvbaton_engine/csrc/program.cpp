@@ -29,13 +29,9 @@ AttentionScratch attention_scratch(Size rows, Size head_dim) {
   };
   thread_local std::vector<Line> lines;
   const Size width = padded(head_dim);
-  const Size bytes[] = {2 * rows * width,
-                        2 * kStretch * width,
-                        4 * rows * kStretch,
-                        2 * rows * kStretch,
-                        4 * rows * width,
-                        4 * rows * kSumLanes,
-                        4 * rows};
+  const Size bytes[] = {
+      2 * rows * width,     2 * kRun * width, 4 * rows * kStretch, 2 * rows * kStretch, 4 * rows * width,
+      4 * rows * kSumLanes, 4 * rows};
   Size starts[std::size(bytes) + 1] = {};
   for (size_t i = 0; i < std::size(bytes); ++i) starts[i + 1] = starts[i] + ceil_div(bytes[i], sizeof(Line));
   lines.resize(std::max<size_t>(lines.size(), starts[std::size(bytes)]));
@@ -218,11 +214,13 @@ void Program::attend(BufferPtr queries, Size layer, BufferPtr out) {
                            .values = kv_.head(layer, true, head),
                            .blocks = span.blocks.data(),
                            .block_stride = kv_.block_stride,
-                           .tokens_per_block = kv_.tokens_per_block});
+                           .tokens_per_block = kv_.tokens_per_block,
+                           .next = nullptr});
         }
       }
       row += tokens;
     }
+    for (size_t i = 1; i < tiles.size(); ++i) tiles[i - 1].next = &tiles[i];
     pass.turn.run(Size(tiles.size()), [&](Size index) {
       kernels_.attend(tiles[index], attention_scratch(tiles[index].tokens * group, kv_.head_dim));
     });

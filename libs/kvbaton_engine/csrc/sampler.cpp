@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <numeric>
 
@@ -75,9 +76,9 @@ class Row {
     auto logprob = [&](Size id) { return float(double(logits_[id]) - peak_ - log_total); };
     Score score{logprob(token), {}};
     if (top == 0) return score;
-    keep_top(top);
-    std::sort(kept_.begin(), kept_.end(), std::greater());
-    for (Rank rank : kept_) score.second.emplace_back(token_of(rank), logprob(token_of(rank)));
+    find_top(top);
+    std::sort(ranks_.begin(), ranks_.end(), std::greater());
+    for (Rank rank : ranks_) score.second.emplace_back(token_of(rank), logprob(token_of(rank)));
     return score;
   }
 
@@ -115,71 +116,77 @@ class Row {
   // Leaves each token's weight relative to the likeliest, and 0 for those that a filter drops.
   void weigh(const Draw& draw) {
     exponentiate(float(1 / std::min(draw.temperature, kTemperatureLimit)));
-    const bool top_k = draw.top_k > 0 && draw.top_k < size_, top_p = draw.top_p < 1;
-    if (top_k) keep_top(draw.top_k);
-    if (top_p) keep_nucleus(draw.top_p, top_k);
-    if (top_k || top_p) {
-      // The logits have served, so their memory takes the weights that are kept.
-      std::fill(logits_.begin(), logits_.end(), 0.f);
-      for (Rank rank : kept_) logits_[token_of(rank)] = weights_[token_of(rank)];
-      logits_.swap(weights_);
-    }
-    if (const float least = float(draw.min_p); least > 0) {
-      for (float& weight : weights_) weight = weight < least ? 0 : weight;
-    }
+    if (draw.top_k > 0 && draw.top_k < size_) keep_top_weights(draw.top_k);
+    if (draw.top_p < 1) keep_nucleus(draw.top_p);
+    if (draw.min_p > 0) drop_below(float(draw.min_p));
   }
 
-  // Keeps the `count` highest ranks, in no order. Nearly all tokens are turned away by one comparison.
-  void keep_top(Size count) {
-    kept_.clear();
+  // Leaves the `count` highest in `ranks_`, in no order. Nearly all tokens are turned away by one comparison.
+  void find_top(Size count) {
+    ranks_.clear();
     float bar = kMasked;
     auto prune = [&] {
-      std::nth_element(kept_.begin(), kept_.begin() + count - 1, kept_.end(), std::greater());
-      kept_.resize(count);
-      bar = logits_[token_of(kept_.back())];
+      std::nth_element(ranks_.begin(), ranks_.begin() + count - 1, ranks_.end(), std::greater());
+      ranks_.resize(count);
+      bar = logits_[token_of(ranks_.back())];
     };
     const float* logits = logits_.data();
     for (Size token = 0, size = size_; token < size; ++token) {
-      if (logits[token] <= bar) continue;
-      kept_.push_back(rank(logits[token], token));
-      if (Size(kept_.size()) >= 2 * count + 64) prune();
+      if (logits[token] <= bar) [[likely]]
+        continue;
+      ranks_.push_back(rank(logits[token], token));
+      if (Size(ranks_.size()) >= 2 * count + 64) prune();
     }
-    if (Size(kept_.size()) > count) prune();
+    if (Size(ranks_.size()) > count) prune();
   }
 
-  // Keeps the fewest highest ranks that hold `share` of the mass: of those kept so far if `narrowed`, else of all.
-  void keep_nucleus(double share, bool narrowed) {
-    auto mass_of = [&](auto first, auto last) {
-      int64_t sum = 0;
-      for (; first != last; ++first) sum += mass(weights_[token_of(*first)]);
-      return sum;
-    };
+  void keep_top_weights(Size count) {
+    find_top(count);
+    spare_.assign(weights_.size(), 0.f);
+    for (Rank rank : ranks_) spare_[token_of(rank)] = weights_[token_of(rank)];
+    weights_.swap(spare_);
+  }
+
+  // Keeps the fewest likeliest tokens that hold `share` of the mass. A histogram of the weights finds the bucket in
+  // which they end, and only that bucket's tokens are ranked.
+  void keep_nucleus(double share) {
+    constexpr int kShift = 19;  // 16 buckets to each power of two
+    auto bucket_of = [](float weight) { return std::bit_cast<int32_t>(weight) >> kShift; };
+    std::array<int64_t, (std::bit_cast<int32_t>(1.f) >> kShift) + 1> buckets{};
     int64_t total = 0;
-    if (narrowed) {
-      total = mass_of(kept_.begin(), kept_.end());
-    } else {
-      for (float weight : weights_) total += mass(weight);
-      // Tokens this light cannot, all together, outweigh what is to be dropped.
-      const float light = float((1 - share) * double(total) * 0x1p-39 / double(size_) / 2);
-      kept_.clear();
-      for (Size token = 0; token < size_; ++token) {
-        if (weights_[token] > light) kept_.push_back(rank(logits_[token], token));
-      }
+    for (float weight : weights_) {
+      if (const int64_t own = mass(weight)) buckets[bucket_of(weight)] += own, total += own;
+    }
+    int64_t wanted = std::clamp<int64_t>(int64_t(std::ceil(share * double(total))), 1, total);
+    int32_t edge = bucket_of(1);
+    for (; buckets[edge] < wanted; --edge) wanted -= buckets[edge];
+
+    ranks_.clear();
+    const float* weights = weights_.data();
+    for (Size token = 0, size = size_; token < size; ++token) {
+      if (bucket_of(weights[token]) == edge) [[unlikely]]
+        ranks_.push_back(rank(logits_[token], token));
     }
     // Bisects for the last token to keep: all before `first` are in, and all from `last` on are out.
-    int64_t wanted = std::max<int64_t>(1, int64_t(std::ceil(share * double(total))));
-    auto first = kept_.begin(), last = kept_.end();
+    auto first = ranks_.begin(), last = ranks_.end();
     while (last - first > 1) {
       const auto middle = first + (last - first) / 2;
       std::nth_element(first, middle, last, std::greater());
-      if (const int64_t upper = mass_of(first, middle); upper >= wanted) {
+      int64_t upper = 0;
+      for (auto each = first; each != middle; ++each) upper += mass(weights_[token_of(*each)]);
+      if (upper >= wanted) {
         last = middle;
       } else {
         wanted -= upper;
         first = middle;
       }
     }
-    kept_.erase(last, kept_.end());
+    for (; last != ranks_.end(); ++last) weights_[token_of(*last)] = 0;
+    drop_below(std::bit_cast<float>(edge << kShift));
+  }
+
+  void drop_below(float least) {
+    for (float& weight : weights_) weight = weight < least ? 0 : weight;
   }
 
   // The argmax of logit plus Gumbel noise is that of weight / -ln(1 - u), for u uniform. As -ln(1 - u) >= u, few tokens
@@ -200,8 +207,8 @@ class Row {
   const Kernels* kernels_ = nullptr;
   Size size_ = 0;
   float peak_ = 0;
-  std::vector<float> logits_, weights_;  // padded
-  std::vector<Rank> kept_;
+  std::vector<float> logits_, weights_, spare_;  // padded
+  std::vector<Rank> ranks_;
 };
 
 }  // namespace

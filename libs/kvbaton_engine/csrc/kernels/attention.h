@@ -10,33 +10,35 @@
 namespace kvbaton {
 namespace {
 
-// Where each of `count` positions from `start` lies, relative to the head's place in block 0.
-void locate(const AttentionTile& t, Size start, Size count, Size* offsets) {
+// How many keys or values the prefetching is ahead of the packing.
+constexpr Size kLead = 48;
+constexpr Size kPageElements = 4096 / sizeof(bf16);
+
+// Where each of `count` positions from `start` lies, given that the head begins at `origin` in block 0. The tile's last
+// position stands in for those past it, whose memory may hold anything or not exist.
+KVBATON_INLINE void locate(const AttentionTile& t, Size start, Size count, Size origin, Size* __restrict offsets) {
+  const Size real = lesser(count, t.position + t.tokens - start);
   Size block = start / t.tokens_per_block, slot = start % t.tokens_per_block;
-  for (Size i = 0; i < count; ++block, slot = 0) {
-    const Size base = t.blocks[block] * t.block_stride;
-    for (; slot < t.tokens_per_block && i < count; ++slot) offsets[i++] = base + slot * t.head_dim;
+  for (Size i = 0; i < real; ++block, slot = 0) {
+    const Size run = lesser(t.tokens_per_block - slot, real - i);
+    Size offset = origin + t.blocks[block] * t.block_stride + slot * t.head_dim;
+    for (Size j = 0; j < run; ++j, offset += t.head_dim) offsets[i + j] = offset;
+    i += run;
   }
+  const Size last = offsets[real - 1];
+  for (Size i = real; i < count; ++i) offsets[i] = last;
 }
 
 // Blocks are scattered and a head's part of one is small, so the processor's own prefetcher comes too late.
 KVBATON_INLINE void prefetch_head(const bf16* head, Size head_dim) {
-  for (Size i = 0; i < head_dim; i += 32) __builtin_prefetch(head + i, 0, 2);
+  for (Size i = 0; i < head_dim; i += 32) __builtin_prefetch(head + i);
 }
 
 // Packs kLanes keys as columns of a panel: [pair of dimensions][position][2].
 KVBATON_INLINE void pack_keys(const bf16* keys, const Size* offsets, Size head_dim, bf16* panel) {
   for (Size d = 0; d < head_dim; d += 2 * kLanes) {
     Words rows[kLanes];
-    if (d + 2 * kLanes <= head_dim) {
-      KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load<Words>(keys + offsets[i] + d);
-    } else {
-      KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) {
-        Words half{};
-        __builtin_memcpy(&half, keys + offsets[i] + d, sizeof half / 2);
-        rows[i] = half;
-      }
-    }
+    KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = load_up_to(keys + offsets[i] + d, head_dim - d);
     transpose(rows);
     KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) store(panel + (d + 2 * i) * kPanel, rows[i]);
   }
@@ -44,8 +46,11 @@ KVBATON_INLINE void pack_keys(const bf16* keys, const Size* offsets, Size head_d
 
 // Packs two positions' values into each panel of dimensions: [panel][pair of positions][dimension][2].
 KVBATON_INLINE void pack_values(const bf16* even, const bf16* odd, Size head_dim, bf16* pair) {
-  for (Size d = 0; d < head_dim; d += kLanes) {
-    store(pair + d / kPanel * kPanel * kStretch + d % kPanel * 2, load_halves(even + d) | load_halves(odd + d) << 16);
+  for (Size d = 0; d < head_dim; d += 2 * kLanes) {
+    const Shorts a = (Shorts)load_up_to(even + d, head_dim - d), b = (Shorts)load_up_to(odd + d, head_dim - d);
+    bf16* to = pair + d / kPanel * kPanel * kRun + d % kPanel * 2;
+    store(to, zip<0>(a, b));
+    store(to + 2 * kLanes, zip<1>(a, b));
   }
 }
 
@@ -77,59 +82,74 @@ KVBATON_INLINE void gather_rest(const bf16* weights, const bf16* panel, Size pai
   }
 }
 
-void attend(const AttentionTile& tile, const AttentionScratch& scratch) {
+// `known_head_dim` is 0, or the tile's head_dim, which lets the compiler unroll the packing.
+template <Size known_head_dim>
+void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   const AttentionTile t = tile;  // copies, which the stores below cannot alias
   const AttentionScratch s = scratch;
-  const Size rows = t.tokens * t.group, width = round_up(t.head_dim, kPanel), end = t.position + t.tokens;
-  const float scale = 1.f / __builtin_sqrtf(float(t.head_dim));
-  auto place = [&](Size row) { return row / t.group * t.stride + row % t.group * t.head_dim; };
+  const Size head_dim = known_head_dim ? known_head_dim : t.head_dim, width = round_up(head_dim, kPanel);
+  const Size rows = t.tokens * t.group, end = t.position + t.tokens;
+  const float scale = 1.f / __builtin_sqrtf(float(head_dim));
+  auto place = [&](Size row) { return row / t.group * t.stride + row % t.group * head_dim; };
 
   for (Size row = 0; row < rows; ++row) {
-    __builtin_memcpy(s.queries + row * width, t.queries + place(row), t.head_dim * sizeof(bf16));
+    __builtin_memcpy(s.queries + row * width, t.queries + place(row), head_dim * sizeof(bf16));
     s.peaks[row] = -kInfinity;
   }
   __builtin_memset(s.out, 0, rows * width * sizeof(float));
   __builtin_memset(s.totals, 0, rows * kSumLanes * sizeof(float));
 
   for (Size start = 0; start < end; start += kStretch) {
-    const Size count = lesser(kStretch, end - start);
+    const Size count = lesser(kStretch, end - start), whole = round_up(count, kPanel);
     const Size first_row = start > t.position ? (start - t.position) * t.group : 0;
     auto visible = [&](Size row) { return lesser(kStretch, t.position + row / t.group + 1 - start); };
 
-    // The last position stands in for those past the end, whose memory may hold anything or not exist.
-    Size offsets[kStretch + kPanel];
-    const Size known = lesser(kStretch + kPanel, end - start);
-    locate(t, start, known, offsets);
-    for (Size i = known; i < round_up(count, kPanel) + kPanel; ++i) offsets[i] = offsets[known - 1];
+    // All that this stretch reads, in order, and then the first of what the next will.
+    Size order[2 * kStretch + kLead];
+    Size *keys = order, *values = order + whole, *next = values + whole;
+    locate(t, start, whole, 0, keys);
+    locate(t, start, whole, t.values - t.keys, values);
+    if (start + kStretch < end) {
+      locate(t, start + kStretch, kLead, 0, next);
+    } else {
+      locate(t.next ? *t.next : t, 0, kLead, t.next ? t.next->keys - t.keys : 0, next);
+    }
+
+    // Shared memory has small pages. A line from each, this early, gets their addresses translated in time.
+    const Size per_page = (kPageElements + head_dim - 1) / head_dim;
+    for (Size i = kLead; i < 2 * whole + kLead; i += per_page) __builtin_prefetch(t.keys + order[i], 0, 2);
 
     for (Size at = 0; at < count; at += kPanel) {
       for (Size i = at; i < at + kPanel; i += kLanes) {
-        for (Size j = i; j < i + kLanes; ++j) {
-          prefetch_head(t.keys + offsets[j + kPanel], t.head_dim);
-          prefetch_head(t.values + offsets[j], t.head_dim);
-        }
-        pack_keys(t.keys, offsets + i, t.head_dim, s.panels + 2 * (i - at));
+        KVBATON_UNROLL for (Size j = 0; j < kLanes; ++j) prefetch_head(t.keys + keys[i + j + kLead], head_dim);
+        pack_keys(t.keys, keys + i, head_dim, s.panels + 2 * (i - at));
       }
       for (Size row = first_row; row < rows; row += kTileRows) {
-        multiply_tile<false>(lesser(kTileRows, rows - row), {s.queries + row * width, width, s.panels, t.head_dim / 2,
+        multiply_tile<false>(lesser(kTileRows, rows - row), {s.queries + row * width, width, s.panels, head_dim / 2,
                                                              s.scores + row * kStretch + at, kStretch});
       }
     }
 
     for (Size row = first_row; row < rows; ++row) weigh(s, row, visible(row), width, scale);
 
-    for (Size i = 0; i < count; i += 2) {
-      pack_values(t.values + offsets[i], t.values + offsets[i + 1], t.head_dim, s.panels + i * kPanel);
-    }
-    for (Size d = 0; d < width; d += kPanel) {
-      const bf16* panel = s.panels + d * kStretch;
+    for (Size at = 0; at < count; at += kRun) {
+      for (Size i = at; i < lesser(at + kRun, whole); i += 2) {
+        prefetch_head(t.keys + values[i + kLead], head_dim);
+        prefetch_head(t.keys + values[i + kLead + 1], head_dim);
+        pack_values(t.keys + values[i], t.keys + values[i + 1], head_dim, s.panels + (i - at) * kPanel);
+      }
       for (Size row = first_row; row < rows; row += kTileRows) {
-        const Size height = lesser(kTileRows, rows - row), shared_pairs = visible(row) / 2;
-        multiply_tile<false>(
-            height, {s.weights + row * kStretch, kStretch, panel, shared_pairs, s.out + row * width + d, width, true});
-        if (2 * shared_pairs == kStretch) continue;
-        for (Size r = row; r < row + height; ++r) {
-          gather_rest(s.weights + r * kStretch, panel, shared_pairs, visible(r), s.out + r * width + d);
+        // The tile's first row sees the least. What it sees in whole pairs, all do.
+        const Size height = lesser(kTileRows, rows - row), seen = lesser(kRun, visible(row) - at);
+        const Size shared_pairs = seen > 0 ? seen / 2 : 0;
+        for (Size d = 0; d < width; d += kPanel) {
+          const bf16* panel = s.panels + d * kRun;
+          multiply_tile<false>(height, {s.weights + row * kStretch + at, kStretch, panel, shared_pairs,
+                                        s.out + row * width + d, width, true});
+          for (Size r = row; r < row + height && seen < kRun; ++r) {
+            gather_rest(s.weights + r * kStretch + at, panel, shared_pairs, lesser(kRun, visible(r) - at),
+                        s.out + r * width + d);
+          }
         }
       }
     }
@@ -138,8 +158,12 @@ void attend(const AttentionTile& tile, const AttentionScratch& scratch) {
   for (Size row = 0; row < rows; ++row) {
     const float share = 1.f / load<Sum>(s.totals + row * kSumLanes).total();
     bf16* out = t.out + place(row);
-    for (Size d = 0; d < t.head_dim; d += kLanes) store_bf16(out + d, load(s.out + row * width + d) * share);
+    for (Size d = 0; d < head_dim; d += kLanes) store_bf16(out + d, load(s.out + row * width + d) * share);
   }
+}
+
+void attend(const AttentionTile& tile, const AttentionScratch& scratch) {
+  (tile.head_dim == 64 ? attend_with<64> : tile.head_dim == 128 ? attend_with<128> : attend_with<0>)(tile, scratch);
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ void multiply_rows(const Tile& tile) {
         ahead += step;
       }
       Words weights[kTileVectors];
-      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load<Words>(panel + 2 * v * kLanes);
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load_once(panel + 2 * v * kLanes);
       KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
         Words pair = Words{} + load<uint32_t>(x[r / 3] + r % 3 * stride);
         KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot(sums[r][v], weights[v], pair);

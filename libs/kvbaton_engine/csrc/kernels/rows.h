@@ -26,8 +26,8 @@ void prepare_head(const float* x, const float* norm, float eps, const float* ang
   } else if (half < kLanes) {
     // The head is one vector, whose halves turn with each other.
     const Floats value = normed(0), both = load(angles);
-    const Floats cosines = join<0, 0>(both, both, kEachLane), sines = join<1, 1>(-both, both, kEachLane);
-    store_bf16(out, value * cosines + join<1, 0>(value, value, kEachLane) * sines);
+    const Floats cosines = join<0, 0>(both, both), sines = join<1, 1>(-both, both);
+    store_bf16(out, value * cosines + join<1, 0>(value, value) * sines);
   } else {
     for (Size next = 0; next < half; next += kLanes) {
       const Size i = lesser(next, half - kLanes);  // the last vector may overlap the one before

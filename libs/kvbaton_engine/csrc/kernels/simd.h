@@ -29,6 +29,7 @@ constexpr int kLanes = 4, kTileRows = 3, kTileVectors = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // often a pair of bf16 in each lane
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -50,15 +51,21 @@ KVBATON_INLINE void store(void* to, T value) {
 
 KVBATON_INLINE Floats splat(float x) { return x - Floats{}; }
 
-// Loads one bf16 into the low half of each lane.
-KVBATON_INLINE Words load_halves(const bf16* from) {
+// A load that is kept in a register. GCC would otherwise repeat it for each VDPBF16PS.
+KVBATON_INLINE Words load_once(const bf16* from) {
+  Words value = load<Words>(from);
 #if defined(__AVX512BF16__)
-  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32(load<__m128i>(from));
-#else
-  return __builtin_convertvector(load<Halves>(from), Words);
+  asm("" : "+v"(value));
 #endif
+  return value;
+}
+
+// Loads a vector of bf16 or, at the end of a head, half of one.
+KVBATON_INLINE Words load_up_to(const bf16* from, Size count) {
+  if (count >= 2 * kLanes) return load<Words>(from);
+  Words half{};
+  __builtin_memcpy(&half, from, sizeof half / 2);
+  return half;
 }
 
 // Rounds to the nearest bf16, ties to even, and returns the values stored.
@@ -112,33 +119,40 @@ KVBATON_INLINE Floats exp_nonpositive(Floats x) {
 
 KVBATON_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-template <int... lane>
-KVBATON_INLINE Words shuffle(Words a, Words b) {
+template <int... lane, class Vector>
+KVBATON_INLINE Vector shuffle(Vector a, Vector b) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, lane...);
 #else
-  return __builtin_shuffle(a, b, Words{lane...});
+  return __builtin_shuffle(a, b, Vector{lane...});
 #endif
 }
 
-// Interleaves the lower (0) or upper (1) halves of two vectors.
-template <int half, int... lane>
-KVBATON_INLINE Words zip(Words a, Words b, std::integer_sequence<int, lane...>) {
-  return shuffle<(half * kLanes / 2 + lane / 2 + lane % 2 * kLanes)...>(a, b);
+template <int... lane>
+using Lanes = std::integer_sequence<int, lane...>;
+
+// Interleaves the lower (0) or upper (1) halves of two vectors of integers.
+template <int half, class Vector>
+KVBATON_INLINE Vector zip(Vector a, Vector b) {
+  constexpr int kCount = sizeof a / sizeof a[0];
+  return [&]<int... lane>(Lanes<lane...>) {
+    return shuffle<(half * kCount / 2 + lane / 2 + lane % 2 * kCount)...>(a, b);
+  }
+  (std::make_integer_sequence<int, kCount>());
 }
 
 // One half of `a`, followed by one half of `b`.
-template <int a_half, int b_half, int... lane>
-KVBATON_INLINE Floats join(Floats a, Floats b, std::integer_sequence<int, lane...>) {
-  constexpr int kHalf = kLanes / 2;
-  return (Floats)shuffle<(lane + kHalf * (lane < kHalf ? a_half : 1 + b_half))...>((Words)a, (Words)b);
+template <int a_half, int b_half>
+KVBATON_INLINE Floats join(Floats a, Floats b) {
+  return [&]<int... lane>(Lanes<lane...>) {
+    return (Floats)shuffle<(lane + kLanes / 2 * (lane < kLanes / 2 ? a_half : 1 + b_half))...>((Words)a, (Words)b);
+  }
+  (std::make_integer_sequence<int, kLanes>());
 }
-
-constexpr std::make_integer_sequence<int, kLanes> kEachLane;
 
 KVBATON_INLINE float largest(Floats x) {
   KVBATON_UNROLL for (int n = 1; n < kLanes; n *= 2) {
-    x = larger((Floats)zip<0>((Words)x, (Words)x, kEachLane), (Floats)zip<1>((Words)x, (Words)x, kEachLane));
+    x = larger((Floats)zip<0>((Words)x, (Words)x), (Floats)zip<1>((Words)x, (Words)x));
   }
   return x[0];
 }
@@ -147,8 +161,8 @@ KVBATON_INLINE void transpose(Words (&rows)[kLanes]) {
   KVBATON_UNROLL for (int n = 1; n < kLanes; n *= 2) {
     Words zipped[kLanes];
     KVBATON_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], kEachLane);
-      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2], kEachLane);
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
     }
     KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
