@@ -14,7 +14,7 @@ from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.vocabulary import Vocabulary
-from kvbaton_engine.grammar.expressions import Either, GrammarError, Rules, Text, pruned
+from kvbaton_engine.grammar.expressions import Either, GrammarError, Rules, literal, pruned
 from kvbaton_engine.grammar.gbnf import parse_gbnf
 from kvbaton_engine.grammar.matcher import Automaton, CompiledGrammar, Marker, Matcher, Tokens
 from kvbaton_engine.grammar.regex import parse_regex
@@ -23,6 +23,8 @@ MAX_GRAMMAR_BYTES = 1 << 20
 _MAX_MARKER_BYTES = 64
 _CACHED_GRAMMARS = 128
 _THREADS = 32  # not for speed: so that a quick grammar never queues behind slow ones
+# The engines recurse along a chain of subschemas, and would overflow a usual stack. Untouched pages cost nothing.
+_STACK_BYTES = 128 << 20
 _KINDS = {"json_schema": "JSON schema", "regex": "regex", "ebnf": "EBNF grammar", "choices": "list of choices"}
 
 
@@ -54,11 +56,18 @@ class GrammarEngine:
             raise InvalidRequest(f"the grammar has {len(message)} bytes, over the limit of {MAX_GRAMMAR_BYTES}")
         key = hashlib.sha256(message).digest()
         if (compiling := self._cache.get(key)) is None:
-            compiling = asyncio.wrap_future(self._threads.submit(self._compile, Grammar.FromString(message)))
+            compiling = self._start(Grammar.FromString(message))
             compiling.add_done_callback(partial(self._settle, key))
             self._cache[key] = compiling
         self._cache.move_to_end(key)
         return await asyncio.shield(compiling)
+
+    def _start(self, grammar: Grammar) -> "asyncio.Future[CompiledGrammar]":
+        usual = threading.stack_size(_STACK_BYTES)  # for the thread that `submit` may start
+        try:
+            return asyncio.wrap_future(self._threads.submit(self._compile, grammar))
+        finally:
+            threading.stack_size(usual)
 
     def _settle(self, key: bytes, compiling: "asyncio.Future[CompiledGrammar]") -> None:
         if compiling.exception() is not None:
@@ -103,7 +112,7 @@ def _rules(grammar: Grammar) -> Rules:
     if grammar.HasField("regex"):
         root = pruned(parse_regex(grammar.regex))
     else:
-        root = pruned(Either(tuple(map(Text, dict.fromkeys(grammar.choices.texts)))))
+        root = pruned(Either(tuple(map(literal, dict.fromkeys(grammar.choices.texts)))))
     if root is None:
         raise GrammarError("no text can satisfy it")
     return {"root": root}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 MAX_REPEAT = 10_000
+MAX_LITERAL = 10_000  # characters; xgrammar's time grows faster than a literal's length
 
 
 class GrammarError(Exception):
@@ -73,6 +74,13 @@ Rules = dict[str, Expression]  # the start rule is "root"
 EMPTY = Text("")
 ANY_CHAR = ~Chars(())
 ANY_TEXT = Repeat(ANY_CHAR, 0, None)
+
+
+def literal(text: str) -> Text:
+    """A `Text` that came from a user."""
+    if len(text) > MAX_LITERAL:
+        raise GrammarError(f"it has a text of more than {MAX_LITERAL} characters")
+    return Text(text)
 
 
 def repeat(body: Expression, low: int, high: int | None) -> Expression:

@@ -13,7 +13,8 @@ from kvbaton_engine.grammar.expressions import (
     Reference,
     Rules,
     Series,
-    Text,
+    children,
+    literal,
     pruned,
     references,
     repeat,
@@ -21,6 +22,7 @@ from kvbaton_engine.grammar.expressions import (
 
 _MAX_RULES = 1_000
 _MAX_DEPTH = 32
+_MAX_TOTAL_DEPTH = 4_000  # llguidance inlines rules, and then recurses through them all at every step
 
 _SPACE = re.compile(r"(?:\s|#[^\r\n]*)*")
 _DEFINITION = re.compile(r"([\w.-]+)\s*::=")
@@ -36,6 +38,8 @@ def parse_gbnf(source: str) -> Rules:
     rules = _Parser(source.removeprefix("\ufeff")).rules()
     if "root" not in rules:
         raise GrammarError("it has no rule named root")
+    if sum(map(_depth, rules.values())) > _MAX_TOTAL_DEPTH:
+        raise GrammarError(f"its rules nest more than {_MAX_TOTAL_DEPTH} deep in all")
     users: dict[str, set[str]] = {name: set() for name in rules}
     for name, body in rules.items():
         for used in references(body):
@@ -51,6 +55,10 @@ def parse_gbnf(source: str) -> Rules:
     if "root" not in live:
         raise GrammarError("no text can complete its root rule")
     return {name: kept for name, body in rules.items() if (kept := pruned(body, live))}
+
+
+def _depth(expression: Expression) -> int:
+    return 1 + max(map(_depth, children(expression)), default=0)
 
 
 class _Parser:
@@ -92,7 +100,7 @@ class _Parser:
             chars = []
             while not self._accept('"'):
                 chars.append(self._char())
-            return Text("".join(chars))
+            return literal("".join(chars))
         if self._accept("["):
             return self._class()
         if self._accept("("):

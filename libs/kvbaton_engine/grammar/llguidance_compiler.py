@@ -26,7 +26,13 @@ from kvbaton_engine.grammar.schema.plain import Extras, Schema, String, plain_sc
 
 # With forcing, a mask would allow only the tokenizer's own way to spell a fixed text, special tokens and all.
 _HEADER = '%llguidance {"no_forcing": true}\n'
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # No \u: spelled with it, a listed name could come again and replace the first value.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
 # Verbose errors would quote the output so far.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -39,7 +45,7 @@ class Compiler:
         return self._compile(_Lark(rules).text())
 
     def json_schema(self, text: str, *, leading_space: bool) -> "_Automaton":
-        schema = plain_schema(text, _Dialect()) | {"x-guidance": _ONE_LINE}
+        schema = plain_schema(text, _Dialect()) | {"x-guidance": _JSON_STYLE}
         space = r"/[ \n]{1,4}/? " if leading_space else ""
         return self._compile(f"start: {space}value\nvalue: %json {json.dumps(schema)}")
 

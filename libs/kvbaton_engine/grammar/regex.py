@@ -10,6 +10,7 @@ from kvbaton_engine.grammar.expressions import (
     ANY_CHAR,
     ANY_TEXT,
     EMPTY,
+    MAX_LITERAL,
     Chars,
     Either,
     Expression,
@@ -32,10 +33,13 @@ _CATEGORIES = {"DIGIT": r"\d", "WORD": r"\w", "SPACE": r"\s"}
 _UNSUPPORTED = {"ASSERT": "lookaround", "ASSERT_NOT": "lookaround", "GROUPREF": "a backreference"}
 _JAVASCRIPT_GROUP = re.compile(r"(?<!\\)\(\?<(?=\w+>)")
 _MAX_UNROLLED = 1_000_000
+_MAX_RANGES = 50_000  # \W alone has over 700
 
 
 def parse_regex(source: str, *, search: bool = False) -> Expression:
     """The texts that match `source` as a whole; or with `search`, as in JSON Schema, those that contain a match."""
+    if len(source) > MAX_LITERAL:
+        raise GrammarError(f"it is longer than {MAX_LITERAL} characters")
     try:
         tree = _parser.parse(_JAVASCRIPT_GROUP.sub("(?P<", source))
     except (re.error, OverflowError, ValueError) as error:
@@ -47,6 +51,8 @@ def parse_regex(source: str, *, search: bool = False) -> Expression:
         raise GrammarError("^ and $ are supported only at the start and the end of a regex")
     if _unrolled(expression) > _MAX_UNROLLED:
         raise GrammarError(f"its nested repetitions multiply to more than {_MAX_UNROLLED}")
+    if _ranges(expression) > _MAX_RANGES:
+        raise GrammarError(f"its classes come to more than {_MAX_RANGES} ranges of characters")
     return expression
 
 
@@ -123,6 +129,10 @@ def _without_anchor(expression: Expression, anchor: Reference, padding: Expressi
 def _unrolled(expression: Expression) -> int:
     copies = max(expression.high or expression.low, 1) if isinstance(expression, Repeat) else 1
     return copies * max(sum(map(_unrolled, children(expression))), 1)
+
+
+def _ranges(expression: Expression) -> int:
+    return len(expression.ranges) if isinstance(expression, Chars) else sum(map(_ranges, children(expression)))
 
 
 def matches(expression: Expression, text: str) -> bool:

@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 
 import numpy as np
 import xgrammar
@@ -29,42 +30,46 @@ from kvbaton_engine.grammar.matcher import Mask, Tokens, has
 from kvbaton_engine.grammar.regex import lengths
 from kvbaton_engine.grammar.schema.plain import Extras, Schema, String, plain_schema
 
-# xgrammar copies a pattern's characters into the JSON text as they are, so these cannot be allowed to match.
+# A pattern's characters go into the JSON text as they are, so these cannot be allowed to match.
 _NEED_ESCAPING = Chars(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
 _MAX_MULTIPLES = 1_000
-_CONTROL = re.compile(rb"[\0-\x1f]")
+_NOT_JSON = re.compile(rb"[\0-\x1f]|\xed[\xa0-\xbf]")
+_PLACEHOLDER = re.compile(r'Regex\("pattern(\d+)", json_string=true\)')
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
 
 
 class Compiler:
     def __init__(self, tokens: Tokens) -> None:
-        self._printable = tokens.mask(i for i, text in enumerate(tokens.spellings) if not _CONTROL.search(text))
-        self._blank = tokens.mask(i for i, text in enumerate(tokens.spellings) if text.isspace())
-        self._end = len(tokens.spellings)
-        info = xgrammar.TokenizerInfo([*tokens.spellings, b"<end>"], stop_token_ids=[self._end])
+        end = len(tokens.spellings)
+        self._words = end // 32 + 1
+        self._json_text = _JsonText(tokens)
+        info = xgrammar.TokenizerInfo([*tokens.spellings, b"<end>"], stop_token_ids=[end])
         self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
 
     def rules(self, rules: Rules) -> "_Automaton":
         names = {name: name if name == "root" else f"r{i}" for i, name in enumerate(rules)}
-        text = "\n".join(f"{names[name]} ::= {_ebnf(body, names)}" for name, body in rules.items())
-        return _Automaton(self._compile(lambda: xgrammar.Grammar.from_ebnf(text)), self._end // 32 + 1)
+        return self._compile("\n".join(f"{names[name]} ::= {_ebnf(body, names)}" for name, body in rules.items()))
 
     def json_schema(self, text: str, *, leading_space: bool) -> "_JsonAutomaton":
-        schema = json.dumps(plain_schema(text, _Dialect()), ensure_ascii=False)
+        dialect = _Dialect()
+        schema = json.dumps(plain_schema(text, dialect), ensure_ascii=False)
+        with _refusing():
+            ebnf = str(xgrammar.Grammar.from_json_schema(schema, any_whitespace=False, strict_mode=False))
+        ebnf = dialect.with_patterns(ebnf) + r"answer ::= [ \n]{0,4} root"
+        return _JsonAutomaton(self._compile(ebnf, "answer" if leading_space else "root"), self._json_text)
 
-        def grammar() -> xgrammar.Grammar:
-            value = xgrammar.Grammar.from_json_schema(schema, any_whitespace=False, strict_mode=False)
-            if not leading_space:
-                return value
-            return xgrammar.Grammar.concat(xgrammar.Grammar.from_ebnf(r"root ::= [ \n]{0,4}"), value)
+    def _compile(self, ebnf: str, root: str = "root") -> "_Automaton":
+        with _refusing():
+            compiled = self._compiler.compile_grammar(ebnf, root_rule_name=root)
+        return _Automaton(xgrammar.GrammarMatcher(compiled), self._words)
 
-        return _JsonAutomaton(_Automaton(self._compile(grammar), self._end // 32 + 1), self._printable, self._blank)
 
-    def _compile(self, grammar: Callable[[], xgrammar.Grammar]) -> xgrammar.GrammarMatcher:
-        try:
-            return xgrammar.GrammarMatcher(self._compiler.compile_grammar(grammar()))
-        except RuntimeError as error:
-            raise GrammarError("xgrammar says: " + _LOG_PREFIX.sub("", str(error)).partition("\n")[0][:300]) from None
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise GrammarError("xgrammar says: " + _LOG_PREFIX.sub("", str(error)).partition("\n")[0][:300]) from None
 
 
 class _Automaton:
@@ -87,27 +92,36 @@ class _Automaton:
         return bool(self._matcher.is_completed())
 
 
-@dataclass
-class _JsonAutomaton:
-    """xgrammar lets raw control characters into a string of bounded length. JSON on one line has none anywhere."""
+class _JsonText:
+    """xgrammar's strings admit raw control characters and encoded surrogates. JSON on one line has neither."""
 
-    _inner: _Automaton
-    _printable: Mask
-    _blank: Mask
-    _begun: bool = False  # before the value, there may be line breaks
+    def __init__(self, tokens: Tokens) -> None:
+        self.spellings = spellings = tokens.spellings
+        self.anywhere = tokens.mask(i for i, text in enumerate(spellings) if not _NOT_JSON.search(text))
+        self.at_start = self.anywhere | tokens.mask(i for i, text in enumerate(spellings) if text.isspace())
+        self.after_ed = self.anywhere & tokens.mask(i for i, text in enumerate(spellings) if text < b"\xa0")
+
+
+class _JsonAutomaton:
+    def __init__(self, inner: _Automaton, text: _JsonText) -> None:
+        self._inner = inner
+        self._text = text
+        self._permitted = text.at_start
 
     def fork(self) -> "_JsonAutomaton":
-        return replace(self, _inner=self._inner.fork())
+        fork = copy(self)
+        fork._inner = self._inner.fork()
+        return fork
 
     def mask(self) -> Mask:
-        permitted = self._printable if self._begun else self._printable | self._blank
-        return self._inner.mask()[: len(permitted)] & permitted
+        return self._inner.mask()[: len(self._permitted)] & self._permitted
 
     def accept(self, token: int) -> bool:
-        if not self._begun and has(self._blank, token):
-            return self._inner.accept(token)
-        self._begun = True
-        return has(self._printable, token) and self._inner.accept(token)
+        if not (has(self._permitted, token) and self._inner.accept(token)):
+            return False
+        if not (spelling := self._text.spellings[token]).isspace():
+            self._permitted = self._text.after_ed if spelling.endswith(b"\xed") else self._text.anywhere
+        return True
 
     def may_end(self) -> bool:
         return self._inner.may_end()
@@ -132,13 +146,16 @@ def _ebnf(expression: Expression, names: dict[str, str]) -> str:
 
 
 class _Dialect:
+    def __init__(self) -> None:
+        self._patterns: dict[Expression, int] = {}
+
     def string(self, string: String) -> Schema:
         if len(string.patterns) > 1:
             raise GrammarError('xgrammar cannot apply more than one "pattern" to a string')
         if string.patterns:
             return {
                 "type": "string",
-                "pattern": _pattern(_bounded(string.patterns[0], string.shortest, string.longest)),
+                "pattern": self._pattern(_bounded(string.patterns[0], string.shortest, string.longest)),
             }
         limits = {"minLength": string.shortest or None, "maxLength": string.longest}
         limits = {key: value for key, value in limits.items() if value is not None}
@@ -152,10 +169,10 @@ class _Dialect:
             if not listed:
                 return {"additionalProperties": extras.others}
             # Its own rule would let a listed name come again, spelled with an escape, and replace the first value.
-            return {"patternProperties": {_pattern(_any_but(listed)): extras.others}}
+            return {"patternProperties": {self._pattern(_any_but(listed)): extras.others}}
         if len(extras.by_pattern) > 1 or listed or extras.others:
             raise GrammarError('xgrammar supports "patternProperties" only with one pattern, and no other properties')
-        return {"patternProperties": {_pattern(pattern): schema for pattern, schema in extras.by_pattern}}
+        return {"patternProperties": {self._pattern(pattern): schema for pattern, schema in extras.by_pattern}}
 
     def number(self, schema: Schema) -> Schema:
         if (step := schema.get("multipleOf")) is None:
@@ -170,11 +187,15 @@ class _Dialect:
             f'xgrammar supports "multipleOf" only for unbounded integers, or with at most {_MAX_MULTIPLES} in range'
         )
 
+    def with_patterns(self, ebnf: str) -> str:
+        """Puts a rule in the place of each placeholder, since xgrammar's regexes can match more than they should."""
+        rules = (f"pattern{i} ::= {_ebnf(pattern, {})}\n" for pattern, i in self._patterns.items())
+        return _PLACEHOLDER.sub(r"pattern\1", ebnf) + "".join(rules)
 
-def _pattern(expression: Expression) -> str:
-    if (kept := pruned(expression, without=_NEED_ESCAPING)) is None:
-        raise GrammarError('xgrammar cannot follow a "pattern" that needs a quote, a backslash or a control character')
-    return f"^{as_regex(kept)}$"
+    def _pattern(self, expression: Expression) -> str:
+        if (kept := pruned(expression, without=_NEED_ESCAPING)) is None:
+            raise GrammarError('xgrammar cannot follow a "pattern" that needs a quote, a backslash or a line break')
+        return f"pattern{self._patterns.setdefault(kept, len(self._patterns))}"
 
 
 def _bounded(expression: Expression, shortest: int, longest: int | None) -> Expression:

@@ -6,9 +6,10 @@ The plain schema may allow less than the original, and never allows more.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, NoReturn, Protocol
 
-from kvbaton_engine.grammar.expressions import Expression, GrammarError
+from kvbaton_engine.grammar.expressions import MAX_LITERAL, Expression, GrammarError
 from kvbaton_engine.grammar.schema.document import Document
 from kvbaton_engine.grammar.schema.shapes import Demands, Shape, Solver
 
@@ -17,6 +18,7 @@ Schema = dict[str, Any]
 # An engine unrolls a count. A larger maximum is lowered to this, and a larger minimum is refused.
 MAX_COUNTS = {"Length": 100_000, "Items": 2_000, "Properties": 2_000}
 _MAX_SUBSCHEMAS = 5_000
+_MAX_LISTED = 500  # properties of one object, or items of one tuple; the engines' work is quadratic in them
 _MAX_EXACT = 2**53 - 1  # the engines hold numbers as doubles
 _FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -95,7 +97,9 @@ class _Writer:
     def _shape(self, shape: Shape) -> Schema:
         if shape.values is not None:
             if not _exact(shape.values):
-                _refuse(shape, '"enum" or "const" has a number that is too large to be exact')
+                _refuse(shape, '"enum" or "const" has a number with too many digits to be exact')
+            if any(len(str(value)) > MAX_LITERAL for value in shape.values):
+                _refuse(shape, f'"enum" or "const" has a value of more than {MAX_LITERAL} characters')
             return {"enum": shape.values}
         match shape.type:
             case "object":
@@ -111,6 +115,8 @@ class _Writer:
     def _object(self, shape: Shape) -> Schema:
         solver, required = self._solver, shape.required
         names = list(dict.fromkeys([*(name for named in shape.all("properties") for name in named), *required]))
+        if len(names) > _MAX_LISTED:
+            _refuse(shape, f'"properties" and "required" name more than {_MAX_LISTED} properties')
         listed = {name: self._optional(solver.member(shape, name)) for name in names}
         properties = {name: schema for name, schema in listed.items() if schema}
         low, high = _counts(shape, "Properties")
@@ -140,7 +146,9 @@ class _Writer:
 
     def _array(self, shape: Shape) -> Schema:
         low, high = _counts(shape, "Items")
-        items = []
+        if shape.tuple_length > _MAX_LISTED:
+            _refuse(shape, f'"prefixItems" lists more than {_MAX_LISTED} items')
+        items: list[Schema] = []
         for index in range(shape.tuple_length + 1):
             if index == high or not (item := self._optional(self._solver.item(shape, index))):
                 return {"type": "array", "prefixItems": items, "items": False, "minItems": low}
@@ -197,17 +205,30 @@ def _number(shape: Shape) -> Schema:
             bound, exclusive = -inward * _MAX_EXACT, False
         if whole:
             bound = inward * (math.floor(inward * bound) + 1 if exclusive else math.ceil(inward * bound))
-        elif exclusive:
-            # Digits can come closer to the bound than a double can, and would then be read as the bound itself.
-            bound = math.nextafter(bound, inward * math.inf) if bound else inward * 1e-30
+        else:
+            bound = inward * _above(inward * bound, exclusive)
         schema[word] = bound
     return schema
+
+
+def _above(bound: float, exclusive: bool) -> float:
+    """An inclusive bound of at most 15 digits, which an engine reads exactly.
+
+    Under an exclusive one, a model could write digits so close to it that they read as the bound itself.
+    """
+    digits = Context(prec=15, rounding=ROUND_CEILING)
+    if not exclusive:
+        return float(digits.plus(Decimal(repr(bound))))
+    return float(digits.next_plus(Decimal(repr(bound)))) if bound else 1e-22
 
 
 def _exact(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_exact, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int | float) or abs(value) <= _MAX_EXACT
+    if type(value) not in (int, float):
+        return True
+    _, digits, exponent = Decimal(repr(value)).normalize().as_tuple()
+    return max(abs(value), int("".join(map(str, digits)))) <= _MAX_EXACT and int(exponent) >= -22
 
 
 def _refuse(shape: Shape, problem: str) -> NoReturn:

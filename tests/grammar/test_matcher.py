@@ -1,0 +1,99 @@
+import asyncio
+import importlib.metadata
+import json
+import threading
+
+import numpy as np
+import pytest
+
+from kvbaton.errors import RequestError
+from kvbaton.setup_error import SetupError
+from kvbaton_engine.grammar import GrammarEngine, engine
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "number"}}, "required": ["a", "b"]}
+THINK_END, OVERSHOOTS, EOS, SPECIAL, PADDING = 256, {257, 258}, {259, 260}, 261, {262, 263}
+
+
+def after(compiled, tokens):
+    matcher = compiled.matcher()
+    for token in tokens:
+        matcher.advance(token)
+    return matcher
+
+
+async def test_a_resume_gives_the_same_masks(real):
+    compiled = await real.compile(SCHEMA, start_after="</think>")
+    thought = real.vocabulary.tokenizer.encode("Hm </th, so.</think>\n").ids
+    answer = real.walk(await real.compile(SCHEMA), seed=0)
+    tokens, stepping = thought + answer, compiled.matcher()
+    for count, token in enumerate(tokens):
+        assert np.array_equal(stepping.allowed(), after(compiled, tokens[:count]).allowed())
+        stepping.advance(token)
+    assert list(real.ids(stepping)) == list(real.vocabulary.eos_ids)
+    assert json.loads(real.text(tokens).partition("</think>")[2]).keys() == {"a", "b"}
+
+
+async def test_only_text_is_allowed_inside_and_only_eos_at_the_end(spelled):
+    matcher = (await spelled.compile(regex="[^!]*!")).matcher()
+    assert len(matcher.allowed()) == 9 and matcher.allowed() is matcher.allowed()
+    assert max(spelled.ids(matcher)) == 258
+    matcher.advance(ord("!"))
+    assert set(spelled.ids(matcher)) == EOS
+
+
+@pytest.mark.parametrize("token", [ord("b"), SPECIAL, *EOS, *PADDING, -1, 264])
+async def test_a_forbidden_token_raises_and_harms_no_other_matcher(spelled, token):
+    compiled = await spelled.compile(regex="a?")
+    with pytest.raises(RequestError, match="does not allow"):
+        compiled.matcher().advance(token)
+    assert spelled.accepts(compiled, "a")
+
+
+async def test_text_is_free_until_the_marker_but_cannot_end_or_overshoot(spelled):
+    compiled = await spelled.compile(regex="x", start_after="</think>")
+    everything = set(range(264))
+    assert set(spelled.ids(compiled.matcher())) == everything - EOS
+    assert set(spelled.ids(after(compiled, b"</thin"))) == everything - EOS - PADDING - {SPECIAL, 258}
+    assert not {257} & set(spelled.ids(after(compiled, b"</think")))
+    for thought in ([THINK_END], b"a<</think>", [*b"</thi", THINK_END], [*OVERSHOOTS, *b"</think>"]):
+        assert list(spelled.ids(after(compiled, thought))) == [ord("x")]
+
+
+async def test_a_little_whitespace_may_part_the_marker_from_json(spelled):
+    compiled = await spelled.compile({"type": "null"}, start_after="</think>")
+    assert spelled.accepts(compiled, "</think>null") and spelled.accepts(compiled, "</think>\n\nnull")
+    assert not spelled.accepts(compiled, "</think>" + " " * 5 + "null")
+
+
+async def test_a_slow_compilation_is_shared_and_holds_up_no_other(spelled, monkeypatch):
+    release, compiled, parse = threading.Event(), [], engine.parse_regex
+
+    def slow_parse(source):
+        compiled.append(source)
+        if source == "slow":
+            release.wait(30)
+        return parse(source)
+
+    monkeypatch.setattr(engine, "parse_regex", slow_parse)
+    first, second = (asyncio.create_task(spelled.compile(regex="slow")) for _ in range(2))
+    await spelled.compile(regex="quick")
+    first.cancel()
+    assert not second.done()
+    release.set()
+    assert await second is await spelled.compile(regex="slow")
+    assert sorted(compiled) == ["quick", "slow"]
+
+
+async def test_the_cache_drops_the_least_recently_used(spelled, monkeypatch):
+    monkeypatch.setattr(engine, "_CACHED_GRAMMARS", 2)
+    kept, dropped = await spelled.compile(regex="kept"), await spelled.compile(regex="dropped")
+    await spelled.compile(regex="kept")
+    await spelled.compile(regex="new")
+    assert await spelled.compile(regex="kept") is kept
+    assert await spelled.compile(regex="dropped") is not dropped
+
+
+def test_a_missing_engine_names_the_extra(vocabulary, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: importlib.metadata.distribution("absent"))
+    with pytest.raises(SetupError, match=r"kvbaton\[xgrammar\]"):
+        GrammarEngine("xgrammar", vocabulary)

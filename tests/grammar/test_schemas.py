@@ -1,0 +1,139 @@
+import json
+
+import jsonschema
+import pytest
+
+from kvbaton.errors import InvalidRequest
+from kvbaton.v1.common_pb2 import Grammar
+from kvbaton_engine.grammar import GrammarEngine
+from kvbaton_router.parsers import tool_grammar
+
+INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def chain(length):
+    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": NULL}}
+
+
+TOOLS = {
+    "now": None,
+    "heat": record(unit={"$ref": "#/$defs/U"}) | {"$defs": {"U": {"const": "K"}}},
+    "weigh": record(unit={"$ref": "#/$defs/U"}) | {"$defs": {"U": {"const": "kg"}}},
+    "tree": {"type": "object", "properties": {"child": {"$ref": "#"}}},
+}
+SCHEMAS = {
+    "any object": {"type": "object"},
+    "lengths": record(a=STRING | {"minLength": 2, "maxLength": 5}, b=STRING | {"maxLength": 2**31}),
+    "patterns": record(a=STRING | {"pattern": r"^[à-ü]+\d$", "maxLength": 4}, b=STRING | {"pattern": '^x|^[^a]"?y$'}),
+    "awkward names": record(**{'q"\\é\n': {"const": 'x"\n'}, "$ref": NULL, "not": {"enum": [1.5, True, {"a": []}]}}),
+    "required but not listed": {"type": "object", "required": ["z"], "additionalProperties": INTEGER},
+    "forbidden property": {"properties": {"a": False, "b": NULL}, "additionalProperties": NULL},
+    "keys by pattern": {"type": "object", "patternProperties": {"^k[0-9]$": NULL}, "additionalProperties": False},
+    "enum beside limits": STRING | {"enum": ["ab", "abc", "xy", 3], "maxLength": 2, "pattern": "^a"},
+    "allOf": {"allOf": [record(a=INTEGER | {"minimum": 3}), record(a={"maximum": 4.5}, b=NULL)]},
+    "anyOf beside keywords": INTEGER | {"minimum": 0, "maximum": 20, "anyOf": [{"multipleOf": 7}, {"maximum": 1}]},
+    "tagged oneOf": {"oneOf": [record(kind={"const": "a"}, x=INTEGER), record(kind={"const": "b"}), NULL]},
+    "tuple": {"type": "array", "prefixItems": [NULL, INTEGER], "items": False, "minItems": 1},
+    "recursion": {"type": "array", "items": {"anyOf": [{"$ref": "#"}, NULL]}, "maxItems": 2},
+    "escaped pointer and anchor": record(a={"$ref": "#/$defs/a~1b%20c"}, b={"$ref": "#n"})
+    | {"$defs": {"a/b c": NULL, "d": {"$anchor": "n", "const": 1}}},
+    "draft 4": {
+        "$schema": "http://json-schema.org/draft-04/schema#",
+        "type": "array",
+        "items": [INTEGER | {"minimum": 0, "exclusiveMinimum": True, "maximum": 1}],
+        "additionalItems": False,
+    },
+    "formats": record(a=STRING | {"format": "date"}, b=STRING | {"format": "our-own"}),
+    "tools": json.loads(tool_grammar(TOOLS, named=None, parallel=True).json_schema),
+}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+async def test_every_answer_that_ends_validates(real, name):
+    compiled = await real.compile(SCHEMAS[name])
+    answers = [tokens for seed in range(8) if (tokens := real.walk(compiled, seed)) is not None]
+    assert answers
+    for tokens in answers:
+        jsonschema.validate(json.loads(real.text(tokens)), SCHEMAS[name])
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, ["0.5"], ["0", "1", "0." + "9" * 20]),
+        (INTEGER | {"exclusiveMinimum": 0.5, "maximum": 1e300}, ["1", "123456"], ["0", "-1"]),
+        (STRING | {"maxLength": 3}, ['"é日a"'], ['"abcd"', '"\t"', b'"\xed\xa0\x80"']),
+        (STRING | {"pattern": "^/((a|%b)+(/(a|%b)*)*)?$"}, ['"/a//"'], ['"//"']),
+        (STRING | {"pattern": "b"}, ['"abc"'], ['"ac"']),
+        (record(a=NULL), ['{"a": null}'], ['{"a":   null}', '{"a": null, "b": 1}', ' {"a": null}']),
+        (
+            record(a=NULL) | {"additionalProperties": INTEGER},
+            ['{"a": null, "ab": 1}'],
+            ['{"a": null, "a": 1}', '{"a": null, "\\u0061": 1}'],
+        ),
+        (
+            record(**{"/": NULL}) | {"additionalProperties": INTEGER},
+            ['{"/": null, "a": 1}'],
+            ['{"/": null, "\\/": 1}', '{"/": null, "\\u002f": 1}'],
+        ),
+        (record(a=NULL) | {"x-guidance": {"whitespace_pattern": "x*"}}, ['{"a": null}'], ['{x"a": null}']),
+    ],
+)
+async def test_the_edges_of_a_schema_hold(spelled, schema, good, bad):
+    compiled = await spelled.compile(schema)
+    assert [text for text in good + bad if spelled.accepts(compiled, text)] == good
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        (record(a={"type": "array", "uniqueItems": True}), '"uniqueItems" is not supported .at #/properties/a'),
+        ({"not": NULL}, '"not"'),
+        ({"if": NULL, "then": False}, '"if"'),
+        ({"contains": NULL}, '"contains"'),
+        ({"dependentRequired": {"a": ["b"]}}, '"dependentRequired"'),
+        ({"propertyNames": {"maxLength": 1}}, '"propertyNames"'),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, '"oneOf"'),
+        ({"oneOf": [STRING | {"format": "date"}, STRING | {"format": "uuid"}]}, '"oneOf"'),
+        ({"type": "object", "minProperties": 2}, '"minProperties"'),
+        ({"multipleOf": 0.01}, '"multipleOf"'),
+        ({"const": 2**64 - 1}, '"const"'),
+        ({"pattern": "(?=a)"}, '"pattern".*lookaround'),
+        ({"type": "text"}, '"type"'),
+        ({"properties": {"a": 1}}, "object or a boolean"),
+        ({"$ref": "other.json"}, "outside this schema"),
+        ({"$ref": "#/$defs/gone"}, "does not exist"),
+        ({"$ref": "#"}, "circle"),
+        (False, "no value"),
+        (record(a={"$ref": "#"}), "no value"),
+        (INTEGER | {"minimum": 0.1, "maximum": 0.9}, "no value"),
+        (STRING | {"enum": ["a" * 50 + "!"], "pattern": "^(a+)+$"}, "no value"),
+        ({"type": "array", "minItems": 10**9}, '"minItems" is over the limit'),
+        ({"allOf": [{"anyOf": [{"minimum": i}, {"maximum": i}]} for i in range(40)]}, "too large"),
+        (json.loads('{"items":' * 200 + "{}" + "}" * 200), "deep"),
+        ({"description": "x" * 2**20}, "over the limit"),
+    ],
+)
+async def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reason):
+    with pytest.raises(InvalidRequest, match=reason):
+        await spelled.compile(schema)
+
+
+async def test_a_keyword_that_only_one_engine_has_is_enforced_or_refused(spelled):
+    schema = INTEGER | {"multipleOf": 3, "minimum": 0}
+    if spelled.name == "xgrammar":
+        with pytest.raises(InvalidRequest, match='"multipleOf"'):
+            await spelled.compile(schema)
+    else:
+        compiled = await spelled.compile(schema)
+        assert spelled.accepts(compiled, "12") and not spelled.accepts(compiled, "13")
+
+
+async def test_a_long_chain_of_references_does_not_overflow_the_stack(vocabulary):
+    compiled = await GrammarEngine("llguidance", vocabulary).compile(Grammar(json_schema=json.dumps(chain(4_900))))
+    assert compiled.matcher().allowed().any()
