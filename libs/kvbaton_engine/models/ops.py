@@ -5,7 +5,7 @@ less the `.weight` or `.bias`, and the backend finds, checks and lays them out. 
 replay what it did, so the function must not look at values.
 
 A tensor has a row for each token of the pass. Sums are in fp32. What goes into a matrix product is first rounded to
-bf16, and so are the results of `rms_norm`, `swiglu`, `attention` and `concat`, which go nowhere else as a rule.
+bf16, and so are the results of `rms_norm`, `swiglu`, `attention` and `concat`.
 """
 
 from collections.abc import Mapping, Sequence
