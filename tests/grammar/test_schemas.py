@@ -30,7 +30,9 @@ SCHEMAS = {
     "any object": {"type": "object"},
     "lengths": record(a=STRING | {"minLength": 2, "maxLength": 5}, b=STRING | {"maxLength": 2**31}),
     "patterns": record(a=STRING | {"pattern": r"^[à-ü]+\d$", "maxLength": 4}, b=STRING | {"pattern": '^x|^[^a]"?y$'}),
-    "awkward names": record(**{'q"\\é\n': {"const": 'x"\n'}, "$ref": NULL, "not": {"enum": [1.5, True, {"a": []}]}}),
+    "awkward names": record(
+        **{'q"\\é\n': {"const": 'x"\n\t\r\b\f'}, "$ref": NULL, "not": {"enum": [1.5, True, {"a": []}]}}
+    ),
     "required but not listed": {"type": "object", "required": ["z"], "additionalProperties": INTEGER},
     "forbidden property": {"properties": {"a": False, "b": NULL}, "additionalProperties": NULL},
     "keys by pattern": {"type": "object", "patternProperties": {"^k[0-9]$": NULL}, "additionalProperties": False},
@@ -124,14 +126,22 @@ async def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reaso
         await spelled.compile(schema)
 
 
-async def test_a_keyword_that_only_one_engine_has_is_enforced_or_refused(spelled):
-    schema = INTEGER | {"multipleOf": 3, "minimum": 0}
-    if spelled.name == "xgrammar":
-        with pytest.raises(InvalidRequest, match='"multipleOf"'):
+@pytest.mark.parametrize(
+    ("lacking", "keyword", "schema", "good", "bad"),
+    [
+        ("xgrammar", "multipleOf", INTEGER | {"multipleOf": 3, "minimum": 0}, "12", "13"),
+        ("xgrammar", "pattern", {"pattern": '^a"$'}, '"a\\""', '"a""'),
+        ("llguidance", "const", {"const": "a\0b"}, '"a\\u0000b"', '"ab"'),
+        ("llguidance", "pattern", {"pattern": "^a\x7fb$"}, '"a\x7fb"', '"ab"'),
+    ],
+)
+async def test_what_only_one_engine_can_do_is_refused_on_the_other(spelled, lacking, keyword, schema, good, bad):
+    if spelled.name == lacking:
+        with pytest.raises(InvalidRequest, match=f'"{keyword}"'):
             await spelled.compile(schema)
     else:
         compiled = await spelled.compile(schema)
-        assert spelled.accepts(compiled, "12") and not spelled.accepts(compiled, "13")
+        assert spelled.accepts(compiled, good) and not spelled.accepts(compiled, bad)
 
 
 async def test_a_long_chain_of_references_does_not_overflow_the_stack(vocabulary):

@@ -33,6 +33,8 @@ _JSON_STYLE = {
     # No \u: spelled with it, a listed name could come again and replace the first value.
     "json_allowed_escapes": 'nrbtf\\"',
 }
+# Without \u these cannot be written, and llguidance would leave them out of a text that has them.
+_UNWRITABLE = Chars(((0, 7), (11, 11), (14, 31), (127, 127)))
 # Verbose errors would quote the output so far.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
@@ -46,6 +48,8 @@ class Compiler:
 
     def json_schema(self, text: str, *, leading_space: bool) -> "_Automaton":
         schema = plain_schema(text, _Dialect()) | {"x-guidance": _JSON_STYLE}
+        if any(char in _UNWRITABLE for char in set(_strings(schema))):
+            raise GrammarError('llguidance cannot write a control character in "enum", "const" or a property\'s name')
         space = r"/[ \n]{1,4}/? " if leading_space else ""
         return self._compile(f"start: {space}value\nvalue: %json {json.dumps(schema)}")
 
@@ -114,9 +118,16 @@ class _Dialect:
 
 
 def _pattern(expression: Expression) -> str:
-    if (kept := pruned(expression)) is None:
-        raise GrammarError('no text can satisfy "pattern"')
+    if (kept := pruned(expression, without=_UNWRITABLE)) is None:
+        raise GrammarError('no text without control characters can satisfy "pattern"')
     return f"^{as_regex(kept)}$"
+
+
+def _strings(value: object) -> str:
+    """All the keys and strings in a JSON value, joined."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return "".join(map(_strings, value)) if isinstance(value, list) else str(value)
 
 
 class _Lark:

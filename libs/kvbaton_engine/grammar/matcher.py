@@ -66,7 +66,6 @@ class Marker:
             if state:
                 # A special token may be left out of the text, which would then show a marker where we saw none.
                 self.masks[state] &= tokens.text | tokens.mask(self._special_spellings(tokens))
-            self.masks[state].flags.writeable = False
 
     def _special_spellings(self, tokens: Tokens) -> Iterable[int]:
         special = (i for i in tokens.vocabulary.special_ids if i < len(self._token_bytes))
@@ -98,7 +97,7 @@ class Matcher:
         self._mask: Mask | None = None
 
     def allowed(self) -> Mask | None:
-        """The tokens that may come next: read-only, and valid until `advance`."""
+        """The tokens that may come next. Not to be changed, and valid until `advance`."""
         if self._marker is not None:
             return self._marker.masks[self._marker_state]
         if self._mask is None:
