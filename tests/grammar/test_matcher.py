@@ -33,6 +33,13 @@ async def test_a_resume_gives_the_same_masks(real):
     assert json.loads(real.text(tokens).partition("</think>")[2]).keys() == {"a", "b"}
 
 
+@pytest.mark.parametrize("chars", ["[^,]", "[a-z\u4e00-\u9fff]", r"[\s\S]"])
+async def test_masks_are_right_under_a_long_count(real, chars):
+    counted, endless = await real.compile(regex=chars + "{1,255}"), await real.compile(regex=chars + "+")
+    text = [real.id_of[b"a"]] * 3
+    assert np.array_equal(after(counted, text).allowed(), after(endless, text).allowed())
+
+
 async def test_only_text_is_allowed_inside_and_only_eos_at_the_end(spelled):
     matcher = (await spelled.compile(regex="[^!]*!")).matcher()
     assert len(matcher.allowed()) == 9 and matcher.allowed() is matcher.allowed()

@@ -24,6 +24,7 @@ from kvbaton_engine.grammar.expressions import (
     Series,
     Text,
     as_regex,
+    children,
     pruned,
 )
 from kvbaton_engine.grammar.matcher import Mask, Tokens, has
@@ -32,6 +33,7 @@ from kvbaton_engine.grammar.schema.plain import Extras, Schema, String, plain_sc
 
 # A pattern's characters go into the JSON text as they are, so these cannot be allowed to match.
 _NEED_ESCAPING = Chars(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
+_LONG_COUNT = 128  # past this, xgrammar counts a repetition and does not unroll it
 _MAX_MULTIPLES = 1_000
 _NOT_JSON = re.compile(rb"[\0-\x1f]|\xed[\xa0-\xbf]")
 _PLACEHOLDER = re.compile(r'Regex\("pattern(\d+)", json_string=true\)')
@@ -48,7 +50,7 @@ class Compiler:
 
     def rules(self, rules: Rules) -> "_Automaton":
         names = {name: name if name == "root" else f"r{i}" for i, name in enumerate(rules)}
-        return self._compile("\n".join(f"{names[name]} ::= {_ebnf(body, names)}" for name, body in rules.items()))
+        return self._compile(_ebnf(rules, names))
 
     def json_schema(self, text: str, *, leading_space: bool) -> "_JsonAutomaton":
         dialect = _Dialect()
@@ -127,22 +129,37 @@ class _JsonAutomaton:
         return self._inner.may_end()
 
 
-def _ebnf(expression: Expression, names: dict[str, str]) -> str:
-    match expression:
-        case Text():
-            return f'"{as_regex(expression)}"'
-        case Chars():
-            return as_regex(expression)
-        case Reference(rule):
-            return names[rule]
-        case Series(parts):
-            return " ".join(_ebnf(part, names) for part in parts)
-        case Either(options):
-            return f"({' | '.join(_ebnf(option, names) for option in options)})"
-        case Repeat(Chars() as body):
-            return as_regex(body) + expression.quantifier
-        case Repeat(body):
-            return f"({_ebnf(body, names)}){expression.quantifier}"
+def _ebnf(rules: Rules, names: dict[str, str]) -> str:
+    # Under a long count, xgrammar's masks for a class that reaches beyond ASCII allow tokens that it then rejects.
+    # They are right if the class is written as a negation.
+    negate = any(map(_has_long_count, rules.values()))
+
+    def write(expression: Expression) -> str:
+        match expression:
+            case Text():
+                return f'"{as_regex(expression)}"'
+            case Chars(ranges) if negate and ranges[-1][1] > 0x7F:
+                return r"[^\ud800-\udfff" + as_regex(~expression)[1:]
+            case Chars():
+                return as_regex(expression)
+            case Reference(rule):
+                return names[rule]
+            case Series(parts):
+                return " ".join(map(write, parts))
+            case Either(options):
+                return f"({' | '.join(map(write, options))})"
+            case Repeat(Chars() as body):
+                return write(body) + expression.quantifier
+            case Repeat(body):
+                return f"({write(body)}){expression.quantifier}"
+
+    return "".join(f"{names[name]} ::= {write(body)}\n" for name, body in rules.items())
+
+
+def _has_long_count(expression: Expression) -> bool:
+    if isinstance(expression, Repeat) and max(expression.low, expression.high or 0) >= _LONG_COUNT:
+        return True
+    return any(map(_has_long_count, children(expression)))
 
 
 class _Dialect:
@@ -189,7 +206,7 @@ class _Dialect:
 
     def with_patterns(self, ebnf: str) -> str:
         """Puts a rule in the place of each placeholder, since xgrammar's regexes can match more than they should."""
-        rules = (f"pattern{i} ::= {_ebnf(pattern, {})}\n" for pattern, i in self._patterns.items())
+        rules = (_ebnf({"": pattern}, {"": f"pattern{i}"}) for pattern, i in self._patterns.items())
         return _PLACEHOLDER.sub(r"pattern\1", ebnf) + "".join(rules)
 
     def _pattern(self, expression: Expression) -> str:
