@@ -14,6 +14,6 @@ def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
     return "; ".join(f"{field} differs ({a} and {b})" for field, a, b in pairs if a != b)
 
 
-def short_name(fingerprint: Fingerprint) -> str:
-    """OpenAI's `system_fingerprint`."""
-    return "fp_" + hashlib.sha256(fingerprint.SerializeToString(deterministic=True)).hexdigest()[:12]
+def short_name(fingerprint: Fingerprint, settings: bytes = b"") -> str:
+    """With a router's own `settings`, this is OpenAI's `system_fingerprint`."""
+    return "fp_" + hashlib.sha256(fingerprint.SerializeToString(deterministic=True) + settings).hexdigest()[:12]

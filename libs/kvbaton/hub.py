@@ -21,7 +21,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
 ]
 # Repositories often hold the same weights several times over: ONNX, GGUF, the publisher's own format.

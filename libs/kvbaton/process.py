@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import sys
 import threading
@@ -18,26 +19,28 @@ log = logging.getLogger(__name__)
 
 _PACKAGES = ("kvbaton", "kvbaton_engine", "kvbaton_router", "kvbaton_ctx", "kvbaton_gen", "kvbaton_sidecar")
 _ORPHAN_GRACE_S = 2.0
+HEARTBEAT, HEARTBEAT_S = b"\0", 1.0
 
 
 def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> NoReturn:
     """Runs the coroutine that `start` makes until SIGINT or SIGTERM cancels it, then ends the process.
 
     `start` does the slow imports: until it returns there is nothing to clean up, and a signal ends the process at once.
-    `lifeline` is a socket to `kvbaton serve`. A SetupError is sent there instead of being printed, and when the
-    other end closes, for whatever reason, this process ends too.
+    `lifeline` is a socket to `kvbaton serve`. It gets a heartbeat, and a SetupError is sent there instead of being
+    printed. When the other end closes, for whatever reason, this process ends too.
     """
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Read when numpy and tokenizers load. Their pools would only compete with the kernels' threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions, and are reported once
+    _allow_more_sockets()
     if lifeline is not None:
         os.set_inheritable(lifeline, False)
         threading.Thread(target=_end_with_parent, args=(lifeline,), name="lifeline", daemon=True).start()
     try:
         _start_logging(name)
-        _run_until_signalled(start())
+        _run_until_signalled(start(), lifeline)
     except SetupError as error:
         if lifeline is None:
             show_error(error)
@@ -51,8 +54,24 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
     _exit(0)
 
 
+async def terminated() -> None:
+    """Returns at SIGTERM, which then no longer cancels the process: the caller drains, and ends in its own time."""
+    import asyncio
+
+    told = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+    await told.wait()
+
+
 def show_error(error: SetupError) -> None:
     print("kvbaton: error:", *str(error).splitlines(), file=sys.stderr)
+
+
+def _allow_more_sockets() -> None:
+    """At the usual soft limit of 1,024, a crowd would meet refused connections before it met a 429."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _start_logging(name: str) -> None:
@@ -67,7 +86,7 @@ def _start_logging(name: str) -> None:
         logging.getLogger(package).setLevel(level.upper())
 
 
-def _run_until_signalled(main: Main) -> None:
+def _run_until_signalled(main: Main, lifeline: int | None) -> None:
     import asyncio  # here, so that `--help` does not pay for it
 
     import uvloop
@@ -78,6 +97,14 @@ def _run_until_signalled(main: Main) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         # A second signal must not cut the clean-up short.
         loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+
+    def beat(fd: int) -> None:
+        with suppress(OSError):
+            os.write(fd, HEARTBEAT)
+        loop.call_later(HEARTBEAT_S, beat, fd)
+
+    if lifeline is not None:
+        loop.call_soon(beat, lifeline)
     with suppress(asyncio.CancelledError):
         loop.run_until_complete(task)
 
@@ -85,7 +112,7 @@ def _run_until_signalled(main: Main) -> None:
 def _end_with_parent(lifeline: int) -> NoReturn:
     with suppress(OSError):
         os.read(lifeline, 1)  # nothing is ever sent, so this returns at the end of the stream
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_ORPHAN_GRACE_S)
     os._exit(1)
 

@@ -54,17 +54,7 @@ class BlockPool:
 
         Only tables of one `scope` share blocks. With `partial`, reuse may end inside a block.
         """
-        root = hashlib.blake2b(scope.encode(), digest_size=16).digest()
-        table = Table(blocks=[], prefixes=[root], computed=0, drafted=0)
-        while True:
-            key = self._key(tokens, table.computed, reuse)
-            block, matched = self._longest_match(table.prefixes[-1], key)
-            if matched < self.tokens_per_block:
-                break
-            table.blocks.append(block)
-            table.prefixes.append(_chain(table.prefixes[-1], key))
-            self._reuse(table, block, matched)
-
+        table, block, matched = self._look_up(tokens, scope, reuse)
         needed = self._blocks_for(slots) - len(table.blocks)
         spare = self._available - needed - sum(shared in self._idle for shared in table.blocks)
         if spare < 0:
@@ -77,6 +67,10 @@ class BlockPool:
             self._reuse(table, block, matched)
         table.blocks += [self._take() for _ in range(needed)]
         return table
+
+    def count_cached(self, tokens: Sequence[int], *, scope: str, reuse: int, partial: bool) -> int:
+        table, _, matched = self._look_up(tokens, scope, reuse)
+        return table.computed + max(0, matched) * partial
 
     def grow(self, table: Table, slots: int) -> bool:
         """Makes room for `slots` tokens in all, or changes nothing."""
@@ -126,6 +120,19 @@ class BlockPool:
 
     def _key(self, tokens: Sequence[int], start: int, end: int) -> Key:
         return tuple(tokens[start : min(start + self.tokens_per_block, end) + self._lookahead])
+
+    def _look_up(self, tokens: Sequence[int], scope: str, reuse: int) -> tuple[Table, int, int]:
+        """A table of the whole blocks that match, not yet held; then the best next block, and its tokens that match."""
+        root = hashlib.blake2b(scope.encode(), digest_size=16, person=b"scope").digest()
+        table = Table(blocks=[], prefixes=[root], computed=0, drafted=0)
+        while True:
+            key = self._key(tokens, table.computed, reuse)
+            block, matched = self._longest_match(table.prefixes[-1], key)
+            if matched < self.tokens_per_block:
+                return table, block, matched
+            table.blocks.append(block)
+            table.prefixes.append(_chain(table.prefixes[-1], key))
+            self._reuse(table, block, matched)
 
     def _longest_match(self, prefix: bytes, key: Key) -> tuple[int, int]:
         """The cached block after `prefix` that is good for the most of `key`, and for how many tokens."""

@@ -19,24 +19,26 @@ from kvbaton_engine.scheduler import Chunk, Incoming, Scheduler
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
+        self.stepping = False
         self._runner = runner
         self._work = asyncio.Event()  # set by whatever may make a step possible
 
     async def run(self, on_updates: Callable[[list[Update]], None], on_step: Callable[[list[Chunk]], None]) -> None:
         """Steps until cancelled. A request's fault is an Update; whatever is raised here is the engine's own."""
         loop = asyncio.get_running_loop()
-        with ThreadPoolExecutor(1, thread_name_prefix="step") as thread:
-            while True:
-                self._work.clear()
-                if not (chunks := self.scheduler.schedule()):
-                    await self._work.wait()
-                    continue
-                await loop.run_in_executor(thread, self._runner.run, chunks)
-                on_updates([chunk.update for chunk in chunks if chunk.update])
-                # Drafting comes second, so that no token waits for it.
-                if speculation := self._runner.speculation:
-                    await loop.run_in_executor(thread, speculation.draft, chunks)
-                on_step(self.scheduler.retire(chunks))
+        thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
+        while True:
+            self._work.clear()
+            self.stepping = bool(chunks := self.scheduler.schedule())
+            if not chunks:
+                await self._work.wait()
+                continue
+            await loop.run_in_executor(thread, self._runner.run, chunks)
+            on_updates([chunk.update for chunk in chunks if chunk.update])
+            # Drafting comes second, so that no token waits for it.
+            if speculation := self._runner.speculation:
+                await loop.run_in_executor(thread, speculation.draft, chunks)
+            on_step(self.scheduler.retire(chunks))
 
     def add(self, answers: Sequence[Answer]) -> None:
         self.scheduler.add(answers)

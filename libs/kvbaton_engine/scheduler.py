@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvbaton.v1.job_pb2 import Update
+from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool, Table
@@ -117,6 +117,10 @@ class Scheduler:
     @property
     def running(self) -> int:
         return len(self._running)
+
+    def count_cached(self, job: Job) -> int:
+        reuse, partial = len(job.prompt) - 1, self.limits.partial_reuse
+        return self.pool.count_cached(job.prompt, scope=self._scope(job), reuse=reuse, partial=partial)
 
     def add(self, answers: Sequence[Answer]) -> None:
         """Queues choices of one job, to be prefilled here. The prompt is computed once."""
@@ -271,9 +275,12 @@ class Scheduler:
 
     def _open(self, answer: Answer, *, reuse: int, partial: bool) -> Table | None:
         """Blocks for all the known tokens at once: a prefill that has begun never waits for more."""
-        # Without reuse, a job has a cache of its own, which still serves its choices and its preemptions.
-        scope = "" if self.limits.block_reuse else answer.job.id
+        scope = self._scope(answer.job)
         return self.pool.open(answer.tokens, scope=scope, reuse=reuse, partial=partial, slots=self._slots(answer, 0))
+
+    def _scope(self, job: Job) -> str:
+        """Without reuse, a job has a cache of its own, which still serves its choices and its preemptions."""
+        return job.cache_salt if self.limits.block_reuse else job.id
 
     def _chunk(self, running: Running, tokens: int, drafts: Proposal) -> Chunk:
         answer, start = running.answer, running.table.computed

@@ -14,6 +14,7 @@ from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Usage
 from kvbaton.v1.job_pb2 import Token, Update
+from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_router.api import http_answer
 from kvbaton_router.api.http import http_app
@@ -32,15 +33,18 @@ class Script:
     """A dispatcher whose jobs play `steps`: an Update is sent, an exception raised, a number slept."""
 
     fleet = SimpleNamespace(max_seq_len=512)
-    system_fingerprint = "fp"
+    fingerprint = Fingerprint()
 
     def __init__(self, planner, steps=(), refusal=None):
         self.steps, self.refusal, self.jobs = steps, refusal, []
         self.app = http_app(Pipeline(planner, self))
 
+    def check_room(self, choices):
+        pass
+
     @asynccontextmanager
-    async def run(self, job, n):
-        self.jobs.append(job)
+    async def run(self, jobs, n):
+        self.jobs += jobs
         if self.refusal:
             raise self.refusal
         yield self
@@ -50,7 +54,7 @@ class Script:
             if isinstance(step, Exception):
                 raise step
             if isinstance(step, Update):
-                yield step
+                yield 0, step
             else:
                 await asyncio.sleep(step)
 

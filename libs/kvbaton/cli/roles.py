@@ -33,7 +33,7 @@ _Socket = Annotated[
 ]
 
 
-def router(start: Callable[["ClusterConfig"], process.Main]) -> None:
+def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None], process.Main]") -> None:
     def command(
         model: Model = None,
         file: ConfigFile = None,
@@ -44,7 +44,15 @@ def router(start: Callable[["ClusterConfig"], process.Main]) -> None:
         lifeline: _Descriptor = None,
     ) -> None:
         options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
-        process.run("router", lambda: start(read_config(file, overrides, **options)), lifeline)
+
+        def reread() -> "ClusterConfig":
+            from kvbaton.config import load_config
+
+            return load_config(file, overrides or (), **options)
+
+        # A pipe, such as `-c <(...)`, can be read only once.
+        follows = reread if file and file.is_file() else None
+        process.run("router", lambda: start(read_config(file, overrides, **options), follows), lifeline)
 
     _parse_and_run("router", command)
 

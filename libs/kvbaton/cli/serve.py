@@ -12,7 +12,7 @@ from functools import cache
 from kvbaton.architecture import Architecture
 from kvbaton.cli.api import Api
 from kvbaton.cli.ports import Ports
-from kvbaton.cli.supervisor import Child, supervise
+from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
 from kvbaton.config.source import as_overrides
@@ -29,7 +29,7 @@ _PROGRESS_EVERY_S = 1.0
 
 
 async def serve(config: ClusterConfig) -> None:
-    """Runs until cancelled. What can fail quickly comes first: ports, then the architecture, then the download."""
+    """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
     with Ports() as ports, ExitStack() as cleanup:
         config = _with_addresses(config, ports)
         config = await asyncio.to_thread(_with_folders, config)
@@ -38,7 +38,8 @@ async def serve(config: ClusterConfig) -> None:
             await _wait_for_workers(Api(_url(config)))
             print(_greeting(config), flush=True)
 
-        await supervise(_children(config, cleanup), until_ready)
+        supervisor = Supervisor(config.freeze_timeout_ms / 1000, config.drain_timeout_ms / 1000)
+        await supervisor.run(_children(config, cleanup), until_ready)
 
 
 def _with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:

@@ -1,4 +1,4 @@
-"""Child processes that are restarted when they die, and that cannot outlive their parent."""
+"""Child processes that are restarted when they die or hang, and that cannot outlive their parent."""
 
 import asyncio
 import logging
@@ -11,14 +11,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from kvbaton import process
+from kvbaton.liveness import Watchdog, race
 from kvbaton.setup_error import SetupError
 
 log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.1
-_MAX_BACKOFF_S = 10.0
-_STEADY_S = 30.0  # a child that ran this long is not in a crash loop
-_STOP_GRACE_S = 5.0
+_MAX_BACKOFF_S = 5.0
+_STEADY_S = 10.0  # a child that ran this long is not in a crash loop
+_IMPORT_S = 60.0  # a child has no heartbeat until its libraries are imported, perhaps from a cold disk
+_EXIT_S = 5.0  # allowed between the end of a child's work and the end of its process
 
 
 @dataclass(frozen=True)
@@ -28,74 +31,94 @@ class Child:
     descriptors: Sequence[int] = ()
 
 
-async def supervise(tiers: Sequence[Sequence[Child]], until_ready: Callable[[], Awaitable[None]]) -> None:
-    """Runs the children until cancelled. One that ends before `until_ready` has returned fails the whole start.
+class Supervisor:
+    def __init__(self, freeze_s: float, drain_s: float) -> None:
+        # Routers move a silent worker's requests first. If it wakes soon after, it keeps its cache.
+        self._hang_s = max(2 * freeze_s, 5 * process.HEARTBEAT_S)
+        self._drain_s = drain_s
+        self._ready = asyncio.Event()
+        self._draining = False
 
-    They start together, but stop a tier at a time, so that none sees what it depends on vanish.
-    """
-    ready = asyncio.Event()
+    async def run(self, tiers: Sequence[Sequence[Child]], until_ready: Callable[[], Awaitable[None]]) -> None:
+        """Runs the children until SIGTERM, which drains them, or until cancelled, which does not.
 
-    async def become_ready() -> None:
-        await until_ready()
-        ready.set()
+        One that ends before `until_ready` has returned fails the whole start. They start together, but stop a tier
+        at a time, so that none sees what it depends on vanish.
+        """
 
-    groups = [[asyncio.create_task(become_ready())]]
-    groups += [[asyncio.create_task(_keep_running(child, ready)) for child in tier] for tier in tiers]
-    try:
-        # Raises the first failure. Any others are its echoes.
-        await asyncio.gather(*(asyncio.shield(task) for group in groups for task in group))
-    finally:
-        for group in groups:
-            for task in group:
-                task.cancel()
-            await asyncio.gather(*group, return_exceptions=True)
+        async def wait_for_sigterm() -> None:
+            await until_ready()
+            self._ready.set()
+            await process.terminated()
+            self._draining = True
 
-
-async def _keep_running(child: Child, ready: asyncio.Event) -> NoReturn:
-    backoff = _FIRST_BACKOFF_S
-    while True:
-        began = time.monotonic()
-        cause = await _run_once(child)
-        if not ready.is_set():
-            raise SetupError(f"{child.name} could not start: {cause}")
-        if time.monotonic() - began > _STEADY_S:
-            backoff = _FIRST_BACKOFF_S
-        log.warning("%s ended: %s; restarting it in %.1f s", child.name, cause, backoff)
-        await asyncio.sleep(backoff)
-        backoff = min(2 * backoff, _MAX_BACKOFF_S)
-
-
-async def _run_once(child: Child) -> str:
-    """Returns why the child ended. If cancelled, stops the child first."""
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
-            process = subprocess.Popen(
-                [*child.command, "--lifeline", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), *child.descriptors),
-                process_group=0,  # so that Ctrl-C reaches us alone, and a child that stops is not taken for a crash
-            )
-        ours.setblocking(False)
+        groups = [[asyncio.create_task(self._keep_running(child)) for child in tier] for tier in tiers]
         try:
-            last_words = await _read_to_end(ours)
-        except asyncio.CancelledError:
-            process.terminate()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(_read_to_end(ours), _STOP_GRACE_S)
-            raise
+            # Raises the first failure. Any others are its echoes.
+            await race(wait_for_sigterm(), *(asyncio.shield(task) for group in groups for task in group))
         finally:
-            process.kill()  # no effect on one that is already exiting
-            status = process.wait()
-    return last_words or _describe(status)
+            for group in groups:
+                for task in group:
+                    task.cancel()
+                await asyncio.gather(*group, return_exceptions=True)
 
+    async def _keep_running(self, child: Child) -> NoReturn:
+        backoff = _FIRST_BACKOFF_S
+        while True:
+            began = time.monotonic()
+            cause = await self._run_once(child)
+            if not self._ready.is_set():
+                raise SetupError(f"{child.name} could not start: {cause}")
+            if time.monotonic() - began > _STEADY_S:
+                backoff = _FIRST_BACKOFF_S
+            log.warning("%s ended: %s; restarting it in %.1f s", child.name, cause, backoff)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF_S)
 
-async def _read_to_end(lifeline: socket.socket) -> str:
-    """The stream ends when the child does."""
-    received = b""
-    while more := await asyncio.get_running_loop().sock_recv(lifeline, 4096):
-        received += more
-    return received.decode(errors="replace")
+    async def _run_once(self, child: Child) -> str:
+        """Returns why the child ended. If cancelled, stops the child first."""
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                running = subprocess.Popen(
+                    [*child.command, "--lifeline", str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=(theirs.fileno(), *child.descriptors),
+                    process_group=0,  # so that Ctrl-C reaches us alone, and a child that stops is not taken for a crash
+                )
+            ours.setblocking(False)
+            try:
+                last_words = await self._listen(ours)
+            except asyncio.CancelledError:
+                running.send_signal(signal.SIGTERM if self._draining else signal.SIGINT)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._listen(ours), _EXIT_S + self._drain_s * self._draining)
+                raise
+            finally:
+                running.kill()  # no effect on one that is already exiting
+                status = running.wait()
+        return last_words or _describe(status)
+
+    async def _listen(self, lifeline: socket.socket) -> str:
+        """Returns what the child said when it ends, or that it has hung."""
+        watchdog, words = Watchdog(self._hang_s), bytearray()
+        beating = asyncio.Event()
+
+        async def read() -> None:
+            while more := await asyncio.get_running_loop().sock_recv(lifeline, 4096):
+                beating.set()
+                watchdog.feed()
+                words.extend(more.replace(process.HEARTBEAT, b""))
+
+        async def hang() -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(beating.wait(), _IMPORT_S)
+            await self._ready.wait()
+            await watchdog.expiry()
+
+        if await race(read(), hang()):
+            return f"it was silent for {self._hang_s:g} seconds"
+        return words.decode(errors="replace")
 
 
 def _describe(status: int) -> str:

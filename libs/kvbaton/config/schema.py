@@ -125,7 +125,12 @@ class ClusterConfig(Section):
     port: _Port = 8000
     grpc_port: _Port = 50051
     schedule_style: Literal["context_first", "generation_first"] = "context_first"
-    max_retries: _Whole = 1
+    max_retries: _Whole = 2
+    max_pending_choices: _Count = 1024
+    request_timeout_ms: _Count | None = None
+    worker_wait_ms: _Whole = 30_000
+    freeze_timeout_ms: _Count = 5_000
+    drain_timeout_ms: _Whole = 20_000
     conditional_disagg_config: ConditionalDisaggConfig | None = None
     chat_template: str | None = None  # a path, or the template itself
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

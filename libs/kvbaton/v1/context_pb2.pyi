@@ -72,7 +72,7 @@ Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
 
 @_typing.final
 class PrefillResponse(_message.Message):
-    """At most one a step, for all of the stream's jobs."""
+    """One for all of the stream's jobs in a step. With nothing to say, the worker sends an empty one as a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -76,7 +76,7 @@ Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
 @_typing.final
 class DecodeResponse(_message.Message):
-    """At most one a step, for all of the stream's jobs."""
+    """One for all of the stream's jobs in a step. With nothing to say, the worker sends an empty one as a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

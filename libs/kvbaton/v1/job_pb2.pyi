@@ -32,12 +32,15 @@ class Job(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and new for each attempt at the job."""
     top_logprobs: _builtins.int
     """Absent: no logprobs. Otherwise each token is scored, beside this many of the likeliest."""
     score_prompt: _builtins.bool
     """Score the prompt's tokens too. The prompt is then computed whole, whatever is cached."""
+    cache_salt: _builtins.str
+    """Only jobs with the same salt share cached KV. It changes no bit of the answer."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one token."""
@@ -60,10 +63,11 @@ class Job(_message.Message):
         grammar: _common_pb2.Grammar | None = ...,
         top_logprobs: _builtins.int | None = ...,
         score_prompt: _builtins.bool = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "id", b"id", "prompt", b"prompt", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "prompt", b"prompt", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015

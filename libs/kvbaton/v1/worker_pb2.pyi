@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from kvbaton.v1 import job_pb2 as _job_pb2
 from kvbaton.v1 import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
@@ -30,6 +31,8 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_STARTING: _WorkerState.ValueType  # 1
     WORKER_STATE_READY: _WorkerState.ValueType  # 2
     WORKER_STATE_DOWN: _WorkerState.ValueType  # 3
+    WORKER_STATE_DRAINING: _WorkerState.ValueType  # 4
+    """It wants no new jobs, and will exit after those that it has."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper): ...
 
@@ -37,6 +40,8 @@ WORKER_STATE_UNSPECIFIED: WorkerState.ValueType  # 0
 WORKER_STATE_STARTING: WorkerState.ValueType  # 1
 WORKER_STATE_READY: WorkerState.ValueType  # 2
 WORKER_STATE_DOWN: WorkerState.ValueType  # 3
+WORKER_STATE_DRAINING: WorkerState.ValueType  # 4
+"""It wants no new jobs, and will exit after those that it has."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final
@@ -73,6 +78,45 @@ class GetStatusResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatusResponse: _TypeAlias = GetStatusResponse  # noqa: Y015
+
+@_typing.final
+class CountCachedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def job(self) -> _job_pb2.Job: ...
+    def __init__(
+        self,
+        *,
+        job: _job_pb2.Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountCachedRequest: _TypeAlias = CountCachedRequest  # noqa: Y015
+
+@_typing.final
+class CountCachedResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountCachedResponse: _TypeAlias = CountCachedResponse  # noqa: Y015
 
 @_typing.final
 class Fingerprint(_message.Message):
@@ -143,7 +187,7 @@ class WorkerStatus(_message.Message):
     COUNTERS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     detail: _builtins.str
-    """For people: what a worker that is not ready is doing, or why it is down."""
+    """For people: what a starting worker is doing, or what is wrong with a running one."""
     incarnation: _builtins.str
     """New at every start of the process."""
     max_seq_len: _builtins.int

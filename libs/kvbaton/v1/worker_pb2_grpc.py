@@ -39,6 +39,11 @@ class WorkerServiceStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.CountCached = channel.unary_unary(
+                '/kvbaton.v1.WorkerService/CountCached',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.CountCachedRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.CountCachedResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -51,6 +56,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CountCached(self, request, context):
+        """How much of a job's prompt this worker would take from its cache. It reserves nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.GetStatusRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'CountCached': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountCached,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.CountCachedRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.CountCachedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,33 @@ class WorkerService:
             '/kvbaton.v1.WorkerService/GetStatus',
             kvbaton_dot_v1_dot_worker__pb2.GetStatusRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountCached(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.WorkerService/CountCached',
+            kvbaton_dot_v1_dot_worker__pb2.CountCachedRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.CountCachedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,12 +33,16 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_worker_pb2.GetStatusRequest, _worker_pb2.GetStatusResponse]
     """The worker's state at the time of the call."""
+    CountCached: _grpc.UnaryUnaryMultiCallable[_worker_pb2.CountCachedRequest, _worker_pb2.CountCachedResponse]
+    """How much of a job's prompt this worker would take from its cache. It reserves nothing."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_worker_pb2.GetStatusRequest, _worker_pb2.GetStatusResponse]  # type: ignore[assignment]
     """The worker's state at the time of the call."""
+    CountCached: _aio.UnaryUnaryMultiCallable[_worker_pb2.CountCachedRequest, _worker_pb2.CountCachedResponse]  # type: ignore[assignment]
+    """How much of a job's prompt this worker would take from its cache. It reserves nothing."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +52,13 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.GetStatusResponse, _abc.Awaitable[_worker_pb2.GetStatusResponse]]:
         """The worker's state at the time of the call."""
+
+    @_abc_1.abstractmethod
+    def CountCached(
+        self,
+        request: _worker_pb2.CountCachedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.CountCachedResponse, _abc.Awaitable[_worker_pb2.CountCachedResponse]]:
+        """How much of a job's prompt this worker would take from its cache. It reserves nothing."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

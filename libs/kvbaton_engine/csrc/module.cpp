@@ -72,7 +72,8 @@ void bind_pool(nb::module_& m) {
             new (self) Pool(*set->kernels, threads, cores, board);
           },
           "isa"_a, "threads"_a, "cores"_a, "board"_a.none())
-      .def_prop_ro("share", &Pool::share);
+      .def_prop_ro("share", &Pool::share)
+      .def_prop_ro("ops_run", &Pool::ops_run);
 }
 
 void bind_program(nb::module_& m) {

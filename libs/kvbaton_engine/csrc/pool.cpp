@@ -81,6 +81,7 @@ void Pool::run(Size count, const void* task, Call call) {
   }
   work(0);
   seats_[0].bell.wait([&] { return unfinished_ == 0; });
+  ++ops_run_;
   if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 

@@ -1,95 +1,107 @@
 """A worker process: it takes jobs from routers, gives them to its role, and sends back what the engine makes."""
 
 import asyncio
+import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
 import grpc
 
+from kvbaton import process
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import InvalidRequest, Unavailable
 from kvbaton.launch import WorkerLaunch
-from kvbaton.rpc import listen
+from kvbaton.liveness import BEATS_PER_TIMEOUT, Watchdog, race
+from kvbaton.rpc import Listener, listen
+from kvbaton.setup_error import SetupError
+from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
-from kvbaton.v1.worker_pb2 import (
-    WORKER_STATE_READY,
-    WORKER_STATE_STARTING,
-    GetStatusRequest,
-    GetStatusResponse,
-    WorkerStatus,
-)
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvbaton_engine.answer import Answer
-from kvbaton_engine.scheduler import Chunk
+from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import Core, start_up
 
-Submit = PrefillRequest.Submit | DecodeRequest.Submit
-
-
-class Role:
-    """A policy around the engine: what becomes of a job's answers. This one computes them from start to end."""
-
-    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
-        self.core = core
-        self.sidecar = sidecar
-        self.timeout_ms = timeout_ms  # of a transfer, and of a lease
-
-    def tokens_to_generate(self, job: Job) -> int:
-        return job.stop.max_tokens
-
-    def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
-        self.core.engine.add(answers)
-
-    def after_step(self, chunks: Sequence[Chunk]) -> None:
-        pass
-
-    def end(self, ticket: Ticket) -> None:
-        for answer in ticket.answers:
-            self.core.engine.abort(answer)
-
+log = logging.getLogger(__name__)
 
 SomeRole = TypeVar("SomeRole", bound=Role)
+Requests = AsyncIterator[PrefillRequest] | AsyncIterator[DecodeRequest]
 
 
 class Worker(WorkerServiceServicer, Generic[SomeRole]):
     """It listens from the start of the process, so that its loading can be watched. It has a role once loaded."""
 
-    def __init__(self, name: str, role_type: type[SomeRole]) -> None:
+    def __init__(self, name: str, role_type: type[SomeRole], config: ClusterConfig) -> None:
         self.role: SomeRole | None = None
         self._name = name
         self._role_type = role_type
+        self._config = config
+        self._freeze_s = config.freeze_timeout_ms / 1000
         self._incarnation = secrets.token_hex(8)
-        self._detail = ""
+        self._progress = ""  # of its start
+        self._draining = False
+        self._changed = asyncio.Event()
         self._sessions: set[Session] = set()
         self._tickets: dict[str, Ticket] = {}
 
-    async def serve(
-        self, config: ClusterConfig, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]
-    ) -> None:
-        """Runs until cancelled. A fault of the engine ends it, and with it health and every router's stream."""
+    async def serve(self, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> None:
+        """Runs until it is cancelled or has drained.
+
+        A fault of the engine ends the process, and with it health and every router's stream: the routers move its
+        requests, and whoever started it starts another.
+        """
+
+        async def load_and_work() -> None:
+            core, sidecar = await start_up(self._config, self._name, launch, self._report)
+            await race(self.work(core, sidecar), self._drain_when_told())
+
         services = {**services, "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self)}
         async with listen(launch.listen, services) as listener:
-            core, sidecar = await start_up(config, self._name, launch, self._report)
-            timeout_ms = config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
-            self.role = self._role_type(core, sidecar, timeout_ms)
-            await listener.set_serving(True)
+            await race(load_and_work(), self.beat(), self._report_health(listener))
+            self._end_sessions()
+            await listener.finish()
+
+    async def work(self, core: Core, sidecar: Sidecar) -> None:
+        timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
+        self.role = self._role_type(core, sidecar, timeout_ms)
+        self._announce()
+        await race(
+            core.engine.run(self._deliver, self.role.after_step),
+            sidecar.stay_attached(self._freeze_s, self._announce),
+            self._watch_steps(core),
+        )
+
+    async def beat(self) -> None:
+        while True:
+            await asyncio.sleep(self._freeze_s / BEATS_PER_TIMEOUT)
             for session in self._sessions:
-                session.send_status()
-            await asyncio.gather(core.engine.run(self._deliver, self.role.after_step), sidecar.stay_attached())
+                session.beat()
 
-    async def GetStatus(self, request: GetStatusRequest, context: object) -> GetStatusResponse:
-        return GetStatusResponse(status=self._status())
+    async def drain(self) -> None:
+        """Asks for no new jobs, and gives those that are here some time. Routers move any that are left."""
+        self._draining = True
+        self._announce()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
+                await asyncio.sleep(0.1)  # for jobs that were sent before the routers heard
+                while self._tickets:
+                    await asyncio.sleep(0.05)
 
-    async def converse(
-        self, requests: AsyncIterator[PrefillRequest] | AsyncIterator[DecodeRequest]
-    ) -> AsyncIterator[tuple[list[Update], WorkerStatus | None]]:
+    async def GetStatus(self, request: pb.GetStatusRequest, context: object) -> pb.GetStatusResponse:
+        return pb.GetStatusResponse(status=self._status())
+
+    async def CountCached(self, request: pb.CountCachedRequest, context: object) -> pb.CountCachedResponse:
+        tokens = self.role.core.engine.scheduler.count_cached(request.job) if self.role else 0
+        return pb.CountCachedResponse(tokens=tokens)
+
+    async def converse(self, requests: Requests) -> AsyncIterator[tuple[list[Update], pb.WorkerStatus | None]]:
         """Serves one router's stream, and yields the contents of each response."""
         session = Session()
         self._sessions.add(session)
@@ -102,9 +114,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         finally:
             reader.cancel()
 
-    async def _read(
-        self, requests: AsyncIterator[PrefillRequest] | AsyncIterator[DecodeRequest], session: Session
-    ) -> None:
+    async def _read(self, requests: Requests, session: Session) -> None:
         async for request in requests:
             if request.HasField("cancel"):
                 self._end(request.cancel.job_id)
@@ -119,7 +129,9 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         core, job = self.role.core, submit.job
         _check(job, self.role.tokens_to_generate(job), core)
         grammar = await core.grammars.compile(job.grammar) if job.HasField("grammar") else None
-        answers = [Answer(job, choice, core.vocabulary, grammar and grammar.matcher()) for choice in submit.choices]
+        answers = [
+            Answer(job, choice, core.vocabulary, grammar.matcher() if grammar else None) for choice in submit.choices
+        ]
         ticket.answers += answers
         ticket.session.send(Update(job_id=job.id, choice=answers[0].index))
         self.role.begin(ticket, answers, submit)
@@ -141,29 +153,71 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         for ticket in [ticket for ticket in self._tickets.values() if ticket.session is session]:
             self._end(ticket.job.id)
 
-    def _report(self, detail: str) -> None:
-        self._detail = detail
+    def _end_sessions(self) -> None:
+        for session in self._sessions:
+            session.close()
 
-    def _status(self) -> WorkerStatus:
-        if self.role is None:
-            return WorkerStatus(
-                state=WORKER_STATE_STARTING, detail=self._detail, incarnation=self._incarnation, pids=[os.getpid()]
-            )
-        core, sidecar, scheduler = self.role.core, self.role.sidecar, self.role.core.engine.scheduler
-        return WorkerStatus(
-            state=WORKER_STATE_READY,
-            incarnation=self._incarnation,
-            fingerprint=core.fingerprint,
-            max_seq_len=scheduler.limits.max_seq_len,
-            pids=[os.getpid()],
-            sidecar_pids=[sidecar.identity.pid],
-            transport=sidecar.transport,
-            blocks_total=scheduler.pool.size,
-            blocks_in_use=scheduler.pool.in_use,
-            requests_waiting=scheduler.waiting,
-            requests_running=scheduler.running,
-            counters=core.counters,
+    async def _drain_when_told(self) -> None:
+        await process.terminated()
+        log.info("draining %d jobs", len(self._tickets))
+        await self.drain()
+
+    async def _watch_steps(self, core: Core) -> None:
+        """A long step is not a hung one: kernels finish all through it."""
+        watchdog = Watchdog(self._freeze_s)
+
+        async def feed() -> None:
+            seen = -1
+            while True:
+                await asyncio.sleep(self._freeze_s / BEATS_PER_TIMEOUT)
+                if not core.engine.stepping or core.progress() != seen:
+                    seen = core.progress()
+                    watchdog.feed()
+
+        await race(feed(), watchdog.expiry())
+        raise SetupError(f"its step loop has made no progress for {self._freeze_s:g} seconds")
+
+    def _report(self, progress: str) -> None:
+        self._progress = progress
+
+    def _announce(self) -> None:
+        self._changed.set()
+        for session in self._sessions:
+            session.send_status()
+        if self._status().state == pb.WORKER_STATE_DOWN:
+            self._end_sessions()  # so that the routers move its jobs
+
+    async def _report_health(self, listener: Listener) -> None:
+        while await self._changed.wait():
+            self._changed.clear()
+            await listener.set_serving(self._status().state == pb.WORKER_STATE_READY)
+
+    def _status(self) -> pb.WorkerStatus:
+        status = pb.WorkerStatus(
+            state=pb.WORKER_STATE_STARTING, detail=self._progress, incarnation=self._incarnation, pids=[os.getpid()]
         )
+        if self.role is None:
+            return status
+        core, sidecar, scheduler = self.role.core, self.role.sidecar, self.role.core.engine.scheduler
+        status.detail = sidecar.trouble.result() if sidecar.trouble.done() else ""
+        if self._draining:
+            status.state = pb.WORKER_STATE_DRAINING
+        else:
+            status.state = pb.WORKER_STATE_DOWN if status.detail and self.role.needs_sidecar else pb.WORKER_STATE_READY
+        status.MergeFrom(
+            pb.WorkerStatus(
+                fingerprint=core.fingerprint,
+                max_seq_len=scheduler.limits.max_seq_len,
+                sidecar_pids=[sidecar.identity.pid],
+                transport=sidecar.transport,
+                blocks_total=scheduler.pool.size,
+                blocks_in_use=scheduler.pool.in_use,
+                requests_waiting=scheduler.waiting,
+                requests_running=scheduler.running,
+                counters=core.counters,
+            )
+        )
+        return status
 
 
 def _check(job: Job, new_tokens: int, core: Core) -> None:

@@ -32,6 +32,9 @@ class Session:
         self._status_due = True
         self._due.set()
 
+    def beat(self) -> None:
+        self._due.set()
+
     def close(self) -> None:
         self.closed = True
         self._due.set()

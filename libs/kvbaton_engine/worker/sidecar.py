@@ -1,13 +1,19 @@
 """A worker's link to its sidecar."""
 
+import asyncio
 import logging
+from collections.abc import Callable
 from mmap import mmap
 from pathlib import Path
 
+import grpc
 import numpy as np
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from numpy.typing import NDArray
 
-from kvbaton.rpc import dial
+from kvbaton.liveness import BEATS_PER_TIMEOUT, race
+from kvbaton.rpc import LIVENESS, dial
 from kvbaton.shared_memory import Attachment, attach
 from kvbaton.v1.transfer_pb2 import AttachRequest, AttachResponse, PullRequest, SidecarAddress, Transport
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
@@ -18,6 +24,8 @@ log = logging.getLogger(__name__)
 class Sidecar:
     def __init__(self, socket: Path, request: AttachRequest, attachment: Attachment) -> None:
         self.memory = mmap(attachment.pool_fd, request.pool_bytes)
+        # Done, with the reason, for as long as the sidecar is dead or frozen.
+        self.trouble: asyncio.Future[str] = asyncio.Future()
         self._socket = socket
         self._request = request
         self._adopt(attachment)
@@ -31,14 +39,26 @@ class Sidecar:
     def identity(self) -> AttachResponse:
         return self._attachment.response
 
-    async def stay_attached(self) -> None:
+    async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
         """The pool is the worker's to keep, so a sidecar can be replaced under running requests."""
+
+        def report(trouble: str) -> None:
+            if bool(trouble) == self.trouble.done():
+                return
+            if trouble:
+                log.warning("%s; there will be no handoffs here until it is back", trouble)
+                self.trouble.set_result(trouble)
+            else:
+                log.info("its sidecar is back")
+                self.trouble = asyncio.Future()
+            on_change()
+
         while True:
-            await self._attachment.closed()
+            await race(self._attachment.closed(), self._ping(freeze_s, report))
             self._attachment.close()
-            log.warning("the sidecar has gone; handoffs fall back to recomputing until it is replaced")
+            report("its sidecar has gone")
             self._adopt(await attach(self._socket, self._request, self._attachment.pool_fd))
-            log.info("a new sidecar has taken over the pool")
+            report("")
 
     async def pull(self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int) -> None:
         """Copies rows of (source offset, destination offset, length). When it ends, however, no more can land."""
@@ -50,9 +70,20 @@ class Sidecar:
             lengths=lengths,
             timeout_ms=timeout_ms,
         )
-        self.transport = (await self._stub.Pull(request)).transport
+        self.transport = (await TransferServiceStub(self._channel).Pull(request)).transport
+
+    async def _ping(self, freeze_s: float, report: Callable[[str], None]) -> None:
+        period = freeze_s / BEATS_PER_TIMEOUT
+        check = HealthStub(self._channel).Check  # type: ignore[attr-defined]
+        while True:
+            await asyncio.sleep(period)
+            try:
+                await check(HealthCheckRequest(service=LIVENESS), timeout=freeze_s - period)
+                report("")
+            except grpc.aio.AioRpcError:
+                report("its sidecar does not answer")
 
     def _adopt(self, attachment: Attachment) -> None:
         self._attachment = attachment
-        self._stub = TransferServiceStub(dial(attachment.response.sidecar.address))
+        self._channel = dial(attachment.response.sidecar.address, patient=True)
         self.transport = attachment.response.transport  # then that of the last pull

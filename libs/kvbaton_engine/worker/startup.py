@@ -59,6 +59,7 @@ class Core:
     layout: KvLayout
     fingerprint: Fingerprint
     counters: Counters
+    progress: Callable[[], int]  # changes whenever a kernel finishes
 
 
 async def start_up(cluster: ClusterConfig, role: str, launch: WorkerLaunch, report: Report) -> tuple[Core, Sidecar]:
@@ -181,4 +182,4 @@ def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Repo
     counters = Counters()
     scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
     engine = Engine(scheduler, Runner(model, kv, speculation, counters))
-    return Core(engine, blueprint.vocabulary, blueprint.grammars, layout, fingerprint, counters)
+    return Core(engine, blueprint.vocabulary, blueprint.grammars, layout, fingerprint, counters, backend.progress)

@@ -12,13 +12,15 @@ from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.layout import DRAFT, TARGET
 from kvbaton_engine.scheduler import Chunk
-from kvbaton_engine.worker.server import Role, Submit
+from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import Core
 
 
 class Prefiller(Role):
+    needs_sidecar = True
+
     def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
         super().__init__(core, sidecar, timeout_ms)
         # By job id and choice. An ended lease stays until its job goes, so that a late claim is answered at once.

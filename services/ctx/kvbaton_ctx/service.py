@@ -67,10 +67,10 @@ async def _listen(requests: AsyncIterator[TakeRequest], lease: Lease) -> None:
 
 
 async def serve(config: ClusterConfig, launch: WorkerLaunch) -> None:
-    worker = Worker("ctx", Prefiller)
+    worker = Worker("ctx", Prefiller, config)
     servicer = CtxServices(worker)
     services = {
         "kvbaton.v1.ContextService": partial(add_ContextServiceServicer_to_server, servicer),
         "kvbaton.v1.HandoffService": partial(add_HandoffServiceServicer_to_server, servicer),
     }
-    await worker.serve(config, launch, services)
+    await worker.serve(launch, services)

@@ -8,7 +8,7 @@ import grpc
 from kvbaton.rpc import dial
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton_engine.answer import Answer
-from kvbaton_engine.worker.server import Role, Submit
+from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import Core

@@ -21,6 +21,6 @@ class GenService(GenerationServiceServicer):
 
 
 async def serve(config: ClusterConfig, launch: WorkerLaunch) -> None:
-    worker = Worker("gen", Decoder)
+    worker = Worker("gen", Decoder, config)
     add = partial(add_GenerationServiceServicer_to_server, GenService(worker))
-    await worker.serve(config, launch, {"kvbaton.v1.GenerationService": add})
+    await worker.serve(launch, {"kvbaton.v1.GenerationService": add})

@@ -7,24 +7,27 @@ before then, the answer is still as the router sent it, and can simply be prefil
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import grpc
 import numpy as np
+from numpy.typing import NDArray
 
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer, TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
+from kvbaton.v1.transfer_pb2 import SidecarAddress
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.layout import DRAFT, TARGET, Placement, plan_transfer, shared_regions
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.scheduler import Incoming
-from kvbaton_engine.worker.server import Role
+from kvbaton_engine.worker.role import Role
 
 RENEWALS_PER_LEASE = 3
 
 
 class HandoffBroken(Exception):
-    """ctx did not keep to the protocol."""
+    """The KV did not arrive."""
 
 
 class _Ended(Exception):
@@ -100,16 +103,26 @@ class Takeover:
     ) -> None:
         ranges = np.concatenate([plan_transfer(source, destination, r, have[r], ready.tokens[r]) for r in have])
         if len(ranges):
-            self._pull = asyncio.create_task(self._sidecar.pull(offer.sidecar, ranges, self._timeout_ms))
-            async with asyncio.timeout(self._timeout_ms / 1000):
-                await asyncio.shield(self._pull)
-            self._core.counters.kv_bytes_received += int(ranges[:, 2].sum())
+            await self._fetch(offer.sidecar, ranges)
         for region in have:
             have[region] = max(have[region], ready.tokens[region])
 
+    async def _fetch(self, source: SidecarAddress, ranges: NDArray[np.int64]) -> None:
+        trouble = self._sidecar.trouble
+        if trouble.done():
+            raise HandoffBroken(trouble.result())
+        self._pull = pull = asyncio.create_task(self._sidecar.pull(source, ranges, self._timeout_ms))
+        # Giving up on the pull must not cancel it: only its end says that its blocks are still.
+        either: list[asyncio.Future[Any]] = [pull, trouble]
+        await asyncio.wait(either, timeout=self._timeout_ms / 1000, return_when=asyncio.FIRST_COMPLETED)
+        if not pull.done():
+            raise HandoffBroken(trouble.result() if trouble.done() else "the transfer timed out")
+        pull.result()
+        self._core.counters.kv_bytes_received += int(ranges[:, 2].sum())
+
     def _when_still(self, action: Callable[[], None]) -> None:
         """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""
-        if self._pull and not self._pull.done():
+        if self._pull:
             asyncio.gather(self._pull, return_exceptions=True).add_done_callback(lambda _: action())
         else:
             action()

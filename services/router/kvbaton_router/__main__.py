@@ -1,5 +1,6 @@
 """`kvbaton router`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kvbaton.cli import roles
@@ -9,10 +10,10 @@ if TYPE_CHECKING:
     from kvbaton.config import ClusterConfig
 
 
-def start(config: "ClusterConfig") -> Main:
+def start(config: "ClusterConfig", reread: "Callable[[], ClusterConfig] | None") -> Main:
     from kvbaton_router.app import serve
 
-    return serve(config)
+    return serve(config, reread)
 
 
 if __name__ == "__main__":

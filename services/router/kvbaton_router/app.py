@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import uvicorn
 
-from kvbaton import rpc
+from kvbaton import process, rpc
 from kvbaton.config import ClusterConfig
 from kvbaton.hub import fetch_model
+from kvbaton.liveness import race
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvbaton.vocabulary import Vocabulary
@@ -26,25 +27,56 @@ log = logging.getLogger(__name__)
 
 # Past a proxy's 90 seconds, or the proxy would send requests on connections that we are closing.
 KEEP_ALIVE_S = 120
+REREAD_S = 2.0
 
 
-async def serve(config: ClusterConfig) -> None:
-    """Serves until it is cancelled."""
+async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None = None) -> None:
+    """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
     folder = fetch_model(config.model, config.revision, weights=False)
     vocabulary = Vocabulary.load(folder)
     planner = Planner(config, folder, vocabulary)
     with _bind(config.hostname, config.port) as http_socket:
         async with Fleet(config, vocabulary) as fleet:
-            pipeline = Pipeline(planner, Dispatcher(fleet, config))
+            dispatcher = Dispatcher(fleet, config)
+            pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)
             services = {SERVICE_NAME: partial(add_InferenceServiceServicer_to_server, InferenceService(pipeline))}
             async with rpc.listen(rpc.join_address(config.hostname, config.grpc_port), services) as listener:
                 port = http_socket.getsockname()[1]
                 log.info("listening on %s: HTTP on port %d, gRPC on port %d", config.hostname, port, listener.port)
-                health = asyncio.create_task(_report_health(fleet, listener))
-                try:
-                    await _serve_http(pipeline, http_socket)
-                finally:
-                    health.cancel()
+                http = _http_server(pipeline)
+                await race(
+                    _serve_http(http, http_socket),
+                    _serve_until_drained(dispatcher, listener, http),
+                    *([_follow_urls(fleet, config, reread)] if reread else []),
+                )
+
+
+async def _serve_until_drained(dispatcher: Dispatcher, listener: rpc.Listener, http: uvicorn.Server) -> None:
+    await race(_report_health(dispatcher.fleet, listener), process.terminated())
+    await listener.set_serving(False)
+    await dispatcher.drain()
+    await listener.finish()
+    if http.server_state.tasks:  # responses whose last bytes are still to go out
+        await asyncio.wait(http.server_state.tasks, timeout=1)
+
+
+async def _follow_urls(fleet: Fleet, config: ClusterConfig, reread: Callable[[], ClusterConfig]) -> None:
+    """Workers come and go by an edit of the config file. Its other keys are read only at the start."""
+    listed, complaint = (config.context_servers.urls, config.generation_servers.urls), ""
+    while True:
+        await asyncio.sleep(REREAD_S)
+        try:
+            config = await asyncio.to_thread(reread)
+            if not config.generation_servers.urls:  # as in a file that is half written
+                raise SetupError("generation_servers.urls is empty")
+        except SetupError as error:
+            if complaint != (complaint := str(error)):
+                log.error("keeping the workers as they are: %s", complaint)
+            continue
+        complaint = ""
+        if listed != (listed := (config.context_servers.urls, config.generation_servers.urls)):
+            log.info("the config now lists %d ctx and %d gen workers", *map(len, listed))
+            fleet.relist(*listed)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -70,7 +102,7 @@ class _Server(uvicorn.Server):
         yield  # they are for whoever runs `serve`
 
 
-async def _serve_http(pipeline: Pipeline, http_socket: socket.socket) -> None:
+def _http_server(pipeline: Pipeline) -> uvicorn.Server:
     settings = uvicorn.Config(
         http_app(pipeline),
         interface="asgi3",
@@ -83,7 +115,10 @@ async def _serve_http(pipeline: Pipeline, http_socket: socket.socket) -> None:
         proxy_headers=False,
         timeout_keep_alive=KEEP_ALIVE_S,
     )
-    server = _Server(settings)
+    return _Server(settings)
+
+
+async def _serve_http(server: uvicorn.Server, http_socket: socket.socket) -> None:
     try:
         await server.serve([http_socket])
     finally:

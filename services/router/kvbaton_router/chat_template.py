@@ -1,5 +1,6 @@
 """A model's chat template, rendered as transformers renders it."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from datetime import datetime
@@ -23,6 +24,7 @@ class ChatTemplate:
         """`sources` are the templates by name: "default", and for some models "tool_use"."""
         environment = _environment()
         self._special_tokens = special_tokens
+        self.digest = hashlib.sha256(repr((sorted(sources.items()), special_tokens)).encode()).hexdigest()
         # The one for requests with tools. Its text also tells which formats the model writes.
         self.source = sources.get("tool_use") or sources.get("default", "")
         try:

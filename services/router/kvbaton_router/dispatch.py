@@ -1,204 +1,175 @@
-"""Runs a job on the workers: one attempt after another, until every choice has ended.
-
-The router journals each choice's committed tokens. An attempt starts from the journal, so a first try and a
-resume are the same call, and the workers' exactness makes the seam invisible.
-"""
+"""Admits requests, and keeps each one's jobs flying for as long as its client keeps reading."""
 
 import asyncio
-import logging
-import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Self
 
 from grpc import StatusCode
-from kvbaton.config import ClusterConfig
 
+from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
-from kvbaton.fingerprint import short_name
-from kvbaton.v1.job_pb2 import Choice, Job, Update
+from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.fleet import Fleet
-from kvbaton_router.link import CtxLink, GenLink, Link
-from kvbaton_router.routing import POLICIES
+from kvbaton_router.flight import Flight
+from kvbaton_router.link import GenLink
 
-log = logging.getLogger(__name__)
-
-WORKER_WAIT_S = 15.0
+# Updates that a client may leave unread. Past that its work stops, and resumes from the journal when it catches up.
+BACKLOG = 2048
 
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, config: ClusterConfig) -> None:
         self.fleet = fleet
-        self.config = config
-        self.ctx_policy = POLICIES[config.context_servers.router.type]()
-        self.gen_policy = POLICIES[config.generation_servers.router.type]()
+        self.draining = False
+        self._config = config
+        self._runs: set[Run] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    def check_room(self, choices: int) -> None:
+        """Raises unless so many more choices may come in. An idle router takes any one request."""
+        if self.draining:
+            raise Unavailable("this router is shutting down")
+        pending, most = sum(run.pending for run in self._runs), self._config.max_pending_choices
+        if pending and pending + choices > most:
+            message = f"the server is overloaded: {pending} choices are pending, and max_pending_choices is {most}"
+            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
 
     @asynccontextmanager
-    async def run(self, job: Job, n: int) -> AsyncIterator["Run"]:
-        """Enters once a worker has accepted the job, or raises RequestError. Leaving cancels what is left of it."""
-        run = Run(self, job, n)
+    async def run(self, jobs: Sequence[Job], n: int) -> AsyncIterator["Run"]:
+        """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
+        self.check_room(len(jobs) * n)
+        run = Run(self.fleet, self._config, jobs, n)
+        self._runs.add(run)
+        self._idle.clear()
         try:
             await run.start()
             yield run
         finally:
             run.stop()
+            self._runs.remove(run)
+            if not self._runs:
+                self._idle.set()
 
-
-@dataclass
-class Attempt:
-    """One try at the unfinished choices, under a job id of its own so that a late update is never mistaken."""
-
-    job: Job
-    choices: dict[int, Choice]  # as they stood when it began
-    ctx: CtxLink | None = None
-    gen: GenLink | None = None
-    sent_to_gen: set[int] = field(default_factory=set)
-    decoding: set[int] = field(default_factory=set)  # gen has spoken for these, so they no longer need ctx
-    loads: dict[Link, int] = field(default_factory=dict)
-
-    def weigh(self, link: Link, load: int) -> None:
-        link.load += load - self.loads.get(link, 0)
-        self.loads[link] = load
-
-    def end(self) -> None:
-        for link in (self.gen, self.ctx):  # gen first, or it may take the end of its lease for a fault
-            if link:
-                link.cancel(self.job.id)
-                self.weigh(link, 0)
+    async def drain(self) -> None:
+        """Takes no more requests, and returns when the last has ended or has been told that its time is up."""
+        self.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
+                await self._idle.wait()
+        for run in self._runs:
+            run.on_failed(Unavailable("this router has shut down"))
 
 
 class Run:
-    """Yields each choice's Updates, in order and without repeats, until all have finished."""
+    """One request. Yields (the number of a job, an Update of it) until every choice has finished."""
 
-    def __init__(self, dispatcher: Dispatcher, job: Job, n: int) -> None:
-        self._dispatcher = dispatcher
-        self._job = job
-        self._journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
-        self._fingerprint: Fingerprint | None = None  # set once a worker accepts, and kept from then on
-        self._attempt: Attempt | None = None
-        self._retries = 0
-        # None marks the first acceptance.
-        self._inbox: asyncio.Queue[Update | RequestError | None] = asyncio.Queue()
+    def __init__(self, fleet: Fleet, config: ClusterConfig, jobs: Sequence[Job], n: int) -> None:
+        self._fleet = fleet
+        self._config = config
+        self._numbers = {Flight(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
+        self._unaccepted = set(self._numbers)
+        self._grounded = dict.fromkeys(self._numbers)  # in order
+        self._unfinished = len(jobs) * n
+        self.fingerprint = Fingerprint()
+        self._spoken = False  # from the first token on, the fingerprint cannot change
+        self._paused = False
+        self._updates: deque[tuple[int, Update]] = deque()
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
 
     @property
-    def system_fingerprint(self) -> str:
-        assert self._fingerprint is not None
-        return short_name(self._fingerprint)
+    def pending(self) -> int:
+        return 0 if self._paused else self._unfinished
 
     async def start(self) -> None:
-        await self._begin_attempt()
-        await self._next()
+        await self._until(lambda: not self._unaccepted)
 
     def stop(self) -> None:
-        if attempt := self._attempt:
-            self._attempt = None
-            attempt.end()
+        for flight in self._numbers:
+            flight.stop()
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Update:
-        if not self._journal and self._inbox.empty():
-            raise StopAsyncIteration
-        update = await self._next()
-        assert update is not None
-        return update
+    async def __anext__(self) -> tuple[int, Update]:
+        if not self._updates:
+            await self._until(lambda: bool(self._updates) or not self._unfinished)
+            if not self._updates:
+                raise StopAsyncIteration
+        return self._updates.popleft()
 
-    async def _next(self) -> Update | None:
-        while isinstance(item := await self._inbox.get(), RequestError):
-            if item.status is not StatusCode.UNAVAILABLE or self._retries >= self._dispatcher.config.max_retries:
-                raise item
-            self._retries += 1
-            log.warning("resuming a request: %s", item.message)
-            await self._begin_attempt()
-        return item
+    def on_accepted(self, flight: Flight) -> None:
+        self._unaccepted.discard(flight)
+        self._news.set()
 
-    async def _begin_attempt(self) -> None:
-        fleet, config = self._dispatcher.fleet, self._dispatcher.config
-        try:
-            async with asyncio.timeout(WORKER_WAIT_S):
-                while not fleet.gens(self._fingerprint):
-                    await fleet.next_change()
-        except TimeoutError:
-            raise Unavailable(f"no gen worker has been ready for {WORKER_WAIT_S:g} seconds") from None
+    def on_update(self, flight: Flight, update: Update) -> None:
+        self._spoken = True
+        self._unfinished -= bool(update.finish_reason)
+        self._updates.append((self._numbers[flight], update))
+        self.on_accepted(flight)
+        if len(self._updates) > BACKLOG and not self._unaccepted:
+            self._paused = True
+            self._ground_all()
 
-        job = Job()
-        job.CopyFrom(self._job)
-        job.id = secrets.token_hex(16)
-        choices = {i: Choice.FromString(choice.SerializeToString()) for i, choice in self._journal.items()}
-        self._attempt = attempt = Attempt(job, choices)
+    def on_grounded(self, flight: Flight) -> None:
+        self._grounded[flight] = None
+        self._news.set()
 
-        ctxs = fleet.ctxs(self._fingerprint)
-        local = config.conditional_disagg_config
-        if not ctxs or (local and len(job.prompt) <= local.max_local_prefill_length):
-            self._send_to_gen(attempt, list(choices))
-            return
-        attempt.ctx = self._dispatcher.ctx_policy.pick(ctxs)
-        attempt.weigh(attempt.ctx, len(job.prompt))
-        attempt.ctx.prefill(self, job, list(choices.values()))
-        # One token needs no gen. A prompt's scores come only from ctx, and must come before any of gen's tokens.
-        if config.schedule_style == "generation_first" and job.stop.max_tokens > 1 and not job.score_prompt:
-            self._send_to_gen(attempt, list(choices))
-
-    def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> None:
-        if attempt.gen is None:
-            gens = self._dispatcher.fleet.gens(attempt.ctx.status.fingerprint if attempt.ctx else self._fingerprint)
-            if not gens:
-                self._fail(Unavailable("no gen worker is ready"))
-                return
-            attempt.gen = self._dispatcher.gen_policy.pick(gens)
-        attempt.sent_to_gen.update(indices)
-        attempt.weigh(attempt.gen, len(attempt.sent_to_gen))
-        choices = [attempt.choices[index] for index in indices]
-        attempt.gen.decode(self, attempt.job, choices, attempt.ctx.address if attempt.ctx else "")
-
-    def on_update(self, link: Link, update: Update) -> None:
-        attempt, choice = self._attempt, self._journal.get(update.choice)
-        if attempt is None or choice is None:
-            return
-        if update.HasField("failure"):
-            self._fail(RequestError.from_failure(update.failure))
-            return
-        if self._fingerprint is None:
-            self._fingerprint = link.status.fingerprint
-            self._inbox.put_nowait(None)
-        if not update.tokens and not update.finish_reason:
-            return
-
-        if link is attempt.gen:
-            attempt.decoding.add(choice.index)
-        else:
-            attempt.weigh(link, 0)
-        if update.prompt:
-            self._job.score_prompt = attempt.job.score_prompt = False
-        self._record(choice, update)
-        if not self._journal:
-            self.stop()
-        elif not update.finish_reason and choice.index not in attempt.sent_to_gen:
-            # Should the handoff fail, gen still reports the usage of the prefill that gave the first token.
-            attempt.choices[choice.index].usage.CopyFrom(update.usage)
-            self._send_to_gen(attempt, [choice.index])
-
-    def on_lost(self, link: Link) -> None:
-        attempt = self._attempt
-        if attempt and (link is attempt.gen or not attempt.decoding.issuperset(self._journal)):
-            self._fail(Unavailable(f"{link.id} was lost"))
-
-    def _record(self, choice: Choice, update: Update) -> None:
-        """ctx and gen both report the first token; whichever comes first is passed on."""
-        if repeated := len(choice.output) - update.offset:
-            del update.tokens[:repeated]
-            update.offset += repeated
-        if not update.tokens and not update.finish_reason:
-            return
-        choice.output.extend(token.id for token in update.tokens)
-        choice.usage.CopyFrom(update.usage)
-        if update.finish_reason:
-            del self._journal[choice.index]
-        self._inbox.put_nowait(update)
-
-    def _fail(self, error: RequestError) -> None:
+    def on_failed(self, error: RequestError) -> None:
         self.stop()
-        self._inbox.put_nowait(error)
+        self._error = self._error or error
+        self._news.set()
+
+    async def _until(self, done: Callable[[], bool]) -> None:
+        """Jobs are launched only from here, so only while the client is waiting for more."""
+        self._paused = False
+        while not done():
+            if self._error:
+                raise self._error
+            if self._grounded:
+                await self._launch_next()
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+    async def _launch_next(self) -> None:
+        if not self._fleet.gens(self.fingerprint):
+            await self._find_workers()
+            return
+        flight = next(iter(self._grounded))
+        local = await self._would_prefill_locally(flight.job)
+        del self._grounded[flight]
+        if not self._error:
+            flight.launch(self.fingerprint, local)
+
+    async def _find_workers(self) -> None:
+        """An answer is wholly of one fingerprint: until it has begun any will do, and after that only its own."""
+        seconds = self._config.worker_wait_ms / 1000
+        try:
+            async with asyncio.timeout(seconds):
+                while not (gens := self._fleet.gens(self.fingerprint if self._spoken else None)):
+                    await self._fleet.next_change()
+        except TimeoutError:
+            which = "that can continue this answer " * self._spoken
+            raise Unavailable(f"no gen worker {which}has been ready for {seconds:g} seconds") from None
+        if not self._fleet.gens(self.fingerprint):
+            self.fingerprint = min(gens, key=lambda link: link.load).status.fingerprint
+            self._ground_all()
+
+    async def _would_prefill_locally(self, job: Job) -> list[GenLink]:
+        """The gen workers to which little enough of the prompt is new, under `conditional_disagg_config`."""
+        if (conditional := self._config.conditional_disagg_config) is None:
+            return []
+        gens, excess = self._fleet.gens(self.fingerprint), len(job.prompt) - conditional.max_local_prefill_length
+        if excess <= 0:
+            return gens
+        cached = await asyncio.gather(*(link.count_cached(job) for link in gens))
+        return [link for link, tokens in zip(gens, cached, strict=True) if tokens >= excess]
+
+    def _ground_all(self) -> None:
+        for flight in self._numbers:
+            flight.ground()

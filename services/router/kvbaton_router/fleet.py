@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, Self, TypeVar
 
 from kvbaton.config import ClusterConfig
-
 from kvbaton.errors import Unavailable
 from kvbaton.fingerprint import PROTOCOL, differences, short_name
 from kvbaton.setup_error import SetupError
@@ -14,8 +14,11 @@ from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint, WorkerState, WorkerStatus
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_router.link import CtxLink, GenLink, Link
+from kvbaton_router.routing import POLICIES
 
 log = logging.getLogger(__name__)
+
+SomeLink = TypeVar("SomeLink", CtxLink, GenLink)
 
 
 class Fleet:
@@ -24,23 +27,31 @@ class Fleet:
         if not gen.urls:
             raise SetupError("a router needs generation_servers.urls, to know where its workers are")
         self._required = Fingerprint(tokenizer=vocabulary.digest, protocol=PROTOCOL)
-        self._ctx = [CtxLink(i, address, self._changed) for i, address in enumerate(ctx.urls or ())]
-        self._gen = [GenLink(i, address, self._changed) for i, address in enumerate(gen.urls)]
-        self._links: list[Link] = [*self._ctx, *self._gen]
+        self.ctx_policy, self.gen_policy = POLICIES[ctx.router.type](), POLICIES[gen.router.type]()
+        self._config = config
+        self._ctx: list[CtxLink] = []
+        self._gen: list[GenLink] = []
+        self._numbers = {CtxLink: count(), GenLink: count()}
         self._refusals: dict[Link, str] = {}  # ready workers that cannot be used, and why
         self._max_seq_len = 0
         self._callbacks: list[Callable[[], None]] = []
         self._change = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
-        self._tasks = [asyncio.create_task(link.keep_open()) for link in self._links]
+        self.relist(self._config.context_servers.urls, self._config.generation_servers.urls)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.wait(self._tasks)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def relist(self, ctx_addresses: Sequence[str], gen_addresses: Sequence[str]) -> None:
+        """Dials the workers that are new. Those that are no longer listed finish the jobs that they have."""
+        self._ctx = self._relist(CtxLink, self._ctx, ctx_addresses)
+        self._gen = self._relist(GenLink, self._gen, gen_addresses)
+        self._changed()
 
     @property
     def ready(self) -> bool:
@@ -67,8 +78,22 @@ class Fleet:
         await self._change.wait()
 
     async def describe(self) -> list[dict[str, Any]]:
-        statuses = await asyncio.gather(*(link.current_status() for link in self._links))
-        return [self._describe(link, status) for link, status in zip(self._links, statuses, strict=True)]
+        links = [*self._ctx, *self._gen]
+        statuses = await asyncio.gather(*(link.current_status() for link in links))
+        return [self._describe(link, status) for link, status in zip(links, statuses, strict=True)]
+
+    def _relist(self, kind: type[SomeLink], links: list[SomeLink], addresses: Sequence[str]) -> list[SomeLink]:
+        known = {link.address: link for link in links}
+        for link in links:
+            link.listed = link.address in addresses
+        for address in addresses:
+            if address not in known:
+                freeze_s = self._config.freeze_timeout_ms / 1000
+                link = known[address] = kind(next(self._numbers[kind]), address, freeze_s, self._changed)
+                task = asyncio.create_task(link.keep_open())
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.remove)
+        return [link for link in known.values() if link.listed]
 
     def _serves(self, link: Link, fingerprint: Fingerprint | None) -> bool:
         return link.ready and link not in self._refusals and fingerprint in (None, link.status.fingerprint)

@@ -1,12 +1,14 @@
-"""A router's one stream to one worker, kept open for as long as the router runs."""
+"""A router's one stream to one worker, reopened for as long as the worker is listed."""
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol
+from contextlib import suppress
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import grpc
 
+from kvbaton.liveness import Watchdog, race
 from kvbaton.rpc import dial
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
@@ -15,8 +17,10 @@ from kvbaton.v1.generation_pb2_grpc import GenerationServiceStub
 from kvbaton.v1.job_pb2 import Cancel, Choice, Job, Update
 from kvbaton.v1.worker_pb2 import (
     WORKER_STATE_DOWN,
+    WORKER_STATE_DRAINING,
     WORKER_STATE_READY,
     WORKER_STATE_STARTING,
+    CountCachedRequest,
     GetStatusRequest,
     WorkerStatus,
 )
@@ -25,7 +29,9 @@ from kvbaton.v1.worker_pb2_grpc import WorkerServiceStub
 log = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
-STATUS_TIMEOUT_S = 2.0
+QUESTION_TIMEOUT_S = 2.0
+
+Call: TypeAlias = "grpc.aio.StreamStreamCall[Any, Any]"
 
 
 class Follower(Protocol):
@@ -33,19 +39,21 @@ class Follower(Protocol):
 
     def on_update(self, link: "Link", update: Update) -> None: ...
 
-    def on_lost(self, link: "Link") -> None:
-        """The stream has ended, and the job's work on that worker with it."""
+    def on_lost(self, link: "Link", planned: bool) -> None:
+        """The stream has ended, and the job's work on that worker with it. It is `planned` if the worker drained."""
 
 
 class Link:
     role: ClassVar[str]
     _request: ClassVar[type[PrefillRequest] | type[DecodeRequest]]
 
-    def __init__(self, index: int, address: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, index: int, address: str, freeze_s: float, on_change: Callable[[], None]) -> None:
         self.id = f"{self.role}-{index}"
         self.address = address
         self.status = WorkerStatus(state=WORKER_STATE_STARTING, detail="not reached yet")  # as last heard
         self.load = 0  # work sent and not yet done: prompt tokens on ctx, choices on gen
+        self.listed = True  # one that no longer is gets no new jobs, and is closed after its last
+        self._freeze_s = freeze_s
         self._on_change = on_change
         self._channel = dial(address)
         self._followers: dict[str, Follower] = {}
@@ -53,59 +61,75 @@ class Link:
 
     @property
     def ready(self) -> bool:
-        return self.status.state == WORKER_STATE_READY
+        return self.listed and self.status.state == WORKER_STATE_READY
 
     def cancel(self, job_id: str) -> None:
         if self._followers.pop(job_id, None):
             self._outbox.put_nowait(self._request(cancel=Cancel(job_id=job_id)))
 
     async def current_status(self) -> WorkerStatus:
-        try:
-            answer = await WorkerServiceStub(self._channel).GetStatus(GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
-        except grpc.aio.AioRpcError:
-            return WorkerStatus(state=WORKER_STATE_DOWN, detail="does not answer") if self.ready else self.status
-        return answer.status
+        if self.status.pids:  # else it is not connected, and asking would only keep the caller waiting
+            try:
+                stub = WorkerServiceStub(self._channel)
+                return (await stub.GetStatus(GetStatusRequest(), timeout=QUESTION_TIMEOUT_S)).status
+            except grpc.aio.AioRpcError:
+                return WorkerStatus(state=WORKER_STATE_DOWN, detail="it does not answer")
+        return self.status
+
+    async def count_cached(self, job: Job) -> int:
+        with suppress(grpc.aio.AioRpcError):
+            stub = WorkerServiceStub(self._channel)
+            return (await stub.CountCached(CountCachedRequest(job=job), timeout=QUESTION_TIMEOUT_S)).tokens
+        return 0
 
     async def keep_open(self) -> None:
-        async with self._channel:
-            while True:
-                await self._converse()
-                self._lose()
-                await asyncio.sleep(RECONNECT_S)
-
-    async def _converse(self) -> None:
-        await self._channel.channel_ready()
-        call = self._open()
-        writer = asyncio.create_task(self._write(call))
         try:
-            async for response in call:
-                for update in response.updates:
-                    if follower := self._followers.get(update.job_id):
-                        follower.on_update(self, update)
-                if response.HasField("status"):
-                    self.status = response.status
-                    self._on_change()
-        except grpc.aio.AioRpcError as error:
-            if self.status.state != WORKER_STATE_DOWN:
-                log.warning("lost %s at %s: %s", self.id, self.address, error.details())
+            while self.listed:
+                self._lose(await self._converse())
+                await asyncio.sleep(RECONNECT_S)
+        finally:
+            await self._channel.close()
+
+    async def _converse(self) -> str:
+        """Returns why the stream ended."""
+        call, watchdog = self._open(), Watchdog(self._freeze_s)
+        try:
+            if await race(self._read(call, watchdog), self._write(call), watchdog.expiry()) == 2:
+                return f"it has been silent for {self._freeze_s:g} seconds"
+            return "it closed the stream"
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            return await call.details()
         finally:
             call.cancel()
-            writer.cancel()
-            await asyncio.gather(writer, return_exceptions=True)  # a failed write is a failed read too
 
-    async def _write(self, call: grpc.aio.StreamStreamCall[Any, Any]) -> None:
+    async def _read(self, call: Call, watchdog: Watchdog) -> None:
+        async for response in call:
+            watchdog.feed()
+            for update in response.updates:
+                if follower := self._followers.get(update.job_id):
+                    follower.on_update(self, update)
+            if response.HasField("status"):
+                self.status = response.status
+                self._on_change()
+            if not self.listed and not self._followers:
+                return
+
+    async def _write(self, call: Call) -> None:
         while True:
             await call.write(await self._outbox.get())
 
-    def _lose(self) -> None:
-        self.status = WorkerStatus(state=WORKER_STATE_DOWN, detail="the connection was lost")
+    def _lose(self, reason: str) -> None:
+        planned = self.status.state == WORKER_STATE_DRAINING or not self.listed
+        if self.status.pids:
+            log.log(logging.INFO if planned else logging.WARNING, "lost %s at %s: %s", self.id, self.address, reason)
+            self.status = WorkerStatus(state=WORKER_STATE_DOWN, detail=reason)
         self._outbox = asyncio.Queue()
         followers, self._followers = self._followers, {}
         for follower in followers.values():
-            follower.on_lost(self)
+            follower.on_lost(self, planned)
         self._on_change()
 
-    def _open(self) -> grpc.aio.StreamStreamCall[Any, Any]:
+    def _open(self) -> Call:
         raise NotImplementedError
 
 
@@ -117,8 +141,8 @@ class CtxLink(Link):
         self._followers[job.id] = follower
         self._outbox.put_nowait(PrefillRequest(submit=PrefillRequest.Submit(job=job, choices=choices)))
 
-    def _open(self) -> grpc.aio.StreamStreamCall[Any, Any]:
-        return ContextServiceStub(self._channel).Prefill()
+    def _open(self) -> Call:
+        return ContextServiceStub(self._channel).Prefill(wait_for_ready=True)
 
 
 class GenLink(Link):
@@ -130,5 +154,5 @@ class GenLink(Link):
         submit = DecodeRequest.Submit(job=job, choices=choices, ctx_address=ctx_address)
         self._outbox.put_nowait(DecodeRequest(submit=submit))
 
-    def _open(self) -> grpc.aio.StreamStreamCall[Any, Any]:
-        return GenerationServiceStub(self._channel).Decode()
+    def _open(self) -> Call:
+        return GenerationServiceStub(self._channel).Decode(wait_for_ready=True)

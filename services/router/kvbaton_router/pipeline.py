@@ -1,95 +1,73 @@
 """The one path of every request, over HTTP or gRPC: a Plan, its jobs on the workers, a stream of Deltas."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
 from typing import Self
 
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
+from kvbaton.fingerprint import short_name
 from kvbaton.v1.common_pb2 import Usage
-from kvbaton.v1.job_pb2 import Job, Token, Update
-from kvbaton.vocabulary import Vocabulary
+from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.deltas import ChoiceReader, Delta, fold
-from kvbaton_router.dispatch import Dispatcher
+from kvbaton_router.dispatch import Dispatcher, Run
 from kvbaton_router.planner import Plan, Planner
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
-# An Update, with the number of its job in the Plan.
-Updates = AsyncIterator[tuple[int, Update]]
-
 
 class Pipeline:
-    def __init__(self, planner: Planner, dispatcher: Dispatcher) -> None:
+    def __init__(self, planner: Planner, dispatcher: Dispatcher, timeout_ms: int | None = None) -> None:
         self.planner = planner
+        self.dispatcher = dispatcher
         self.fleet = dispatcher.fleet
-        self._dispatcher = dispatcher
+        self._timeout_ms = timeout_ms
 
     @asynccontextmanager
     async def generate(self, request: ChatRequest | CompletionRequest) -> AsyncIterator["Generation"]:
         """Enters once workers have accepted every prompt, or raises RequestError. Leaving cancels what is left."""
-        plan = await asyncio.to_thread(self.planner.plan, request, self.fleet.max_seq_len)
-        start = self._run_one if len(plan.jobs) == 1 else self._run_several
+        self.dispatcher.check_room(1)  # before the cost of tokenising
         try:
-            async with start(plan) as (fingerprint, updates):
-                yield Generation(plan, fingerprint, updates, self.planner.vocabulary)
-        except RequestError as error:
-            # The grammar is the one part of a Job that only a worker can judge, and it does not know the field.
-            if error.status is StatusCode.INVALID_ARGUMENT and error.param in ("", "grammar"):
-                error.param = plan.grammar_param
-            raise
+            async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
+                plan = await asyncio.to_thread(self.planner.plan, request, self.fleet.max_seq_len)
+                with _blaming(plan.grammar_param):
+                    async with self.dispatcher.run(plan.jobs, plan.n) as run:
+                        yield Generation(plan, run, self.planner)
+        except TimeoutError:
+            message = f"the request took longer than request_timeout_ms, which is {self._timeout_ms}"
+            raise RequestError(StatusCode.DEADLINE_EXCEEDED, message) from None
 
-    @asynccontextmanager
-    async def _run_one(self, plan: Plan) -> AsyncIterator[tuple[str, Updates]]:
-        async with self._dispatcher.run(plan.jobs[0], plan.n) as run:
-            yield run.system_fingerprint, ((0, update) async for update in run)
 
-    @asynccontextmanager
-    async def _run_several(self, plan: Plan) -> AsyncIterator[tuple[str, Updates]]:
-        fingerprints: asyncio.Queue[str | Exception] = asyncio.Queue()
-        merged: asyncio.Queue[tuple[int, Update] | Exception] = asyncio.Queue()
-
-        async def relay(number: int, job: Job) -> None:
-            try:
-                async with self._dispatcher.run(job, plan.n) as run:
-                    fingerprints.put_nowait(run.system_fingerprint)
-                    async for update in run:
-                        merged.put_nowait((number, update))
-            except Exception as error:
-                fingerprints.put_nowait(error)
-                merged.put_nowait(error)
-
-        async def updates() -> Updates:
-            while not isinstance(item := await merged.get(), Exception):
-                yield item
-            raise item
-
-        tasks = [asyncio.create_task(relay(number, job)) for number, job in enumerate(plan.jobs)]
-        try:
-            seen = set()
-            for _ in tasks:
-                if isinstance(fingerprint := await fingerprints.get(), Exception):
-                    raise fingerprint
-                seen.add(fingerprint)
-            yield "+".join(sorted(seen)), updates()
-        finally:
-            for task in tasks:
-                task.cancel()
+@contextmanager
+def _blaming(grammar_param: str) -> Iterator[None]:
+    """The grammar is the one part of a Job that only a worker can judge, and the worker does not know its field."""
+    try:
+        yield
+    except RequestError as error:
+        if error.status is StatusCode.INVALID_ARGUMENT and not error.param:
+            error.param = grammar_param
+        raise
 
 
 class Generation:
     """Yields Deltas, in order for each choice, until every choice has finished."""
 
-    def __init__(self, plan: Plan, system_fingerprint: str, updates: Updates, vocabulary: Vocabulary) -> None:
+    def __init__(self, plan: Plan, run: Run, planner: Planner) -> None:
         self.plan = plan
-        self.system_fingerprint = system_fingerprint
-        self._updates = updates
-        self._vocabulary = vocabulary
+        self._run = run
+        self._updates = aiter(run)
+        self._planner = planner
         self._unfinished = len(plan.jobs) * plan.n
         self._readers: dict[int, ChoiceReader] = {}
         self._usage: dict[int, Usage] = {}
         self._scored_prompts: dict[int, Sequence[Token]] = {}
+
+    @cached_property
+    def system_fingerprint(self) -> str:
+        """To be read once there has been a Delta."""
+        return short_name(self._run.fingerprint, self._planner.settings)
 
     def __aiter__(self) -> Self:
         return self
@@ -101,7 +79,7 @@ class Generation:
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
-            reader = self._readers[index] = ChoiceReader(index, plan, plan.jobs[number].stop, self._vocabulary)
+            reader = self._readers[index] = ChoiceReader(index, plan, plan.jobs[number].stop, self._planner.vocabulary)
         delta = reader.read(update)
         if delta.first and plan.echoes:
             delta.echo = plan.echoes[number]

@@ -1,5 +1,6 @@
 """A validated request into a Plan: one Job for each prompt, with every default resolved."""
 
+import hashlib
 import logging
 import secrets
 from collections.abc import Collection
@@ -56,6 +57,17 @@ class Planner:
         self._markup_is_special = any(vocabulary.tokenizer.token_to_id(t) in vocabulary.special_ids for t in _MARKUP)
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
+        # What decides the bits of an answer beside the request and the workers' fingerprint.
+        drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
+        drafts_matter = bool(drafters[1] and drafters[1].use_rejection_sampling)
+        settings = (
+            template.digest,
+            config.chat_template_kwargs,
+            self._formats,
+            self._defaults,
+            drafts_matter and drafters,
+        )
+        self.settings = hashlib.sha256(repr(settings).encode()).digest()
         log.info("sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in self._defaults.items()))
 
     def check_model(self, name: str) -> None:

@@ -33,6 +33,10 @@ class NativeBackend:
         self.threads = threads if threads is not None else _forced_threads() or cores
         self.pool = _native.Pool(self.isa, self.threads, cores, cores_fd)
 
+    def progress(self) -> int:
+        """Changes whenever a kernel finishes. Any thread may ask."""
+        return self.pool.ops_run
+
     def load(
         self,
         folder: Path,

@@ -43,6 +43,7 @@ def http_app(pipeline: Pipeline) -> ASGIApp:
         Route("/tokenize", api.tokenize, methods=["POST"]),
         Route("/detokenize", api.detokenize, methods=["POST"]),
         Route("/health", api.health),
+        Route("/health/live", api.live),
         Route("/cluster_info", api.cluster_info),
         Route("/version", api.version),
     ]
@@ -80,8 +81,13 @@ class _Api:
         return await asyncio.to_thread(self._detokenize, await _read_body(http))
 
     async def health(self, http: Request) -> Response:
+        if self._pipeline.dispatcher.draining:
+            raise Unavailable("this router is shutting down")
         if not self._fleet.ready:
             raise Unavailable("no gen worker is ready")
+        return _json({"status": "ok"})
+
+    async def live(self, http: Request) -> Response:
         return _json({"status": "ok"})
 
     async def cluster_info(self, http: Request) -> Response:

@@ -4,6 +4,7 @@ import codecs
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -45,21 +46,29 @@ class Writer(ABC):
     chunk_object: str
 
     def __init__(self, request_id: str, generation: Generation, options: StreamOptions, vocabulary: Vocabulary) -> None:
-        plan = generation.plan
         self._generation = generation
         self._options = options
         self._vocabulary = vocabulary
-        self._scored = plan.jobs[0].HasField("top_logprobs")
-        self._head = {
-            "id": f"{self.id_prefix}-{request_id}",
+        self._scored = generation.plan.jobs[0].HasField("top_logprobs")
+        self._request_id = request_id
+        self._event_end = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
+    @cached_property
+    def _head(self) -> Json:
+        """Made at the first delta, when the fingerprint is final."""
+        generation = self._generation
+        return {
+            "id": f"{self.id_prefix}-{self._request_id}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": plan.model,
+            "model": generation.plan.model,
             "system_fingerprint": generation.system_fingerprint,
-            "seed": plan.seed,
+            "seed": generation.plan.seed,
         }
-        self._event_start = b"data: " + orjson.dumps(self._head)[:-1] + b',"choices":['
-        self._event_end = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
+    @cached_property
+    def _event_start(self) -> bytes:
+        return b"data: " + orjson.dumps(self._head)[:-1] + b',"choices":['
 
     def whole(self, choices: list[Delta]) -> bytes:
         rest = {"choices": [self._choice(choice, whole=True) for choice in choices]}

@@ -1,0 +1,38 @@
+"""What makes a worker a ctx or a gen."""
+
+from collections.abc import Sequence
+
+from kvbaton.v1.context_pb2 import PrefillRequest
+from kvbaton.v1.generation_pb2 import DecodeRequest
+from kvbaton.v1.job_pb2 import Job
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.scheduler import Chunk
+from kvbaton_engine.worker.session import Ticket
+from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.startup import Core
+
+Submit = PrefillRequest.Submit | DecodeRequest.Submit
+
+
+class Role:
+    """A policy around the engine: what becomes of a job's answers. This one computes them from start to end."""
+
+    needs_sidecar = False  # to be of any use
+
+    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
+        self.core = core
+        self.sidecar = sidecar
+        self.timeout_ms = timeout_ms  # of a transfer, and of a lease
+
+    def tokens_to_generate(self, job: Job) -> int:
+        return job.stop.max_tokens
+
+    def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
+        self.core.engine.add(answers)
+
+    def after_step(self, chunks: Sequence[Chunk]) -> None:
+        pass
+
+    def end(self, ticket: Ticket) -> None:
+        for answer in ticket.answers:
+            self.core.engine.abort(answer)

@@ -1,0 +1,174 @@
+"""One job's way through the workers: one attempt after another, until every choice has ended.
+
+The router journals each choice's committed tokens. An attempt starts from the journal, so a first try and a
+resume are the same call, and the workers' exactness makes the seam invisible.
+"""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from grpc import StatusCode
+
+from kvbaton.config import ClusterConfig
+from kvbaton.errors import RequestError, Unavailable
+from kvbaton.v1.job_pb2 import Choice, Job, Update
+from kvbaton.v1.worker_pb2 import Fingerprint
+from kvbaton_router.fleet import Fleet
+from kvbaton_router.link import CtxLink, GenLink, Link
+
+log = logging.getLogger(__name__)
+
+
+class Owner(Protocol):
+    """The request that a job belongs to."""
+
+    def on_accepted(self, flight: "Flight") -> None: ...
+
+    def on_update(self, flight: "Flight", update: Update) -> None:
+        """In order for each choice, and never a token twice."""
+
+    def on_grounded(self, flight: "Flight") -> None:
+        """The attempt has ended early. Another may be launched."""
+
+    def on_failed(self, error: RequestError) -> None: ...
+
+
+@dataclass
+class Attempt:
+    """One try at the unfinished choices, under a job id of its own so that a late update is never mistaken."""
+
+    job: Job
+    choices: dict[int, Choice]  # as they stood when it began
+    fingerprint: Fingerprint
+    ctx: CtxLink | None = None
+    gen: GenLink | None = None
+    sent_to_gen: set[int] = field(default_factory=set)
+    needing_ctx: set[int] = field(default_factory=set)  # until gen has spoken for them, or they have ended
+    loads: dict[Link, int] = field(default_factory=dict)
+
+    def weigh(self, link: Link, load: int) -> None:
+        link.load += load - self.loads.get(link, 0)
+        self.loads[link] = load
+
+    def leave(self, link: Link | None) -> None:
+        if link:
+            link.cancel(self.job.id)
+            self.weigh(link, 0)
+
+
+class Flight:
+    def __init__(self, owner: Owner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
+        self.job = job
+        self.journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
+        self._owner = owner
+        self._fleet = fleet
+        self._config = config
+        self._attempt: Attempt | None = None
+        self._retries = 0
+
+    def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
+        """Begins an attempt. If one of the `local` workers is ready, it does the prefill itself."""
+        job = copy(self.job)
+        job.id = secrets.token_hex(16)
+        self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
+        choices = list(attempt.choices)
+
+        if gens := [link for link in self._fleet.gens(fingerprint) if link in local]:
+            attempt.gen = self._fleet.gen_policy.pick(gens)
+        elif ctxs := self._fleet.ctxs(fingerprint):
+            attempt.ctx = self._fleet.ctx_policy.pick(ctxs)
+            attempt.needing_ctx.update(choices)
+            attempt.weigh(attempt.ctx, len(job.prompt))
+            attempt.ctx.prefill(self, job, list(attempt.choices.values()))
+            # One token needs no gen. A prompt's scores come only from ctx, and must come before gen's tokens.
+            if self._config.schedule_style == "context_first" or job.stop.max_tokens <= 1 or job.score_prompt:
+                return
+        self._send_to_gen(attempt, choices)
+
+    def stop(self) -> None:
+        if attempt := self._attempt:
+            self._attempt = None
+            attempt.leave(attempt.gen)  # first, or it may take the end of its lease for a fault
+            attempt.leave(attempt.ctx)
+
+    def ground(self) -> None:
+        self.stop()
+        if self.journal:
+            self._owner.on_grounded(self)
+
+    def on_update(self, link: Link, update: Update) -> None:
+        attempt, choice = self._attempt, self.journal.get(update.choice)
+        if attempt is None or choice is None:
+            return
+        if update.HasField("failure"):
+            self._retry(RequestError.from_failure(update.failure))
+            return
+        if not update.tokens and not update.finish_reason:
+            self._owner.on_accepted(self)
+            return
+
+        if update.prompt:
+            attempt.job.score_prompt = False
+        if link is attempt.ctx:
+            attempt.weigh(link, 0)
+            if not update.finish_reason and choice.index not in attempt.sent_to_gen:
+                # Should the handoff fail, gen still reports the usage of the prefill that gave the first token.
+                attempt.choices[choice.index].usage.CopyFrom(update.usage)
+                if not self._send_to_gen(attempt, [choice.index]):
+                    return
+        if link is attempt.gen or update.finish_reason:
+            attempt.needing_ctx.discard(choice.index)
+            if not attempt.needing_ctx:
+                attempt.leave(attempt.ctx)
+        self._record(choice, update)
+
+    def on_lost(self, link: Link, planned: bool) -> None:
+        if planned:
+            self.ground()
+        else:
+            self._retry(Unavailable(f"{link.id} was lost"))
+
+    def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> bool:
+        if attempt.gen is None:
+            if not (gens := self._fleet.gens(attempt.fingerprint)):
+                self.ground()
+                return False
+            attempt.gen = self._fleet.gen_policy.pick(gens)
+        attempt.sent_to_gen.update(indices)
+        attempt.weigh(attempt.gen, len(attempt.sent_to_gen))
+        choices = [attempt.choices[index] for index in indices]
+        attempt.gen.decode(self, attempt.job, choices, attempt.ctx.address if attempt.ctx else "")
+        return True
+
+    def _record(self, choice: Choice, update: Update) -> None:
+        """ctx and gen both report the first token; whichever comes first is passed on."""
+        if repeated := len(choice.output) - update.offset:
+            del update.tokens[:repeated]
+            update.offset += repeated
+            if not update.tokens:
+                return
+        if update.prompt:
+            self.job.score_prompt = False
+        choice.output.extend(token.id for token in update.tokens)
+        choice.usage.CopyFrom(update.usage)
+        if update.finish_reason:
+            del self.journal[choice.index]
+        if not self.journal:
+            self.stop()
+        self._owner.on_update(self, update)
+
+    def _retry(self, error: RequestError) -> None:
+        """Moves are counted, so that a request which kills workers cannot kill them all."""
+        if error.status is not StatusCode.UNAVAILABLE:
+            self._owner.on_failed(error)
+        elif self._retries == self._config.max_retries:
+            moves = f"the request has been moved {self._retries} times already, which is max_retries"
+            self._owner.on_failed(Unavailable(f"{error.message}, and {moves}"))
+        else:
+            self._retries += 1
+            log.debug("moving a request: %s", error.message)
+            self.ground()
