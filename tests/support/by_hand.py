@@ -1,10 +1,8 @@
 """A cluster with no `kvbaton serve` over it: each process can differ from the others, and stays dead if killed."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager
 
-import httpx
-
-from support.cluster import Process, Router, free_port, wait_until
+from support.cluster import Process, Router, free_port
 
 
 class ByHand(Router, ExitStack):
@@ -12,7 +10,7 @@ class ByHand(Router, ExitStack):
 
     def __init__(self, model, config=None, ctx=1, gen=1):
         ExitStack.__init__(self)
-        self.model, self.processes = model, {}
+        self.model, self.processes, self._stacks = model, {}, {}
         counts = {"ctx": ctx, "gen": gen}
         self.addresses = {f"{role}-{i}": f"127.0.0.1:{free_port()}" for role in counts for i in range(counts[role])}
         self.config = {"kv_cache_config": {"max_tokens": 4096}, "port": free_port(), "grpc_port": free_port()}
@@ -24,7 +22,7 @@ class ByHand(Router, ExitStack):
         self.grpc_address = f"127.0.0.1:{self.config['grpc_port']}"
 
     def __enter__(self):
-        self.processes["router"] = self.enter_context(Process("router", self.model, config=self.config))
+        self._run("router", Process("router", self.model, config=self.config))
         return self
 
     def start(self, name, model=None, env=None, **config):
@@ -35,17 +33,26 @@ class ByHand(Router, ExitStack):
     def start_worker(self, name, model=None, env=None, **config):
         role, index = name.split("-")
         worker = Process(role, model or self.model, "--index", index, config=self.config | config, env=env)
-        self.processes[name] = self.enter_context(worker)
+        self._run(name, worker)
 
     def start_sidecar(self, name, env=None):
-        self.processes[f"{name} sidecar"] = self.enter_context(Process("sidecar", self.addresses[name], env=env))
+        self._run(f"{name} sidecar", Process("sidecar", self.addresses[name], env=env))
 
-    def wait_for(self, name, **fields):
-        """Waits until /cluster_info says these things of a worker, and returns all that it says."""
+    def stop(self, name):
+        """Ends a process with SIGTERM, if it runs. So does starting another of its name."""
+        if self.processes.pop(name, None):
+            self._stacks.pop(name).close()
 
-        def matches():
-            with suppress(httpx.TransportError):
-                worker = self.worker(name)
-                return worker if all(want in str(worker[key]) for key, want in fields.items()) else None
+    @contextmanager
+    def another_router(self, **config):
+        """A second router over the same workers, with top-level keys of its own. Its `process` is a Process."""
+        config = self.config | {"port": free_port(), "grpc_port": free_port()} | config
+        router = Router(f"http://127.0.0.1:{config['port']}")
+        router.grpc_address = f"127.0.0.1:{config['grpc_port']}"
+        with Process("router", self.model, config=config) as router.process:
+            yield router
 
-        return wait_until(matches, 120, f"{name} to show {fields}")
+    def _run(self, name, process):
+        self.stop(name)
+        self._stacks[name] = self.enter_context(ExitStack())
+        self.processes[name] = self._stacks[name].enter_context(process)

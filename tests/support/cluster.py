@@ -79,16 +79,15 @@ class Process:
         self._final_log = None
         command = [*KVBATON, *self.arguments]
         if self.config is not None:
-            file = Path(self._folder.name, "config.yaml")
-            dumper = type("Dumper", (yaml.SafeDumper,), {})
-            dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path)))
-            file.write_text(yaml.dump(self.config, Dumper=dumper))
-            command += ["-c", str(file)]
+            command += ["-c", str(self.write_config(self.config))]
         with self._log_file.open("wb") as log:
             self.popen = subprocess.Popen(
                 command, env=os.environ | self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
             )
         self.pid = self.popen.pid
+        # Its input ends when this process does, even by SIGKILL. The children of `serve` then follow their parent.
+        last_act = f"read _; kill -KILL {self.pid}"
+        self._reaper = subprocess.Popen(["sh", "-c", last_act], stdin=subprocess.PIPE, process_group=0)
         _running.append(self)
         return self
 
@@ -102,12 +101,21 @@ class Process:
             self.popen.wait(20)
         for process in filter(is_alive, family):
             process.kill()
+        self._reaper.kill()
+        self._reaper.communicate()
         self.popen.wait()
         _running.remove(self)
         self._final_log = self.log
         self._folder.cleanup()
         if kind is not None:
             print(f"--- kvbaton {' '.join(self.arguments)}\n{self.log}")
+
+    def write_config(self, config):
+        file = Path(self._folder.name, "config.yaml")
+        dumper = type("Dumper", (yaml.SafeDumper,), {})
+        dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path)))
+        file.write_text(yaml.dump(config, Dumper=dumper))
+        return file
 
     @property
     def log(self):
@@ -153,6 +161,16 @@ class Router:
     def worker(self, name):
         return {worker["id"]: worker for worker in self.workers()}[name]
 
+    def wait_for(self, name, **fields):
+        """Waits until /cluster_info says these things of a worker, and returns all that it says."""
+
+        def matches():
+            with suppress(httpx.TransportError):
+                worker = self.worker(name)
+                return worker if all(want in str(worker[key]) for key, want in fields.items()) else None
+
+        return wait_until(matches, 120, f"{name} to show {fields}")
+
     def wait_ready(self, timeout=START_TIMEOUT_S):
         def ready():
             with suppress(httpx.TransportError):
@@ -189,3 +207,23 @@ class Cluster(Process, Router):
             self.__exit__(*sys.exc_info())
             raise
         return self
+
+    def child(self, name):
+        """The process that is now `router`, or for example `gen-0` or `gen-0 sidecar`."""
+        if name == "router":
+            [router] = [process for process in self.family() if "kvbaton_router" in process.cmdline()]
+            return router
+        worker, _, sidecar = name.partition(" ")
+        return psutil.Process(self.worker(worker)["sidecar_pids" if sidecar else "pids"][0])
+
+    def wait_whole(self):
+        """Waits until every worker is ready, and has a sidecar that runs."""
+
+        def whole():
+            with suppress(httpx.TransportError, psutil.NoSuchProcess):
+                return all(
+                    w["state"] == "ready" and not w["detail"] and is_alive(psutil.Process(w["sidecar_pids"][0]))
+                    for w in self.workers()
+                )
+
+        wait_until(whole, START_TIMEOUT_S, "every worker and sidecar to be back")

@@ -1,0 +1,206 @@
+"""`make soak`: mixed traffic on 2 ctx and 2 gen, while their processes are killed and frozen.
+
+Every answer must have the bits of one plain worker's. The seed fixes the requests and the faults, but not how they
+interleave. Memory and descriptors are read at rest, after the first fifth of the run and at its end.
+"""
+
+import argparse
+import os
+import random
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from itertools import islice
+
+import httpx
+import psutil
+
+from support.answers import ask, body, stream, together
+from support.checkpoints import smol_folder
+from support.cluster import Cluster, is_alive, wait_until
+from support.drafts import ngram
+
+CLIENTS = 6
+HANG_UPS = 0.2
+FAULT_EVERY_S = 20
+NAP_S = 7  # past the 5 seconds after which routers give up on a process, short of the 10 after which `serve` does
+WORKERS = ["ctx-0", "ctx-1", "gen-0", "gen-1"]
+# A restart would hide a leak. So these are frozen, and lose their sidecars, but are never killed.
+ELDERS = ["ctx-0", "gen-0"]
+FLAT_MEMORY, FLAT_DESCRIPTORS = 1.10, 4  # the most growth that counts as none: a ratio, and a number
+CONFIG = {
+    "context_servers": {"num_instances": 2, "max_num_tokens": 64},
+    "generation_servers": {"num_instances": 2} | ngram(),
+    # Too small to keep every prompt, so that prefills and transfers never die down.
+    "kv_cache_config": {"max_tokens": 1024, "tokens_per_block": 16},
+}
+
+PREFIXES = [
+    "",
+    "You keep the records of a small harbour. Each entry names a ship, its cargo and the day on which it sailed. ",
+    "Red, green, blue. Red, green, blue. Red, green, blue. Go on in the same way, whatever is said next. ",
+]
+SUBJECTS = ["a lighthouse", "the tides", "a night train", "sourdough", "a chess opening", "bees", "an old map"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "year": {"type": "integer"}, "notes": {"type": "string"}},
+    "required": ["name", "year", "notes"],
+}
+STYLES = [
+    {},
+    {"temperature": 0.8},
+    {"temperature": 1.1, "top_p": 0.9, "top_k": 40, "n": 2},
+    {"temperature": 0.7, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": None},
+    {"guided_json": SCHEMA},
+    {"guided_json": SCHEMA, "temperature": 0.9},
+    {"guided_regex": r"( [a-z]{2,8}){10,20}\.", "temperature": 0.6},
+    {"stop": ["\n\n"], "temperature": 0.5},
+]
+
+
+def make_requests(rng, count=32):
+    return [
+        {
+            "prompt": f"{rng.choice(PREFIXES)}Entry {rng.randrange(10**6)}. Here is a note on {rng.choice(SUBJECTS)}:",
+            "seed": rng.randrange(2**31),
+            "max_tokens": rng.randint(16, 64),
+            **STYLES[i % len(STYLES)],
+        }
+        for i in range(count)
+    ]
+
+
+def make_faults(rng):
+    """(what to do, to whom) without end, each one before any comes again."""
+    victims = [name + part for name in WORKERS for part in ("", " sidecar")]
+    faults = [("freeze and wake", victim) for victim in victims]
+    faults += [(fault, victim) for fault in ("kill", "freeze") for victim in victims if victim not in ELDERS]
+    while True:
+        yield from rng.sample(faults, len(faults))
+
+
+class Soak:
+    def __init__(self, cluster, cases, rng):
+        self.answers, self.faults, self.leaked = Counter(), Counter(), 0
+        self._cluster, self._cases, self._rng = cluster, cases, rng
+        self._plan = make_faults(random.Random(rng.random()))
+        self._counting = threading.Lock()
+
+    def run(self, faults):
+        """Traffic for the time of so many faults. Returns each process's (bytes, descriptors) once it is at rest."""
+        over = threading.Event()
+        with ThreadPoolExecutor(CLIENTS) as threads:
+            clients = [threads.submit(self._client, random.Random(self._rng.random()), over) for _ in range(CLIENTS)]
+            try:
+                for fault, victim in islice(self._plan, faults):
+                    end = time.monotonic() + FAULT_EVERY_S
+                    time.sleep(FAULT_EVERY_S / 4)
+                    self._strike(fault, victim)
+                    time.sleep(max(0, end - time.monotonic()))
+            finally:
+                over.set()
+        for client in clients:
+            client.result()
+        with suppress(AssertionError):
+            self._cluster.wait_clean()
+        self.leaked = max(self.leaked, sum(worker["blocks_in_use"] for worker in self._cluster.workers()))
+        return {name: footprint(self._cluster.child(name)) for name in ("router", *WORKERS)}
+
+    def _strike(self, fault, victim):
+        process = self._cluster.child(victim)
+        print(f"{time.strftime('%H:%M:%S')} {fault} {victim}; so far {dict(self.answers)}", flush=True)
+        self.faults[fault] += 1
+        if fault == "kill":
+            process.kill()
+        else:
+            process.suspend()
+        if fault == "freeze and wake":
+            time.sleep(NAP_S)
+            process.resume()
+        else:
+            wait_until(lambda: not is_alive(process), 60, f"serve to end {victim}")
+        self._cluster.wait_whole()
+
+    def _client(self, rng, over):
+        while not over.is_set():
+            request, expected = rng.choice(self._cases)
+            streamed, patience = rng.random() < 0.5, rng.random()
+            try:
+                if rng.random() < HANG_UPS:
+                    self._hang_up(request, streamed, patience)
+                    outcome = "hang-ups"
+                elif (reply := ask(self._cluster, **request, stream=streamed)) == expected:
+                    outcome = "same"
+                else:
+                    outcome = "changed"
+                    print(f"changed: {request}\n  expected {expected}\n  got {reply}")
+            except (AssertionError, httpx.HTTPError) as error:
+                outcome = "errors"
+                print(f"error: {request}\n  {error!r}")
+                over.wait(1)
+            with self._counting:
+                self.answers[outcome] += 1
+
+    def _hang_up(self, request, streamed, patience):
+        if streamed:
+            with closing(stream(self._cluster, **request)) as chunks:
+                list(islice(chunks, 1 + int(patience * 12)))
+        else:
+            with suppress(httpx.ReadTimeout):
+                timeout = httpx.Timeout(60, read=0.001 + 0.3 * patience)
+                self._cluster.http.post("/v1/completions", json=body(**request), timeout=timeout).raise_for_status()
+
+
+def footprint(process: psutil.Process):
+    """Private memory leaves out the pool and the weights, whose shared pages fill as they are touched."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared, process.num_fds()
+
+
+def report(soak, early, late, log):
+    """Prints the figures, and returns whether they pass."""
+    answers = soak.answers
+    print(f"\nanswers          {answers['same'] + answers['changed']}, and {answers['hang-ups']} hang-ups")
+    print(f"changed answers  {answers['changed']}\nerrors           {answers['errors']}")
+    print(f"leaked blocks    {soak.leaked}\ntracebacks       {log.count('Traceback')}")
+    print(f"faults           {soak.faults.total()}: {', '.join(f'{n} {kind}' for kind, n in soak.faults.items())}")
+    print(f"failed handoffs  {log.count('so its prompt is computed here')}, each recomputed")
+    print("\n         private MB, early and late   descriptors, early and late")
+    grown = []
+    for name, (memory, descriptors) in early.items():
+        memory_now, descriptors_now = late[name]
+        if memory_now > memory * FLAT_MEMORY or descriptors_now > descriptors + FLAT_DESCRIPTORS:
+            grown.append(name)
+        note = "  grew" * (name in grown) + "  (restarted along the way)" * (name not in ("router", *ELDERS))
+        print(f"{name:8} {memory / 1e6:12.1f} {memory_now / 1e6:13.1f} {descriptors:14} {descriptors_now:14}{note}")
+    faulty = answers["changed"] or answers["errors"] or soak.leaked or grown or "Traceback" in log
+    return answers["same"] > 0 and not faulty
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    os.environ["UCX_NET_DEVICES"] = "lo"
+    rng, model = random.Random(options.seed), smol_folder()
+    requests = make_requests(rng)
+    with Cluster(model, {"context_servers": {"num_instances": 0}}) as plain:
+        cases = list(zip(requests, together(plain, requests), strict=True))
+
+    faults = max(2, round(options.minutes * 60 / FAULT_EVERY_S))
+    first = max(1, faults // 5)
+    print(f"seed {options.seed}: {len(cases)} requests from {CLIENTS} clients, {faults} faults", flush=True)
+    with Cluster(model, CONFIG) as cluster:
+        soak = Soak(cluster, cases, rng)
+        early, late = soak.run(first), soak.run(faults - first)
+        passed = report(soak, early, late, cluster.log)
+    print("\npassed" if passed else f"\nThe cluster's log:\n{cluster.log}\nFAILED")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
