@@ -7,6 +7,7 @@ from support.checkpoints import make_checkpoint, smol_folder
 from support.cluster import Cluster, running_logs
 
 os.environ["UCX_NET_DEVICES"] = "lo"
+os.environ["KVBATON_CLUSTER_SECRET"] = "of-the-tests"  # so that tests can call workers directly
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -11,12 +11,13 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from kvbaton.credentials import API_KEY, Keys, Tls, client_tls
 from kvbaton.errors import RequestError
 from kvbaton.v1 import inference_pb2 as pb
 from kvbaton.v1.common_pb2 import FinishReason, Grammar, Usage
 from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub
 
-__all__ = ["AsyncClient", "Client", "Options", "RequestError", "Result"]
+__all__ = ["AsyncClient", "Client", "Options", "RequestError", "Result", "Tls"]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
@@ -72,6 +73,8 @@ class Options(TypedDict, total=False):
     include_stop_str_in_output: bool
     skip_special_tokens: bool
 
+    cache_salt: str
+
 
 @dataclass(frozen=True)
 class Result:
@@ -122,10 +125,18 @@ class Result:
 
 
 class Client:
-    """Calls raise RequestError, whose `status` is the gRPC code. `timeout` is in seconds, for the whole answer."""
+    """Calls raise RequestError, whose `status` is the gRPC code. `timeout` is in seconds, for the whole answer.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+    `api_key` and `tls` default to what the environment sets. `Tls()` trusts the public authorities.
+    """
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+        self._keys, credentials = _credentials(api_key, tls)
+        self._channel = (
+            grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+            if credentials
+            else grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        )
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(self, *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
@@ -146,7 +157,7 @@ class Client:
         self.close()
 
     def _call(self, request: pb.GenerateRequest, timeout: float | None) -> Generator[Result, None, None]:
-        call = self._stub.Generate(request, timeout=timeout)
+        call = self._stub.Generate(request, timeout=timeout, metadata=self._keys.headers)
         try:
             yield from map(_result, call)
         except grpc.RpcError as error:
@@ -158,8 +169,13 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Cancelling the calling task cancels the work."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+        self._keys, credentials = _credentials(api_key, tls)
+        self._channel = (
+            grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+            if credentials
+            else grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+        )
         self._stub = InferenceServiceStub(self._channel)
 
     async def generate(self, *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
@@ -180,7 +196,7 @@ class AsyncClient:
         await self.close()
 
     async def _call(self, request: pb.GenerateRequest, timeout: float | None) -> AsyncGenerator[Result, None]:
-        call = self._stub.Generate(request, timeout=timeout)
+        call = self._stub.Generate(request, timeout=timeout, metadata=self._keys.headers)
         try:
             async for response in call:
                 yield _result(response)
@@ -188,6 +204,12 @@ class AsyncClient:
             raise _request_error(error) from None
         finally:
             call.cancel()
+
+
+def _credentials(api_key: str | None, tls: Tls | None) -> tuple[Keys, grpc.ChannelCredentials | None]:
+    keys = Keys.read(API_KEY) if api_key is None else Keys([api_key], "api_key")
+    tls = tls or client_tls()
+    return keys, grpc.ssl_channel_credentials(*tls.pem()) if tls else None
 
 
 def _request(options: Options, *, stream: bool) -> pb.GenerateRequest:

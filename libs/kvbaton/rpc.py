@@ -1,17 +1,28 @@
 """gRPC servers and channels, set up the same way in every service."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+import ipaddress
+import logging
+import os
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
+from kvbaton.launch import split_address
 from kvbaton.setup_error import SetupError
 
+log = logging.getLogger(__name__)
+
 # A scored prompt, or a proposal with its distributions, is far past gRPC's default of 4 MB.
-_MESSAGE_LIMITS = [("grpc.max_receive_message_length", 256 << 20), ("grpc.max_send_message_length", 256 << 20)]
+_MESSAGE_BYTES = 256 << 20
 _PINGS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -21,6 +32,35 @@ _PINGS = [
 ]
 # The name under which health says that the process is alive, whatever its peers are doing.
 LIVENESS = "liveness"
+# Probes carry no key, and reflection tells only what the published protos do.
+_OPEN_METHODS = (f"/{health.SERVICE_NAME}/", "/grpc.reflection.")
+_COMPLAIN_EVERY_S = 60.0
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who may call a server, and with how much."""
+
+    variable: str  # where the keys come from
+    keys: Keys
+    tls: Tls | None
+    refusal: str
+    request_bytes: int = _MESSAGE_BYTES
+
+
+@cache
+def cluster_access() -> Access:
+    refusal = f"the cluster secret is missing or wrong: give every process the same {CLUSTER_SECRET}"
+    return Access(CLUSTER_SECRET, Keys.read(CLUSTER_SECRET), cluster_tls(), refusal)
+
+
+def public_access(request_bytes: int) -> Access:
+    refusal = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+    return Access(API_KEY, Keys.read(API_KEY), server_tls(), refusal, request_bytes)
+
+
+def is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
 
 
 def join_address(host: str, port: int) -> str:
@@ -32,8 +72,8 @@ def dial(address: str, *, patient: bool = False) -> grpc.aio.Channel:
 
     Its calls fail once the peer stops answering pings, as behind a cut link. A `patient` channel's never do.
     """
-    options = [
-        *_MESSAGE_LIMITS,
+    options: list[tuple[str, Any]] = [
+        *_message_limits(_MESSAGE_BYTES),
         *([] if patient else _PINGS),
         ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),
@@ -41,7 +81,45 @@ def dial(address: str, *, patient: bool = False) -> grpc.aio.Channel:
         ("grpc.max_reconnect_backoff_ms", 500),
         ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time allowed for connecting
     ]
-    return grpc.aio.insecure_channel(address, options)
+    access = cluster_access()
+    if access.tls:
+        if name := os.environ.get("KVBATON_CLUSTER_TLS_NAME"):  # pods' addresses are not known to whoever signs
+            options.append(("grpc.ssl_target_name_override", name))
+        channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*access.tls.pem()), options)
+    else:
+        channel = grpc.aio.insecure_channel(address, options)
+
+    # gRPC's call credentials need TLS, and its interceptors put a task and a queue in the way of every stream.
+    def with_secret(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return partial(make(*args, **kwargs), metadata=access.keys.headers)
+
+    for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream"):
+        setattr(channel, kind, partial(with_secret, getattr(channel, kind)))
+    return channel
+
+
+def _message_limits(received_bytes: int) -> list[tuple[str, int]]:
+    return [("grpc.max_receive_message_length", received_bytes), ("grpc.max_send_message_length", _MESSAGE_BYTES)]
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Turns away a call without a key, before any of its messages is read."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._quiet_until = 0.0
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        offered = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        if self._access.keys.admit(offered) or handler_call_details.method.startswith(_OPEN_METHODS):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _COMPLAIN_EVERY_S
+            log.warning("refused a call from %s: %s", context.peer(), self._access.refusal)
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._access.refusal)
 
 
 @dataclass(frozen=True)
@@ -64,19 +142,29 @@ class Listener:
 
 
 @asynccontextmanager
-async def listen(address: str, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> AsyncIterator[Listener]:
-    """Serves `services` (full name -> what adds it to a server), with reflection and with health at NOT_SERVING."""
+async def listen(
+    address: str, services: Mapping[str, Callable[[grpc.aio.Server], None]], access: Access | None = None
+) -> AsyncIterator[Listener]:
+    """Serves `services` (full name -> what adds it to a server), with reflection and with health at NOT_SERVING.
+
+    Unless `access` says otherwise, it serves only the cluster.
+    """
+    access = access or cluster_access()
     # With SO_REUSEPORT, gRPC's default, a second server on a taken port would start and steal half its calls.
-    server = grpc.aio.server(options=[*_MESSAGE_LIMITS, *_PINGS, ("grpc.so_reuseport", 0)])
+    options = [*_message_limits(access.request_bytes), *_PINGS, ("grpc.so_reuseport", 0)]
+    server = grpc.aio.server(options=options, interceptors=[_Guard(access)])
     for add in services.values():
         add(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:
-        port = server.add_insecure_port(address)
+        port = _add_port(server, address, access.tls)
     except RuntimeError:
         raise SetupError(f"cannot listen on {address}: the port is taken, or the address is not this host's") from None
+    host, _ = split_address(address)
+    if not (access.keys or (access.tls and access.tls.ca) or is_loopback(host)):
+        log.warning("anyone who can reach %s can use this server: set %s", host, access.variable)
     listener = Listener(port, server, checks, tuple(services))
     await checks.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
     await listener.set_serving(False)
@@ -85,3 +173,11 @@ async def listen(address: str, services: Mapping[str, Callable[[grpc.aio.Server]
         yield listener
     finally:
         await server.stop(grace=None)
+
+
+def _add_port(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
+    if tls is None:
+        return server.add_insecure_port(address)
+    ca, key, cert = tls.pem()
+    assert key and cert
+    return server.add_secure_port(address, grpc.ssl_server_credentials([(key, cert)], ca, ca is not None))

@@ -6,7 +6,7 @@ from mmap import mmap
 from typing import TYPE_CHECKING
 
 from kvbaton.errors import Unavailable
-from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, ReadRequest, ReadResponse
+from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, ReadRequest, ReadResponse, SignedLease
 from kvbaton_sidecar.ranges import Column, Copies, in_batches
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ class GrpcLink:
         self._incarnation = incarnation
         self._memory = memory
 
-    async def read(self, copies: Copies, deadline: float) -> None:
+    async def read(self, lease: SignedLease, copies: Copies, deadline: float) -> None:
         request = ReadRequest(
-            incarnation=self._incarnation, offsets=copies.sources.tolist(), lengths=copies.lengths.tolist()
+            incarnation=self._incarnation, offsets=copies.sources.tolist(), lengths=copies.lengths.tolist(), lease=lease
         )
         call = self._stub.Read(request)
         responses = aiter(call)

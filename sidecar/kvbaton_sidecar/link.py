@@ -4,7 +4,7 @@ import logging
 import os
 from typing import NoReturn, Protocol
 
-from kvbaton.v1.transfer_pb2 import Transport
+from kvbaton.v1.transfer_pb2 import SignedLease, Transport
 from kvbaton_sidecar.ranges import Copies
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ class Link(Protocol):
     @property
     def transport(self) -> Transport.ValueType: ...
 
-    async def read(self, copies: Copies, deadline: float) -> None:
+    async def read(self, lease: SignedLease, copies: Copies, deadline: float) -> None:
         """Returns or raises, also when cancelled, only once no more bytes can land.
 
         `deadline` is on the event loop's clock. Missing it raises TimeoutError.

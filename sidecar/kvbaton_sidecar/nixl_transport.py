@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvbaton.errors import Unavailable
-from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint
+from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint, SignedLease
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
 from kvbaton_sidecar.ranges import Column, Copies
 
@@ -102,7 +102,7 @@ class NixlLink:
         self._endpoint = endpoint
         self._peer: bytes | None = None  # touched only on the agent's thread
 
-    async def read(self, copies: Copies, deadline: float) -> None:
+    async def read(self, lease: SignedLease, copies: Copies, deadline: float) -> None:
         loop = asyncio.get_running_loop()
         reason = f"a transfer from {self._address} is still in progress {GRACE_SECONDS:g} s past its timeout"
         last_resort = loop.call_at(deadline + GRACE_SECONDS, exit_to_stop_transfers, reason)

@@ -8,9 +8,10 @@ import grpc
 
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.rpc import dial
-from kvbaton.v1.transfer_pb2 import DescribeRequest, DescribeResponse, SidecarAddress, Transport
+from kvbaton.v1.transfer_pb2 import DescribeRequest, DescribeResponse, SidecarAddress, SignedLease, Transport
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 from kvbaton_sidecar.grpc_transport import GrpcLink
+from kvbaton_sidecar.leases import NotLeased, check_covered
 from kvbaton_sidecar.link import Link
 from kvbaton_sidecar.nixl_transport import NixlAgent, NixlLink
 from kvbaton_sidecar.ranges import Copies, check_bounds
@@ -48,14 +49,16 @@ class Peers:
         peer = self._peers[key] = self._peers.get(key) or _Peer(source)
         peer.pulls += 1
         try:
-            return await self._pull(peer, copies, deadline)
-        except InvalidRequest:
+            return await self._pull(peer, source.lease, copies, deadline)
+        except (InvalidRequest, NotLeased):
             raise
         except TimeoutError:
             peer.stale = True
             message = f"the pull from {source.address} took more than {timeout_ms} ms"
             raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, message) from None
         except grpc.aio.AioRpcError as error:
+            if error.code() is grpc.StatusCode.PERMISSION_DENIED:
+                raise NotLeased(f"cannot pull from {source.address}: {error.details()}") from None
             peer.stale = True
             replaced = error.code() is grpc.StatusCode.FAILED_PRECONDITION
             status = error.code() if replaced else grpc.StatusCode.UNAVAILABLE
@@ -72,18 +75,19 @@ class Peers:
         while self._peers:
             await self._peers.popitem()[1].close()
 
-    async def _pull(self, peer: _Peer, copies: Copies, deadline: float) -> Transport.ValueType:
-        # Asked before every pull. A one-sided read would not notice that the pool has been replaced, and a read from a
-        # peer that is already frozen could not be taken back.
+    async def _pull(self, peer: _Peer, lease: SignedLease, copies: Copies, deadline: float) -> Transport.ValueType:
+        # Asked before every pull. A one-sided read would not notice that the pool has been replaced or that the lease
+        # has ended, and a read from a peer that is already frozen could not be taken back.
         async with asyncio.timeout_at(deadline):
-            description = await peer.stub.Describe(DescribeRequest(incarnation=peer.source.incarnation))
+            description = await peer.stub.Describe(DescribeRequest(incarnation=peer.source.incarnation, lease=lease))
         if peer.link is None:
             peer.link = self._link(peer, description)
             for other in self._peers.values():
                 other.stale |= other is not peer and other.source.address == peer.source.address
         check_bounds(copies.sources, copies.lengths, description.pool_bytes, "source")
+        check_covered(lease, copies.sources, copies.lengths)  # the source does not see a one-sided read's ranges
         if copies.lengths.any():
-            await peer.link.read(copies.merged(), deadline)
+            await peer.link.read(lease, copies.merged(), deadline)
         return peer.link.transport
 
     def _link(self, peer: _Peer, description: DescribeResponse) -> Link:

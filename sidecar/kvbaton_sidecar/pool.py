@@ -13,6 +13,7 @@ from grpc import StatusCode
 from kvbaton.errors import InvalidRequest, RequestError, Unavailable
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton_sidecar import grpc_transport
+from kvbaton_sidecar.leases import Leases, NotLeased, check_covered
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
 from kvbaton_sidecar.nixl_transport import NixlAgent
 from kvbaton_sidecar.peers import Peers
@@ -25,7 +26,8 @@ class Pool:
     def __init__(self, incarnation: str, memory: mmap, agent: NixlAgent | None) -> None:
         self.incarnation = incarnation
         self.transport = pb.TRANSPORT_GRPC if agent is None else pb.TRANSPORT_NIXL
-        self.description = pb.DescribeResponse(pool_bytes=len(memory), nixl=agent.endpoint if agent else None)
+        self.leases = Leases()
+        self._description = pb.DescribeResponse(pool_bytes=len(memory), nixl=agent.endpoint if agent else None)
         self._memory = memory
         self._peers = Peers(memory, agent)
         self._pulls: set[asyncio.Task[pb.Transport.ValueType]] = set()
@@ -50,12 +52,20 @@ class Pool:
     def _ended(self, task: "asyncio.Task[pb.Transport.ValueType]") -> None:
         self._pulls.remove(task)
         if not task.cancelled() and (error := task.exception()):
-            logger.warning("a pull failed: %s", error)
+            # A lease ends under a pull whenever a client hangs up. If it matters, the worker says so.
+            logger.log(logging.DEBUG if isinstance(error, NotLeased) else logging.WARNING, "a pull failed: %s", error)
+
+    def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
+        self.leases.check(request.lease)
+        return self._description
 
     def read(self, request: pb.ReadRequest) -> Iterator[pb.ReadResponse]:
+        self.leases.check(request.lease)
         offsets, lengths = columns(request.offsets, request.lengths)
         check_bounds(offsets, lengths, len(self._memory), "source")
+        check_covered(request.lease, offsets, lengths)
         for message in grpc_transport.messages(self._memory, offsets, lengths):
+            self.leases.check_live(request.lease.serial)
             yield message
             if self._memory.closed:
                 raise RequestError(StatusCode.FAILED_PRECONDITION, "the pool was dropped during the read")

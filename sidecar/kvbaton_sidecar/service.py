@@ -62,12 +62,17 @@ class TransferService(TransferServiceServicer):
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with _answering(context):
-            return self._pool(request.incarnation).description
+            return self._pool(request.incarnation).describe(request)
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> AsyncIterator[pb.ReadResponse]:
         async with _answering(context):
             for message in self._pool(request.incarnation).read(request):
                 yield message
+
+    async def EndLease(self, request: pb.EndLeaseRequest, context: Context) -> pb.EndLeaseResponse:
+        async with _answering(context):
+            self._pool(request.incarnation).leases.end(request.lease)
+            return pb.EndLeaseResponse()
 
     def _pool(self, incarnation: str | None = None) -> Pool:
         if self.pool is None:
@@ -126,7 +131,9 @@ class _Workers:
         stack.push_async_callback(self._offer, None)
         await self._offer(pool)
         sidecar = pb.SidecarAddress(address=self._address, incarnation=pool.incarnation)
-        response = pb.AttachResponse(sidecar=sidecar, pid=os.getpid(), transport=pool.transport)
+        response = pb.AttachResponse(
+            sidecar=sidecar, pid=os.getpid(), transport=pool.transport, lease_key=pool.leases.key
+        )
         connection.send(response, fd if adopted is None else None)
         transport = "NIXL" if pool.transport == pb.TRANSPORT_NIXL else "gRPC"
         logger.info("serving a pool of %.0f MiB at %s over %s", request.pool_bytes / 2**20, self._address, transport)

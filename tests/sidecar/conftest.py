@@ -13,6 +13,7 @@ import pytest
 
 from kvbaton.rpc import dial
 from kvbaton.shared_memory import attach
+from kvbaton.signed_lease import sign
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 
@@ -43,7 +44,7 @@ class Sidecar:
         await self.detach(keep_pool=adopt)
         self.attachment = await attach(self.socket, pb.AttachRequest(pool_bytes=size, transport=transport), self.fd)
         self.fd = self.attachment.pool_fd
-        self.source = self.attachment.response.sidecar
+        self.source = self.lend(1, (0, size))
         self.bytes = np.frombuffer(mmap.mmap(self.fd, size), np.uint8)
         self.channel = dial(self.source.address)
         self.stub = TransferServiceStub(self.channel)
@@ -57,6 +58,14 @@ class Sidecar:
         if self.fd is not None and not keep_pool:
             os.close(self.fd)
             self.fd = None
+
+    def lend(self, serial, *ranges):
+        """A source that opens each (start, end)."""
+        response = self.attachment.response
+        lease = sign(response.lease_key, serial, *np.array(ranges).T)
+        return pb.SidecarAddress(
+            address=response.sidecar.address, incarnation=response.sidecar.incarnation, lease=lease
+        )
 
     def fill(self, seed=0):
         # No zeros, so that a byte that has not landed can be told from one that has.

@@ -63,7 +63,9 @@ async def test_a_second_worker_is_refused_and_the_first_is_unharmed(start):
     sidecar = await start().attach(SIZE, GRPC)
     with pytest.raises(SetupError, match="another worker"):
         await attach(sidecar.socket, pb.AttachRequest(pool_bytes=SIZE))
-    description = await sidecar.stub.Describe(pb.DescribeRequest(incarnation=sidecar.source.incarnation))
+    description = await sidecar.stub.Describe(
+        pb.DescribeRequest(incarnation=sidecar.source.incarnation, lease=sidecar.source.lease)
+    )
     assert description.pool_bytes == SIZE
 
 

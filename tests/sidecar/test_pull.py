@@ -106,7 +106,9 @@ async def test_bad_ranges_are_refused_before_any_byte_moves(start, transport, en
         assert error.code() == StatusCode.INVALID_ARGUMENT
         assert "range 1" in error.details() and side in error.details()
     uneven = pb.PullRequest(source=source.source, source_offsets=[0], lengths=[1], timeout_ms=1000)
-    outside = pb.ReadRequest(incarnation=source.source.incarnation, offsets=[SIZE], lengths=[1])
+    outside = pb.ReadRequest(
+        incarnation=source.source.incarnation, offsets=[SIZE], lengths=[1], lease=source.source.lease
+    )
     for call in (
         destination.stub.Pull(uneven),
         destination.pull(source.source, WHOLE, 0),

@@ -1,12 +1,16 @@
 """The router's HTTP API, as the commands use it. Every failure is a SetupError."""
 
 import json
+import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from kvbaton.credentials import API_KEY, Keys, Tls, client_tls
 from kvbaton.setup_error import SetupError
 
 _GET_TIMEOUT_S = 10.0
@@ -16,7 +20,10 @@ _POST_TIMEOUT_S = 600.0
 class Api:
     def __init__(self, url: str) -> None:
         """`url` may be OpenAI's base URL, or just host:port."""
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        tls = client_tls()
+        self.url = (url if "://" in url else f"{'https' if tls else 'http'}://{url}").rstrip("/").removesuffix("/v1")
+        self._tls = (tls or Tls()).context() if self.url.lower().startswith("https:") else None
+        self._headers = {"Content-Type": "application/json", **dict(Keys.read(API_KEY).headers)}
 
     def get(self, path: str) -> Any:
         with self._call(path) as response:
@@ -47,21 +54,47 @@ class Api:
     def _call(self, path: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
         try:
             url = urlsplit(self.url + path)
-            connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
-            with closing(connect(url.netloc, timeout=_POST_TIMEOUT_S if body else _GET_TIMEOUT_S)) as connection:
-                if body:
-                    connection.request("POST", url.path, json.dumps(body), {"Content-Type": "application/json"})
-                else:
-                    connection.request("GET", url.path)
+            with closing(self._connect(url.netloc, _POST_TIMEOUT_S if body else _GET_TIMEOUT_S)) as connection:
+                connection.request(
+                    "POST" if body else "GET", url.path, json.dumps(body) if body else None, self._headers
+                )
                 response = connection.getresponse()
+                if response.status == 401:
+                    raise SetupError(f"{self.url} needs one of its API keys: set {API_KEY} or {API_KEY}_FILE")
                 if response.status != 200:
                     raise SetupError(f"{self.url}{path} answered {response.status}: {_reason(response)}")
                 yield response
         except json.JSONDecodeError:
             raise SetupError(f"{self.url}{path} did not answer in JSON; is --url a kvbaton router?") from None
+        except ssl.SSLError as error:
+            hint = "see KVBATON_TLS_CA and KVBATON_TLS_CLIENT_CERT"
+            raise SetupError(f"TLS with {self.url} failed ({error.strerror}); {hint}") from None
         except (OSError, HTTPException, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise SetupError(f"no answer from {self.url} ({cause}); start `kvbaton serve`, or give --url") from None
+
+    def _connect(self, address: str, timeout: float) -> HTTPConnection:
+        if self._tls:
+            return HTTPSConnection(address, timeout=timeout, context=self._tls)
+        return HTTPConnection(address, timeout=timeout)
+
+
+class LocalApi(Api):
+    """The API of a router that `serve` started, at its private socket. `serve` may hold no client certificate."""
+
+    VARIABLE = "KVBATON_ROUTER_SOCKET"  # tells the router where to listen
+
+    def __init__(self, path: Path) -> None:
+        super().__init__("http://router")
+        self._path = path
+
+    def _connect(self, address: str, timeout: float) -> HTTPConnection:
+        connection = HTTPConnection(address)
+        with socket.socket(socket.AF_UNIX) as attempt:
+            attempt.settimeout(timeout)
+            attempt.connect(str(self._path))
+            connection.sock = attempt.dup()
+        return connection
 
 
 def _reason(response: HTTPResponse) -> str:

@@ -4,18 +4,20 @@ import asyncio
 import json
 import logging
 import os
+import secrets
 import shlex
 import time
 from contextlib import ExitStack
 from functools import cache
 
 from kvbaton.architecture import Architecture
-from kvbaton.cli.api import Api
+from kvbaton.cli.api import Api, LocalApi
 from kvbaton.cli.ports import Ports
 from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
 from kvbaton.config.source import as_overrides
+from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls, cluster_tls, server_tls
 from kvbaton.hub import fetch_model
 from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path, split_address
 from kvbaton.rpc import join_address
@@ -30,13 +32,21 @@ _PROGRESS_EVERY_S = 1.0
 
 async def serve(config: ClusterConfig) -> None:
     """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
+    tls = server_tls()
+    cluster_tls()  # a bad file is reported once, not by every child
+    if not Keys.read(CLUSTER_SECRET):
+        os.environ[CLUSTER_SECRET] = secrets.token_urlsafe(32)  # the children inherit it
+    router_socket = socket_path(f"{os.getpid()}-router")
+    os.environ[LocalApi.VARIABLE] = str(router_socket)
+    api = LocalApi(router_socket)
     with Ports() as ports, ExitStack() as cleanup:
+        cleanup.callback(router_socket.unlink, missing_ok=True)
         config = _with_addresses(config, ports)
         config = await asyncio.to_thread(_with_folders, config)
 
         async def until_ready() -> None:
-            await _wait_for_workers(Api(_url(config)))
-            print(_greeting(config), flush=True)
+            await _wait_for_workers(api)
+            print(_greeting(config, tls), flush=True)
 
         supervisor = Supervisor(config.freeze_timeout_ms / 1000, config.drain_timeout_ms / 1000)
         await supervisor.run(_children(config, cleanup), until_ready)
@@ -120,12 +130,23 @@ def _host(config: ClusterConfig) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.hostname, config.hostname)
 
 
-def _url(config: ClusterConfig) -> str:
-    return f"http://{join_address(_host(config), config.port)}"
+def _curl_credentials(tls: Tls | None) -> str:
+    """Options that have the shell look the key up, so that it is not printed."""
+    options = ""
+    if API_KEY in os.environ:
+        options += f' -H "Authorization: Bearer ${{{API_KEY}%%,*}}"'
+    elif file := os.environ.get(f"{API_KEY}_FILE"):
+        options += f""" -H "Authorization: Bearer $(LC_ALL=C grep -aom1 '[!-~][!-~]*' {shlex.quote(file)})\""""
+    if tls:
+        options += f" --cacert {shlex.quote(str((client_tls() or Tls()).ca or tls.cert))}"
+    if tls and tls.ca:
+        options += ' --cert "$KVBATON_TLS_CLIENT_CERT" --key "$KVBATON_TLS_CLIENT_KEY"'
+    return options
 
 
-def _greeting(config: ClusterConfig) -> str:
-    url, name = _url(config), config.model_names[0]
+def _greeting(config: ClusterConfig, tls: Tls | None) -> str:
+    url = f"{'https' if tls else 'http'}://{join_address(_host(config), config.port)}"
+    name = config.model_names[0]
     body = json.dumps({"model": name, "prompt": "The capital of France is", "max_tokens": 16})
     curl = shlex.join(["curl", f"{url}/v1/completions", "-H", "Content-Type: application/json", "-d", body])
     ctx, gen = config.context_servers.num_instances, config.generation_servers.num_instances
@@ -134,5 +155,5 @@ def _greeting(config: ClusterConfig) -> str:
         f"  OpenAI API  {url}/v1\n"
         f"  gRPC        {join_address(_host(config), config.grpc_port)}\n"
         f"  Chat        kvbaton chat --url {url}\n"
-        f"\n{curl}\n"
+        f"\n{curl}{_curl_credentials(tls)}\n"
     )

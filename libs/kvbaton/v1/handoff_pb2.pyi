@@ -181,7 +181,9 @@ class Offer(_message.Message):
     lease_ms: _builtins.int
     """The lease ends this long after its prefill or its last renewal, by ctx's clock."""
     @_builtins.property
-    def sidecar(self) -> _transfer_pb2.SidecarAddress: ...
+    def sidecar(self) -> _transfer_pb2.SidecarAddress:
+        """With a signed lease on these blocks and no others."""
+
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property

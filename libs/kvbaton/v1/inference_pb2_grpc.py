@@ -49,6 +49,7 @@ class InferenceServiceServicer:
 
         INVALID_ARGUMENT: the request is at fault; the trailers `kvbaton-param` and `kvbaton-code` may say how.
         NOT_FOUND: no such model. UNAVAILABLE and RESOURCE_EXHAUSTED: try again later.
+        UNAUTHENTICATED: the server has API keys, and the metadata `authorization: Bearer KEY` holds none of them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,6 +36,7 @@ class InferenceServiceStub:
 
     INVALID_ARGUMENT: the request is at fault; the trailers `kvbaton-param` and `kvbaton-code` may say how.
     NOT_FOUND: no such model. UNAVAILABLE and RESOURCE_EXHAUSTED: try again later.
+    UNAUTHENTICATED: the server has API keys, and the metadata `authorization: Bearer KEY` holds none of them.
     """
 
 @_typing.type_check_only
@@ -46,6 +47,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     INVALID_ARGUMENT: the request is at fault; the trailers `kvbaton-param` and `kvbaton-code` may say how.
     NOT_FOUND: no such model. UNAVAILABLE and RESOURCE_EXHAUSTED: try again later.
+    UNAUTHENTICATED: the server has API keys, and the metadata `authorization: Bearer KEY` holds none of them.
     """
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +61,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
 
         INVALID_ARGUMENT: the request is at fault; the trailers `kvbaton-param` and `kvbaton-code` may say how.
         NOT_FOUND: no such model. UNAVAILABLE and RESOURCE_EXHAUSTED: try again later.
+        UNAUTHENTICATED: the server has API keys, and the metadata `authorization: Bearer KEY` holds none of them.
         """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

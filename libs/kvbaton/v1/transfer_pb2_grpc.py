@@ -49,6 +49,11 @@ class TransferServiceStub:
                 request_serializer=kvbaton_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
                 _registered_method=True)
+        self.EndLease = channel.unary_unary(
+                '/kvbaton.v1.TransferService/EndLease',
+                request_serializer=kvbaton_dot_v1_dot_transfer__pb2.EndLeaseRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_transfer__pb2.EndLeaseResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServiceServicer:
@@ -63,7 +68,7 @@ class TransferServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """Called by another sidecar, to learn how to read this pool.
+        """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -71,6 +76,13 @@ class TransferServiceServicer:
 
     def Read(self, request, context):
         """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndLease(self, request, context):
+        """Called by the sidecar's own worker. From then on the lease opens nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -93,6 +105,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=kvbaton_dot_v1_dot_transfer__pb2.ReadRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_transfer__pb2.ReadResponse.SerializeToString,
+            ),
+            'EndLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndLease,
+                    request_deserializer=kvbaton_dot_v1_dot_transfer__pb2.EndLeaseRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_transfer__pb2.EndLeaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +193,33 @@ class TransferService:
             '/kvbaton.v1.TransferService/Read',
             kvbaton_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
             kvbaton_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.TransferService/EndLease',
+            kvbaton_dot_v1_dot_transfer__pb2.EndLeaseRequest.SerializeToString,
+            kvbaton_dot_v1_dot_transfer__pb2.EndLeaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

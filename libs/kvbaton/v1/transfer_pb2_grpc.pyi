@@ -36,9 +36,11 @@ class TransferServiceStub:
     It answers, with success or with an error, only once no more bytes can land.
     """
     Describe: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.DescribeRequest, _transfer_pb2.DescribeResponse]
-    """Called by another sidecar, to learn how to read this pool."""
+    """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
     Read: _grpc.UnaryStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.ReadResponse]
     """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order."""
+    EndLease: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.EndLeaseRequest, _transfer_pb2.EndLeaseResponse]
+    """Called by the sidecar's own worker. From then on the lease opens nothing."""
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
@@ -48,9 +50,11 @@ class TransferServiceAsyncStub(TransferServiceStub):
     It answers, with success or with an error, only once no more bytes can land.
     """
     Describe: _aio.UnaryUnaryMultiCallable[_transfer_pb2.DescribeRequest, _transfer_pb2.DescribeResponse]  # type: ignore[assignment]
-    """Called by another sidecar, to learn how to read this pool."""
+    """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
     Read: _aio.UnaryStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.ReadResponse]  # type: ignore[assignment]
     """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order."""
+    EndLease: _aio.UnaryUnaryMultiCallable[_transfer_pb2.EndLeaseRequest, _transfer_pb2.EndLeaseResponse]  # type: ignore[assignment]
+    """Called by the sidecar's own worker. From then on the lease opens nothing."""
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -69,7 +73,7 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.DescribeResponse, _abc.Awaitable[_transfer_pb2.DescribeResponse]]:
-        """Called by another sidecar, to learn how to read this pool."""
+        """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
 
     @_abc_1.abstractmethod
     def Read(
@@ -78,5 +82,13 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.ReadResponse], _abc.AsyncIterator[_transfer_pb2.ReadResponse]]:
         """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order."""
+
+    @_abc_1.abstractmethod
+    def EndLease(
+        self,
+        request: _transfer_pb2.EndLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.EndLeaseResponse, _abc.Awaitable[_transfer_pb2.EndLeaseResponse]]:
+        """Called by the sidecar's own worker. From then on the lease opens nothing."""
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

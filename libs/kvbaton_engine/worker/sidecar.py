@@ -1,8 +1,10 @@
 """A worker's link to its sidecar."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from mmap import mmap
 from pathlib import Path
 
@@ -15,7 +17,15 @@ from numpy.typing import NDArray
 from kvbaton.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.rpc import LIVENESS, dial
 from kvbaton.shared_memory import Attachment, attach
-from kvbaton.v1.transfer_pb2 import AttachRequest, AttachResponse, PullRequest, SidecarAddress, Transport
+from kvbaton.signed_lease import sign
+from kvbaton.v1.transfer_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    EndLeaseRequest,
+    PullRequest,
+    SidecarAddress,
+    Transport,
+)
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 
 log = logging.getLogger(__name__)
@@ -28,6 +38,7 @@ class Sidecar:
         self.trouble: asyncio.Future[str] = asyncio.Future()
         self._socket = socket
         self._request = request
+        self._recalls: set[asyncio.Task[None]] = set()
         self._adopt(attachment)
 
     @staticmethod
@@ -60,6 +71,24 @@ class Sidecar:
             self._adopt(await attach(self._socket, self._request, self._attachment.pool_fd))
             report("")
 
+    def lend(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> SidecarAddress:
+        """A source for other workers' pulls, which opens these byte ranges of the pool until it is recalled."""
+        own = self.identity.sidecar
+        lease = sign(self.identity.lease_key, next(self._serials), starts, ends)
+        return SidecarAddress(address=own.address, incarnation=own.incarnation, lease=lease)
+
+    def recall(self, source: SidecarAddress) -> None:
+        """Nothing waits for this: gen trusts what it has read on ctx's word, not on the sidecar's."""
+
+        async def tell() -> None:
+            request = EndLeaseRequest(incarnation=source.incarnation, lease=source.lease)
+            with suppress(grpc.aio.AioRpcError):  # a sidecar that has gone took its leases with it
+                await TransferServiceStub(self._channel).EndLease(request)
+
+        task = asyncio.create_task(tell())
+        self._recalls.add(task)
+        task.add_done_callback(self._recalls.remove)
+
     async def pull(self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int) -> None:
         """Copies rows of (source offset, destination offset, length). When it ends, however, no more can land."""
         sources, destinations, lengths = ranges.T.tolist()
@@ -85,5 +114,6 @@ class Sidecar:
 
     def _adopt(self, attachment: Attachment) -> None:
         self._attachment = attachment
+        self._serials = itertools.count(1)
         self._channel = dial(attachment.response.sidecar.address, patient=True)
         self.transport = attachment.response.transport  # then that of the last pull

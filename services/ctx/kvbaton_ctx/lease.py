@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 
 from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
 from kvbaton.v1.job_pb2 import Update
+from kvbaton.v1.transfer_pb2 import SidecarAddress
 from kvbaton_engine.blocks import Table
 
 
@@ -15,11 +16,12 @@ class LeaseLapsed(Exception):
 class Lease:
     """During the prefill the scheduler owns the blocks. After it the lease does, and only its end frees them."""
 
-    def __init__(self, seconds: float, free: Callable[[Table], None]) -> None:
+    def __init__(self, seconds: float, free: Callable[[Table], None], recall: Callable[[SidecarAddress], None]) -> None:
         self.claimed = False
         self._seconds = seconds
         self._free = free
-        self._offered = False
+        self._recall = recall
+        self._offer: Offer | None = None
         self._ended = False
         self._table: Table | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -27,9 +29,9 @@ class Lease:
         self._outbox: asyncio.Queue[TakeResponse | None] = asyncio.Queue()
 
     def offer(self, offer: Callable[[], Offer]) -> None:
-        if not self._offered:
-            self._offered = True
-            self._say(TakeResponse(offer=offer()))
+        if self._offer is None and not self._ended:
+            self._offer = offer()
+            self._say(TakeResponse(offer=self._offer))
 
     def chunk_ready(self, ready: ChunkReady) -> None:
         self._say(TakeResponse(chunk_ready=ready))
@@ -81,6 +83,8 @@ class Lease:
         self._outbox.put_nowait(last)
         if self._expiry:
             self._expiry.cancel()
+        if self._offer is not None:
+            self._recall(self._offer.sidecar)
         if table := self._table:
             self._table = None
             self._free(table)

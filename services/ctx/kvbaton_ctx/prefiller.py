@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from kvbaton.errors import Unavailable
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
 from kvbaton.v1.job_pb2 import Job, Update
@@ -32,7 +34,8 @@ class Prefiller(Role):
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         for answer in answers:
-            self._leases[ticket.job.id, answer.index] = Lease(self.timeout_ms / 1000, self.core.engine.release)
+            lease = Lease(self.timeout_ms / 1000, self.core.engine.release, self.sidecar.recall)
+            self._leases[ticket.job.id, answer.index] = lease
         self._arrival.set()
         self._arrival.clear()
         super().begin(ticket, answers, submit)
@@ -69,5 +72,8 @@ class Prefiller(Role):
         return self._leases[job_id, choice]
 
     def _offer(self, table: Table) -> Offer:
-        sidecar = self.sidecar.identity.sidecar
-        return Offer(lease_ms=self.timeout_ms, sidecar=sidecar, layout=self.core.layout, blocks=table.blocks)
+        layout, blocks = self.core.layout, np.array(table.blocks, np.int64)
+        starts = np.stack([region.offset + blocks * region.block_stride for region in layout.regions])
+        sizes = [[layout.tokens_per_block * r.layers * 2 * r.kv_heads * r.head_bytes] for r in layout.regions]
+        sidecar = self.sidecar.lend(starts.ravel(), (starts + sizes).ravel())
+        return Offer(lease_ms=self.timeout_ms, sidecar=sidecar, layout=layout, blocks=table.blocks)

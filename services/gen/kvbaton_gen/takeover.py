@@ -24,6 +24,7 @@ from kvbaton_engine.scheduler import Incoming
 from kvbaton_engine.worker.role import Role
 
 RENEWALS_PER_LEASE = 3
+_NOT_LEASED = grpc.StatusCode.PERMISSION_DENIED
 
 
 class HandoffBroken(Exception):
@@ -117,6 +118,11 @@ class Takeover:
         await asyncio.wait(either, timeout=self._timeout_ms / 1000, return_when=asyncio.FIRST_COMPLETED)
         if not pull.done():
             raise HandoffBroken(trouble.result() if trouble.done() else "the transfer timed out")
+        if isinstance(error := pull.exception(), grpc.aio.AioRpcError) and error.code() is _NOT_LEASED:
+            # The lease has ended, and the stream is about to say why: the choice may simply be over.
+            async with asyncio.timeout(self._timeout_ms / 1000):
+                while True:
+                    await self._read("chunk_ready", "handoff")
         pull.result()
         self._core.counters.kv_bytes_received += int(ranges[:, 2].sum())
 

@@ -3,19 +3,26 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
+import ssl
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from kvbaton import process, rpc
+from kvbaton.cli.api import LocalApi
 from kvbaton.config import ClusterConfig
+from kvbaton.credentials import Tls
 from kvbaton.hub import fetch_model
 from kvbaton.liveness import race
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_router import limits
 from kvbaton_router.api.http import http_app
 from kvbaton_router.api.inference import SERVICE_NAME, InferenceService
 from kvbaton_router.dispatch import Dispatcher
@@ -32,6 +39,8 @@ REREAD_S = 2.0
 
 async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None = None) -> None:
     """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
+    access = rpc.public_access(limits.BODY_BYTES)
+    rpc.cluster_access()  # a bad secret fails the start, not a link
     folder = fetch_model(config.model, config.revision, weights=False)
     vocabulary = Vocabulary.load(folder)
     planner = Planner(config, folder, vocabulary)
@@ -40,14 +49,16 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
             dispatcher = Dispatcher(fleet, config)
             pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)
             services = {SERVICE_NAME: partial(add_InferenceServiceServicer_to_server, InferenceService(pipeline))}
-            async with rpc.listen(rpc.join_address(config.hostname, config.grpc_port), services) as listener:
+            async with rpc.listen(rpc.join_address(config.hostname, config.grpc_port), services, access) as listener:
                 port = http_socket.getsockname()[1]
                 log.info("listening on %s: HTTP on port %d, gRPC on port %d", config.hostname, port, listener.port)
-                http = _http_server(pipeline)
+                app = http_app(pipeline, access)
+                http = _http_server(app, access.tls)
                 await race(
                     _serve_http(http, http_socket),
                     _serve_until_drained(dispatcher, listener, http),
                     *([_follow_urls(fleet, config, reread)] if reread else []),
+                    *([_serve_locally(app, path)] if (path := os.environ.get(LocalApi.VARIABLE)) else []),
                 )
 
 
@@ -102,9 +113,21 @@ class _Server(uvicorn.Server):
         yield  # they are for whoever runs `serve`
 
 
-def _http_server(pipeline: Pipeline) -> uvicorn.Server:
+async def _serve_locally(app: ASGIApp, path: str) -> None:
+    with socket.socket(socket.AF_UNIX) as door:
+        Path(path).unlink(missing_ok=True)  # that of the router before this one
+        door.bind(path)
+        await _serve_http(_http_server(app, None), door)
+
+
+def _http_server(app: ASGIApp, tls: Tls | None) -> uvicorn.Server:
+    tls = tls or Tls()
     settings = uvicorn.Config(
-        http_app(pipeline),
+        app,
+        ssl_certfile=tls.cert,
+        ssl_keyfile=tls.key,
+        ssl_ca_certs=str(tls.ca) if tls.ca else None,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if tls.ca else ssl.CERT_NONE,
         interface="asgi3",
         lifespan="off",
         ws="none",

@@ -88,7 +88,7 @@ class Planner:
         self.check_model(request.model)
         # A drawn seed is small enough to survive a client whose numbers are doubles.
         seed = secrets.randbits(53) if request.seed is None else request.seed
-        job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request))
+        job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=request.cache_salt)
         param, grammar = request.constraint() or ("", None)
         plan = Plan(self.model_names[0], [], request.n, seed, grammar_param=param)
         if isinstance(request, ChatRequest):
@@ -105,7 +105,7 @@ class Planner:
             common.top_logprobs, common.score_prompt = request.logprobs, request.echo
         if len(request.prompt) * common.ByteSize() > limits.COPIED_BYTES:
             raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
-        jobs, echoes = [], []
+        jobs, echoes, echoed = [], [], 0
         for prompt in request.prompt:
             if isinstance(prompt, str):
                 self._check_text_fits(prompt, request, context, "prompt")
@@ -115,6 +115,10 @@ class Planner:
             job = _fit(common, tokens, request, context, "prompt", _COMPLETION_TOKENS)
             jobs.append(job)
             if request.echo:
+                echoed += len(job.prompt) * request.n * (1 + job.top_logprobs)
+                if echoed > limits.HELD_TOKENS:
+                    message = f"echoed tokens times n times (1 + logprobs) may come to {limits.HELD_TOKENS} at most"
+                    raise InvalidRequest(message, param="echo")
                 as_given = isinstance(prompt, str) and len(job.prompt) == len(tokens)
                 echoes.append(str(prompt) if as_given else self.decode(list(job.prompt)))
         return replace(plan, jobs=jobs, echoes=echoes or None)

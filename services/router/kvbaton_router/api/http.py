@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import orjson
+from grpc import StatusCode
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -16,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.errors import InvalidRequest, RequestError, Unavailable
+from kvbaton.rpc import Access
 from kvbaton_router import limits
 from kvbaton_router.api.http_answer import Answer
 from kvbaton_router.api.http_errors import error_response, internal_error
@@ -32,8 +34,10 @@ from kvbaton_router.request import (
     validate,
 )
 
+_OPEN_PATHS = ("/health", "/health/live")
 
-def http_app(pipeline: Pipeline) -> ASGIApp:
+
+def http_app(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
     api = _Api(pipeline)
     routes = [
         Route("/v1/chat/completions", api.generate(ChatRequest), methods=["POST"]),
@@ -48,7 +52,8 @@ def http_app(pipeline: Pipeline) -> ASGIApp:
         Route("/version", api.version),
     ]
     handlers = dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), _on_error)
-    return _with_request_ids(Starlette(routes=routes, exception_handlers=handlers))
+    app = Starlette(routes=routes, exception_handlers=handlers)
+    return _with_request_ids(_with_keys(app, access) if access and access.keys else app)
 
 
 class _Api:
@@ -149,6 +154,17 @@ async def _on_error(http: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return error_response(InvalidRequest("the body was cut short"))
     return error_response(internal_error())  # Starlette raises it again, for uvicorn to log
+
+
+def _with_keys(app: ASGIApp, access: Access) -> ASGIApp:
+    refusal = error_response(RequestError(StatusCode.UNAUTHENTICATED, access.refusal, code="invalid_api_key"))
+    refusal.headers["www-authenticate"] = "Bearer"
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        admitted = scope["path"] in _OPEN_PATHS or access.keys.admit(Headers(scope=scope).get("authorization", ""))
+        await (app if admitted else refusal)(scope, receive, send)
+
+    return guarded
 
 
 def _with_request_ids(app: ASGIApp) -> ASGIApp:

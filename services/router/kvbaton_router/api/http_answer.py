@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from kvbaton.errors import RequestError
 from kvbaton_router.api.http_errors import error_response, internal_error
 from kvbaton_router.api.openai_json import ChatWriter, CompletionWriter
+from kvbaton_router.api.whole import whole_choices
 from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
@@ -61,7 +62,7 @@ class Answer(Response):
                 writer = writer_type(self._id, generation, request.stream_options, vocabulary)
                 if not request.stream:
                     # With logprobs, a long answer takes long enough to write that other streams would notice.
-                    return await asyncio.to_thread(writer.whole, await generation.folded())
+                    return await asyncio.to_thread(writer.whole, await whole_choices(generation))
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 self._streaming = True
                 async for delta in generation:

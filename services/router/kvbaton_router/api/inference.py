@@ -14,6 +14,7 @@ from kvbaton.v1.job_pb2 import Token
 from kvbaton_router import limits
 from kvbaton_router.api.http_errors import internal_error
 from kvbaton_router.api.request_id import request_id
+from kvbaton_router.api.whole import whole_choices
 from kvbaton_router.deltas import Delta
 from kvbaton_router.pipeline import Generation, Pipeline
 from kvbaton_router.request import ChatRequest, CompletionRequest, load_json, validate
@@ -27,6 +28,14 @@ _TOOL_MODES = {
     pb.ToolChoice.MODE_AUTO: "auto",
     pb.ToolChoice.MODE_NONE: "none",
     pb.ToolChoice.MODE_REQUIRED: "required",
+}
+_LONGEST_LISTS = {
+    "tokens": limits.JSON_VALUES,
+    "stop_token_ids": limits.JSON_VALUES,
+    "stop": limits.JSON_VALUES,
+    "logit_bias": limits.JSON_STRUCTURES,
+    "messages": limits.MESSAGES,
+    "tools": limits.TOOLS,
 }
 _LONGEST_DETAILS = 1000  # characters; a status travels in a header, of which clients take 8 KB
 
@@ -45,7 +54,7 @@ class InferenceService(InferenceServiceServicer):
             request = await asyncio.to_thread(_to_request, message)
             async with self._pipeline.generate(request) as generation:
                 if not request.stream:
-                    choices = await generation.folded()
+                    choices = await whole_choices(generation)
                     await context.write(await asyncio.to_thread(self._response, name, generation, choices))
                     return
                 async for delta in generation:
@@ -97,8 +106,7 @@ async def _abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestErro
 
 def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
     """Spells the message as an HTTP body, so that one validation serves both."""
-    if message.ByteSize() > limits.BODY_BYTES:
-        raise InvalidRequest(f"the request is over the limit of {limits.BODY_BYTES} bytes")
+    _check_counts(message)
     body: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     if len(body.keys() & {"prompt", "tokens", "messages"}) != 1:
         raise InvalidRequest("give exactly one of prompt, tokens and messages", param="prompt")
@@ -123,6 +131,15 @@ def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
     if message.tokens:
         body["prompt"] = list(body.pop("tokens"))
     return validate(CompletionRequest, body)
+
+
+def _check_counts(message: pb.GenerateRequest) -> None:
+    """An entry may take one byte on the wire and hundreds as an object, so lists are measured before they are read."""
+    for name, most in _LONGEST_LISTS.items():
+        if (count := len(getattr(message, name))) > most:
+            raise InvalidRequest(f"{name} has {count} entries, of {most} allowed", param=name)
+    if sum(len(turn.tool_calls) for turn in message.messages) > limits.JSON_STRUCTURES:
+        raise InvalidRequest(f"messages may hold {limits.JSON_STRUCTURES} tool calls at most", param="messages")
 
 
 def _message(turn: pb.ChatMessage) -> dict[str, Any]:

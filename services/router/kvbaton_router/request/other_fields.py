@@ -17,7 +17,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "bad_token_ids": (),
     "bad_words": (),
     "best_of": (1,),
-    "cache_salt": (),
     "chat_template": (),
     "detokenize": (True,),
     "disaggregated_params": (),

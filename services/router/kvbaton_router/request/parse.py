@@ -9,6 +9,8 @@ from kvbaton.errors import InvalidRequest
 from kvbaton_router import limits
 from kvbaton_router.request.other_fields import check_other_fields
 
+_PIECE_CHARS = 1 << 16
+
 
 class Shape(BaseModel):
     """A JSON object in a request. A null is the same as a missing field."""
@@ -35,6 +37,9 @@ def load_json(text: str | bytes, param: str = "") -> Any:
     """Parses the body, or the JSON that field `param` holds as a string."""
     subject = param or "the body"
     try:
+        if isinstance(text, bytes):
+            text = text.decode(json.detect_encoding(text), "surrogatepass")  # as `loads` would
+        _check_counts(text, param)
         value = json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
         raise _too_deep(param) from None
@@ -60,6 +65,25 @@ def validate(shape: type[S], body: Any) -> S:
         param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])[1:]
         problem = "Input should be an object" if error["type"] == "model_type" else error["msg"]
         raise InvalidRequest(f"{param}: {problem.removeprefix('Value error, ')}", param=param) from None
+
+
+def _check_counts(text: str, param: str) -> None:
+    """`json.loads` holds the GIL to its end, so its work is measured first, by the punctuation outside strings."""
+    if len(text) <= limits.JSON_STRUCTURES:
+        return
+    commas = structures = quotes = 0
+    escape = ""  # a backslash that ended the piece before
+    for at in range(0, len(text), _PIECE_CHARS):
+        piece = (escape + text[at : at + _PIECE_CHARS]).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if piece.endswith("\\") else ""
+        parts = piece.split('"')
+        outside = "".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        commas += outside.count(",")
+        structures += sum(map(outside.count, "[{:"))
+        if commas >= limits.JSON_VALUES or structures > limits.JSON_STRUCTURES:
+            most = f"{limits.JSON_VALUES} values, and {limits.JSON_STRUCTURES} arrays, objects and keys"
+            raise InvalidRequest(f"{param or 'the body'} has too many parts: it may have {most}", param=param)
 
 
 def _check_values(level: list[Any], param: str) -> None:

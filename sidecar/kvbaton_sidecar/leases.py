@@ -1,0 +1,53 @@
+"""Which leases on a pool hold, and which ranges a lease covers."""
+
+import secrets
+
+import numpy as np
+from grpc import StatusCode
+
+from kvbaton.errors import RequestError
+from kvbaton.signed_lease import is_genuine
+from kvbaton.v1.transfer_pb2 import SignedLease
+from kvbaton_sidecar.ranges import Column, columns
+
+
+class NotLeased(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(StatusCode.PERMISSION_DENIED, message)
+
+
+class Leases:
+    """Hears only of ends. Serials count up, so what it keeps grows with the live leases, not with the ended."""
+
+    def __init__(self) -> None:
+        self.key = secrets.token_bytes(32)
+        self._highest_ended = 0
+        self._live_below: set[int] = set()
+
+    def check(self, lease: SignedLease) -> None:
+        self._check_genuine(lease)
+        self.check_live(lease.serial)
+
+    def check_live(self, serial: int) -> None:
+        if serial <= self._highest_ended and serial not in self._live_below:
+            raise NotLeased("the lease has ended")
+
+    def end(self, lease: SignedLease) -> None:
+        self._check_genuine(lease)
+        self._live_below.update(range(self._highest_ended + 1, lease.serial))
+        self._live_below.discard(lease.serial)
+        self._highest_ended = max(self._highest_ended, lease.serial)
+
+    def _check_genuine(self, lease: SignedLease) -> None:
+        if not is_genuine(self.key, lease):
+            raise NotLeased("the lease was not signed by this pool's worker")
+
+
+def check_covered(lease: SignedLease, offsets: Column, lengths: Column) -> None:
+    """The ranges must be known to lie in the pool, so that no sum wraps around."""
+    starts, sizes = columns(lease.offsets, lease.lengths)
+    ends = np.concatenate([np.zeros(1, np.uint64), starts + sizes])  # the first is for what lies before every range
+    outside = (offsets + lengths > ends[np.searchsorted(starts, offsets, side="right")]) & (lengths > 0)
+    if outside.any():
+        i = int(outside.argmax())
+        raise NotLeased(f"range {i}, of {lengths[i]} bytes at {offsets[i]}, is outside the lease")

@@ -1,0 +1,126 @@
+"""Past each limit, the refusal comes in bounded memory and time."""
+
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from grpc import StatusCode
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvbaton
+from kvbaton.errors import InvalidRequest
+from kvbaton.v1.job_pb2 import Job, Token
+from kvbaton_router import limits
+from kvbaton_router.api.whole import whole_choices
+from kvbaton_router.request import load_json, parse
+from support.answers import ask, ids
+from support.cluster import wait_until
+
+MB = 1 << 20
+HEADROOM = 200 * MB
+TIMEOUT_S = 30
+
+
+@pytest.fixture(scope="module")
+def router(default):
+    return default.child("router")
+
+
+@pytest.fixture
+def capped(default, router):
+    """The cluster, whose router must not grow by more than HEADROOM at any moment, and must go on serving."""
+    if sys.platform != "linux":
+        pytest.skip("reads the peak from /proc")
+    Path(f"/proc/{router.pid}/clear_refs").write_text("5")  # forgets the peak so far
+    before = router.memory_info().rss
+    yield default
+    peak = int(Path(f"/proc/{router.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    assert peak - before < HEADROOM
+    assert ask(default, [5], max_tokens=1).completion_tokens == 1
+
+
+def fields(**given):
+    return json.dumps({"prompt": "a"} | given).encode()
+
+
+def repeated(value):
+    return b'{"prompt":"a","metadata":[%b0]}' % (value * (15 * MB // len(value)))
+
+
+PAST_A_LIMIT = {
+    "body": (lambda: (b" " * MB for _ in range(300)), "over the limit"),
+    "nesting": (lambda: b"[" * 200_000, "nested"),
+    "brackets": (lambda: b"[" * (15 * MB), "too many parts"),
+    "numbers": (lambda: repeated(b"0,"), "too many parts"),
+    "objects": (lambda: repeated(b"{},"), "too many parts"),
+    "strings": (lambda: repeated(b'"\\"",'), "too many parts"),
+    "prompts": (lambda: fields(prompt=["a"] * 1_000_000), f"{limits.PROMPTS} prompts"),
+    "prompt": (lambda: fields(prompt="a, " * 5 * MB, truncate_prompt_tokens=1), "characters"),
+    "n": (lambda: fields(n=10**9), str(limits.N)),
+    "stops": (lambda: fields(stop=["a"] * 1_000_000), str(limits.STOP_STRINGS)),
+    "stop": (lambda: fields(stop="a" * 15 * MB), str(limits.STOP_STRING_CHARS)),
+    "schema": (lambda: fields(guided_json={"enum": ["a" * 100] * 100_000}), "too large"),
+    "echo": (lambda: fields(prompt=[[5] * 2000] * 32, n=128, echo=True, logprobs=20), str(limits.HELD_TOKENS)),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT)
+def test_http_refuses_in_bounded_memory(capped, limit):
+    body, words = PAST_A_LIMIT[limit]
+    response = capped.http.post("/v1/completions", content=body(), timeout=TIMEOUT_S)
+    assert response.status_code == (413 if limit == "body" else 400)
+    assert words in response.json()["error"]["message"]
+
+
+def test_grpc_refuses_in_bounded_memory(capped):
+    with kvbaton.Client(capped.grpc_address) as client:
+        with pytest.raises(kvbaton.RequestError, match=str(limits.BODY_BYTES)) as refusal:
+            client.generate(prompt="a" * 120 * MB, timeout=TIMEOUT_S)
+        assert refusal.value.status is StatusCode.RESOURCE_EXHAUSTED
+        with pytest.raises(kvbaton.RequestError, match=f"of {limits.JSON_VALUES} allowed"):
+            client.generate(tokens=[300] * 4 * MB, timeout=TIMEOUT_S)
+
+
+def test_other_streams_go_on_while_a_huge_prompt_is_tokenised(default, router):
+    def busiest_thread_s():
+        return max((t.user_time - began.get(t.id, 0) for t in router.threads() if t.id != router.pid), default=0)
+
+    began = {thread.id: thread.user_time for thread in router.threads()}
+    with ThreadPoolExecutor() as threads:
+        prompt = "a b " * (limits.PROMPT_CHARS // 8)
+        huge = threads.submit(ask, default, prompt, truncate_prompt_tokens=8)
+        wait_until(lambda: busiest_thread_s() > 0.1)  # parsing is long over, so this is the tokenizer
+        assert ask(default, ids(8, "beside"), stream=True, max_tokens=4, ignore_eos=True).completion_tokens == 4
+        so_far = busiest_thread_s()
+        assert huge.result().prompt_tokens == 8
+    assert so_far < busiest_thread_s() * 0.75  # the stream ended with much of the tokenising still to do
+
+
+async def test_an_answer_that_is_not_streamed_stops_growing_at_the_limit():
+    class Endless:
+        plan = SimpleNamespace(jobs=[Job(top_logprobs=20)], n=1)
+        tokens = 0
+
+        async def __aiter__(self):
+            while self.tokens < limits.HELD_TOKENS:
+                self.tokens += 100
+                yield SimpleNamespace(index=0, prompt=(), tokens=[Token()] * 100)
+
+    with pytest.raises(InvalidRequest, match="stream it"):
+        await whole_choices(generation := Endless())
+    assert 0 < generation.tokens - limits.HELD_TOKENS / 21 <= 100
+
+
+@given(st.lists(st.text('\\",:[{a', min_size=2), min_size=1, max_size=8), st.integers(1, 9))
+def test_punctuation_in_strings_counts_for_nothing_wherever_the_text_is_cut(strings, piece):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parse, "_PIECE_CHARS", piece)
+        patch.setattr(limits, "JSON_STRUCTURES", 1)
+        patch.setattr(limits, "JSON_VALUES", len(strings))
+        assert load_json(json.dumps(strings)) == strings
+        with pytest.raises(InvalidRequest, match="too many parts"):
+            load_json(json.dumps([*strings, 0]))
