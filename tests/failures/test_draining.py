@@ -1,0 +1,85 @@
+"""SIGTERM: no new work, and the work in hand finishes or moves."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from support.answers import ask, body
+from support.cluster import Cluster, is_alive, wait_until
+from support.traps import grpc_health
+
+LONG = {"max_tokens": 40, "ignore_eos": True}
+
+
+def test_a_draining_worker_finishes_its_streams(pair, traps, tiny_plain, fresh):
+    address, gen = pair.addresses["gen-0"], pair.processes["gen-0"].popen
+    _, finish = traps.catch_stream(pair, fresh(20), **LONG)
+    gen.terminate()
+    pair.wait_for("gen-0", state="draining")
+    assert (grpc_health(address), grpc_health(address, "liveness")) == ("NOT_SERVING", "SERVING")
+    traps.release()
+    assert finish() == ask(tiny_plain, fresh(20), **LONG)
+    assert gen.wait(60) == 0
+
+
+def test_streams_that_outlast_the_grace_period_move_and_it_costs_no_retry(pair, traps, tiny_plain, fresh):
+    pair.start_worker("gen-0", drain_timeout_ms=300)
+    with pair.another_router(max_retries=0) as router:
+        pair.wait_up("gen-0", router)
+        _, finish = traps.catch_stream(router, fresh(20), **LONG)
+        gen = pair.processes["gen-0"].popen
+        gen.terminate()
+        assert gen.wait(60) == 0
+        pair.start_worker("gen-0")
+        assert finish() == ask(tiny_plain, fresh(20), **LONG)
+
+
+def drain(process, router, traps, prompt):
+    """Returns the answer of a stream that was in flight at the signal."""
+    _, finish = traps.catch_stream(router, prompt, **LONG)
+    process.popen.terminate()
+    wait_until(lambda: router.http.get("/health").status_code == 503)
+    assert grpc_health(router.grpc_address) == "NOT_SERVING"
+    assert router.http.get("/health/live").status_code == 200
+    assert router.http.post("/v1/completions", json=body(prompt)).status_code == 503
+    traps.release()
+    reply = finish()
+    assert process.popen.wait(60) == 0
+    return reply
+
+
+def test_a_draining_router_finishes_its_streams(pair, traps, tiny_plain, fresh):
+    with pair.another_router() as router:
+        pair.wait_up("gen-0", router)
+        assert drain(router.process, router, traps, fresh(20)) == ask(tiny_plain, fresh(20), **LONG)
+
+
+def test_a_router_whose_grace_period_ends_tells_its_clients(pair, traps, fresh):
+    with pair.another_router(drain_timeout_ms=300) as router:
+        pair.wait_up("gen-0", router)
+        traps.set("gen", 30)
+        with router.http.stream("POST", "/v1/completions", json=body(fresh(20), stream=True, **LONG)) as cut:
+            router.process.popen.terminate()
+            assert "this router has shut down" in cut.read().decode()
+        assert router.process.popen.wait(60) == 0
+
+
+def test_a_draining_serve_finishes_its_streams(tiny, traps, tiny_plain, fresh):
+    with Cluster(tiny, env=traps.env) as cluster:
+        family = cluster.family()
+        assert drain(cluster, cluster, traps, fresh(20)) == ask(tiny_plain, fresh(20), **LONG)
+        assert not any(map(is_alive, family))
+        assert "WARNING" not in cluster.log
+
+
+def test_the_processes_of_a_test_end_when_it_is_killed():
+    script = "from support.cluster import *\nwith Process('sidecar', f'127.0.0.1:{free_port()}') as p:"
+    script += " print(p.pid, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parents[1], **pipes) as test:
+        sidecar = psutil.Process(int(test.stdout.readline()))
+        test.send_signal(signal.SIGKILL)
+    wait_until(lambda: not is_alive(sidecar))

@@ -1,0 +1,167 @@
+"""Under `kvbaton serve`, any process may die, freeze or hang at any moment, and no client can tell."""
+
+import os
+import re
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+from support.answers import FOUR_LETTERS, ask, body, mixed_requests, one_by_one, total
+from support.cluster import Cluster, is_alive, wait_until
+from support.drafts import ngram
+from support.trap_hooks import DEADLY
+from support.traps import frozen, grpc_health, under_load
+
+SAMPLED = {"max_tokens": 40, "temperature": 1, "seed": 5, "frequency_penalty": 0.3, "ignore_eos": True}
+STYLES = ["generation_first", "context_first"]
+# What does not depend on the schedule is shown in one.
+once = pytest.mark.parametrize("served", STYLES[1:], indirect=True)
+twice = pytest.mark.parametrize("served", STYLES, indirect=True)
+
+
+@pytest.fixture(scope="module")
+def clusters(tiny, session_traps):
+    running = {}
+    with ExitStack() as stack:
+
+        def get(style):
+            config = {
+                "schedule_style": style,
+                "freeze_timeout_ms": 2000,
+                "max_retries": 1,
+                "max_num_tokens": 32,
+                "generation_servers": {"num_instances": 2, "router": {"type": "round_robin"}} | ngram(),
+            }
+            if style not in running:
+                running[style] = stack.enter_context(Cluster(tiny, config, session_traps.env))
+            return running[style]
+
+        yield get
+
+
+@pytest.fixture
+def served(request, clusters, traps):
+    cluster = clusters(request.param)
+    yield cluster
+    traps.release()
+    cluster.wait_whole()
+    cluster.wait_clean()
+    assert "Traceback" not in re.sub(r"Traceback.*?a fault of the engine", "", cluster.log, flags=re.DOTALL)
+
+
+def name_of(cluster, pid):
+    [name] = [worker["id"] for worker in cluster.workers() if worker["pids"] == [pid]]
+    return name
+
+
+def wait_for_news(cluster, old_log, pattern):
+    wait_until(lambda: re.search(pattern, cluster.log[len(old_log) :]), 60, f"{pattern!r} in the log")
+
+
+@twice
+@pytest.mark.parametrize("victim", ["gen", "ctx", "gen sidecar", "ctx sidecar"])
+@pytest.mark.parametrize("fault", ["frozen", "killed"])
+def test_answers_outlive_a_fault_in_mid_stream_and_mid_prefill(
+    served, traps, tiny_plain, background, fresh, victim, fault
+):
+    prompt, prompts = fresh(20), [fresh(100, "a"), fresh(100, "b")]  # one for each gen
+    pid, finish = traps.catch_stream(served, prompt, **SAMPLED)
+    traps.set("ctx", 64)
+    prefilling = background(ask, served, prompts, **SAMPLED)
+    traps.sprung("ctx")
+
+    gen, log = name_of(served, pid), served.log
+    process = served.child(victim.replace("gen", gen).replace("ctx", "ctx-0"))
+    recomputed, failed = total(served, "prompt_tokens_computed"), total(served, "handoffs_failed")
+    with frozen(served.pid), ExitStack() as stack:  # so that nothing is restarted before the answers are in
+        process.kill() if fault == "killed" else stack.enter_context(frozen(process.pid))
+        # A worker that its requests must leave stays in its trap, so they cannot end there.
+        if victim == "gen":
+            wait_for_news(served, log, f"lost {gen}")
+            traps.release("ctx")
+        elif victim == "gen sidecar":
+            wait_for_news(served, log, f"{gen} +its sidecar")
+            traps.release()
+        else:
+            traps.release("gen")
+        streamed, prefilled = finish(), prefilling.result(60)
+
+    assert streamed == ask(tiny_plain, prompt, **SAMPLED)
+    assert streamed.cached == 0
+    assert prefilled == ask(tiny_plain, prompts, **SAMPLED)
+    if victim == "gen sidecar":
+        assert total(served, "handoffs_failed") == failed + 1
+    elif victim != "gen":
+        assert total(served, "prompt_tokens_computed") >= recomputed + 200
+
+
+@twice
+def test_gen_dies_in_the_middle_of_a_schema_with_drafts_and_several_choices(served, traps, tiny_plain, fresh):
+    words = {"type": "array", "items": {"enum": ["abab", "abcd", "dada"]}, "minItems": 8, "maxItems": 8}
+    schema = {"type": "object", "properties": {"words": words}, "required": ["words"], "additionalProperties": False}
+    request = {"guided_json": schema, "logit_bias": FOUR_LETTERS, "max_tokens": 200, "n": 3, "temperature": 1}
+    # A worker's first grammar builds its tables, and on a busy machine that can pass for a freeze this short.
+    for _ in ("gen-0", "gen-1"):
+        served.http.post("/v1/completions", json=body(fresh(5), guided_regex="a{9}"))
+        served.wait_whole()
+    pid, finish = traps.catch_stream(served, fresh(20), seed=1, **request)
+    os.kill(pid, signal.SIGKILL)
+    reply = finish()
+    assert reply == ask(tiny_plain, fresh(20), seed=1, **request)
+    assert reply.accepted > 0
+
+
+@once
+@pytest.mark.parametrize(("act", "cause"), [("hang", "its step loop has made no progress"), ("raise", "exit status")])
+def test_a_worker_whose_step_loop_stops_is_replaced(served, traps, tiny_plain, fresh, act, cause):
+    log, addresses = served.log, {worker["pids"][0]: worker["address"] for worker in served.workers()}
+    with frozen(served.pid):
+        pid, finish = traps.catch_stream(served, fresh(20), act, **SAMPLED)
+        assert finish() == ask(tiny_plain, fresh(20), **SAMPLED)
+        wait_until(lambda: grpc_health(addresses[pid]) != "SERVING")
+        wait_until(lambda: grpc_health(addresses[pid], "liveness") != "SERVING")
+    wait_for_news(served, log, f"gen-. ended: .*{cause}")
+    served.wait_whole()
+    assert grpc_health(addresses[pid]) == "SERVING"
+
+
+@once
+def test_max_retries_stops_a_request_that_kills_workers(served, tiny_plain, fresh):
+    log = served.log
+    response = served.http.post("/v1/completions", json=body([DEADLY, *fresh(9)]))
+    assert response.status_code == 503
+    assert "max_retries" in response.json()["error"]["message"]
+    assert ask(served, fresh(9)) == ask(tiny_plain, fresh(9))
+    served.wait_whole()
+    assert served.log[len(log) :].count("exit status was 70") == 2
+
+
+@once
+def test_children_that_stay_frozen_are_replaced(served, tiny_plain, fresh):
+    victims = [served.child(name) for name in ("gen-0", "ctx-0 sidecar", "router")]
+    for victim in victims:
+        victim.suspend()
+    wait_until(lambda: not any(map(is_alive, victims)), 60)
+    served.wait_whole()
+    moved = total(served, "kv_bytes_received")
+    assert ask(served, fresh(40)) == ask(tiny_plain, fresh(40))
+    assert total(served, "kv_bytes_received") > moved
+
+
+@pytest.mark.parametrize("served", STYLES[:1], indirect=True)
+def test_restarting_every_worker_in_turn_under_load_fails_no_request(served, tiny_plain):
+    requests = mixed_requests(12, seed=6, max_tokens=30)
+    expected, log = one_by_one(tiny_plain, requests), served.log
+
+    def work(number):
+        assert ask(served, **requests[number % 12]) == expected[number % 12]
+
+    with under_load(work) as go_on:
+        for name in ("ctx-0", "gen-0", "gen-1"):
+            worker = served.child(name)
+            worker.terminate()
+            wait_until(lambda worker=worker: not is_alive(worker), 60)
+            served.wait_whole()
+            go_on()
+    assert served.log[len(log) :].count("exit status was 0") == 3

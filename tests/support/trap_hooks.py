@@ -1,0 +1,54 @@
+"""A worker's end of `support.traps`. It is loaded as `sitecustomize`, from the folder that the traps are set in."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+# Prompts that begin with these tokens end the gen worker that steps them, and are refused by gen.
+DEADLY, UNWELCOME = 50, 51
+
+
+def _spring(role, chunks):
+    """Renaming the trap takes it, so only one worker does. Returns its new path, and what it says to do."""
+    with suppress(FileNotFoundError):
+        position, act = (FOLDER / role).read_text().split()
+        if any(chunk.end >= int(position) for chunk in chunks):
+            return (FOLDER / role).rename(FOLDER / f"{role}.{os.getpid()}"), act
+    return None, None
+
+
+def _install(role):
+    from kvbaton.errors import InvalidRequest
+    from kvbaton_engine import runner
+    from kvbaton_engine.worker import server
+
+    real_run, real_check = runner.Runner.run, server._check
+
+    def run(self, chunks):
+        if role == "gen" and any(chunk.answer.tokens[0] == DEADLY for chunk in chunks):
+            os._exit(70)
+        spans = [runner._span(chunk) for chunk in chunks]
+        real_run(self, chunks)
+        trap, act = _spring(role, chunks)
+        if act == "raise":
+            raise RuntimeError("a fault of the engine")
+        while trap and trap.exists():
+            if act == "hold":  # kernels go on finishing, as in any long step
+                self._model.forward(spans)
+            time.sleep(0.05)
+
+    def check(job, *rest):
+        if role == "gen" and job.prompt[0] == UNWELCOME:
+            raise InvalidRequest("gen will not have it")
+        real_check(job, *rest)
+
+    runner.Runner.run, server._check = run, check
+
+
+if __name__ == "sitecustomize":
+    for name in ("ctx", "gen"):
+        if {name, f"kvbaton_{name}"} & set(sys.orig_argv[:4]):
+            _install(name)
