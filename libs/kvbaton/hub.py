@@ -37,9 +37,16 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool = True
         if model.startswith(("/", ".", "~")):
             raise SetupError(f"there is no folder {model}")
         folder = _download(model, revision, _SMALL_FILES + _WEIGHT_FILES * weights)
+        if weights and not any(folder.glob("*.safetensors")) and _is_eagle3_head(folder):
+            folder = _download(model, revision, ["pytorch_model.bin"])  # all that the original authors publish
     if not (folder / "config.json").is_file():
         raise SetupError(f"{model} has no config.json; give a model in the Hugging Face format")
     return folder.absolute()
+
+
+def _is_eagle3_head(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.is_file() and b'"draft_vocab_size"' in config.read_bytes()
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

@@ -9,8 +9,7 @@ import numpy as np
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.backends.base import Logits, Model, Span
-from kvbaton_engine.drafters.base import States
+from kvbaton_engine.backends.base import Logits, Model, Span, States
 from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.scheduler import Chunk

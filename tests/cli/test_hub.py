@@ -92,6 +92,13 @@ def test_only_the_needed_files_are_downloaded_once_and_then_work_offline(hub):
     assert sorted(hub.downloads) == ["config.json", "model.safetensors", "tokenizer.json"]
 
 
+@pytest.mark.parametrize(("config", "fetched"), [({"draft_vocab_size": 32000}, True), ({}, False)])
+def test_a_pickle_is_downloaded_only_for_an_eagle3_head(hub, monkeypatch, config, fetched):
+    monkeypatch.setitem(globals(), "FILES", {"config.json": json.dumps(config).encode(), "pytorch_model.bin": b"w"})
+    folder, _ = fetch(hub.env, "org/open")
+    assert (folder / "pytorch_model.bin").is_file() == fetched
+
+
 def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloaded(hub):
     assert "architecture MambaForCausalLM is not supported" in refusal(hub.env, "org/open")
     assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]

@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from kvbaton_engine.backends.base import Span
 from support.answers import LETTERS
+from support.native import backend, stale_cache
 
 LAYER = {
     "model_type": "llama",
@@ -98,13 +100,9 @@ def unroll_natively(head, tokens, hidden, steps):
 
     `tokens[i]` is the one after the state `hidden[i]`, and there are `steps - 1` more of them than states.
     """
-    from kvbaton_engine.backends.base import Span
-    from kvbaton_engine.backends.native.head import NativeHead
-    from support.native import backend, stale_cache
-
     arch = head.architecture
     kv = stale_cache(len(tokens), 4, arch.layers, arch.kv_heads, arch.head_dim)
-    model, blocks = NativeHead(backend().pool, head, kv, 1), range(len(kv))
+    model, blocks = backend().load_head(head, kv, 1), range(len(kv))
     result = torch.empty(steps, len(hidden), len(head.token_ids))
     for position, row in enumerate(hidden.float().numpy()):
         state = model.fuse([Span([0], 0, blocks, 0)], row[None])

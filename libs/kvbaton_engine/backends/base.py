@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from kvbaton.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling, Token
+from kvbaton_engine.models.head import Head
 
 # One model's region of the pool, as bf16 bits: [block, layer, K or V, KV head, token, head_dim].
 # Each block is contiguous; the stride between blocks may be larger than a block.
 KvCache = NDArray[np.uint16]
+States = NDArray[np.float32]  # hidden states, as [token, width]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,22 @@ class Model(Protocol):
 
     def forward(self, spans: Sequence[Span]) -> Logits: ...
 
+    def result(self, name: str) -> States:
+        """A copy of what the last pass kept: `hidden.N` for each captured layer N, with a row for each token."""
+
+
+class HeadModel(Protocol):
+    """An EAGLE-3 head."""
+
+    @property
+    def digest(self) -> str: ...
+
+    def fuse(self, spans: Sequence[Span], hidden: States) -> States:
+        """The target's captured states, side by side, as the head's. There is a row for each token of the spans."""
+
+    def forward(self, spans: Sequence[Span], states: States) -> tuple[Logits, States]:
+        """For each logit row: logits by the target's token ids, and the state that goes with the token drawn."""
+
 
 class Backend(Protocol):
     @property
@@ -90,6 +108,14 @@ class Backend(Protocol):
     def numerics(self) -> int: ...
 
     def load(
-        self, folder: Path, architecture: Architecture, kv: KvCache, max_tokens: int, progress: Callable[[float], None]
+        self,
+        folder: Path,
+        architecture: Architecture,
+        kv: KvCache,
+        max_tokens: int,
+        progress: Callable[[float], None],
+        capture: Sequence[int] = (),
     ) -> Model:
         """Loads a model for passes of at most `max_tokens` tokens, calling `progress` with the share that is done."""
+
+    def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> HeadModel: ...

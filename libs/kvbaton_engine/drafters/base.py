@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton_engine.answer import Answer
-from kvbaton_engine.backends.base import Logits, Noise
+from kvbaton_engine.backends.base import Logits, Noise, States
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.proposal import Proposal
 
-States = NDArray[np.float32]  # hidden states, as [token, width]
 NO_STATES: States = np.empty((0, 0), np.float32)
 
 

@@ -5,23 +5,14 @@ follows every step of every sequence, whether or not drafts are wanted: what it 
 """
 
 from collections.abc import Sequence
-from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kvbaton_engine.backends.base import Logits, Span
+from kvbaton_engine.backends.base import HeadModel, Logits, Span, States
 from kvbaton_engine.blocks import Table
-from kvbaton_engine.drafters.base import Ask, Guesses, States, guess_next
+from kvbaton_engine.drafters.base import Ask, Guesses, guess_next
 from kvbaton_engine.proposal import Proposal
-
-
-class HeadModel(Protocol):
-    def fuse(self, spans: Sequence[Span], hidden: States) -> States:
-        """The target's captured states as the head's, with a row for each token of the spans."""
-
-    def forward(self, spans: Sequence[Span], states: States) -> tuple[Logits, States]:
-        """For each logit row: logits by the target's token ids, and the state that goes with the token drawn."""
 
 
 class Eagle3:

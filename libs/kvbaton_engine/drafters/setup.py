@@ -10,8 +10,6 @@ from kvbaton.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Backend
-from kvbaton_engine.backends.native import NativeBackend
-from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.drafters.base import Drafter
 from kvbaton_engine.drafters.draft_target import DraftTarget
 from kvbaton_engine.drafters.eagle3 import Eagle3
@@ -25,7 +23,7 @@ from kvbaton_engine.models.head import Head
 @dataclass(frozen=True)
 class DrafterPlan:
     # Given the backend, the pool and the most tokens in a pass: the drafter, and the fingerprint of its KV.
-    load: Callable[[NativeBackend, KvPool, int], tuple[Drafter, str]]
+    load: Callable[[Backend, KvPool, int], tuple[Drafter, str]]
     weight_bytes: int = 0
     region: RegionShape | None = None
     in_target_blocks: bool = False  # the region is one more layer of them, and not an area of its own
@@ -47,17 +45,17 @@ def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary
     return _plan_draft_target(config, folder, vocabulary)
 
 
-def weight_bytes(checkpoint: Checkpoint) -> int:
+def _weight_bytes(checkpoint: Checkpoint) -> int:
     return sum(tensor.size for tensor in checkpoint.tensors.values())
 
 
 def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
-    def load(backend: NativeBackend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
-        model = NativeHead(backend.pool, head, kv.regions[DRAFT], max_tokens)
+    def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
+        model = backend.load_head(head, kv.regions[DRAFT], max_tokens)
         return Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling), f"{model.digest} {head.constants}"
 
     region = RegionShape.of(DRAFT, head.architecture)
-    return DrafterPlan(load, weight_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
+    return DrafterPlan(load, _weight_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
 
 
 def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
@@ -73,4 +71,4 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 
-    return DrafterPlan(load, weight_bytes(Checkpoint(folder)), RegionShape.of(DRAFT, architecture))
+    return DrafterPlan(load, _weight_bytes(Checkpoint(folder)), RegionShape.of(DRAFT, architecture))

@@ -18,7 +18,7 @@ from kvbaton.vocabulary import read_json
 from kvbaton_engine.models.checkpoint import Checkpoint, StoredTensor
 from kvbaton_engine.models.llama import EMBEDDING
 
-_OFFSETS = {"I64": np.dtype("<i8"), "I32": np.dtype("<i4")}
+_OFFSETS = {"I64": "<i8", "I32": "<i4"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +139,7 @@ def _token_ids(checkpoint: Checkpoint, draft_vocab_size: object, vocab_size: int
         return np.arange(size)
     if offsets is None or offsets.shape != (size,) or offsets.dtype not in _OFFSETS:
         raise SetupError(f"draft_vocab_size {size} needs a tensor d2t of that many integers")
-    ids = np.arange(size) + offsets.read().view(_OFFSETS[offsets.dtype])
+    ids: NDArray[np.int64] = np.arange(size) + offsets.read().view(_OFFSETS[offsets.dtype])
     if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < size:
         raise SetupError(f"d2t must map each draft token to a different one of the target's {vocab_size}")
     return ids

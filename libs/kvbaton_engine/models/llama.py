@@ -10,7 +10,7 @@ EMBEDDING = "model.embed_tokens"
 
 
 def llama(ops: Ops[Tensor], arch: Architecture, capture: Sequence[int] = ()) -> dict[str, Tensor]:
-    """Gives `logits`, and as `hidden.N` the input of each layer N in `capture`."""
+    """Gives `logits`, and as `hidden.N` the input of each layer N in `capture`; one past the last is its output."""
     results = {}
     x = ops.embed(EMBEDDING, arch.vocab_size, arch.hidden_size)  # [tokens, hidden]
     angles = ops.angles(frequencies(arch.rope, arch.head_dim))
@@ -19,10 +19,12 @@ def llama(ops: Ops[Tensor], arch: Architecture, capture: Sequence[int] = ()) -> 
             results[f"hidden.{layer}"] = x
         name = f"model.layers.{layer}"
         attended = attend(ops, arch, name, ops.rms_norm(x, f"{name}.input_layernorm", arch.norm_eps), angles, layer)
-        if layer == arch.layers - 1:
+        if layer == arch.layers - 1 and arch.layers not in capture:
             # All KV is written, so the other rows have nothing more to give.
             x, attended = ops.select(x), ops.select(attended)  # [logit rows, ...]
         x = mix(ops, arch, name, attended, x)
+    if arch.layers in capture:
+        results[f"hidden.{arch.layers}"], x = x, ops.select(x)
     x = ops.rms_norm(x, "model.norm", arch.norm_eps)
     results["logits"] = ops.linear(x, {EMBEDDING if arch.tied_embeddings else "lm_head": arch.vocab_size})
     return results

@@ -8,9 +8,11 @@ from kvbaton.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import KvCache
+from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
 from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.llama import llama
 
 _MOST_THREADS = 1024
@@ -51,6 +53,9 @@ class NativeBackend:
         if kv.shape[1:4] + kv.shape[5:] != block:
             raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
         return self.compile(lambda ops: llama(ops, architecture, capture), Checkpoint(folder), kv, max_tokens, progress)
+
+    def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:
+        return NativeHead(self.pool, head, kv, max_tokens)
 
     def compile(
         self,

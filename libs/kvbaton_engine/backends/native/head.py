@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import KvCache, Span
+from kvbaton_engine.backends.base import KvCache, Span, States
 from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.model import NativeModel
-from kvbaton_engine.drafters.base import States
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
 
