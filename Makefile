@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # What an install builds from. Python files are not among them, as the install is editable.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/csrc -type f)
 
-.PHONY: run test lint format protos clean
+.PHONY: run test soak test-speculators lint format protos clean
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -19,6 +19,20 @@ run: .venv/.installed
 ## Run the tests: make test [ARGS="tests/config -x"]
 test: .venv/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
+soak: .venv/.installed-dev
+	$(BIN)/python tests/soak.py $(ARGS)
+
+## Check our EAGLE-3 head against the speculators package.
+test-speculators: .venv/.installed-dev .venv/speculators
+	PYTHONPATH=.venv/speculators $(BIN)/pytest tests/eagle/against_speculators.py $(ARGS)
+
+# Kept apart, and given only what its model needs: its full list of dependencies would bring another torch.
+.venv/speculators: | .venv/.created
+	$(BIN)/pip install --no-compile --target $@.partial datasets==5.1.0 loguru==0.7.3 transformers==5.19.0
+	$(BIN)/pip install --no-deps --target $@.partial speculators==0.9.0 hs-connectors==0.9.0
+	mv $@.partial $@
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

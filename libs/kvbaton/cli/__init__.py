@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvbaton import process
-from kvbaton.cli import roles
+from kvbaton.cli import roles, train_draft
 from kvbaton.cli.options import (
     DEFAULT_URL,
     ConfigFile,
@@ -131,6 +131,7 @@ def _add_role(role: str, summary: str) -> None:
 
 for _role, _summary in roles.SUMMARIES.items():
     _add_role(_role, _summary)
+train_draft.register(app)
 
 
 def main() -> None:
