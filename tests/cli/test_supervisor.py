@@ -9,8 +9,12 @@ import pytest
 
 from kvbaton.cli import supervisor
 from kvbaton.cli.ports import Ports
-from kvbaton.cli.supervisor import Child, supervise
+from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
+
+
+def supervise(tiers, until_ready):
+    return Supervisor(freeze_s=5, drain_s=0).run(tiers, until_ready)
 
 
 def child(script, *arguments):
@@ -27,10 +31,10 @@ async def test_a_child_that_keeps_dying_is_restarted_ever_more_slowly(caplog):
     assert waits[:3] == ["0.1", "0.2", "0.4"]
 
 
-async def test_a_failed_start_ends_even_a_child_that_ignores_sigterm(tmp_path, monkeypatch):
-    monkeypatch.setattr(supervisor, "_STOP_GRACE_S", 0.1)
+async def test_a_failed_start_ends_even_a_child_that_ignores_signals(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "_EXIT_S", 0.1)
     flag = tmp_path / "pid"
-    deaf = "import os, signal, sys, time; signal.signal(15, signal.SIG_IGN); "
+    deaf = "import os, signal, sys, time; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     deaf += "os.symlink(str(os.getpid()), sys.argv[1]); time.sleep(600)"
     failing = "import os, sys, time\nwhile not os.path.islink(sys.argv[1]): time.sleep(0.01)\nexit(3)"
     with pytest.raises(SetupError, match="child could not start: its exit status was 3"):
