@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import grpc
 import pytest
 from grpc import StatusCode
 from hypothesis import given
@@ -13,9 +14,11 @@ from hypothesis import strategies as st
 
 import kvbaton
 from kvbaton.errors import InvalidRequest
+from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job, Token
 from kvbaton_router import limits
 from kvbaton_router.api.whole import whole_choices
+from kvbaton_router.api.wire import parse_request
 from kvbaton_router.request import load_json, parse
 from support.answers import ask, ids
 from support.cluster import wait_until
@@ -83,6 +86,28 @@ def test_grpc_refuses_in_bounded_memory(capped):
         assert refusal.value.status is StatusCode.RESOURCE_EXHAUSTED
         with pytest.raises(kvbaton.RequestError, match=f"of {limits.JSON_VALUES} allowed"):
             client.generate(tokens=[300] * 4 * MB, timeout=TIMEOUT_S)
+
+
+def test_grpc_counts_fields_before_it_parses_them(capped):
+    empty = GenerateRequest(messages=[{}]).SerializeToString()
+    calls = GenerateRequest(messages=[{"tool_calls": [{}] * 1000}]).SerializeToString()
+    with grpc.insecure_channel(capped.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        generate = channel.unary_stream("/kvbaton.v1.InferenceService/Generate")
+        for data, words in [
+            (empty * 7 * MB, "too many parts"),
+            (calls * 7000, "too many parts"),
+            (b"\xff" * MB, "is not a"),
+        ]:
+            with pytest.raises(grpc.RpcError, match=words) as refusal:
+                next(generate(data, timeout=TIMEOUT_S))
+            assert refusal.value.code() is StatusCode.INVALID_ARGUMENT
+
+
+def test_a_large_request_within_the_limits_is_parsed_whole():
+    request = GenerateRequest(
+        messages=[{"role": "user", "content": "*\0" * MB}], seed=2**63, top_p=0.5, logit_bias={1: 2}
+    )
+    assert parse_request(request.SerializeToString()) == request
 
 
 def test_other_streams_go_on_while_a_huge_prompt_is_tokenised(default, router):

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
@@ -16,8 +17,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 import kvbaton
 from kvbaton.credentials import Tls
 from kvbaton.launch import split_address
-from support.answers import ask, assert_handed_off, ids, stream
-from support.cluster import Cluster, run_kvbaton
+from support.answers import ask, assert_handed_off, ids, stream, total
+from support.cluster import Cluster, run_kvbaton, wait_until
 
 KEYS = ["sk-hush-1", "sk-hush-2"]
 SHORT = {"prompt": "hush", "max_tokens": 4, "temperature": 0}
@@ -52,7 +53,12 @@ def locked(tiny, certificates, tls, tmp_path_factory):
         "KVBATON_CLUSTER_TLS_CA": inner.ca,
         "KVBATON_CLUSTER_TLS_NAME": "kvbaton",
     }
-    cluster = Cluster(tiny, {"cache_transceiver_config": {"backend": "GRPC"}}, env)
+    config = {
+        "cache_transceiver_config": {"backend": "GRPC"},
+        "schedule_style": "generation_first",
+        "max_num_tokens": 4,
+    }
+    cluster = Cluster(tiny, config | {"freeze_timeout_ms": 60_000}, env)
     with cluster, https(cluster, tls, authorization=f"Bearer {KEYS[0]}") as cluster.http:
         yield cluster
 
@@ -78,6 +84,19 @@ def is_serving(address, tls, *options):
 def test_the_answer_is_that_of_an_open_cluster(locked, default):
     assert ask(locked, ids(100, "locked")) == ask(default, ids(100, "locked"))
     assert_handed_off(locked)
+
+
+def test_a_lease_that_ends_under_a_pull_is_no_failed_handoff(locked):
+    sidecar, generated = locked.child("ctx-0 sidecar"), total(locked, "tokens_generated", "ctx")
+    with ThreadPoolExecutor() as threads:
+        sidecar.suspend()
+        reply = threads.submit(ask, locked, ids(1500, "ends"), logit_bias={2: 100})  # the first token ends it
+        wait_until(lambda: total(locked, "tokens_generated", "ctx") > generated)
+        sidecar.resume()
+    assert reply.result().finish_reason == "stop"
+    locked.wait_for_log("the lease has ended", timeout=30)
+    locked.wait_clean()
+    assert total(locked, "handoffs_failed") == total(locked, "prompt_tokens_computed") == 0
 
 
 def test_http_needs_a_key_for_all_but_health(locked, tls):

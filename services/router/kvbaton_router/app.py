@@ -7,7 +7,6 @@ import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -20,7 +19,6 @@ from kvbaton.credentials import Tls
 from kvbaton.hub import fetch_model
 from kvbaton.liveness import race
 from kvbaton.setup_error import SetupError
-from kvbaton.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits
 from kvbaton_router.api.http import http_app
@@ -48,7 +46,7 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
         async with Fleet(config, vocabulary) as fleet:
             dispatcher = Dispatcher(fleet, config)
             pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)
-            services = {SERVICE_NAME: partial(add_InferenceServiceServicer_to_server, InferenceService(pipeline))}
+            services = {SERVICE_NAME: InferenceService(pipeline).add_to}
             async with rpc.listen(rpc.join_address(config.hostname, config.grpc_port), services, access) as listener:
                 port = http_socket.getsockname()[1]
                 log.info("listening on %s: HTTP on port %d, gRPC on port %d", config.hostname, port, listener.port)

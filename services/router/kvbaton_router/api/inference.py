@@ -9,12 +9,11 @@ import grpc
 
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.v1 import inference_pb2 as pb
-from kvbaton.v1.inference_pb2_grpc import InferenceServiceServicer
 from kvbaton.v1.job_pb2 import Token
-from kvbaton_router import limits
 from kvbaton_router.api.http_errors import internal_error
 from kvbaton_router.api.request_id import request_id
 from kvbaton_router.api.whole import whole_choices
+from kvbaton_router.api.wire import parse_request
 from kvbaton_router.deltas import Delta
 from kvbaton_router.pipeline import Generation, Pipeline
 from kvbaton_router.request import ChatRequest, CompletionRequest, load_json, validate
@@ -29,29 +28,25 @@ _TOOL_MODES = {
     pb.ToolChoice.MODE_NONE: "none",
     pb.ToolChoice.MODE_REQUIRED: "required",
 }
-_LONGEST_LISTS = {
-    "tokens": limits.JSON_VALUES,
-    "stop_token_ids": limits.JSON_VALUES,
-    "stop": limits.JSON_VALUES,
-    "logit_bias": limits.JSON_STRUCTURES,
-    "messages": limits.MESSAGES,
-    "tools": limits.TOOLS,
-}
 _LONGEST_DETAILS = 1000  # characters; a status travels in a header, of which clients take 8 KB
 
 
-class InferenceService(InferenceServiceServicer):
+class InferenceService:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._spellings = pipeline.planner.vocabulary.token_bytes
 
-    async def Generate(  # type: ignore[override]
-        self, message: pb.GenerateRequest, context: grpc.aio.ServicerContext[pb.GenerateRequest, pb.GenerateResponse]
-    ) -> None:
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """The generated way would parse each request on the event loop, whatever it holds."""
+        handler: grpc.RpcMethodHandler[bytes, pb.GenerateResponse]
+        handler = grpc.unary_stream_rpc_method_handler(self._generate, None, pb.GenerateResponse.SerializeToString)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": handler})])
+
+    async def _generate(self, data: bytes, context: grpc.aio.ServicerContext[bytes, pb.GenerateResponse]) -> None:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
         name = request_id(dict(context.invocation_metadata() or ()).get("x-request-id"))
         try:
-            request = await asyncio.to_thread(_to_request, message)
+            request = await asyncio.to_thread(lambda: _to_request(parse_request(data)))
             async with self._pipeline.generate(request) as generation:
                 if not request.stream:
                     choices = await whole_choices(generation)
@@ -106,7 +101,6 @@ async def _abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestErro
 
 def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
     """Spells the message as an HTTP body, so that one validation serves both."""
-    _check_counts(message)
     body: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     if len(body.keys() & {"prompt", "tokens", "messages"}) != 1:
         raise InvalidRequest("give exactly one of prompt, tokens and messages", param="prompt")
@@ -131,15 +125,6 @@ def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
     if message.tokens:
         body["prompt"] = list(body.pop("tokens"))
     return validate(CompletionRequest, body)
-
-
-def _check_counts(message: pb.GenerateRequest) -> None:
-    """An entry may take one byte on the wire and hundreds as an object, so lists are measured before they are read."""
-    for name, most in _LONGEST_LISTS.items():
-        if (count := len(getattr(message, name))) > most:
-            raise InvalidRequest(f"{name} has {count} entries, of {most} allowed", param=name)
-    if sum(len(turn.tool_calls) for turn in message.messages) > limits.JSON_STRUCTURES:
-        raise InvalidRequest(f"messages may hold {limits.JSON_STRUCTURES} tool calls at most", param="messages")
 
 
 def _message(turn: pb.ChatMessage) -> dict[str, Any]:
