@@ -41,7 +41,10 @@ def test_a_deadline_is_kept(pair, hasty, traps, tiny_plain, background, fresh, p
         with pytest.raises(RequestError) as failure:
             by_grpc.result(60)
         assert failure.value.status is StatusCode.DEADLINE_EXCEEDED
-        wait_until(lambda: not any(worker["requests_waiting"] for worker in pair.workers()))
+        if phase == "in transfer":  # gen keeps its blocks for as long as bytes may land in them
+            wait_until(lambda: not pair.worker("ctx-0")["blocks_in_use"])
+        else:
+            wait_until(lambda: not any(worker["requests_waiting"] for worker in pair.workers()))
     traps.release()
     if phase == "queued":
         assert ahead.result(60) == ask(tiny_plain, fresh(20))

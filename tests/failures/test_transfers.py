@@ -99,7 +99,7 @@ def test_an_aborted_transfer_cannot_land_in_the_next_request(pair, tiny_plain, b
         aborted.close()
         wait_until(lambda: not pair.worker("ctx-0")["blocks_in_use"])
         reply = background(ask, pair, fresh(200))
-        wait_until(lambda: pair.worker("gen-0")["requests_waiting"])
+        wait_until(lambda: pair.worker("gen-0")["requests_waiting"] == 2)  # the transfer still counts
         assert pair.worker("gen-0")["blocks_in_use"] == held
     assert reply.result(60) == ask(tiny_plain, fresh(200))
 
