@@ -48,7 +48,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._progress = ""  # of its start
         self._draining = False
         self._changed = asyncio.Event()
-        self._sessions: set[Session] = set()
+        self._sessions: list[Session] = []
         self._tickets: dict[str, Ticket] = {}
 
     async def serve(self, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> None:
@@ -104,7 +104,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     async def converse(self, requests: Requests) -> AsyncIterator[tuple[list[Update], pb.WorkerStatus | None]]:
         """Serves one router's stream, and yields the contents of each response."""
         session = Session()
-        self._sessions.add(session)
+        self._sessions.append(session)
         reader = asyncio.create_task(self._read(requests, session))
         reader.add_done_callback(lambda _: self._close(session))
         try:

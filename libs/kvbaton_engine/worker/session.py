@@ -56,12 +56,12 @@ class Ticket:
         self.session = session
         self.answers: list[Answer] = []
         self.turn = asyncio.Lock()  # for work that the job's choices should do one after another
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: list[asyncio.Task[None]] = []
 
     def spawn(self, work: Coroutine[Any, Any, None], choice: int) -> None:
         """Runs `work` for as long as the job lasts. If it raises, the job fails, and nothing else does."""
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        self._tasks.append(task)
         task.add_done_callback(lambda _: self._finish(task, choice))
 
     def cancel(self) -> None:

@@ -1,0 +1,185 @@
+"""Whatever is delayed, dropped, frozen or killed: each block has one owner, and every request ends once and right.
+
+A failure prints the steps that led to it. They replay exactly, as all chance comes from the seed among them.
+"""
+
+import gc
+import logging
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from support.simulated import LONGEST, WORKERS, World
+from support.toy import reference, toy_job
+
+SCHEDULES = 2000
+
+workers = st.sampled_from(WORKERS)
+hosts = st.sampled_from((*WORKERS, "router"))
+moments = st.sampled_from([0.002, 0.006, 0.015, 0.04, 0.2])
+ages = st.sampled_from([0.05, 2, 7, 25])  # a hiccup; past a lease; past the watchdog; past gRPC's pings
+
+seen = Counter()  # over all schedules
+
+
+class Cluster(RuleBasedStateMachine):
+    world = None
+    patch = None
+
+    @initialize(
+        seed=st.integers(0, 2**32),
+        style=st.sampled_from(["context_first", "generation_first"]),
+        local=st.sampled_from([None, None, {"max_local_prefill_length": 2}]),
+    )
+    def start(self, seed, style, local):
+        self.world = World(seed, schedule_style=style, conditional_disagg_config=local)
+        for module in ("kvbaton_router.link", "kvbaton_gen.decoder"):
+            self.patch.setattr(f"{module}.dial", self.world.network.dial)
+        self.world.start()
+        self.world.loop.run_for(0.05)
+        self.ask(2, 0.01)
+
+    @rule(count=st.integers(1, 2), then=moments)
+    def ask(self, count, then):
+        rng = self.world.rng
+        for _ in range(count):
+            jobs = []
+            for _ in range(rng.choice([1, 1, 1, 2])):
+                prompt = [
+                    rng.choice([1, 1, 1, 2]) for _ in range(rng.randint(1, LONGEST // 2))
+                ]  # so that prefixes collide
+                jobs.append(
+                    toy_job(
+                        prompt,
+                        rng.choice([0, 1, 2, LONGEST - len(prompt), LONGEST - len(prompt)]),
+                        seed=rng.randrange(3),
+                    )
+                )
+            self.world.submit(jobs, n=rng.choice([1, 1, 1, 2]), pause=rng.choice([0, 0, 0, 0.03]))
+        self.world.loop.run_for(then)
+
+    @rule(then=moments)
+    def hang_up(self, then):
+        self.world.rng.choice(self.world.clients[-3:]).task.cancel()
+        self.world.loop.run_for(then)
+
+    @rule(worker=workers, downtime=st.sampled_from([0.01, 1]), then=moments)
+    def crash(self, worker, downtime, then):
+        self.world.crash(worker, downtime)
+        self.world.loop.run_for(then)
+
+    @rule(worker=workers, then=moments)
+    def drain(self, worker, then):
+        self.world.drain(worker)
+        self.world.loop.run_for(then)
+
+    @rule(host=hosts, seconds=ages, then=moments)
+    def freeze(self, host, seconds, then):
+        world = self.world
+        (world.router if host == "router" else world.current[host].host).thaws_at = world.loop.now + min(seconds, 7)
+        world.loop.run_for(then)
+
+    @rule(a=hosts, b=hosts, seconds=st.none() | ages, then=moments)
+    def break_link(self, a, b, seconds, then):
+        if seconds:
+            self.world.network.cut(a, b, seconds)
+        else:
+            self.world.network.drop(a, b)
+        self.world.loop.run_for(then)
+
+    @rule(then=moments)
+    def spoil_transfers(self, then):
+        self.world.bad_transfers = True
+        self.ask(2, then)
+
+    @rule(then=moments)
+    def replace_router(self, then):
+        self.world.crash_router()
+        self.ask(1, then)
+
+    @invariant()
+    def each_block_has_one_owner(self):
+        assert not self.world.faults, self.world.faults
+        for node in self.world.living():
+            assert not node.life.done(), node.life.exception()
+            node.check_ownership()
+
+    def teardown(self):
+        if self.world:
+            try:
+                self.settle()
+            finally:
+                self.world.close()
+
+    def settle(self):
+        world, wait = self.world, 0.05
+
+        def busy():
+            held = any(node.pool.in_use or node.scheduler.waiting or node.worker._tickets for node in world.living())
+            return held or not all(client.task.done() for client in world.clients)
+
+        while busy():
+            assert world.loop.now < 300, "a request hangs, or a pool does not come clean"
+            world.loop.run_for(wait := wait * 1.5)
+            self.each_block_has_one_owner()
+        assert not any(link.load for link in (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs()))
+
+        for client in world.clients:
+            self.check(client)
+        for node in world.nodes:
+            seen.update({field.name: value for field, value in node.counters.ListFields()})
+        seen["schedules"] += 1
+
+    def check(self, client):
+        assert client.error is None
+        expected = {
+            (i, choice): reference(job, choice) for i, job in enumerate(client.jobs) for choice in range(client.n)
+        }
+        if client.task.cancelled():
+            assert all(output == expected[key][: len(output)] for key, output in client.outputs.items())
+            return
+        client.task.result()
+        assert client.outputs == expected
+        assert sorted(ending[:2] for ending in client.endings) == sorted(expected)
+        for number, choice, usage in client.endings:
+            assert usage.cached_tokens < usage.prompt_tokens == len(client.jobs[number].prompt)
+            assert usage.completion_tokens == len(expected[number, choice])
+
+
+@pytest.fixture(autouse=True)
+def simulated(monkeypatch, caplog):
+    caplog.set_level(logging.ERROR)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)  # a world is all cycles, and most of the time would go on looking for them
+    monkeypatch.setattr(Cluster, "patch", monkeypatch)
+    monkeypatch.setattr("kvbaton_router.dispatch.BACKLOG", 3)  # so that slow readers are paused
+    yield
+    gc.set_threshold(*thresholds)
+    assert caplog.get_records("call") == []
+
+
+def test_no_schedule_leaks_a_block_or_changes_a_token():
+    run_state_machine_as_test(Cluster, settings=settings(max_examples=SCHEDULES, stateful_step_count=5))
+    assert seen["schedules"] >= SCHEDULES
+    for event in ("kv_bytes_received", "handoffs_failed", "preemptions", "handoff_draft_tokens"):
+        assert seen[event] > SCHEDULES / 40, seen
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_schedule_replays_exactly(seed):
+    def play():
+        cluster = Cluster()
+        cluster.start(seed, "generation_first", None)
+        cluster.spoil_transfers(0.015)
+        cluster.replace_router(0.015)
+        cluster.ask(2, 0.015)
+        cluster.crash("gen:1", 1, 0.006)
+        cluster.hang_up(0.002)
+        cluster.freeze("ctx:2", 7, 0.2)
+        cluster.teardown()
+        return cluster.world.trace
+
+    assert play() == play() != []

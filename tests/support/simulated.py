@@ -1,0 +1,253 @@
+"""A whole cluster in one thread: the real router logic, workers, schedulers, pools and leases around a toy model."""
+
+import asyncio
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+import grpc
+
+from kvbaton.config import parse_config
+from kvbaton.errors import RequestError
+from kvbaton.fingerprint import PROTOCOL
+from kvbaton.liveness import race
+from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachResponse, SidecarAddress
+from kvbaton.v1.worker_pb2 import Counters, Fingerprint
+from kvbaton_ctx.prefiller import Prefiller
+from kvbaton_ctx.service import CtxServices
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.drafters.draft_target import DraftTarget
+from kvbaton_engine.drafters.speculation import Speculation
+from kvbaton_engine.engine import Engine
+from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.runner import Runner
+from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.worker.server import Worker
+from kvbaton_engine.worker.startup import Core
+from kvbaton_gen.decoder import Decoder
+from kvbaton_gen.service import GenService
+from kvbaton_router.dispatch import Dispatcher
+from kvbaton_router.fleet import Fleet
+from support.toy import VOCABULARY, ToyModel, toy_pool
+from support.virtual import Host, Network, VirtualLoop, rpc_error
+
+WORKERS = ("ctx:1", "ctx:2", "gen:1", "gen:2")
+LONGEST = 14  # prompt and output; the smallest pool holds just that
+TRANSFER_TIMEOUT_S = 1
+
+
+class WatchedPool(BlockPool):
+    """Remembers the tables that it has opened and that are not yet released."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.tables = set()
+
+    def open(self, *arguments, **options):
+        if table := super().open(*arguments, **options):
+            self.tables.add(table)
+        return table
+
+    def release(self, table):
+        self.tables.remove(table)  # so a second release raises
+        super().release(table)
+
+
+class SimulatedSidecar:
+    """A transfer lands a range at a time, however late, and whether or not anyone still wants it."""
+
+    transport = TRANSPORT_NIXL
+
+    def __init__(self, world, node, memory):
+        self.memory, self._world, self._node = memory, world, node
+        self.trouble = world.loop.create_future()
+        self.identity = AttachResponse(sidecar=SidecarAddress(address=str(len(world.nodes))))
+
+    async def stay_attached(self, freeze_s, on_change):
+        await asyncio.Event().wait()
+
+    def lend(self, starts, ends):
+        return self.identity.sidecar
+
+    def recall(self, source):
+        """As over NIXL, where a read that has begun cannot be refused."""
+
+    async def pull(self, source, ranges, timeout_ms):
+        await asyncio.shield(self._world.outside.spawn(self._move(self._world.nodes[int(source.address)], ranges)))
+
+    async def _move(self, source, ranges):
+        rng = self._world.rng
+        fate = rng.choice(["quick"] * 6 + ["late", "broken"]) if self._world.bad_transfers else "quick"
+        turning_point = rng.randrange(len(ranges))
+        for number, (start, offset, length) in enumerate(ranges.tolist()):
+            if number == turning_point:
+                await asyncio.sleep(rng.random() * (3 * TRANSFER_TIMEOUT_S if fate == "late" else 0.01))
+                if fate == "broken" or not source.host.alive:
+                    raise rpc_error(grpc.StatusCode.UNAVAILABLE, "the transfer broke")
+            self._node.check_landing(offset)
+            self.memory[offset : offset + length] = source.sidecar.memory[start : start + length]
+
+
+class Node:
+    """One life of one worker."""
+
+    def __init__(self, world, address):
+        rng, role = world.rng, address[:3]
+        size = rng.randint(1, 5)
+        blocks, drafts = -(-LONGEST // size) + rng.choice([0, 0, 1, 8]), rng.random() < 0.5
+        self.kv, memory = toy_pool(blocks, size, draft=drafts)
+        self.pool, self.counters = WatchedPool(blocks, size), Counters()
+        limits = Limits(
+            max_batch_size=rng.choice([1, 3, 8, 8]),
+            max_num_tokens=rng.choice([3, 7, 32]),
+            max_seq_len=LONGEST,
+            block_reuse=rng.random() < 0.8,
+            draft_slots=2 * drafts,
+        )
+        drafter = drafts and DraftTarget(ToyModel(self.kv.regions[DRAFT], errs=True), 64, LONGEST, False)
+        speculation = Speculation(drafter, 2, LONGEST, len(VOCABULARY)) if drafts else None
+        self.scheduler = Scheduler(self.pool, limits, self.counters)
+        engine = Engine(self.scheduler, Runner(ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters))
+        fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
+        core = Core(engine, VOCABULARY, None, self.kv.layout, fingerprint, self.counters, world.loop.time)
+
+        self._world = world
+        self.sidecar = SimulatedSidecar(world, self, memory)
+        self.worker = Worker(role, Prefiller if role == "ctx" else Decoder, world.config)
+        self.host = world.network.hosts[address] = Host(world.loop, address)
+        self.host.servicers = [(CtxServices if role == "ctx" else GenService)(self.worker), self.worker]
+        self.life = self.host.spawn(self._live(core))
+
+    async def _live(self, core):
+        await race(self.worker.work(core, self.sidecar), self.worker.beat())
+
+    def check_landing(self, offset):
+        region = max((r for r in self.kv.layout.regions if r.offset <= offset), key=lambda r: r.offset)
+        block = (offset - region.offset) // region.block_stride
+        owners = [table for table in self.pool.tables if block in table.blocks]
+        incoming = {each.table for each in self.scheduler._incoming}
+        if self.host.alive and not (len(owners) == 1 and owners[0] in incoming):
+            self._world.faults.append(f"a transfer landed in block {block} of {self.host.name}, which is not its own")
+
+    def check_ownership(self):
+        scheduler, pool = self.scheduler, self.pool
+        held = Counter(b for table in pool.tables for b in (*table.blocks, table.copy_from) if b is not None)
+        assert [held[block] for block in range(pool.size)] == pool._holders
+        assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.size))
+
+        leases = getattr(self.worker.role, "_leases", {}).values()
+        owned = [each.table for each in (*scheduler._running.values(), *scheduler._incoming)]
+        owned += [lease._table for lease in leases if lease._table]
+        aborted_in_flight = scheduler._in_flight - scheduler._running.keys()
+        assert len(owned) == len(set(owned)) == len(pool.tables) - len(aborted_in_flight)
+        for table in owned:
+            to_be_written = table.blocks[-(-table.computed // pool.tokens_per_block) :]
+            assert all(held[block] == 1 for block in to_be_written)
+
+
+@dataclass
+class Client:
+    jobs: list
+    n: int
+    outputs: dict = field(default_factory=dict)  # by (job, choice)
+    endings: list = field(default_factory=list)  # (job, choice, usage)
+    error: RequestError | None = None
+    task: asyncio.Task | None = None
+
+
+class World:
+    def __init__(self, seed, **keys):
+        self.rng = random.Random(seed)
+        self.loop = VirtualLoop(self.rng)
+        self.network = Network(self.loop, self.rng)
+        self.config = parse_config(
+            {
+                "context_servers": {"urls": list(WORKERS[:2])},
+                "generation_servers": {"urls": list(WORKERS[2:])},
+                "cache_transceiver_config": {"kv_transfer_timeout_ms": 1000 * TRANSFER_TIMEOUT_S},
+                "max_retries": 1000,
+                "worker_wait_ms": 600_000,
+                "drain_timeout_ms": 150,
+                **keys,
+            }
+        )
+        self.outside = Host(self.loop, "outside")  # never frozen, never killed
+        self.nodes, self.clients, self.trace, self.faults = [], [], [], []
+        self.bad_transfers = False
+        self.loop.set_exception_handler(lambda loop, context: self.faults.append(context))
+
+    def start(self):
+        self.current = {}
+        for address in WORKERS:
+            self._start_worker(address)
+        self._start_router()
+        self.loop.run_for(0)
+
+    def living(self):
+        return [node for node in self.current.values() if node.host.alive]
+
+    def submit(self, jobs, n, pause):
+        client = Client(jobs, n)
+        client.task = self.router.spawn(self._read(client, pause))
+        self.clients.append(client)
+
+    def crash(self, address, downtime):
+        if (node := self.current[address]).host.alive:
+            self._kill(node.host, node.life)
+            self.loop.call_later(downtime, self._start_worker, address, context=self.outside.context)
+
+    def drain(self, address):
+        async def drain_and_exit(node):
+            await node.worker.drain()
+            if self.current[address] is node:
+                self.crash(address, downtime=0.05)
+
+        self.current[address].host.spawn(drain_and_exit(self.current[address]))
+
+    def crash_router(self):
+        self._kill(self.router, self._routing, *(client.task for client in self.clients))
+        self._start_router()
+        self.loop.run_for(0)
+
+    def close(self):
+        for host in (self.router, *(node.host for node in self.nodes)):
+            host.alive, host.thaws_at = False, 0
+        for _ in range(2):  # a task may start another as it ends
+            for task in self.loop.tasks:
+                task.cancel()
+            self.loop.run_for(60)
+        self.loop.close()
+
+    def _kill(self, host, *tasks):
+        host.alive = False
+        self.network.drop(host.name)
+        for task in tasks:
+            task.cancel()
+
+    def _start_worker(self, address):
+        self.current[address] = Node(self, address)
+        self.nodes.append(self.current[address])
+
+    def _start_router(self):
+        async def route():
+            async with self.dispatcher.fleet:
+                await asyncio.Event().wait()
+
+        self.router = Host(self.loop, "router")
+        self.dispatcher = Dispatcher(Fleet(self.config, VOCABULARY), self.config)
+        self._routing = self.router.spawn(route())
+
+    async def _read(self, client, pause):
+        try:
+            async with self.dispatcher.run(client.jobs, client.n) as run:
+                async for number, update in run:
+                    output = client.outputs.setdefault((number, update.choice), [])
+                    assert update.offset == len(output)
+                    output += [token.id for token in update.tokens]
+                    self.trace.append((self.loop.now, number, update.choice, len(output)))
+                    if update.finish_reason:
+                        client.endings.append((number, update.choice, update.usage))
+                    if pause:
+                        await asyncio.sleep(pause)
+        except RequestError as error:
+            client.error = error
