@@ -115,7 +115,10 @@ async def _serve_locally(app: ASGIApp, path: str) -> None:
     with socket.socket(socket.AF_UNIX) as door:
         Path(path).unlink(missing_ok=True)  # that of the router before this one
         door.bind(path)
-        await _serve_http(_http_server(app, None), door)
+        try:
+            await _serve_http(_http_server(app, None), door)
+        finally:
+            Path(path).unlink(missing_ok=True)  # `serve` may have been killed
 
 
 def _http_server(app: ASGIApp, tls: Tls | None) -> uvicorn.Server:
