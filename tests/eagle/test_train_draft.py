@@ -15,7 +15,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.training import answering
-from kvbaton_engine.training.batches import Batch
+from kvbaton_engine.training.batches import Batch, batches
 from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.export import write_head
 from kvbaton_engine.training.module import TargetWeights, layers_to_capture
@@ -67,6 +67,13 @@ def test_kept_states_are_the_targets_also_where_a_prefix_was_reused(learnable, c
         model.forward([Span(sample.tokens[:-1].tolist(), 0, range(len(kv)), 0)])
         expected = torch.cat([torch.from_numpy(model.result(f"hidden.{layer}")) for layer in captured], dim=1)
         torch.testing.assert_close(sample.states().float(), expected, rtol=2**-8, atol=0)
+
+
+def test_long_prompts_with_short_answers_do_not_swell_a_batch(corpus):
+    brief = [replace(sample, prompt_length=len(sample.tokens) - 2) for sample in corpus.samples]
+    longest = max(len(sample.tokens) for sample in brief)
+    assert len(next(batches(corpus.samples, 64, 64, CPU, seed=0)).rows) == 64
+    assert sum(next(batches(brief, 64, 64, CPU, seed=0)).lengths) < 4 * 64 + longest
 
 
 def test_the_native_head_gives_the_logits_that_training_saw(learnable, corpus, tmp_path):

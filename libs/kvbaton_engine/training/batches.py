@@ -10,6 +10,7 @@ from torch import Tensor
 from kvbaton_engine.training.corpus import Sample
 
 _PADDED_TO = 512
+_MOST_POSITIONS = 4  # for each row wanted; long prompts with short answers make a batch of fewer rows
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def batches(samples: Sequence[Sample], rows: int, hidden_size: int, device: torc
         for sample in chance.sample(samples, len(samples)):
             count = min(room, len(sample.output) - 1)
             taken.append((sample, count))
-            if not (room := room - count):
+            room -= count
+            if not room or sum(each.prompt_length + n for each, n in taken) >= _MOST_POSITIONS * rows:
                 yield Batch.of(taken, hidden_size, device)
                 taken, room = [], rows

@@ -37,16 +37,16 @@ class Trainer:
             torch.optim.Muon(matrices, weight_decay=0.1, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW([self.head.gain], weight_decay=0),
         )
-        self._steps = 0
+        self._steps = self._rows = 0
         self._agreement: list[list[float]] = [[] for _ in UNROLL_FROM]  # since the last news
         if path.is_file():
             saved = torch.load(path, map_location=device, weights_only=True)
-            self._steps = saved["steps"]
+            self._steps, self._rows = saved["done"]
             self.head.load_state_dict(saved["head"])
             for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
                 optimiser.load_state_dict(state)
         else:
-            sample = next(batches(corpus.samples, 4 * ROWS, arch.hidden_size, device, seed=-1))
+            sample = next(batches(corpus.samples, 2 * ROWS, arch.hidden_size, device, seed=-1))
             initialise(self.head, sample, self._ranked, counts)
         self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self._steps)
 
@@ -63,11 +63,12 @@ class Trainer:
             optimiser.step()
             optimiser.zero_grad()
         self._steps += 1
+        self._rows += len(batch.rows)
 
     def news(self) -> str:
         shares = [f"{sum(values) / len(values):.0%}" for values in self._agreement if values]
         self._agreement = [[] for _ in UNROLL_FROM]
-        epochs = self._steps * ROWS / self._corpus_tokens
+        epochs = self._rows / self._corpus_tokens
         agreement = f", drafts agree with the target {', '.join(shares)}" if shares else ""
         return f"step {self._steps}, epoch {epochs:.1f}{agreement}"
 
@@ -75,7 +76,9 @@ class Trainer:
         optimisers = [optimiser.state_dict() for optimiser in self._optimisers]
         partial = self._path.with_suffix(".partial")
         with partial.open("wb") as file:
-            torch.save({"steps": self._steps, "head": self.head.state_dict(), "optimisers": optimisers}, file)
+            torch.save(
+                {"done": (self._steps, self._rows), "head": self.head.state_dict(), "optimisers": optimisers}, file
+            )
         partial.replace(self._path)
 
     def _loss(self, batch: Batch, steps: int) -> Tensor:
