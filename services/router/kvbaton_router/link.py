@@ -86,9 +86,23 @@ class Link:
         try:
             while self.listed:
                 self._lose(await self._converse())
+                await self._ask_why_not()
                 await asyncio.sleep(RECONNECT_S)
         finally:
             await self._channel.close()
+
+    async def _ask_why_not(self) -> None:
+        """The stream waits for a connection, so a wrong secret or certificate would look like a slow start."""
+        try:
+            await WorkerServiceStub(self._channel).GetStatus(GetStatusRequest(), timeout=QUESTION_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            reason = error.details() or ""
+            if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                if self.status.detail != reason:
+                    log.error("%s at %s refuses this router: %s", self.id, self.address, reason)
+                self.status = WorkerStatus(state=WORKER_STATE_DOWN, detail=reason)
+            elif self.status.state == WORKER_STATE_STARTING:
+                self.status.detail = f"not reached yet: {reason}"
 
     async def _converse(self) -> str:
         """Returns why the stream ended."""

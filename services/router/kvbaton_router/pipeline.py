@@ -12,7 +12,7 @@ from kvbaton.errors import RequestError
 from kvbaton.fingerprint import short_name
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.job_pb2 import Token
-from kvbaton_router.deltas import ChoiceReader, Delta, fold
+from kvbaton_router.deltas import ChoiceReader, Delta
 from kvbaton_router.dispatch import Dispatcher, Run
 from kvbaton_router.planner import Plan, Planner
 from kvbaton_router.request import ChatRequest, CompletionRequest
@@ -88,13 +88,6 @@ class Generation:
         if delta.finish_reason:
             self._unfinished -= 1
         return delta
-
-    async def folded(self) -> list[Delta]:
-        """Waits for the end, and returns each choice whole."""
-        choices: list[list[Delta]] = [[] for _ in range(self._unfinished)]
-        async for delta in self:
-            choices[delta.index].append(delta)
-        return [fold(deltas) for deltas in choices]
 
     def usage(self) -> Usage:
         """The totals so far. A prompt counts once, however many choices share it."""
