@@ -7,10 +7,10 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from kvbaton.chat_template import ChatTemplate
 from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import Vocabulary
-from kvbaton_router.chat_template import ChatTemplate
 from kvbaton_router.prompts import Prompter
 from kvbaton_router.request import Conversation, validate
 

@@ -11,6 +11,7 @@ from typing import Any
 from grpc import StatusCode
 from pydantic import ValidationError
 
+from kvbaton.chat_template import ChatTemplate
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.setup_error import SetupError
@@ -18,7 +19,6 @@ from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.v1.job_pb2 import Job, Sampling, StopRules
 from kvbaton.vocabulary import Vocabulary, read_json
 from kvbaton_router import limits, parsers
-from kvbaton_router.chat_template import ChatTemplate
 from kvbaton_router.parsers import Reasoning, ToolFormat
 from kvbaton_router.prompts import Prompter
 from kvbaton_router.request import ChatRequest, CompletionRequest, GenerationRequest, SamplingFields

@@ -9,10 +9,10 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from kvbaton.chat_template import ChatTemplate
 from kvbaton.errors import InvalidRequest
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits
-from kvbaton_router.chat_template import ChatTemplate
 from kvbaton_router.request import Conversation
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
