@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from kvbaton_engine.backends.base import Logits, Model, Span, States
 from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.scheduler import Chunk
-from kvbaton_engine.verify import Verdict, verify
+from kvbaton_engine.verify import Verdict, sparing, verify
 
 
 class Runner:
@@ -31,7 +31,7 @@ class Runner:
                 self._kv.copy(chunk.table.copy_from, chunk.table.blocks[chunk.start // self._kv.tokens_per_block])
 
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
-        logits = self._forward(spans)
+        logits = sparing(self._model.forward, spans)
         if self.speculation and self.speculation.captured:
             self.speculation.hidden |= self._hidden(spans, self.speculation.captured)
         row, sampling = 0, []
@@ -39,11 +39,12 @@ class Runner:
             if verdict.error:
                 continue
             chunk = verdict.chunk
-            _score_prompt(chunk, logits, row, span.logit_rows)
+            with verdict.isolated():
+                _score_prompt(chunk, logits, row, span.logit_rows)
             row += span.logit_rows
             if chunk.samples and len(chunk.answer.tokens) == chunk.answer.max_length:  # max_tokens is 0
                 chunk.answer.finish_reason = FINISH_REASON_LENGTH
-            elif chunk.samples:
+            elif chunk.samples and not verdict.error:
                 verdict.row = row - 1 - len(chunk.drafts)
                 sampling.append(verdict)
 
@@ -54,16 +55,6 @@ class Runner:
         for verdict in spans:
             if verdict.error or verdict.chunk.samples:
                 verdict.chunk.update = self._report(verdict, scored.get(verdict, []))
-
-    def _forward(self, spans: dict[Verdict, Span]) -> Logits:
-        try:
-            return self._model.forward(list(spans.values()))
-        except Exception:
-            # A pass can be repeated, so find who is at fault. If nobody is, the next pass fails the engine.
-            for verdict, span in spans.items():
-                with verdict.isolated():
-                    self._model.forward([span])
-            return self._model.forward([span for verdict, span in spans.items() if not verdict.error])
 
     def _hidden(self, spans: dict[Verdict, Span], layers: Sequence[int]) -> dict[Chunk, States]:
         states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)
@@ -97,7 +88,15 @@ def _score_prompt(chunk: Chunk, logits: Logits, row: int, rows: int) -> None:
 
 def _score_tokens(verdicts: Sequence[Verdict], logits: Logits) -> dict[Verdict, list[Token]]:
     """Each verdict's tokens, with their logprobs if its job asks for them."""
-    wanted = {v: v.chunk.answer.job.top_logprobs for v in verdicts if v.chunk.answer.job.HasField("top_logprobs")}
-    asks = [(v.row + at, token, top) for v, top in wanted.items() for at, token in enumerate(v.tokens)]
-    scores = iter(logits.score(*zip(*asks, strict=True)) if asks else ())
-    return {v: [next(scores) if v in wanted else Token(id=token) for token in v.tokens] for v in verdicts}
+
+    def score(asks: list[list[tuple[int, int, int]]]) -> list[Token]:
+        rows = list(chain.from_iterable(asks))
+        return logits.score(*zip(*rows, strict=True)) if rows else []
+
+    wanted = {
+        verdict: [(verdict.row + at, token, job.top_logprobs) for at, token in enumerate(verdict.tokens)]
+        for verdict in verdicts
+        if not verdict.error and (job := verdict.chunk.answer.job).HasField("top_logprobs")
+    }
+    scores = iter(sparing(score, wanted))
+    return {v: [next(scores) if v in wanted else Token(id=t) for t in v.tokens] for v in verdicts if not v.error}

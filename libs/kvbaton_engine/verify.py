@@ -6,9 +6,10 @@ taken back, and a stop inside a run of accepted drafts is found exactly where pl
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from grpc import StatusCode
@@ -19,6 +20,9 @@ from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.scheduler import Chunk
 
 log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False, slots=True)
@@ -43,10 +47,24 @@ class Verdict:
             self.error = RequestError(StatusCode.INTERNAL, f"the engine failed on this request: {error}")
 
 
+def sparing(call: Callable[[list[Item]], Result], items: Mapping[Verdict, Item]) -> Result:
+    """Makes a batched call that can be repeated. If it raises, whoever is at fault fails, and it is made without them.
+
+    If nobody is at fault, the fault is the engine's, and the last call raises.
+    """
+    try:
+        return call(list(items.values()))
+    except Exception:
+        for verdict, item in items.items():
+            with verdict.isolated():
+                call([item])
+        return call([item for verdict, item in items.items() if not verdict.error])
+
+
 def verify(logits: Logits, verdicts: Sequence[Verdict], rejection_sampling: bool) -> None:
     going = verdicts
     while going:
-        sampled: list[tuple[Verdict, Draw]] = []
+        draws: dict[Verdict, Draw] = {}
         picks: list[tuple[Verdict, int | None]] = []
         for verdict in going:
             with verdict.isolated():
@@ -55,8 +73,9 @@ def verify(logits: Logits, verdicts: Sequence[Verdict], rejection_sampling: bool
                 if rejection_sampling and at < len(drafts) and draw.sampling.temperature > 0:
                     picks.append((verdict, ratio_test(logits, draw, drafts, at)))
                 else:
-                    sampled.append((verdict, draw))
-        picks += zip([verdict for verdict, _ in sampled], logits.sample([draw for _, draw in sampled]), strict=True)
+                    draws[verdict] = draw
+        tokens = sparing(logits.sample, draws)
+        picks += zip([verdict for verdict in draws if not verdict.error], tokens, strict=True)
         going = [verdict for verdict, token in picks if _commit(verdict, token)]
 
 

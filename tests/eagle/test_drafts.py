@@ -1,24 +1,18 @@
 """The drafts at a position depend on the tokens before it, and not on how the engine came to be there."""
 
-from mmap import mmap
-
 import numpy as np
 import pytest
 import torch
 
-from kvbaton.config import WorkerConfig
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.backends.native import NativeBackend
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.proposal import Proposal
-from kvbaton_engine.worker.startup import build, draw_up
 from support.answers import FOUR_LETTERS, ids
 from support.heads import eagle3, unroll_natively
 from support.native import load_model
+from support.stepped import load_core
 
 BLOCK = 8
 
@@ -28,11 +22,9 @@ class Worker:
 
     def __init__(self, model, head, pool=1024, max_num_tokens=512, withhold=False, **speculative):
         cache = {"max_tokens": pool, "tokens_per_block": BLOCK}
-        config = WorkerConfig(kv_cache_config=cache, max_num_tokens=max_num_tokens, **eagle3(head, **speculative))
-        blueprint = draw_up(model, config)
-        memory = mmap(-1, pool_bytes(blueprint.layout))
-        memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
-        self.core = build(blueprint, NativeBackend(threads=1), KvPool(blueprint.layout, memory), lambda _: None)
+        self.core = load_core(
+            model, kv_cache_config=cache, max_num_tokens=max_num_tokens, **eagle3(head, **speculative)
+        )
         self.runner = self.core.engine._runner
         self.withhold = withhold  # no draft is verified, so there is a proposal at every position
         self.drafts = {}

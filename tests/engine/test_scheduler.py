@@ -15,7 +15,7 @@ from kvbaton_engine.layout import DRAFT, TARGET
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduler import Limits, Scheduler
-from support.toy import VOCABULARY, ToyModel, reference, toy_answer, toy_job, toy_pool
+from support.toy import VOCABULARY, ToyLogits, ToyModel, reference, toy_answer, toy_job, toy_pool
 
 
 class Rig:
@@ -28,8 +28,7 @@ class Rig:
         self.counters = Counters()
         self.pool = BlockPool(blocks, size)
         self.scheduler = Scheduler(self.pool, limits, self.counters)
-        self.model = ToyModel(kv.regions[TARGET])
-        self.runner = Runner(self.model, kv, self.speculation, self.counters)
+        self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters)
         self.updates = defaultdict(list)
 
     def add(self, job, n=1):
@@ -192,17 +191,25 @@ def test_prompt_scores_survive_chunking_and_a_warm_cache():
     assert scores == [scores[0]] * 4
 
 
-@pytest.mark.parametrize("where", ["forward", "draw", "commit"])
-def test_an_answer_that_raises_fails_alone(where):
+@pytest.mark.parametrize("where", ["forward", "draw", "sample", "commit", "score", "score the prompt"])
+def test_an_answer_that_raises_fails_alone(where, monkeypatch):
     rig = Rig()
-    (good,), (bad,) = rig.add(toy_job([1, 2], 6, eos=False)), rig.add(toy_job([13, 13], 6, eos=False))
+    (good,) = rig.add(toy_job([1, 2], 6, eos=False, top_logprobs=1))
+    (bad,) = rig.add(toy_job([13, 13], 6, seed=13, eos=False, top_logprobs=13, score_prompt="prompt" in where))
 
     def explode(*_):
         raise AssertionError("planted")
 
+    def trap(owner, name, springs):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: (explode if springs(arguments[-1]) else real)(*arguments))
+
     if where == "forward":
-        forward = rig.model.forward
-        rig.model.forward = lambda spans: explode() if any(s.tokens == [13, 13] for s in spans) else forward(spans)
+        trap(ToyModel, "forward", lambda spans: any(span.tokens == [13, 13] for span in spans))
+    elif where == "sample":
+        trap(ToyLogits, "sample", lambda draws: any(draw.sampling.seed == 13 for draw in draws))
+    elif where.startswith("score"):
+        trap(ToyLogits, "score", lambda top: 13 in top)
     else:
         setattr(bad, where, explode)
     rig.drain()

@@ -1,6 +1,8 @@
 """The handoff stream of a real ctx worker, with the test playing router and gen."""
 
 import asyncio
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -14,7 +16,7 @@ from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.handoff_pb2 import TakeRequest
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Choice
-from support.answers import ask, ids
+from support.answers import ask, fold, ids, stream
 from support.by_hand import ByHand
 from support.checkpoints import make_checkpoint
 from support.cluster import Cluster, wait_until
@@ -155,3 +157,17 @@ def test_a_ctx_with_other_weights_is_refused_by_field_and_gen_prefills(tiny, tin
         assert "weights differs" in cluster.processes["router"].log
         assert ask(cluster, ids(20, 7)) == ask(tiny_plain, ids(20, 7))
         assert [worker["prompt_tokens_computed"] for worker in cluster.workers()] == [0, 20]
+
+
+def test_what_no_ctx_can_hold_is_prefilled_by_gen_and_so_is_its_resumption(tiny, tiny_plain):
+    long_answer = {"prompt": ids(20, 8), "max_tokens": 2000, "ignore_eos": True}
+    with Cluster(tiny, {"context_servers": {"max_seq_len": 32}}) as cluster:
+        assert ask(cluster, ids(32, 9)) == ask(tiny_plain, ids(32, 9))
+        assert [worker["prompt_tokens_computed"] for worker in cluster.workers()] == [0, 32]
+
+        chunks = stream(cluster, **long_answer)
+        early = [next(chunks) for _ in range(40)]
+        os.kill(cluster.worker("gen-0")["pids"][0], signal.SIGKILL)
+        assert fold([*early, *chunks]) == ask(tiny_plain, **long_answer)
+        ctx, gen = (worker["prompt_tokens_computed"] for worker in cluster.workers())
+        assert ctx == 20 and gen > 32

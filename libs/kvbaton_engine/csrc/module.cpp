@@ -73,7 +73,7 @@ void bind_pool(nb::module_& m) {
           },
           "isa"_a, "threads"_a, "cores"_a, "board"_a.none())
       .def_prop_ro("share", &Pool::share)
-      .def_prop_ro("ops_run", &Pool::ops_run);
+      .def_prop_ro("progress", &Pool::progress);
 }
 
 void bind_program(nb::module_& m) {

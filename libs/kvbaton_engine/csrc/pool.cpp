@@ -81,7 +81,7 @@ void Pool::run(Size count, const void* task, Call call) {
   }
   work(0);
   seats_[0].bell.wait([&] { return unfinished_ == 0; });
-  ++ops_run_;
+  ++progress_;
   if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
@@ -98,7 +98,10 @@ void Pool::work(int thread) {
         if (!failed_.exchange(true)) failure_ = std::current_exception();
       }
       ++done;
-      if (thread == 0) update_share();
+      if (thread == 0) {
+        progress_.fetch_add(1, std::memory_order_relaxed);
+        update_share();
+      }
       seen = run;
     }
   }

@@ -58,8 +58,8 @@ class Pool {
   int threads() const { return int(seats_.size()); }
   // How many threads the last op could use.
   int share() const { return share_; }
-  // How many ops have run. Any thread may ask, to tell a long pass from a hung one.
-  uint64_t ops_run() const { return ops_run_; }
+  // Rises all through a pass. Any thread may ask, to tell a long pass from a hung one.
+  uint64_t progress() const { return progress_; }
 
  private:
   using Call = void (*)(const void* task, Size index);
@@ -89,7 +89,7 @@ class Pool {
   std::atomic<int> runs_{0}, share_;
   std::atomic<bool> stopping_{false}, failed_{false};
   std::exception_ptr failure_;
-  std::atomic<uint64_t> ops_run_{0};
+  alignas(64) std::atomic<uint64_t> progress_{0};
   alignas(64) std::atomic<Size> unfinished_{0};
 };
 

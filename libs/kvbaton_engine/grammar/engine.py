@@ -42,12 +42,13 @@ class GrammarEngine:
             self.fingerprint = f"{name} {importlib.metadata.version(name)}"
         except importlib.metadata.PackageNotFoundError:
             raise SetupError(f"guided_decoding_backend is {name}: pip install 'kvbaton[{name}]'") from None
-        self._name = name
-        self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(_THREADS, "grammar")
         self._cache: OrderedDict[bytes, asyncio.Future[CompiledGrammar]] = OrderedDict()
-        self._tables_lock = threading.Lock()
-        self._tables: tuple[Tokens, Compiler] | None = None
+        # The tables are built now, as that holds the GIL, and a worker that is serving would look frozen.
+        self._tokens = Tokens(vocabulary)
+        # Only the chosen engine is imported, since xgrammar brings torch and transformers.
+        module = importlib.import_module(f"kvbaton_engine.grammar.{name}_compiler")
+        self._compiler: Compiler = module.Compiler(self._tokens)
 
     async def compile(self, grammar: Grammar) -> CompiledGrammar:
         """Raises InvalidRequest, with the reason, for a grammar that cannot be enforced."""
@@ -81,7 +82,7 @@ class GrammarEngine:
             raise InvalidRequest("the grammar is empty: it needs a JSON schema, a regex, EBNF or choices")
         if len(grammar.start_after.encode()) > _MAX_MARKER_BYTES:
             raise InvalidRequest(f"the grammar's start_after is longer than {_MAX_MARKER_BYTES} bytes")
-        tokens, compiler = self._ready()
+        tokens, compiler = self._tokens, self._compiler
         if not tokens.eos.any():
             raise InvalidRequest("this model has no end-of-sequence token, so it cannot end a constrained answer")
         try:
@@ -95,15 +96,6 @@ class GrammarEngine:
             raise InvalidRequest(f"cannot enforce the {_KINDS[kind]}: it is nested too deeply") from None
         Matcher(tokens, start.fork(), None).allowed()  # some grammars fail only at their first step
         return CompiledGrammar(tokens, start, Marker(grammar.start_after, tokens) if grammar.start_after else None)
-
-    def _ready(self) -> tuple[Tokens, Compiler]:
-        with self._tables_lock:
-            if self._tables is None:
-                tokens = Tokens(self._vocabulary)
-                # Imported only now, since xgrammar brings torch and transformers.
-                module = importlib.import_module(f"kvbaton_engine.grammar.{self._name}_compiler")
-                self._tables = tokens, module.Compiler(tokens)
-            return self._tables
 
 
 def _rules(grammar: Grammar) -> Rules:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
-from kvbaton.v1.job_pb2 import Job
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.worker.session import Ticket
@@ -24,8 +23,9 @@ class Role:
         self.sidecar = sidecar
         self.timeout_ms = timeout_ms  # of a transfer, and of a lease
 
-    def tokens_to_generate(self, job: Job) -> int:
-        return job.stop.max_tokens
+    def output_length(self, submit: Submit) -> int:
+        """The longest that an output will grow on this worker."""
+        return submit.job.stop.max_tokens
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         self.core.engine.add(answers)

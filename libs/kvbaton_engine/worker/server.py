@@ -127,7 +127,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         if self.role is None:
             raise Unavailable(f"the {self._name} worker is still starting")
         core, job = self.role.core, submit.job
-        _check(job, self.role.tokens_to_generate(job), core)
+        _check(job, self.role.output_length(submit), core)
         grammar = await core.grammars.compile(job.grammar) if job.HasField("grammar") else None
         answers = [
             Answer(job, choice, core.vocabulary, grammar.matcher() if grammar else None) for choice in submit.choices
@@ -163,7 +163,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         await self.drain()
 
     async def _watch_steps(self, core: Core) -> None:
-        """A long step is not a hung one: kernels finish all through it."""
+        """A long step is not a hung one: the kernels report progress all through it."""
         watchdog = Watchdog(self._freeze_s)
 
         async def feed() -> None:

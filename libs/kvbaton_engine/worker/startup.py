@@ -59,7 +59,7 @@ class Core:
     layout: KvLayout
     fingerprint: Fingerprint
     counters: Counters
-    progress: Callable[[], int]  # changes whenever a kernel finishes
+    progress: Callable[[], int]  # rises all through a step
 
 
 async def start_up(cluster: ClusterConfig, role: str, launch: WorkerLaunch, report: Report) -> tuple[Core, Sidecar]:

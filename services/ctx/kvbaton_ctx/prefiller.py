@@ -8,7 +8,7 @@ import numpy as np
 
 from kvbaton.errors import Unavailable
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
-from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton.v1.job_pb2 import Update
 from kvbaton_ctx.lease import Lease
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
@@ -29,8 +29,8 @@ class Prefiller(Role):
         self._leases: dict[tuple[str, int], Lease] = {}
         self._arrival = asyncio.Event()
 
-    def tokens_to_generate(self, job: Job) -> int:
-        return min(1, job.stop.max_tokens)
+    def output_length(self, submit: Submit) -> int:
+        return min(submit.job.stop.max_tokens, 1 + max(len(choice.output) for choice in submit.choices))
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         for answer in answers:

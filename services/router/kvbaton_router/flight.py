@@ -71,15 +71,16 @@ class Flight:
         self._retries = 0
 
     def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
-        """Begins an attempt. If one of the `local` workers is ready, it does the prefill itself."""
+        """Begins an attempt. gen does the prefill itself if it is among the `local`, or if no ctx can take it."""
         job = copy(self.job)
         job.id = secrets.token_hex(16)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
         choices = list(attempt.choices)
+        known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
 
         if gens := [link for link in self._fleet.gens(fingerprint) if link in local]:
             attempt.gen = self._fleet.gen_policy.pick(gens)
-        elif ctxs := self._fleet.ctxs(fingerprint):
+        elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
             attempt.ctx = self._fleet.ctx_policy.pick(ctxs)
             attempt.needing_ctx.update(choices)
             attempt.weigh(attempt.ctx, len(job.prompt))

@@ -36,8 +36,8 @@ class NativeBackend:
         self.pool = _native.Pool(self.isa, self.threads, cores, cores_fd)
 
     def progress(self) -> int:
-        """Changes whenever a kernel finishes. Any thread may ask."""
-        return self.pool.ops_run
+        """Rises all through a pass. Any thread may ask."""
+        return self.pool.progress
 
     def load(
         self,

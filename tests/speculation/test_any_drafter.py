@@ -1,0 +1,105 @@
+"""Whatever a drafter proposes or does, the answer is the one that there would be with no drafter."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Grammar
+from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.proposal import Proposal
+from support.answers import FOUR_LETTERS, LETTERS, ids
+from support.drafts import ngram
+from support.stepped import load_core
+
+WIDTH = 4
+POOL = {"kv_cache_config": {"max_tokens": 1024}}
+
+
+@pytest.fixture(scope="module", params=["llguidance", "xgrammar"])
+def engines(request, tiny):
+    """One with no drafter, and one whose drafter the test replaces."""
+    keys = POOL | {"guided_decoding_backend": request.param}
+    return load_core(tiny, **keys), load_core(tiny, **keys, **ngram(WIDTH))
+
+
+class Drafter:
+    """Proposes a whole block at once."""
+
+    def __init__(self, guess):
+        self._guess = guess
+
+    def propose(self, asks, active):
+        return [self._guess(ask) for ask in asks]
+
+
+def job(seed, **fields):
+    sampling = Sampling(seed=seed, temperature=seed % 2, top_p=1, repetition_penalty=1.01, logit_bias=FOUR_LETTERS)
+    stop = StopRules(max_tokens=40, token_ids=[2])
+    return Job(id=str(seed), prompt=ids(9, seed), sampling=sampling, stop=stop, top_logprobs=2, **fields)
+
+
+async def run(core, jobs, drafter=None):
+    """Each job's scored tokens and finish reason, and the answers."""
+    scheduler, runner, answers = core.engine.scheduler, core.engine._runner, []
+    for each in jobs:
+        matcher = (await core.grammars.compile(each.grammar)).matcher() if each.HasField("grammar") else None
+        answers.append(Answer(each, Choice(), core.vocabulary, matcher))
+        scheduler.add(answers[-1:])
+    if drafter:
+        runner.speculation.drafter = drafter
+    said = {answer: [] for answer in answers}
+    for chunks in iter(scheduler.schedule, []):
+        runner.run(chunks)
+        if drafter:
+            runner.speculation.draft(chunks)
+        for chunk in scheduler.retire(chunks):
+            said[chunk.answer] += chunk.update.tokens
+    assert scheduler.pool.in_use == 0
+    return [(said[answer], answer.finish_reason) for answer in answers], answers
+
+
+def explode(ask):
+    raise RuntimeError("planted")
+
+
+rng = random.Random(0)
+HOSTILE = {
+    "random": lambda ask: Proposal([rng.choice([*LETTERS, rng.randrange(49152)]) for _ in range(WIDTH)]),
+    "all zeros": lambda ask: Proposal([0] * WIDTH, [np.zeros(49152, np.float32)] * WIDTH),
+    "out of range": lambda ask: Proposal([81, rng.choice([-1, 49152, 2**40]), 82]),
+    "far too many": lambda ask: Proposal([81] * 1000),
+    "misshapen distributions": lambda ask: Proposal([81, 82], [np.full(7, np.nan, np.float32)]),
+    "not a proposal": lambda ask: None,
+    "raising": explode,
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+async def test_a_hostile_drafter_changes_nothing(engines, kind):
+    plain, drafting = engines
+    jobs = [job(0), job(1), job(3, grammar=Grammar(regex="[ab]{5}c+d"))]
+    assert (await run(drafting, jobs, Drafter(HOSTILE[kind])))[0] == (await run(plain, jobs))[0]
+
+
+async def test_reasoning_may_end_at_any_offset_of_an_accepted_run(engines):
+    plain, drafting = engines
+    _, (free,) = await run(plain, [job(1)])
+    thought = "".join(LETTERS[token] for token in free.tokens[free.prompt_length :])
+    schema = json.dumps({"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2})
+    lengths = range(1, 2 * WIDTH + 3)
+    jobs = [job(1, grammar=Grammar(json_schema=schema, start_after=thought[:length])) for length in lengths]
+    expected, _ = await run(plain, jobs)
+
+    # It drafts the thought as if it never ended, so each answer's grammar begins inside a proposal.
+    oracle = Drafter(lambda ask: Proposal(free.tokens[len(ask.answer.tokens) :]))
+    results, answers = await run(drafting, jobs, oracle)
+
+    assert results == expected
+    for length, answer in zip(lengths, answers, strict=True):
+        assert answer.finish_reason == FINISH_REASON_STOP
+        assert answer.drafts_accepted >= (length - 1) * WIDTH // (WIDTH + 1)
+        text = plain.vocabulary.tokenizer.decode(answer.tokens[answer.prompt_length :])
+        assert {type(item) for item in json.loads(text.removeprefix(thought[:length]))} == {bool}
