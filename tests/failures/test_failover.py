@@ -101,10 +101,6 @@ def test_gen_dies_in_the_middle_of_a_schema_with_drafts_and_several_choices(serv
     words = {"type": "array", "items": {"enum": ["abab", "abcd", "dada"]}, "minItems": 8, "maxItems": 8}
     schema = {"type": "object", "properties": {"words": words}, "required": ["words"], "additionalProperties": False}
     request = {"guided_json": schema, "logit_bias": FOUR_LETTERS, "max_tokens": 200, "n": 3, "temperature": 1}
-    # A worker's first grammar builds its tables, and on a busy machine that can pass for a freeze this short.
-    for _ in ("gen-0", "gen-1"):
-        served.http.post("/v1/completions", json=body(fresh(5), guided_regex="a{9}"))
-        served.wait_whole()
     pid, finish = traps.catch_stream(served, fresh(20), seed=1, **request)
     os.kill(pid, signal.SIGKILL)
     reply = finish()
