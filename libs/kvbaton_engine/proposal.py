@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 import numpy as np
+from google.protobuf.wrappers_pb2 import BytesValue
 from numpy.typing import NDArray
 
 from kvbaton.v1 import handoff_pb2
@@ -27,15 +28,20 @@ class Proposal:
     def checked(self, vocab_size: int) -> "Proposal":
         """The part that is safe to verify, whatever the drafter did."""
         tokens = [int(token) for token in takewhile(lambda token: 0 <= token < vocab_size, self.tokens)]
-        distributions = self.distributions[: len(tokens)]
+        # A draft model may pad its vocabulary to another size than the target does.
+        distributions = [
+            np.pad(q, (0, max(0, vocab_size - len(q))))[:vocab_size] for q in self.distributions[: len(tokens)]
+        ]
         sound = len(distributions) == len(tokens) and all(
-            q.shape == (vocab_size,) and q[token] > 0 and q.min() >= 0 and abs(q.sum() - 1) < 1e-3
+            q.ndim == 1 and q[token] > 0 and q.min() >= 0 and abs(q.sum() - 1) < 1e-3
             for token, q in zip(tokens, distributions, strict=True)
         )
         return Proposal(tokens, distributions if sound else ())
 
     def to_message(self) -> handoff_pb2.Proposal:
-        distributions = [handoff_pb2.Proposal.Distribution(probabilities=q.tolist()) for q in self.distributions]
+        # Packed floats and bytes are the same on the wire, and this way no Python float is made for each token id.
+        packed = (BytesValue(value=q.astype("<f4").tobytes()).SerializeToString() for q in self.distributions)
+        distributions = map(handoff_pb2.Proposal.Distribution.FromString, packed)
         return handoff_pb2.Proposal(tokens=self.tokens, distributions=distributions)
 
     @staticmethod

@@ -26,16 +26,18 @@ def test_no_match_is_no_drafts():
     assert look_up([1, 2, 3]) == look_up([1]) == []
 
 
-def test_a_step_reads_only_the_end_of_a_long_context():
-    class Watched(list):
-        reads = 0
+class Watched(list):
+    reads = 0
 
-        def __getitem__(self, index):
-            self.reads += 1
-            return super().__getitem__(index)
+    def __getitem__(self, index):
+        self.reads += 1
+        return super().__getitem__(index)
 
+
+def test_a_step_reads_only_the_end_of_a_long_context_and_so_does_another_choice():
     drafter, answer, table = NGram(3), toy_answer(toy_job([1, 2, 3] * 2000, 9)), Table([], [], 0, 0)
     propose(drafter, answer, table, 3)
-    answer.tokens = Watched([*answer.tokens, 1])
-    assert propose(drafter, answer, table, 3) == [2, 3, 1]
-    assert answer.tokens.reads < 10
+    for choice, its_table in ((answer, table), (toy_answer(answer.job, 1), Table([], [], 0, 0))):
+        choice.tokens = Watched([*choice.tokens, 1])
+        assert propose(drafter, choice, its_table, 3) == [2, 3, 1]
+        assert choice.tokens.reads < 10

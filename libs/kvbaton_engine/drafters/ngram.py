@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.drafters.base import Ask
@@ -11,8 +11,18 @@ from kvbaton_engine.proposal import Proposal
 
 @dataclass
 class _Index:
+    end: int  # positions below this have been indexed, here or in `prompt`
+    prompt: "_Index | None" = None
     follows: dict[tuple[int, ...], int] = field(default_factory=dict)  # n-gram -> the position after its last use
-    length: int = 1  # positions below this are in `follows`
+
+    def extend(self, tokens: Sequence[int], end: int, max_size: int) -> None:
+        for position in range(self.end, end):
+            for size in range(1, min(max_size, position) + 1):
+                self.follows[tuple(tokens[position - size : position])] = position
+        self.end = end
+
+    def find(self, ngram: tuple[int, ...]) -> int | None:
+        return self.follows.get(ngram) or (self.prompt.find(ngram) if self.prompt else None)
 
 
 class NGram:
@@ -20,21 +30,26 @@ class NGram:
 
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
-        self._indexes: WeakKeyDictionary[Table, _Index] = WeakKeyDictionary()
+        self._prompts: WeakValueDictionary[str, _Index] = WeakValueDictionary()  # by job, for all of its choices
+        self._outputs: WeakKeyDictionary[Table, _Index] = WeakKeyDictionary()
 
     def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
         return [self._look_up(ask) if ask.width else Proposal() for ask in asks]
 
     def _look_up(self, ask: Ask) -> Proposal:
-        tokens, index = ask.answer.tokens, self._indexes.setdefault(ask.table, _Index())
-        for position in range(index.length, len(tokens)):
-            for size in range(1, min(self._max_size, position) + 1):
-                index.follows[tuple(tokens[position - size : position])] = position
-        index.length = len(tokens)
-
+        tokens, index = ask.answer.tokens, self._index(ask)
         for size in range(min(self._max_size, len(tokens)), 0, -1):
-            if position := index.follows.get(tuple(tokens[-size:]), 0):
+            if position := index.find(tuple(tokens[-size:])):
                 # A match near the end is a loop: carry on round it.
                 period = len(tokens) - position
                 return Proposal([tokens[position + ahead % period] for ahead in range(ask.width)])
         return Proposal()
+
+    def _index(self, ask: Ask) -> _Index:
+        answer = ask.answer
+        if (index := self._outputs.get(ask.table)) is None:
+            prompt = self._prompts.setdefault(answer.job.id, _Index(end=1))
+            prompt.extend(answer.tokens, answer.prompt_length, self._max_size)
+            index = self._outputs[ask.table] = _Index(prompt.end, prompt)
+        index.extend(answer.tokens, len(answer.tokens), self._max_size)
+        return index
