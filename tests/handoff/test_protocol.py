@@ -13,6 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from kvbaton.rpc import dial
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
+from kvbaton.v1.generation_pb2 import DecodeRequest
+from kvbaton.v1.generation_pb2_grpc import GenerationServiceStub
 from kvbaton.v1.handoff_pb2 import TakeRequest
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Choice
@@ -171,3 +173,18 @@ def test_what_no_ctx_can_hold_is_prefilled_by_gen_and_so_is_its_resumption(tiny,
         assert fold([*early, *chunks]) == ask(tiny_plain, **long_answer)
         ctx, gen = (worker["prompt_tokens_computed"] for worker in cluster.workers())
         assert ctx == 20 and gen > 32
+
+
+async def test_gen_itself_reports_the_cached_tokens_that_ctx_counted(peer, split):
+    prompt = ids(17, 10)
+    await asyncio.to_thread(ask, split, prompt, max_tokens=1)  # so ctx has it cached, and gen does not
+    await peer.submit(prompt)
+    submit = DecodeRequest.Submit(
+        job=toy_job(prompt, 5, peer.name, eos=False), choices=[Choice()], ctx_address=split.worker("ctx-0")["address"]
+    )
+    async with dial(split.worker("gen-0")["address"]) as channel:
+        call, updates = GenerationServiceStub(channel).Decode(), []
+        await call.write(DecodeRequest(submit=submit))
+        while not (updates and updates[-1].finish_reason):
+            updates += (await call.read()).updates
+    assert {update.usage.cached_tokens for update in updates if update.tokens} == {16}

@@ -147,6 +147,7 @@ class Cluster(RuleBasedStateMachine):
         for number, choice, usage in client.endings:
             assert usage.cached_tokens < usage.prompt_tokens == len(client.jobs[number].prompt)
             assert usage.completion_tokens == len(expected[number, choice])
+        assert len(client.cached_counts) == len(client.jobs)
 
 
 @pytest.fixture(autouse=True)

@@ -151,6 +151,7 @@ class Client:
     n: int
     outputs: dict = field(default_factory=dict)  # by (job, choice)
     endings: list = field(default_factory=list)  # (job, choice, usage)
+    cached_counts: set = field(default_factory=set)  # (job, cached_tokens), from every update
     error: RequestError | None = None
     task: asyncio.Task | None = None
 
@@ -244,6 +245,7 @@ class World:
                     output = client.outputs.setdefault((number, update.choice), [])
                     assert update.offset == len(output)
                     output += [token.id for token in update.tokens]
+                    client.cached_counts.add((number, update.usage.cached_tokens))
                     self.trace.append((self.loop.now, number, update.choice, len(output)))
                     if update.finish_reason:
                         client.endings.append((number, update.choice, update.usage))

@@ -15,6 +15,7 @@ from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
+from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.fleet import Fleet
@@ -69,6 +70,7 @@ class Flight:
         self._config = config
         self._attempt: Attempt | None = None
         self._retries = 0
+        self._cached_tokens: int | None = None  # as the first prefill counted them; a second would find the first's
 
     def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
         """Begins an attempt. gen does the prefill itself if it is among the `local`, or if no ctx can take it."""
@@ -79,7 +81,7 @@ class Flight:
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
 
         if gens := [link for link in self._fleet.gens(fingerprint) if link in local]:
-            attempt.gen = self._fleet.gen_policy.pick(gens)
+            attempt.gen = self._pick_gen(gens)
         elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
             attempt.ctx = self._fleet.ctx_policy.pick(ctxs)
             attempt.needing_ctx.update(choices)
@@ -112,15 +114,22 @@ class Flight:
             self._owner.on_accepted(self)
             return
 
+        if self._cached_tokens is None:
+            self._cached_tokens = update.usage.cached_tokens
+        update.usage.cached_tokens = self._cached_tokens
         if update.prompt:
             attempt.job.score_prompt = False
+        if update.finish_reason == FINISH_REASON_LENGTH and update.usage.completion_tokens < self.job.stop.max_tokens:
+            update.ClearField("finish_reason")
+            self._record(choice, update)
+            if attempt is self._attempt:
+                self._retry(Unavailable(f"the answer has outgrown {link.id}"))
+            return
         if link is attempt.ctx:
             attempt.weigh(link, 0)
-            if not update.finish_reason and choice.index not in attempt.sent_to_gen:
-                # Should the handoff fail, gen still reports the usage of the prefill that gave the first token.
-                attempt.choices[choice.index].usage.CopyFrom(update.usage)
-                if not self._send_to_gen(attempt, [choice.index]):
-                    return
+            goes_on = not update.finish_reason and choice.index not in attempt.sent_to_gen
+            if goes_on and not self._send_to_gen(attempt, [choice.index]):
+                return  # the token is not passed on, so the request is still free to change its fingerprint
         if link is attempt.gen or update.finish_reason:
             attempt.needing_ctx.discard(choice.index)
             if not attempt.needing_ctx:
@@ -138,12 +147,20 @@ class Flight:
             if not (gens := self._fleet.gens(attempt.fingerprint)):
                 self.ground()
                 return False
-            attempt.gen = self._fleet.gen_policy.pick(gens)
+            attempt.gen = self._pick_gen(gens)
+        # A restarted worker's pool may be smaller than the job was planned for. Most answers end long before it fills.
+        room = attempt.gen.status.max_seq_len - len(attempt.job.prompt)
+        if room > 1 + max(len(choice.output) for choice in attempt.choices.values()):
+            attempt.job.stop.max_tokens = min(attempt.job.stop.max_tokens, room)
         attempt.sent_to_gen.update(indices)
         attempt.weigh(attempt.gen, len(attempt.sent_to_gen))
         choices = [attempt.choices[index] for index in indices]
         attempt.gen.decode(self, attempt.job, choices, attempt.ctx.address if attempt.ctx else "")
         return True
+
+    def _pick_gen(self, gens: list[GenLink]) -> GenLink:
+        longest = len(self.job.prompt) + self.job.stop.max_tokens
+        return self._fleet.gen_policy.pick([link for link in gens if link.status.max_seq_len >= longest] or gens)
 
     def _record(self, choice: Choice, update: Update) -> None:
         """ctx and gen both report the first token; whichever comes first is passed on."""
