@@ -3,6 +3,7 @@
 PYTHON ?= python3
 MODEL ?=
 ARGS ?=
+TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -52,11 +53,11 @@ protos: .venv/.installed-dev
 clean:
 	rm -rf .venv build dist
 
-# torch goes in first and pinned: left to the resolver, it can bring gigabytes of CUDA libraries along.
+# torch goes in first, so that TORCH can choose its build: on Linux, the default brings CUDA libraries that we do not use.
 .venv/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvbaton needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install $(TORCH)
 	@touch $@
 
 .venv/.installed: .venv/.created $(BUILD_INPUTS)

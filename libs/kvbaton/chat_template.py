@@ -41,8 +41,7 @@ class ChatTemplate:
         tokens = {name: token for name in _SPECIAL_TOKENS if (token := settings.get(name))}
         spelled = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
         if override:
-            inline = "{{" in override or "{%" in override
-            return ChatTemplate({"default": override if inline else _read(Path(override).expanduser())}, spelled)
+            return ChatTemplate.given(override, spelled)
 
         sources = {path.stem: _read(path) for path in folder.glob("additional_chat_templates/*.jinja")}
         if (path := folder / "chat_template.jinja").is_file():
@@ -52,6 +51,12 @@ class ChatTemplate:
         elif stored:
             sources |= {entry["name"]: entry["template"] for entry in stored}
         return ChatTemplate(sources, spelled)
+
+    @staticmethod
+    def given(template: str, special_tokens: Mapping[str, str] | None = None) -> "ChatTemplate":
+        """From the config, which holds the template or its path."""
+        source = template if "{{" in template or "{%" in template else _read(Path(template).expanduser())
+        return ChatTemplate({"default": source}, special_tokens or {})
 
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]

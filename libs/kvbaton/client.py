@@ -238,6 +238,10 @@ def _request(options: Options, *, stream: bool) -> pb.GenerateRequest:
 
 def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
     fields = {name: message.get(name) for name in ("role", "content", "name", "reasoning_content", "tool_call_id")}
+    if isinstance(parts := fields["content"], list | tuple):
+        if others := [part.get("type") for part in parts if "text" not in part]:
+            raise TypeError(f"only text parts are supported, not {others[0]!r}")
+        fields["content"] = "\n".join(part["text"] for part in parts)
     calls = [
         pb.ToolCall(
             id=call.get("id", ""), name=call["function"]["name"], arguments=_json(call["function"]["arguments"])

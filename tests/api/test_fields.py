@@ -254,3 +254,17 @@ def test_an_unknown_field_is_ignored_and_logged_once(cluster, api):
     cluster.wait_for_log("frob", timeout=10)
     assert cluster.log.count(r"'frob\nnicate'") == 1
     assert "a secret" not in cluster.log
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "json", "schema": {"const": 42}},
+        {"type": "json_schema", "json_schema": {"const": 42}},
+        {"type": "regex", "regex": "42"},
+        {"type": "ebnf", "ebnf": 'root ::= "42"'},
+    ],
+    ids=lambda value: value["type"],
+)
+def test_tensorrt_llms_response_formats(api, response_format):
+    assert api.whole("complete", response_format=response_format, max_tokens=8)["choices"][0]["text"] == "42"

@@ -141,3 +141,11 @@ def test_the_client_has_an_option_for_every_field():
 
 def test_importing_the_package_leaves_grpc_unloaded():
     subprocess.run([sys.executable, "-c", "import sys, kvbaton; assert 'grpc' not in sys.modules"], check=True)
+
+
+def test_the_client_takes_content_as_parts(client):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    answers = [client.generate(messages=messages, max_tokens=3, temperature=0) for messages in (QUESTION, parts)]
+    assert answers[0].choices == answers[1].choices
+    with pytest.raises(TypeError, match="image_url"):
+        client.generate(messages=[{"role": "user", "content": [{"type": "image_url"}]}])

@@ -112,3 +112,8 @@ def test_chat_reports_an_answer_that_was_cut_off():
     assert (done.returncode, done.stdout) == (1, "[b]Par")
     assert done.stderr.startswith("[/hm]")
     assert "hung up in the middle of an answer" in done.stderr
+
+
+def test_check_reads_the_chat_template(tmp_path):
+    done = run_kvbaton("check", "--set", f"chat_template={tmp_path / 'absent.jinja'}")
+    assert (done.returncode, "cannot read the chat template" in done.stderr) == (1, True)

@@ -40,6 +40,11 @@ SCHEMAS = {
     "allOf": {"allOf": [record(a=INTEGER | {"minimum": 3}), record(a={"maximum": 4.5}, b=NULL)]},
     "anyOf beside keywords": INTEGER | {"minimum": 0, "maximum": 20, "anyOf": [{"multipleOf": 7}, {"maximum": 1}]},
     "tagged oneOf": {"oneOf": [record(kind={"const": "a"}, x=INTEGER), record(kind={"const": "b"}), NULL]},
+    "discriminated oneOf": {
+        "oneOf": [{"type": "object", "properties": {"kind": {"const": kind, "default": kind}}} for kind in "ab"],
+        "discriminator": {"propertyName": "kind"},
+    },
+    "nothing, as a negation": record(a={"anyOf": [{"not": {}}, NULL]}),
     "tuple": {"type": "array", "prefixItems": [NULL, INTEGER], "items": False, "minItems": 1},
     "recursion": {"type": "array", "items": {"anyOf": [{"$ref": "#"}, NULL]}, "maxItems": 2},
     "escaped pointer and anchor": record(a={"$ref": "#/$defs/a~1b%20c"}, b={"$ref": "#n"})

@@ -49,9 +49,18 @@ def test_thinking_is_told_from_the_prompt(setting, template, prompt, arguments, 
     ("grammar", "reasoning"),
     [
         (Grammar(regex="<think>a"), None),
+        (Grammar(regex="a", start_after="Answer:"), None),
         (Grammar(json_schema="{}", start_after=THINK_END), Reasoning.OPEN),
         (Grammar(regex=" a", start_after=THINK_END), Reasoning.OPEN_EXACT),
     ],
 )
 def test_under_a_grammar_the_content_is_just_what_was_constrained(grammar, reasoning):
     assert pick_reasoning(pick_formats("auto", "auto", SWITCHED), ASKED, grammar) is reasoning
+
+
+@pytest.mark.parametrize(
+    ("continued", "thinking"), [("It is", False), ("<think>a</think>b", False), ("<think>a", True)]
+)
+def test_a_continued_answer_thinks_only_if_it_has_left_a_thought_open(continued, thinking):
+    prompt = ASKED + "<think>\n\n</think>\n\n" * ("<think>" not in continued) + continued
+    assert thinking_is_on(pick_formats("auto", "auto", SWITCHED), prompt, {}, continued) is thinking

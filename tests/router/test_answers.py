@@ -4,13 +4,14 @@ import asyncio
 import json
 import shutil
 from contextlib import asynccontextmanager
+from datetime import date
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from grpc import StatusCode
 
-from kvbaton.config import ClusterConfig
+from kvbaton.config import ClusterConfig, parse_config
 from kvbaton.errors import RequestError
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Usage
 from kvbaton.v1.job_pb2 import Token, Update
@@ -39,8 +40,8 @@ class Script:
         self.steps, self.refusal, self.jobs = steps, refusal, []
         self.app = http_app(Pipeline(planner, self))
 
-    def check_room(self, choices):
-        pass
+    async def prepare(self, work):
+        return work()
 
     @asynccontextmanager
     async def run(self, jobs, n):
@@ -152,3 +153,14 @@ async def test_omitted_fields_come_from_the_model_and_a_chat_may_fill_the_contex
     assert (chat.sampling.temperature, chat.sampling.top_p, chat.sampling.top_k) == (0.6, 0.9, 0)
     assert len(chat.prompt) + chat.stop.max_tokens == 512
     assert (truncated.prompt, truncated.sampling.top_k) == (list(range(100, 600)), 20)
+
+
+def test_the_fingerprint_follows_the_settings_that_can_change_an_answer(smol, vocabulary):
+    def settings(**keys):
+        return Planner(parse_config(keys), smol, vocabulary).settings
+
+    drafter = {"decoding_type": "NGram"}
+    assert settings() == settings(port=1, speculative_config=drafter)
+    assert settings() != settings(chat_template="{{ messages }}")
+    assert settings() != settings(speculative_config=drafter | {"use_rejection_sampling": True})
+    assert str(date.today().year).encode() in settings(chat_template="{{ strftime_now('%d') }}")

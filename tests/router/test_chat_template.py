@@ -141,3 +141,16 @@ def test_a_missing_or_broken_template_names_the_fix(tmp_path):
         ChatTemplate.load(tmp_path, "absent.jinja")
     with pytest.raises(SetupError, match="line 2"):
         ChatTemplate.load(tmp_path, "a\n{% fi %}")
+
+
+def test_parallel_calls_become_turns_for_a_template_that_takes_one_at_a_time(folder):
+    template = (
+        "{{ tools }}{% for m in messages %}{% if 'tool_calls' in m %}"
+        "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+        "{{ m.tool_calls[0].function.name }}?{% else %}{{ m.content }}.{% endif %}{% endfor %}"
+    )
+    calls = [{"id": name, "function": {"name": name}} for name in "fgh"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    messages = [{"role": "assistant", "tool_calls": calls}, *results, {"role": "user", "content": "So"}]
+    prompter = Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, template), {}, one_call_a_turn=True)
+    assert prompter.render(validate(Conversation, {"messages": messages})) == "Noneg?G.f?F.h?So."

@@ -8,12 +8,14 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 NO_EFFECT = (
+    "attn_backend",
     "backend",
     "build_config",
     "cuda_graph_config",
     "disable_overlap_scheduler",
     "enable_autotuner",
     "enable_iter_perf_stats",
+    "gpus_per_node",
     "num_postprocess_workers",
     "perf_metrics_max_requests",
     "print_iter_log",
@@ -58,6 +60,9 @@ LACKING = (
     Lacking("enable_lm_head_tp_in_adp", bool, "attention data parallelism"),
     Lacking("moe_*", bool, "mixture-of-experts models"),
     Lacking("quantization", bool, "quantized weights"),
+    Lacking("dtype", lambda value: str(value).lower() not in ("auto", "bfloat16"), "weights other than bf16"),
+    Lacking("max_beam_width", _above_one, "beam search"),
+    Lacking("disagg_cluster", bool, "discovery of workers through a cluster store"),
     Lacking("otlp_config", bool, "OpenTelemetry tracing"),
     Lacking("env_overrides", bool, "environment variables in the config"),
     Lacking("max_input_len", bool, "a limit on prompts other than max_seq_len"),

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Self
+from typing import Self, TypeVar
 
 from grpc import StatusCode
 
@@ -19,6 +19,8 @@ from kvbaton_router.link import GenLink
 # Updates that a client may leave unread. Past that its work stops, and resumes from the journal when it catches up.
 BACKLOG = 2048
 
+Result = TypeVar("Result")
+
 
 class Dispatcher:
     def __init__(self, fleet: Fleet, config: ClusterConfig) -> None:
@@ -26,14 +28,24 @@ class Dispatcher:
         self.draining = False
         self._config = config
         self._runs: set[Run] = set()
+        self._preparing = 0
         self._idle = asyncio.Event()
         self._idle.set()
 
-    def check_room(self, choices: int) -> None:
+    async def prepare(self, work: Callable[[], Result]) -> Result:
+        """Parses or tokenises on a thread. The queue for those is bounded too, and nothing joins it in vain."""
+        self._check_room(1, self._preparing)
+        self._preparing += 1
+        try:
+            return await asyncio.to_thread(work)
+        finally:
+            self._preparing -= 1
+
+    def _check_room(self, choices: int, preparing: int = 0) -> None:
         """Raises unless so many more choices may come in. An idle router takes any one request."""
         if self.draining:
             raise Unavailable("this router is shutting down")
-        pending, most = sum(run.pending for run in self._runs), self._config.max_pending_choices
+        pending, most = preparing + sum(run.pending for run in self._runs), self._config.max_pending_choices
         if pending and pending + choices > most:
             message = f"the server is overloaded: {pending} choices are pending, and max_pending_choices is {most}"
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
@@ -41,7 +53,7 @@ class Dispatcher:
     @asynccontextmanager
     async def run(self, jobs: Sequence[Job], n: int) -> AsyncIterator["Run"]:
         """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
-        self.check_room(len(jobs) * n)
+        self._check_room(len(jobs) * n)
         run = Run(self.fleet, self._config, jobs, n)
         self._runs.add(run)
         self._idle.clear()

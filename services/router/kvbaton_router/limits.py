@@ -11,6 +11,7 @@ N = 128
 CHOICES = 4096  # prompts times n
 STOP_STRINGS = 64
 STOP_STRING_CHARS = 1024
+LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids: each costs a worker time at every token
 TOP_LOGPROBS = 20
 CACHE_SALT_CHARS = 1024
 TOOLS = 512

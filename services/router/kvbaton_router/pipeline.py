@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 from grpc import StatusCode
@@ -28,10 +28,9 @@ class Pipeline:
     @asynccontextmanager
     async def generate(self, request: ChatRequest | CompletionRequest) -> AsyncIterator["Generation"]:
         """Enters once workers have accepted every prompt, or raises RequestError. Leaving cancels what is left."""
-        self.dispatcher.check_room(1)  # before the cost of tokenising
         try:
             async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
-                plan = await asyncio.to_thread(self.planner.plan, request, self.fleet.max_seq_len)
+                plan = await self.dispatcher.prepare(partial(self.planner.plan, request, self.fleet.max_seq_len))
                 with _blaming(plan.grammar_param):
                     async with self.dispatcher.run(plan.jobs, plan.n) as run:
                         yield Generation(plan, run, self.planner)

@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -49,15 +50,15 @@ class Planner:
         template = ChatTemplate.load(folder, config.chat_template)
         self.model_names = config.model_names
         self.vocabulary = vocabulary
-        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs)
         self._formats = parsers.pick_formats(config.tool_parser, config.reasoning_parser, template.source)
         if config.tool_parser == "auto" and not template.shows_tools:
             self._formats = replace(self._formats, tools=ToolFormat.HERMES)  # what the prompter asks of such a model
+        one_call_a_turn = self._formats.tools is ToolFormat.LLAMA3
+        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, one_call_a_turn)
         self._tool_format_unknown = config.tool_parser == "auto" and self._formats.tools is None
         self._markup_is_special = any(vocabulary.tokenizer.token_to_id(t) in vocabulary.special_ids for t in _MARKUP)
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
-        # What decides the bits of an answer beside the request and the workers' fingerprint.
         drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
         drafts_matter = bool(drafters[1] and drafters[1].use_rejection_sampling)
         settings = (
@@ -67,8 +68,14 @@ class Planner:
             self._defaults,
             drafts_matter and drafters,
         )
-        self.settings = hashlib.sha256(repr(settings).encode()).digest()
+        self._settings = hashlib.sha256(repr(settings).encode()).digest()
+        self._dated = "strftime_now" in template.source
         log.info("sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in self._defaults.items()))
+
+    @property
+    def settings(self) -> bytes:
+        """Stands for what decides an answer's bits beside the request and the workers' fingerprint."""
+        return self._settings + str(date.today()).encode() * self._dated
 
     def check_model(self, name: str) -> None:
         if name and name not in self.model_names:
@@ -143,7 +150,9 @@ class Planner:
 
         text = self.prompter.render(request)
         variables = {**self.prompter.variables, **request.chat_template_kwargs}
-        if grammar is not None and not grammar.start_after and parsers.thinking_is_on(self._formats, text, variables):
+        continued = request.messages[-1].content if request.continue_final_message else ""
+        thinking = parsers.thinking_is_on(self._formats, text, variables, continued)
+        if grammar is not None and not grammar.start_after and thinking:
             grammar.start_after = parsers.THINK_END
         reasoning = parsers.pick_reasoning(self._formats, text, grammar)
         if self._markup_is_special and (reasoning or tool_format):

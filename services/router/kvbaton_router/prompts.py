@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -26,10 +26,17 @@ class Prompter:
     tokenizer that reads only the aliases as special.
     """
 
-    def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        variables: Mapping[str, Any],
+        one_call_a_turn: bool = False,
+    ) -> None:
         self.variables = variables  # the config's, which a request's own override
         self._tokenizer = vocabulary.tokenizer
         self._template = template
+        self._one_call_a_turn = one_call_a_turn
         self._nonce = secrets.token_hex(12)
         added = self._tokenizer.get_added_tokens_decoder()
         self._aliased = {f"{self._nonce}{i}x": added[i] for i in vocabulary.special_ids}
@@ -51,6 +58,8 @@ class Prompter:
         variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
         if not self._template.shows_tools:
             messages = _spell_out_tools(messages, tools)
+        elif self._one_call_a_turn:
+            messages = list(_split_parallel_calls(messages))
         try:
             if not chat.continue_final_message:
                 return self._template.render(messages, tools or None, variables)
@@ -130,6 +139,23 @@ def _spell_out_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]
         return [{"role": "system", "content": guide}, *messages]
     messages[0]["content"] += f"\n\n{guide}"
     return messages
+
+
+def _split_parallel_calls(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Llama 3's templates refuse a turn with several calls. Each becomes a turn of its own, before its result."""
+    later: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] != "tool":
+            yield from later
+            calls = message.get("tool_calls", [])
+            later = [message | {"tool_calls": [call]} for call in calls] if len(calls) > 1 else []
+            if later:
+                continue
+        elif later:
+            ids = [turn["tool_calls"][0]["id"] for turn in later]
+            yield later.pop(ids.index(message["tool_call_id"]) if message.get("tool_call_id") in ids else 0)
+        yield message
+    yield from later
 
 
 def _json(value: Any) -> str:

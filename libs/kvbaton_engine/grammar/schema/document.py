@@ -158,12 +158,18 @@ class Document:
 def _checked(schema: dict[str, Any], path: str, old_draft: bool) -> Node:
     if old_draft and "$ref" in schema:
         schema = {"$ref": schema["$ref"]}
+    if schema.get("not") in ({}, True):  # how some generators spell `false`
+        return Node({"enum": []}, path)
     node = Node({key: value for key, value in schema.items() if key in _KEYWORDS}, path)
     for key, value in schema.items():
         if key in _KEYWORDS and not _KEYWORDS[key](value):
             node.refuse(f'"{key}" has a value that JSON Schema does not allow')
         if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]:
             node.refuse(f'the keyword "{key}" is not supported')
+    # Writing the tag of a tagged union only narrows the schema, and is what keeps its branches apart.
+    discriminator = schema.get("discriminator") if "oneOf" in schema else None
+    if isinstance(discriminator, dict) and isinstance(tag := discriminator.get("propertyName"), str):
+        node.keywords["required"] = list(dict.fromkeys([*schema.get("required", ()), tag]))
     if Fraction(schema.get("multipleOf", 1)).denominator > 1024:
         # Validators divide in binary floating point, where 0.07 is no multiple of 0.01.
         node.refuse('"multipleOf" is supported only for whole numbers and binary fractions, such as 0.25')

@@ -1,8 +1,8 @@
 """The routes of the HTTP API."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -61,12 +61,13 @@ class _Api:
         self._pipeline = pipeline
         self._planner = pipeline.planner
         self._fleet = pipeline.fleet
+        self._prepare = pipeline.dispatcher.prepare
         self._started = int(time.time())
 
     def generate(self, shape: type[ChatRequest | CompletionRequest]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(http: Request) -> Response:
             body = await _read_body(http)
-            request = await asyncio.to_thread(lambda: validate(shape, load_json(body)))
+            request = await self._prepare(lambda: validate(shape, load_json(body)))
             return Answer(self._pipeline, request, http.scope["request_id"])
 
         return endpoint
@@ -80,10 +81,10 @@ class _Api:
         return _json(self._card(name)) if name else await self.models(http)
 
     async def tokenize(self, http: Request) -> Response:
-        return await asyncio.to_thread(self._tokenize, await _read_body(http), self._fleet.max_seq_len)
+        return await self._prepare(partial(self._tokenize, await _read_body(http), self._fleet.max_seq_len))
 
     async def detokenize(self, http: Request) -> Response:
-        return await asyncio.to_thread(self._detokenize, await _read_body(http))
+        return await self._prepare(partial(self._detokenize, await _read_body(http)))
 
     async def health(self, http: Request) -> Response:
         if self._pipeline.dispatcher.draining:

@@ -46,7 +46,7 @@ class InferenceService:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
         name = request_id(dict(context.invocation_metadata() or ()).get("x-request-id"))
         try:
-            request = await asyncio.to_thread(lambda: _to_request(parse_request(data)))
+            request = await self._pipeline.dispatcher.prepare(lambda: _to_request(parse_request(data)))
             async with self._pipeline.generate(request) as generation:
                 if not request.stream:
                     choices = await whole_choices(generation)

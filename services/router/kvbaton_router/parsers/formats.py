@@ -56,8 +56,15 @@ def _tool_format_of(template: str) -> ToolFormat | None:
     return None
 
 
-def thinking_is_on(formats: Formats, prompt: str, template_arguments: Mapping[str, object]) -> bool:
-    """Whether the answer to this rendered prompt begins with a thought, which a grammar must then wait out."""
+def thinking_is_on(
+    formats: Formats, prompt: str, template_arguments: Mapping[str, object], continued: str = ""
+) -> bool:
+    """Whether the answer to this rendered prompt begins with a thought, which a grammar must then wait out.
+
+    `continued` is the start of the answer, if the request gave one.
+    """
+    if continued:
+        return formats.reasons and prompt.rfind(THINK_START) > prompt.rfind(THINK_END) and THINK_START in continued
     if _leaves_thought_open(prompt):
         return formats.reasons
     if prompt.rstrip().endswith(THINK_END):
@@ -69,7 +76,7 @@ def pick_reasoning(formats: Formats, prompt: str, grammar: Grammar | None) -> Re
     """How to find the answer's thought. `grammar` is the request's, with its `start_after` already set."""
     if grammar is not None:
         # The content must be just what the grammar constrained, whether or not the model wrote <think>.
-        if not grammar.start_after:
+        if grammar.start_after != THINK_END:
             return None
         return Reasoning.OPEN if grammar.HasField("json_schema") else Reasoning.OPEN_EXACT
     if not formats.reasons:

@@ -32,25 +32,36 @@ _ANY_OBJECT = {"type": "object"}
 class NamedSchema(Shape):
     document: Schema = Field(alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_schema(cls, value: Any) -> Any:
+        bare = isinstance(value, dict) and value and not value.keys() & {"name", "schema"}
+        return {"schema": value} if bare else value
+
 
 class ResponseFormat(Shape):
-    type: Literal["text", "json_object", "json_schema"]
+    """OpenAI's three types, then those that TensorRT-LLM adds."""
+
+    type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
     json_schema: NamedSchema | None = None
     # llama.cpp and TensorRT-LLM clients put the schema here.
     document: Schema | None = Field(default=None, alias="schema")
+    regex: str | None = None
+    ebnf: str | None = None
 
     @model_validator(mode="after")
-    def _has_its_schema(self) -> "ResponseFormat":
-        if self.type == "json_schema" and self.json_schema is None and self.document is None:
-            raise ValueError("type json_schema needs json_schema.schema")
+    def _is_whole(self) -> "ResponseFormat":
+        if self.type != "text" and self.wanted()[1] is None:
+            needed = {"json_schema": "json_schema.schema", "json": "schema"}.get(self.type, self.type)
+            raise ValueError(f"type {self.type} needs {needed}")
         return self
 
-    def wanted(self) -> dict[str, Any] | None:
-        if self.type == "text":
-            return None
-        if self.json_schema:
-            return self.json_schema.document
-        return _ANY_OBJECT if self.document is None else self.document
+    def wanted(self) -> tuple[str, Any]:
+        """The kind of Grammar, and its content."""
+        if self.type in ("text", "regex", "ebnf"):
+            return self.type, getattr(self, self.type, None)
+        schema = self.json_schema.document if self.json_schema else self.document
+        return "json_schema", _ANY_OBJECT if schema is None and self.type == "json_object" else schema
 
 
 class StructuredOutputs(Shape):
@@ -79,7 +90,7 @@ class Constraints(Shape):
         """The grammar that was asked for, if any, and the field that asked."""
         outputs = self.structured_outputs
         spellings: list[tuple[str, str, Any]] = [
-            ("response_format", "json_schema", self.response_format.wanted()),
+            ("response_format", *self.response_format.wanted()),
             ("structured_outputs.json", "json_schema", outputs.document),
             ("structured_outputs.json_object", "json_schema", _ANY_OBJECT if outputs.json_object else None),
             ("structured_outputs.regex", "regex", outputs.regex),

@@ -24,6 +24,8 @@ def _prompts(value: Any) -> list[Prompt]:
 
 
 def _logit_bias(value: Any) -> dict[int, float]:
+    if isinstance(value, dict) and len(value) > limits.LISTED_TOKENS:
+        raise ValueError(f"give {limits.LISTED_TOKENS} token ids at most")
     if not isinstance(value, dict):
         raise ValueError("give an object from token ids to biases")
     biases = {}
@@ -81,7 +83,7 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     max_completion_tokens: _Count | None = None
     min_tokens: _Count = 0
     stop: _StopStrings = Field(default_factory=list)
-    stop_token_ids: List[Int] = Field(default_factory=list)
+    stop_token_ids: List[Int] = Field(default_factory=list, max_length=limits.LISTED_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
