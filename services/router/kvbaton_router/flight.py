@@ -109,22 +109,25 @@ class Flight:
             return
         if update.HasField("failure"):
             self._retry(RequestError.from_failure(update.failure))
-            return
-        if not update.tokens and not update.finish_reason:
+        elif not update.tokens and not update.finish_reason:
             self._owner.on_accepted(self)
-            return
+        elif update.finish_reason == FINISH_REASON_LENGTH and update.usage.completion_tokens < self.job.stop.max_tokens:
+            self._retry(Unavailable(f"the answer has outgrown {link.id}"))
+        else:
+            self._advance(attempt, link, choice, update)
 
+    def on_lost(self, link: Link, planned: bool) -> None:
+        if planned:
+            self.ground()
+        else:
+            self._retry(Unavailable(f"{link.id} was lost"))
+
+    def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
         if self._cached_tokens is None:
             self._cached_tokens = update.usage.cached_tokens
         update.usage.cached_tokens = self._cached_tokens
         if update.prompt:
             attempt.job.score_prompt = False
-        if update.finish_reason == FINISH_REASON_LENGTH and update.usage.completion_tokens < self.job.stop.max_tokens:
-            update.ClearField("finish_reason")
-            self._record(choice, update)
-            if attempt is self._attempt:
-                self._retry(Unavailable(f"the answer has outgrown {link.id}"))
-            return
         if link is attempt.ctx:
             attempt.weigh(link, 0)
             goes_on = not update.finish_reason and choice.index not in attempt.sent_to_gen
@@ -135,12 +138,6 @@ class Flight:
             if not attempt.needing_ctx:
                 attempt.leave(attempt.ctx)
         self._record(choice, update)
-
-    def on_lost(self, link: Link, planned: bool) -> None:
-        if planned:
-            self.ground()
-        else:
-            self._retry(Unavailable(f"{link.id} was lost"))
 
     def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> bool:
         if attempt.gen is None:
