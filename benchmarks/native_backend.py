@@ -1,4 +1,4 @@
-"""The native backend's speed, with no server around it: python benchmarks/kernels.py [MODEL]
+"""The native backend's speed, with no server around it: python benchmarks/native_backend.py [MODEL]
 
 Each figure is the best of several rounds. The cases alternate, so that the ratios hold on a machine whose speed drifts.
 KVBATON_ISA and KVBATON_THREADS apply.
