@@ -26,6 +26,6 @@ def test_an_answer_resumes_on_a_smaller_gen_and_fails_only_if_it_outgrows_it(tin
 
         reply = fold([*chunks, *fits])
         assert (reply, reply.finish_reason) == (ask(tiny_plain, **ending), "stop")
-        with pytest.raises(AssertionError, match="outgrown|maximum context length"):
+        with pytest.raises(AssertionError, match=r"outgrown|maximum context length"):
             list(outgrows)
         assert cluster.worker("gen-0")["prompt_tokens_computed"] > 0
