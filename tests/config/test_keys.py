@@ -85,7 +85,7 @@ def test_keys_with_no_effect_are_listed_once():
         ("context_servers.tensor_parallel_size=2", "tensor_parallel_size: kvbaton does not support tensor parallelism"),
         ("moe_config={backend: CUTLASS}", "moe_config: kvbaton does not support mixture-of-experts"),
         ("kv_cache_config.dtype=fp8", "kv_cache_config.dtype: kvbaton does not support a quantized KV cache"),
-        ("router.type=kv_cache_aware", "router.type: kvbaton does not support cache-aware routing"),
+        ("router.type=conversation", "router.type: kvbaton does not support routing by conversation"),
         ("speculative_config.decoding_type=MTP", "does not support multi-token prediction"),
         ("max_bach_size=1", "max_bach_size: unknown key; the nearest known one is max_batch_size"),
         ("tokens_per_block=16", "the nearest known one is kv_cache_config.tokens_per_block"),

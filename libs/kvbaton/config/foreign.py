@@ -66,7 +66,6 @@ LACKING = (
     Lacking("otlp_config", bool, "OpenTelemetry tracing"),
     Lacking("env_overrides", bool, "environment variables in the config"),
     Lacking("max_input_len", bool, "a limit on prompts other than max_seq_len"),
-    Lacking("router.type", _one_of("kv_cache_aware"), "cache-aware routing"),
     Lacking("router.type", _one_of("conversation"), "routing by conversation"),
     Lacking("kv_cache_config.host_cache_size", bool, "a second tier of KV cache"),
     Lacking("kv_cache_config.dtype", _one_of("fp8", "nvfp4"), "a quantized KV cache"),

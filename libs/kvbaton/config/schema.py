@@ -44,7 +44,7 @@ class Section(BaseModel):
 
 
 class RouterConfig(Section):
-    type: Literal["round_robin", "load_balancing"] = "load_balancing"
+    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "kv_cache_aware"
 
 
 class KvCacheConfig(Section):

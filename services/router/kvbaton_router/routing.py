@@ -28,4 +28,4 @@ class LeastLoaded(RoundRobin):
         return super().pick([worker for worker in workers if worker.load == least])
 
 
-POLICIES = {"round_robin": RoundRobin, "load_balancing": LeastLoaded}
+POLICIES = {"round_robin": RoundRobin, "load_balancing": LeastLoaded, "kv_cache_aware": LeastLoaded}
