@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # What an install builds from. Python files are not among them, as the install is editable.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/csrc -type f)
 
-.PHONY: run test soak test-speculators lint format protos clean
+.PHONY: run test test-chart test-namespaces test-promtool soak test-speculators lint format protos clean
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -20,6 +20,18 @@ run: .venv/.installed
 ## Run the tests: make test [ARGS="tests/config -x"]
 test: .venv/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+## Install the chart against a real API server. Needs helm, kubectl, kube-apiserver and etcd.
+test-chart: .venv/.installed-dev
+	$(BIN)/pytest tests/outside/test_chart.py $(ARGS)
+
+## Serve across network namespaces. Needs root and iproute2.
+test-namespaces: .venv/.installed-dev
+	$(BIN)/pytest tests/outside/test_namespaces.py $(ARGS)
+
+## Check the metrics and test the alert rules. Needs promtool.
+test-promtool: .venv/.installed-dev
+	$(BIN)/pytest tests/outside/test_promtool.py $(ARGS)
 
 ## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
 soak: .venv/.installed-dev
