@@ -2,10 +2,11 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from kvbaton.quantization import AT_LOAD, declared, declared_beside
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import read_json
 
@@ -58,23 +59,28 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool  # each head's query and key is normalised before the rotation
     tied_embeddings: bool
+    quantization: str = ""  # such as `fp8 block`, or `AT_LOAD`; empty for none
 
     @property
     def digest(self) -> str:
-        """Names the shape and constants. Rope is fingerprinted apart, and `max_positions` changes no bit."""
-        values = [(f.name, getattr(self, f.name)) for f in fields(self) if f.name not in ("rope", "max_positions")]
+        """Names the shape and constants."""
+        left_out = ("rope", "quantization", "max_positions")  # two are fingerprinted apart; the last changes no bit
+        values = [(f.name, getattr(self, f.name)) for f in fields(self) if f.name not in left_out]
         return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
     @staticmethod
-    def load(folder: Path) -> "Architecture":
+    def load(folder: Path, quantize: bool = False) -> "Architecture":
+        """`quantize` asks for FP8 weights even if the checkpoint's are not."""
         path = folder / "config.json"
         if not path.is_file():
             raise SetupError(f"{folder} has no config.json")
         config = read_json(path)
         try:
-            return Architecture.from_config(config)
+            architecture = Architecture.from_config(config)
         except SetupError as error:
             raise SetupError(f"{path}: {error}") from None
+        quantization = architecture.quantization or declared_beside(folder) or (AT_LOAD if quantize else "")
+        return replace(architecture, quantization=quantization)
 
     @staticmethod
     def from_config(config: dict[str, Any]) -> "Architecture":
@@ -108,6 +114,7 @@ class Architecture:
             mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
             qk_norm=family == "qwen3",
             tied_embeddings=bool(config.get("tie_word_embeddings")),
+            quantization=declared(config),
         )
 
 
@@ -123,9 +130,6 @@ def _family(config: dict[str, Any]) -> str:
 def _refuse_features(config: dict[str, Any], family: str) -> None:
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise SetupError(f"hidden_act {activation} is not supported; kvbaton runs silu")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unnamed") if isinstance(quantization, dict) else quantization
-        raise SetupError(f"quantization_config ({method}) is not supported; use the model's bf16 checkpoint")
     if config.get("rope_interleaved"):
         raise SetupError("rope_interleaved is not supported")
     if others := sorted({str(kind) for kind in config.get("layer_types") or ()} - {"full_attention"}):

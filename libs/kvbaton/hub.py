@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

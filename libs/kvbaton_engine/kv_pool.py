@@ -6,7 +6,7 @@ import numpy as np
 
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import KvCache
-from kvbaton_engine.layout import BF16_BYTES
+from kvbaton_engine.layout import FP8_BYTES
 
 
 class KvPool:
@@ -20,6 +20,7 @@ class KvPool:
             region[destination] = region[source]
 
     def _view(self, region: KvLayout.Region, memory: mmap) -> KvCache:
-        block = (region.layers, 2, region.kv_heads, self.tokens_per_block, region.head_bytes // BF16_BYTES)
-        strides = (region.block_stride, *np.empty(block, np.uint16).strides)
-        return np.ndarray((self.layout.blocks, *block), np.uint16, memory, region.offset, strides)
+        dtype = np.uint8 if region.element_bytes == FP8_BYTES else np.uint16
+        block = (region.layers, 2, region.kv_heads, self.tokens_per_block, region.head_bytes // region.element_bytes)
+        strides = (region.block_stride, *np.empty(block, dtype).strides)
+        return np.ndarray((self.layout.blocks, *block), dtype, memory, region.offset, strides)

@@ -10,7 +10,7 @@ from kvbaton.architecture import Architecture
 from kvbaton.v1.handoff_pb2 import KvLayout
 
 TARGET, DRAFT = "target", "draft"
-BF16_BYTES = 2
+BF16_BYTES, FP8_BYTES = 2, 1
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class RegionShape:
     layers: int
     kv_heads: int
     head_dim: int
+    element_bytes: int = BF16_BYTES
 
     @staticmethod
     def of(name: str, model: Architecture) -> "RegionShape":
@@ -26,7 +27,7 @@ class RegionShape:
 
     @property
     def token_bytes(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim * BF16_BYTES
+        return self.layers * 2 * self.kv_heads * self.head_dim * self.element_bytes
 
 
 def lay_out(areas: Sequence[Sequence[RegionShape]], blocks: int, tokens_per_block: int) -> KvLayout:
@@ -41,7 +42,8 @@ def lay_out(areas: Sequence[Sequence[RegionShape]], blocks: int, tokens_per_bloc
                 name=shape.name,
                 layers=shape.layers,
                 kv_heads=shape.kv_heads,
-                head_bytes=shape.head_dim * BF16_BYTES,
+                head_bytes=shape.head_dim * shape.element_bytes,
+                element_bytes=shape.element_bytes,
                 offset=offset,
                 block_stride=stride,
             )

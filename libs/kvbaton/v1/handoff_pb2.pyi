@@ -377,6 +377,7 @@ class KvLayout(_message.Message):
         HEAD_BYTES_FIELD_NUMBER: _builtins.int
         OFFSET_FIELD_NUMBER: _builtins.int
         BLOCK_STRIDE_FIELD_NUMBER: _builtins.int
+        ELEMENT_BYTES_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         """"target" or "draft"."""
         fingerprint: _builtins.str
@@ -389,6 +390,8 @@ class KvLayout(_message.Message):
         """Bytes from the start of the pool to this region's part of block 0."""
         block_stride: _builtins.int
         """Bytes from one block's part to the next's."""
+        element_bytes: _builtins.int
+        """2 for bf16, or 1 for FP8 (e4m3)."""
         def __init__(
             self,
             *,
@@ -399,10 +402,11 @@ class KvLayout(_message.Message):
             head_bytes: _builtins.int = ...,
             offset: _builtins.int = ...,
             block_stride: _builtins.int = ...,
+            element_bytes: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_stride", b"block_stride", "fingerprint", b"fingerprint", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_stride", b"block_stride", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

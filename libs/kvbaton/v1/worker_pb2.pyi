@@ -133,6 +133,8 @@ class Fingerprint(_message.Message):
     NUMERICS_FIELD_NUMBER: _builtins.int
     GRAMMAR_ENGINE_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_SCALES_FIELD_NUMBER: _builtins.int
     weights: _builtins.str
     """Digest of the tensors' contents."""
     tokenizer: _builtins.str
@@ -141,12 +143,17 @@ class Fingerprint(_message.Message):
     """Digest of the model's shape and constants, rope aside."""
     rope: _builtins.str
     kv_dtype: _builtins.str
+    """"bfloat16" or "fp8"."""
     backend: _builtins.str
     """The kernels. Instruction sets that give the same bits share a name."""
     numerics: _builtins.int
     """Raised whenever a kernel or the sampler changes a bit."""
     grammar_engine: _builtins.str
     protocol: _builtins.int
+    quantization: _builtins.str
+    """How the weights are quantised, such as "fp8 block". Empty if they are not."""
+    kv_scales: _builtins.str
+    """Digest of the scales of an FP8 cache. Empty for a bf16 one."""
     def __init__(
         self,
         *,
@@ -159,10 +166,12 @@ class Fingerprint(_message.Message):
         numerics: _builtins.int = ...,
         grammar_engine: _builtins.str = ...,
         protocol: _builtins.int = ...,
+        quantization: _builtins.str = ...,
+        kv_scales: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "grammar_engine", b"grammar_engine", "kv_dtype", b"kv_dtype", "numerics", b"numerics", "protocol", b"protocol", "rope", b"rope", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "backend", b"backend", "grammar_engine", b"grammar_engine", "kv_dtype", b"kv_dtype", "kv_scales", b"kv_scales", "numerics", b"numerics", "protocol", b"protocol", "quantization", b"quantization", "rope", b"rope", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,9 +17,9 @@ from kvbaton.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling, Token
 from kvbaton_engine.models.head import Head
 
-# One model's region of the pool, as bf16 bits: [block, layer, K or V, KV head, token, head_dim].
+# One model's region of the pool, as bf16 or FP8 bits: [block, layer, K or V, KV head, token, head_dim].
 # Each block is contiguous; the stride between blocks may be larger than a block.
-KvCache = NDArray[np.uint16]
+KvCache = NDArray[np.uint16 | np.uint8]
 States = NDArray[np.float32]  # hidden states, as [token, width]
 
 

@@ -6,7 +6,7 @@ They are read here because the safetensors package hands out bf16 only through t
 import hashlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvbaton.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import read_json
 
@@ -33,20 +34,24 @@ class StoredTensor:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    convert = False  # whether its layers' matrices are to be turned into FP8 as they are read
+
+    def __init__(self, folder: Path, quantization: str = "") -> None:
+        """`quantization` is the architecture's."""
         self.folder = folder
+        self.convert = quantization == AT_LOAD
         self.files = _files(folder)
         self.tensors = {name: tensor for path in self.files for name, tensor in _read_header(path).items()}
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
+    def check(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
         tensor = self.tensors.get(name)
         if tensor is None:
             raise SetupError(f"the checkpoint in {self.folder} has no tensor {name}")
         if tensor.shape != shape:
             raise SetupError(f"{name} in {tensor.path} has shape {tensor.shape}, but config.json implies {shape}")
-        if tensor.dtype not in _FLOATS:
-            raise SetupError(f"{name} in {tensor.path} is {tensor.dtype}; kvbaton reads {', '.join(_FLOATS)}")
-        if tensor.size != math.prod(shape) * _FLOATS[tensor.dtype].itemsize:
+        if tensor.dtype not in dtypes:
+            raise SetupError(f"{name} in {tensor.path} is {tensor.dtype}; kvbaton reads it as {', '.join(dtypes)}")
+        if tensor.size != math.prod(shape) * dtypes[tensor.dtype].itemsize:
             raise SetupError(f"{name} in {tensor.path} has {tensor.size} bytes, which does not fit its shape")
 
     def bf16(self, name: str) -> NDArray[np.uint16]:
@@ -57,6 +62,14 @@ class Checkpoint:
             return values
         bits = values.astype(np.float32, copy=False).view(np.uint32)
         return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+    def fp32(self, name: str) -> NDArray[np.float32]:
+        """The values of a tensor that passed `check`."""
+        tensor = self.tensors[name]
+        values = tensor.read().view(_FLOATS[tensor.dtype])
+        if tensor.dtype == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(tensor.shape)
 
     def stamp(self) -> str:
         """Changes when a file does, and costs no reading."""

@@ -13,6 +13,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from kvbaton.architecture import Architecture
 from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.fp8 import read_fp32
 from kvbaton_engine.models.llama import EMBEDDING
 from kvbaton_engine.training.batches import Batch
 
@@ -37,7 +38,7 @@ class TargetWeights:
         arch, checkpoint = Architecture.load(folder), Checkpoint(folder)
 
         def read(name: str) -> Tensor:
-            return torch.from_numpy(checkpoint.bf16(f"{name}.weight")).view(torch.bfloat16).to(device)
+            return torch.from_numpy(read_fp32(checkpoint, f"{name}.weight")).to(device, torch.bfloat16)
 
         embedding = read(EMBEDDING)
         lm_head = embedding if arch.tied_embeddings else read("lm_head")
