@@ -1,11 +1,11 @@
 """Who holds which KV block, and which tokens each block can be reused for. No bytes are touched here."""
 
-import hashlib
-from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+from kvbaton.block_names import Name, chain, root
 
 Key = tuple[int, ...]  # a block's tokens, and `lookahead` more
 
@@ -15,7 +15,7 @@ class Table:
     """One sequence's hold on its blocks. It has one owner at a time, who must release it."""
 
     blocks: list[int]
-    prefixes: list[bytes]  # prefixes[i] is a digest of all that comes before block i, as far as is known
+    prefixes: list[Name]  # prefixes[i] names all that comes before block i, as far as is known
     computed: int  # leading tokens whose KV is valid in the target's region
     drafted: int  # the same for the drafter's region
     # A cached block that holds the start of the last reused one. It is pinned until a step has copied it.
@@ -26,7 +26,7 @@ class Table:
 class BlockPool:
     """Reference-counted blocks. One that nobody holds stays cached until it is the least recently used.
 
-    A cached block is filed under a digest of its prefix, among its siblings, in sorted order. The longest match
+    A cached block is filed under the name of its prefix, among its siblings, in sorted order. The longest match
     is then a neighbour of the wanted tokens, whether it covers the block or only its start. What is filed is
     never overwritten: its holder only appends, and anyone else who would write to the block takes a copy.
 
@@ -37,17 +37,23 @@ class BlockPool:
     def __init__(self, size: int, tokens_per_block: int, lookahead: int = 0) -> None:
         self.size = size
         self.tokens_per_block = tokens_per_block
-        self._lookahead = lookahead
+        self.lookahead = lookahead
+        self.watchers: list[Callable[[Name, bool], None]] = []  # told as a whole block is stored (True) or removed
         self._holders = [0] * size
         self._drafted = [0] * size  # tokens of each block that are valid in the drafter's region
         self._empty = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, least recently used first
-        self._children: dict[bytes, list[tuple[Key, int]]] = {}
-        self._filed: dict[int, tuple[bytes, Key]] = {}
+        self._children: dict[Name, list[tuple[Key, int]]] = {}
+        self._filed: dict[int, tuple[Name, Key]] = {}
+        self._names: dict[int, Name] = {}  # of the filed blocks that are whole
 
     @property
     def in_use(self) -> int:
         return self.size - self._available
+
+    @property
+    def names(self) -> Iterable[Name]:
+        return self._names.values()
 
     def open(self, tokens: Sequence[int], *, scope: str, reuse: int, partial: bool, slots: int) -> Table | None:
         """A table with room for `slots` tokens, of which up to `reuse` come from the cache. None if it cannot fit.
@@ -94,10 +100,11 @@ class BlockPool:
             if not (full or tail):
                 break
             key = self._key(tokens, start, table.computed)
-            self._file(table.blocks[start // size], table.prefixes[-1], key)
-            if len(key) < size + self._lookahead:
+            name = chain(table.prefixes[-1], key) if len(key) == size + self.lookahead else None
+            self._file(table.blocks[start // size], table.prefixes[-1], key, name)
+            if name is None:
                 break
-            table.prefixes.append(_chain(table.prefixes[-1], key))
+            table.prefixes.append(name)
 
         drafted = min(table.drafted, table.computed)
         for index in range(table.drafted_published // size, self._blocks_for(drafted)):
@@ -119,39 +126,42 @@ class BlockPool:
         return -(-tokens // self.tokens_per_block)
 
     def _key(self, tokens: Sequence[int], start: int, end: int) -> Key:
-        return tuple(tokens[start : min(start + self.tokens_per_block, end) + self._lookahead])
+        return tuple(tokens[start : min(start + self.tokens_per_block, end) + self.lookahead])
 
     def _look_up(self, tokens: Sequence[int], scope: str, reuse: int) -> tuple[Table, int, int]:
         """A table of the whole blocks that match, not yet held; then the best next block, and its tokens that match."""
-        root = hashlib.blake2b(scope.encode(), digest_size=16, person=b"scope").digest()
-        table = Table(blocks=[], prefixes=[root], computed=0, drafted=0)
+        table = Table(blocks=[], prefixes=[root(scope)], computed=0, drafted=0)
         while True:
             key = self._key(tokens, table.computed, reuse)
             block, matched = self._longest_match(table.prefixes[-1], key)
             if matched < self.tokens_per_block:
                 return table, block, matched
             table.blocks.append(block)
-            table.prefixes.append(_chain(table.prefixes[-1], key))
+            table.prefixes.append(chain(table.prefixes[-1], key))
             self._reuse(table, block, matched)
 
-    def _longest_match(self, prefix: bytes, key: Key) -> tuple[int, int]:
+    def _longest_match(self, prefix: Name, key: Key) -> tuple[int, int]:
         """The cached block after `prefix` that is good for the most of `key`, and for how many tokens."""
         siblings = self._children.get(prefix, [])
         at = bisect_left(siblings, (key,))
         neighbours = siblings[max(0, at - 1) : at + 1]
         common, block = max(((_common_length(key, other), block) for other, block in neighbours), default=(0, 0))
-        return block, common - self._lookahead
+        return block, common - self.lookahead
 
     def _reuse(self, table: Table, block: int, tokens: int) -> None:
         if table.drafted == table.computed:
             table.drafted += min(tokens, self._drafted[block])
         table.computed += tokens
 
-    def _file(self, block: int, prefix: bytes, key: Key) -> None:
-        if self._longest_match(prefix, key)[1] < len(key) - self._lookahead:  # else a twin serves as well
+    def _file(self, block: int, prefix: Name, key: Key, name: Name | None) -> None:
+        if self._longest_match(prefix, key)[1] < len(key) - self.lookahead:  # else a twin serves as well
             self._unfile(block)
             self._filed[block] = prefix, key
             insort(self._children.setdefault(prefix, []), (key, block))
+            if name:
+                self._names[block] = name
+                for watcher in self.watchers:
+                    watcher(name, True)
 
     def _unfile(self, block: int) -> None:
         if filed := self._filed.pop(block, None):
@@ -160,6 +170,9 @@ class BlockPool:
             del siblings[bisect_left(siblings, (key, block))]
             if not siblings:
                 del self._children[prefix]
+            if name := self._names.pop(block, None):
+                for watcher in self.watchers:
+                    watcher(name, False)
 
     def _take(self) -> int:
         block = self._empty.pop() if self._empty else next(iter(self._idle))
@@ -179,10 +192,6 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
-
-
-def _chain(prefix: bytes, key: Key) -> bytes:
-    return hashlib.blake2b(prefix + array("i", key).tobytes(), digest_size=16).digest()
 
 
 def _common_length(a: Key, b: Key) -> int:

@@ -22,23 +22,24 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from kvbaton.v1 import cache_pb2 as kvbaton_dot_v1_dot_cache__pb2
 from kvbaton.v1 import job_pb2 as kvbaton_dot_v1_dot_job__pb2
 from kvbaton.v1 import worker_pb2 as kvbaton_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/context.proto\x12\nkvbaton.v1\x1a\x14kvbaton/v1/job.proto\x1a\x17kvbaton/v1/worker.proto\"\xc3\x01\n\x0ePrefillRequest\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.kvbaton.v1.PrefillRequest.SubmitH\x00\x12$\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.CancelH\x00\x1aK\n\x06Submit\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\x12#\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x12.kvbaton.v1.ChoiceB\t\n\x07\x63ommand\"`\n\x0fPrefillResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Update\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus2X\n\x0e\x43ontextService\x12\x46\n\x07Prefill\x12\x1a.kvbaton.v1.PrefillRequest\x1a\x1b.kvbaton.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/context.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/cache.proto\x1a\x14kvbaton/v1/job.proto\x1a\x17kvbaton/v1/worker.proto\"\xf2\x01\n\x0ePrefillRequest\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.kvbaton.v1.PrefillRequest.SubmitH\x00\x12$\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.CancelH\x00\x12-\n\x0bwatch_cache\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.WatchCacheH\x00\x1aK\n\x06Submit\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\x12#\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x12.kvbaton.v1.ChoiceB\t\n\x07\x63ommand\"\x86\x01\n\x0fPrefillResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Update\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.CacheNews2X\n\x0e\x43ontextService\x12\x46\n\x07Prefill\x12\x1a.kvbaton.v1.PrefillRequest\x1a\x1b.kvbaton.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.context_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PREFILLREQUEST']._serialized_start=88
-  _globals['_PREFILLREQUEST']._serialized_end=283
-  _globals['_PREFILLREQUEST_SUBMIT']._serialized_start=197
-  _globals['_PREFILLREQUEST_SUBMIT']._serialized_end=272
-  _globals['_PREFILLRESPONSE']._serialized_start=285
-  _globals['_PREFILLRESPONSE']._serialized_end=381
-  _globals['_CONTEXTSERVICE']._serialized_start=383
-  _globals['_CONTEXTSERVICE']._serialized_end=471
+  _globals['_PREFILLREQUEST']._serialized_start=112
+  _globals['_PREFILLREQUEST']._serialized_end=354
+  _globals['_PREFILLREQUEST_SUBMIT']._serialized_start=268
+  _globals['_PREFILLREQUEST_SUBMIT']._serialized_end=343
+  _globals['_PREFILLRESPONSE']._serialized_start=357
+  _globals['_PREFILLRESPONSE']._serialized_end=491
+  _globals['_CONTEXTSERVICE']._serialized_start=493
+  _globals['_CONTEXTSERVICE']._serialized_end=581
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvbaton.v1 import cache_pb2 as _cache_pb2
 from kvbaton.v1 import job_pb2 as _job_pb2
 from kvbaton.v1 import worker_pb2 as _worker_pb2
 import builtins as _builtins
@@ -50,21 +51,25 @@ class PrefillRequest(_message.Message):
 
     SUBMIT_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    WATCH_CACHE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submit(self) -> Global___PrefillRequest.Submit: ...
     @_builtins.property
     def cancel(self) -> _job_pb2.Cancel: ...
+    @_builtins.property
+    def watch_cache(self) -> _cache_pb2.WatchCache: ...
     def __init__(
         self,
         *,
         submit: Global___PrefillRequest.Submit | None = ...,
         cancel: _job_pb2.Cancel | None = ...,
+        watch_cache: _cache_pb2.WatchCache | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "submit", b"submit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "submit", b"submit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "cancel", "watch_cache"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -78,21 +83,25 @@ class PrefillResponse(_message.Message):
 
     UPDATES_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Update]: ...
     @_builtins.property
     def status(self) -> _worker_pb2.WorkerStatus:
         """In the first message, and whenever the worker's state changes."""
 
+    @_builtins.property
+    def cache(self) -> _cache_pb2.CacheNews: ...
     def __init__(
         self,
         *,
         updates: _abc.Iterable[_job_pb2.Update] | None = ...,
         status: _worker_pb2.WorkerStatus | None = ...,
+        cache: _cache_pb2.CacheNews | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["status", b"status", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "status", b"status", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,6 +19,7 @@ from kvbaton.liveness import BEATS_PER_TIMEOUT, Watchdog, race
 from kvbaton.rpc import Listener, listen
 from kvbaton.setup_error import SetupError
 from kvbaton.v1 import worker_pb2 as pb
+from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 SomeRole = TypeVar("SomeRole", bound=Role)
 Requests = AsyncIterator[PrefillRequest] | AsyncIterator[DecodeRequest]
+Response = tuple[list[Update], pb.WorkerStatus | None, CacheNews | None]
 
 
 class Worker(WorkerServiceServicer, Generic[SomeRole]):
@@ -101,7 +103,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         tokens = self.role.core.engine.scheduler.count_cached(request.job) if self.role else 0
         return pb.CountCachedResponse(tokens=tokens)
 
-    async def converse(self, requests: Requests) -> AsyncIterator[tuple[list[Update], pb.WorkerStatus | None]]:
+    async def converse(self, requests: Requests) -> AsyncIterator[Response]:
         """Serves one router's stream, and yields the contents of each response."""
         session = Session()
         self._sessions.append(session)
@@ -109,8 +111,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         reader.add_done_callback(lambda _: self._close(session))
         try:
             while not session.closed:
-                updates, with_status = await session.next_message()
-                yield updates, self._status() if with_status else None
+                updates, with_status, news = await session.next_message()
+                yield updates, self._status() if with_status else None, news
         finally:
             reader.cancel()
 
@@ -118,6 +120,9 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         async for request in requests:
             if request.HasField("cancel"):
                 self._end(request.cancel.job_id)
+            elif request.HasField("watch_cache") and self.role:
+                scheduler = self.role.core.engine.scheduler
+                session.watch(scheduler.pool if request.watch_cache.on and scheduler.limits.block_reuse else None)
             elif request.submit.choices:
                 job = request.submit.job
                 ticket = self._tickets.setdefault(job.id, Ticket(job, session))

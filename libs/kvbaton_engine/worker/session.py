@@ -8,8 +8,11 @@ from typing import Any
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
+from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton_engine.answer import Answer
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.worker.cache_feed import CacheFeed
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +24,7 @@ class Session:
         self.closed = False
         self._updates: list[Update] = []
         self._status_due = True
+        self._feed: CacheFeed | None = None
         self._due = asyncio.Event()
         self._due.set()
 
@@ -35,15 +39,22 @@ class Session:
     def beat(self) -> None:
         self._due.set()
 
+    def watch(self, pool: BlockPool | None) -> None:
+        """Reports a pool's cache from now on, or none."""
+        if self._feed:
+            self._feed.close()
+        self._feed = CacheFeed(pool, self._due.set) if pool else None
+
     def close(self) -> None:
         self.closed = True
+        self.watch(None)
         self._due.set()
 
-    async def next_message(self) -> tuple[list[Update], bool]:
-        """The updates to send, and whether the worker's status goes with them."""
+    async def next_message(self) -> tuple[list[Update], bool, CacheNews | None]:
+        """The updates to send, whether the worker's status goes with them, and news of its cache."""
         await self._due.wait()
         self._due.clear()
-        message = self._updates, self._status_due
+        message = self._updates, self._status_due, self._feed.take() if self._feed else None
         self._updates, self._status_due = [], False
         return message
 

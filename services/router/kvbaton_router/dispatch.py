@@ -28,6 +28,7 @@ class Dispatcher:
         self.draining = False
         self._config = config
         self._runs: set[Run] = set()
+        self._pending = 0  # their unfinished choices, but for those of paused runs
         self._preparing = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -45,16 +46,19 @@ class Dispatcher:
         """Raises unless so many more choices may come in. An idle router takes any one request."""
         if self.draining:
             raise Unavailable("this router is shutting down")
-        pending, most = preparing + sum(run.pending for run in self._runs), self._config.max_pending_choices
+        pending, most = preparing + self._pending, self._config.max_pending_choices
         if pending and pending + choices > most:
             message = f"the server is overloaded: {pending} choices are pending, and max_pending_choices is {most}"
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
+
+    def _count(self, choices: int) -> None:
+        self._pending += choices
 
     @asynccontextmanager
     async def run(self, jobs: Sequence[Job], n: int) -> AsyncIterator["Run"]:
         """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
         self._check_room(len(jobs) * n)
-        run = Run(self.fleet, self._config, jobs, n)
+        run = Run(self.fleet, self._config, jobs, n, self._count)
         self._runs.add(run)
         self._idle.clear()
         try:
@@ -62,6 +66,7 @@ class Dispatcher:
             yield run
         finally:
             run.stop()
+            self._pending -= run.pending
             self._runs.remove(run)
             if not self._runs:
                 self._idle.set()
@@ -79,7 +84,10 @@ class Dispatcher:
 class Run:
     """One request. Yields (the number of a job, an Update of it) until every choice has finished."""
 
-    def __init__(self, fleet: Fleet, config: ClusterConfig, jobs: Sequence[Job], n: int) -> None:
+    def __init__(
+        self, fleet: Fleet, config: ClusterConfig, jobs: Sequence[Job], n: int, count: Callable[[int], None]
+    ) -> None:
+        """`count` is told of every change to `pending`."""
         self._fleet = fleet
         self._config = config
         self._numbers = {Flight(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
@@ -88,14 +96,11 @@ class Run:
         self._unfinished = len(jobs) * n
         self.fingerprint = Fingerprint()
         self._spoken = False  # from the first token on, the fingerprint cannot change
-        self._paused = False
+        self.pending = 0  # its unfinished choices, or none while it is paused
+        self._count = count
         self._updates: deque[tuple[int, Update]] = deque()
         self._error: RequestError | None = None
         self._news = asyncio.Event()
-
-    @property
-    def pending(self) -> int:
-        return 0 if self._paused else self._unfinished
 
     async def start(self) -> None:
         await self._until(lambda: not self._unaccepted)
@@ -120,11 +125,13 @@ class Run:
 
     def on_update(self, flight: Flight, update: Update) -> None:
         self._spoken = True
-        self._unfinished -= bool(update.finish_reason)
+        if update.finish_reason:
+            self._unfinished -= 1
+            self._set_pending(self._unfinished)
         self._updates.append((self._numbers[flight], update))
         self.on_accepted(flight)
         if len(self._updates) > BACKLOG and not self._unaccepted:
-            self._paused = True
+            self._set_pending(0)
             self._ground_all()
 
     def on_grounded(self, flight: Flight) -> None:
@@ -138,7 +145,8 @@ class Run:
 
     async def _until(self, done: Callable[[], bool]) -> None:
         """Jobs are launched only from here, so only while the client is waiting for more."""
-        self._paused = False
+        if not self.pending:
+            self._set_pending(self._unfinished)
         while not done():
             if self._error:
                 raise self._error
@@ -153,6 +161,7 @@ class Run:
             await self._find_workers()
             return
         flight = next(iter(self._grounded))
+        await flight.prompt.cut(self._fleet.blockings())
         local = await self._would_prefill_locally(flight.job)
         del self._grounded[flight]
         if not self._error:
@@ -181,6 +190,10 @@ class Run:
             return gens
         cached = await asyncio.gather(*(link.count_cached(job) for link in gens))
         return [link for link, tokens in zip(gens, cached, strict=True) if tokens >= excess]
+
+    def _set_pending(self, choices: int) -> None:
+        self._count(choices - self.pending)
+        self.pending = choices
 
     def _ground_all(self) -> None:
         for flight in self._numbers:

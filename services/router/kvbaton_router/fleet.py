@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, Self, TypeVar
 
+from kvbaton.block_names import Blocking
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import Unavailable
 from kvbaton.fingerprint import PROTOCOL, differences, short_name
@@ -71,6 +72,10 @@ class Fleet:
     def ctxs(self, fingerprint: Fingerprint | None = None) -> list[CtxLink]:
         return [link for link in self._ctx if self._serves(link, fingerprint)]
 
+    def blockings(self) -> set[Blocking]:
+        """The ways in which a prompt must be cut to be looked up in every cache that is watched."""
+        return {link.cache.blocking for link in (*self._ctx, *self._gen) if link.cache.blocking}
+
     def on_change(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
 
@@ -106,6 +111,9 @@ class Fleet:
                 if before.get(link) != reason:
                     log.error("%s at %s is refused: %s", link.id, link.address, reason)
         self._max_seq_len = min((link.status.max_seq_len for link in self.gens()), default=self._max_seq_len)
+        for links, policy in ((self._ctx, self.ctx_policy), (self._gen, self.gen_policy)):
+            for link in links:
+                link.watch_cache(policy.reads_caches and len(links) > 1)
         self._change.set()
         self._change.clear()
         for callback in self._callbacks:
@@ -140,6 +148,7 @@ class Fleet:
             "max_seq_len": status.max_seq_len,
             "blocks_total": status.blocks_total,
             "blocks_in_use": status.blocks_in_use,
+            "blocks_indexed": len(link.cache.stored) if link.cache.blocking else None,
             "requests_waiting": status.requests_waiting,
             "requests_running": status.requests_running,
             **{name: getattr(status.counters, name) for name in Counters.DESCRIPTOR.fields_by_name},

@@ -13,13 +13,16 @@ from typing import Protocol
 
 from grpc import StatusCode
 
+from kvbaton.block_names import Name
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
+from kvbaton_router.cache_index import Prompt
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.link import CtxLink, GenLink, Link
+from kvbaton_router.routing import CHOICE, PULLED_TOKEN
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,7 @@ class Attempt:
     sent_to_gen: set[int] = field(default_factory=set)
     needing_ctx: set[int] = field(default_factory=set)  # until gen has spoken for them, or they have ended
     loads: dict[Link, int] = field(default_factory=dict)
+    expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # in each one's cache
 
     def weigh(self, link: Link, load: int) -> None:
         link.load += load - self.loads.get(link, 0)
@@ -59,11 +63,13 @@ class Attempt:
         if link:
             link.cancel(self.job.id)
             self.weigh(link, 0)
+            link.cache.settle(self.expected.pop(link, ()))
 
 
 class Flight:
     def __init__(self, owner: Owner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
         self.job = job
+        self.prompt = Prompt(job)
         self.journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
         self._owner = owner
         self._fleet = fleet
@@ -81,11 +87,12 @@ class Flight:
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
 
         if gens := [link for link in self._fleet.gens(fingerprint) if link in local]:
-            attempt.gen = self._pick_gen(gens)
+            attempt.gen = self._pick_gen(attempt, gens)
         elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
-            attempt.ctx = self._fleet.ctx_policy.pick(ctxs)
+            attempt.ctx = self._fleet.ctx_policy.pick(ctxs, self.prompt)
             attempt.needing_ctx.update(choices)
-            attempt.weigh(attempt.ctx, len(job.prompt))
+            attempt.weigh(attempt.ctx, attempt.ctx.cache.match(self.prompt).lacking)
+            attempt.expected[attempt.ctx] = attempt.ctx.cache.expect(self.prompt)
             attempt.ctx.prefill(self, job, list(attempt.choices.values()))
             # One token needs no gen. A prompt's scores come only from ctx, and must come before gen's tokens.
             if self._config.schedule_style == "context_first" or job.stop.max_tokens <= 1 or job.score_prompt:
@@ -144,20 +151,23 @@ class Flight:
             if not (gens := self._fleet.gens(attempt.fingerprint)):
                 self.ground()
                 return False
-            attempt.gen = self._pick_gen(gens)
+            attempt.gen = self._pick_gen(attempt, gens)
         # A restarted worker's pool may be smaller than the job was planned for. Most answers end long before it fills.
         room = attempt.gen.status.max_seq_len - len(attempt.job.prompt)
         if room > 1 + max(len(choice.output) for choice in attempt.choices.values()):
             attempt.job.stop.max_tokens = min(attempt.job.stop.max_tokens, room)
         attempt.sent_to_gen.update(indices)
-        attempt.weigh(attempt.gen, len(attempt.sent_to_gen))
+        attempt.weigh(attempt.gen, CHOICE * len(attempt.sent_to_gen))
         choices = [attempt.choices[index] for index in indices]
         attempt.gen.decode(self, attempt.job, choices, attempt.ctx.address if attempt.ctx else "")
         return True
 
-    def _pick_gen(self, gens: list[GenLink]) -> GenLink:
+    def _pick_gen(self, attempt: Attempt, gens: list[GenLink]) -> GenLink:
         longest = len(self.job.prompt) + self.job.stop.max_tokens
-        return self._fleet.gen_policy.pick([link for link in gens if link.status.max_seq_len >= longest] or gens)
+        roomy = [link for link in gens if link.status.max_seq_len >= longest]
+        gen = self._fleet.gen_policy.pick(roomy or gens, self.prompt, PULLED_TOKEN if attempt.ctx else 1)
+        attempt.expected[gen] = gen.cache.expect(self.prompt)
+        return gen
 
     def _record(self, choice: Choice, update: Update) -> None:
         """ctx and gen both report the first token; whichever comes first is passed on."""

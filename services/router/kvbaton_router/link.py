@@ -10,6 +10,7 @@ import grpc
 
 from kvbaton.liveness import Watchdog, race
 from kvbaton.rpc import dial
+from kvbaton.v1.cache_pb2 import WatchCache
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.generation_pb2 import DecodeRequest
@@ -25,6 +26,7 @@ from kvbaton.v1.worker_pb2 import (
     WorkerStatus,
 )
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceStub
+from kvbaton_router.cache_index import CacheIndex
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +53,10 @@ class Link:
         self.id = f"{self.role}-{index}"
         self.address = address
         self.status = WorkerStatus(state=WORKER_STATE_STARTING, detail="not reached yet")  # as last heard
-        self.load = 0  # work sent and not yet done: prompt tokens on ctx, choices on gen
+        self.load = 0  # work sent and not yet done, as routing.py counts it
+        self.cache = CacheIndex()
         self.listed = True  # one that no longer is gets no new jobs, and is closed after its last
+        self._watching = False
         self._freeze_s = freeze_s
         self._on_change = on_change
         self._channel = dial(address)
@@ -66,6 +70,13 @@ class Link:
     def cancel(self, job_id: str) -> None:
         if self._followers.pop(job_id, None):
             self._outbox.put_nowait(self._request(cancel=Cancel(job_id=job_id)))
+
+    def watch_cache(self, wanted: bool) -> None:
+        """The index starts from nothing with each watch, so no restart of either side can leave it stale."""
+        if self._watching != (on := wanted and self.ready):
+            self._watching = on
+            self.cache.forget()
+            self._outbox.put_nowait(self._request(watch_cache=WatchCache(on=on)))
 
     async def current_status(self) -> WorkerStatus:
         if self.status.pids:  # else it is not connected, and asking would only keep the caller waiting
@@ -122,6 +133,8 @@ class Link:
     async def _read(self, call: Call, watchdog: Watchdog) -> None:
         async for response in call:
             watchdog.feed()
+            if self._watching and response.HasField("cache"):
+                self.cache.hear(response.cache)
             for update in response.updates:
                 if follower := self._followers.get(update.job_id):
                     follower.on_update(self, update)
@@ -140,6 +153,7 @@ class Link:
         if self.status.pids:
             log.log(logging.INFO if planned else logging.WARNING, "lost %s at %s: %s", self.id, self.address, reason)
             self.status = WorkerStatus(state=WORKER_STATE_DOWN, detail=reason)
+        self.watch_cache(False)
         self._outbox = asyncio.Queue()
         followers, self._followers = self._followers, {}
         for follower in followers.values():

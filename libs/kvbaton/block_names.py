@@ -1,0 +1,35 @@
+"""Names for KV blocks, on which a worker's cache and a router's index of it agree.
+
+A block's name is a digest of the name before it and of its own tokens, so it stands for a whole prefix.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+Name = bytes
+
+
+def root(scope: str) -> Name:
+    """What comes before a first block. Blocks of different scopes never share a name."""
+    return hashlib.blake2b(scope.encode(), digest_size=16, person=b"scope").digest()
+
+
+def chain(before: Name, tokens: Sequence[int]) -> Name:
+    return hashlib.blake2b(before + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class Blocking(NamedTuple):
+    """How one worker cuts tokens into blocks."""
+
+    tokens_per_block: int
+    lookahead: int  # tokens past a block's end that its name covers too
+
+    def names(self, tokens: Sequence[int], scope: str) -> list[Name]:
+        """Those of the whole blocks."""
+        packed, name, names = array("i", tokens), root(scope), []
+        width = self.tokens_per_block + self.lookahead
+        for start in range(0, len(packed) - width + 1, self.tokens_per_block):
+            names.append(name := chain(name, packed[start : start + width]))
+        return names
