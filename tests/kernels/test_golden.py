@@ -50,9 +50,11 @@ def weights():
     recorder = Recorder(ARCH.kv_heads * ARCH.head_dim)
     llama(recorder, ARCH)
     return {
-        name: noise(name, width, weight.inputs, scale=0.125) if weight.inputs else noise(name, width)
+        name: noise(name, outputs.total, weight.inputs.total, scale=0.125)
+        if weight.inputs
+        else noise(name, outputs.total)
         for weight in recorder.weights()
-        for name, width in weight.parts
+        for name, outputs in weight.parts
     }
 
 

@@ -55,6 +55,9 @@ class TorchOps:
     def select(self, x):
         return x[len(x) - self.logit_rows :]
 
+    def gather(self, x, width):
+        return x
+
     def _normed(self, x, name, eps):
         return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self.weights[f"{name}.weight"]
 

@@ -8,14 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.architecture import Architecture
+from kvbaton.split import Shard
 from kvbaton.v1.job_pb2 import Sampling, Token
 from kvbaton_engine.models.head import Head
+
+if TYPE_CHECKING:
+    import torch
 
 # One model's region of the pool, as bf16 or FP8 bits: [block, layer, K or V, KV head, token, head_dim].
 # Each block is contiguous; the stride between blocks may be larger than a block.
@@ -75,12 +79,31 @@ class Logits(Protocol):
         """Each token's logprob in its row, with the `top` likeliest, under the model's own distribution."""
 
 
+class Links(Protocol):
+    """A rank's way to the others. Each of `Ops`' calls of the same names becomes one of these, in every pass.
+
+    They take [row, column] on the rank's device, with any strides, and pass over a tensor that has no rows.
+    """
+
+    @property
+    def shard(self) -> Shard: ...
+
+    def gather(self, x: "torch.Tensor | States", out: "torch.Tensor | States") -> None: ...
+
+    def send(self, x: "torch.Tensor | States") -> None: ...
+
+    def receive(self, out: "torch.Tensor | States") -> None: ...
+
+
 class Model(Protocol):
     @property
     def digest(self) -> str:
         """Names the weights by their contents, however they are sharded and wherever they lie."""
 
     def forward(self, spans: Sequence[Span]) -> Logits: ...
+
+    def run(self, spans: Sequence[Span]) -> None:
+        """The same pass, for a rank that has no logits or no use for them."""
 
     def result(self, name: str) -> States:
         """A copy of what the last pass kept: `hidden.N` for each captured layer N, with a row for each token."""
@@ -115,7 +138,11 @@ class Backend(Protocol):
         max_tokens: int,
         progress: Callable[[float], None],
         capture: Sequence[int] = (),
+        links: Links | None = None,
     ) -> Model:
-        """Loads a model for passes of at most `max_tokens` tokens, calling `progress` with the share that is done."""
+        """Loads a model for passes of at most `max_tokens` tokens, calling `progress` with the share that is done.
+
+        With `links`, it loads only their shard, and `kv` has only that shard's layers and heads.
+        """
 
     def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> HeadModel: ...

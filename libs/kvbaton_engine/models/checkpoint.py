@@ -29,8 +29,12 @@ class StoredTensor:
     offset: int  # bytes, from the start of the file
     size: int
 
-    def read(self) -> NDArray[np.uint8]:
-        return np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+    def read(self, rows: range | None = None) -> NDArray[np.uint8]:
+        """All its bytes, or only those of some rows."""
+        if rows is None:
+            return np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        row_bytes = self.size // self.shape[0]
+        return np.fromfile(self.path, np.uint8, len(rows) * row_bytes, offset=self.offset + rows.start * row_bytes)
 
 
 class Checkpoint:
@@ -54,10 +58,10 @@ class Checkpoint:
         if tensor.size != math.prod(shape) * dtypes[tensor.dtype].itemsize:
             raise SetupError(f"{name} in {tensor.path} has {tensor.size} bytes, which does not fit its shape")
 
-    def bf16(self, name: str) -> NDArray[np.uint16]:
+    def bf16(self, name: str, rows: range | None = None) -> NDArray[np.uint16]:
         """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
         tensor = self.tensors[name]
-        values = tensor.read().view(_FLOATS[tensor.dtype]).reshape(tensor.shape)
+        values = tensor.read(rows).view(_FLOATS[tensor.dtype]).reshape(-1, *tensor.shape[1:])
         if tensor.dtype == "BF16":
             return values
         bits = values.astype(np.float32, copy=False).view(np.uint32)

@@ -6,11 +6,15 @@ replay what it did, so the function must not look at values.
 
 A tensor has a row for each token of the pass. Sums are in fp32. What goes into a matrix product is first rounded to
 bf16, and so are the results of `rms_norm`, `swiglu`, `attention` and `concat`.
+
+Where a width is given as `Columns`, only those columns of the weight are loaded and computed.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
+
+from kvbaton.split import Columns
 
 Tensor = TypeVar("Tensor")
 
@@ -28,7 +32,7 @@ class Ops(Protocol[Tensor]):
     def input(self, name: str, width: int) -> Tensor:
         """Rows that the caller gives with each pass, such as another model's hidden states."""
 
-    def embed(self, name: str, vocab_size: int, width: int) -> Tensor:
+    def embed(self, name: str, vocab_size: int, width: int | Columns) -> Tensor:
         """The embeddings of the pass's tokens."""
 
     def angles(self, frequencies: Sequence[float]) -> Tensor:
@@ -37,17 +41,18 @@ class Ops(Protocol[Tensor]):
     def rms_norm(self, x: Tensor, name: str, eps: float) -> Tensor: ...
 
     def linear(
-        self, x: Tensor, widths: Mapping[str, int], bias: bool = False, residual: Tensor | None = None
+        self, x: Tensor, widths: Mapping[str, int | Columns], bias: bool = False, residual: Tensor | None = None
     ) -> Tensor:
         """The outputs of the named projections, side by side, plus `residual`."""
 
-    def swiglu(self, x: Tensor, gate: str, up: str, width: int, bias: bool = False) -> Tensor:
+    def swiglu(self, x: Tensor, gate: str, up: str, width: int | Columns, bias: bool = False) -> Tensor:
         """silu(gate(x)) * up(x)."""
 
     def attention(self, qkv: Tensor, angles: Tensor, layer: int, norms: HeadNorms | None = None) -> Tensor:
         """Writes every span's keys and values to that layer of the cache, and then attends to them as stored.
 
-        The cache's shape says where in `qkv` the queries end.
+        `layer` counts from the model's first, whatever stage the cache belongs to. The cache's shape says where in
+        `qkv` the queries end.
         """
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
@@ -55,3 +60,12 @@ class Ops(Protocol[Tensor]):
 
     def select(self, x: Tensor) -> Tensor:
         """Only the rows that want logits."""
+
+    def gather(self, x: Tensor, width: int) -> Tensor:
+        """The `x` of each rank of this stage, side by side, which makes `width`. With one rank, `x` itself."""
+
+    def send(self, x: Tensor) -> None:
+        """To the next stage, which receives in the order of sending."""
+
+    def receive(self, width: int) -> Tensor:
+        """From the stage before, in fp32, with a row for each token."""

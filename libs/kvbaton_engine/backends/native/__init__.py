@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
 from kvbaton.setup_error import SetupError
+from kvbaton.split import WHOLE
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import KvCache
+from kvbaton_engine.backends.base import KvCache, Links
 from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
@@ -47,12 +49,16 @@ class NativeBackend:
         max_tokens: int,
         progress: Callable[[float], None],
         capture: Sequence[int] = (),
+        links: Links | None = None,
     ) -> NativeModel:
         """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
-        block = (architecture.layers, 2, architecture.kv_heads, architecture.head_dim)
+        shard = links.shard if links else WHOLE
+        layers = shard.layers(architecture)
+        block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
         if kv.shape[1:4] + kv.shape[5:] != block:
             raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
-        return self.compile(lambda ops: llama(ops, architecture, capture), Checkpoint(folder), kv, max_tokens, progress)
+        function = partial(llama, arch=architecture, capture=capture, shard=shard)
+        return NativeModel(self.pool, function, Checkpoint(folder), kv, max_tokens, progress, links, layers.start)
 
     def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:
         return NativeHead(self.pool, head, kv, max_tokens)

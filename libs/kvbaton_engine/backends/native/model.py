@@ -1,14 +1,18 @@
-"""A model function, recorded once and then run in one native call for each pass."""
+"""A model function, recorded once and then run in one native call for each pass.
+
+On one of several ranks, the pass is broken wherever they exchange rows.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import KvCache, Span
+from kvbaton_engine.backends.base import KvCache, Links, Span
 from kvbaton_engine.backends.native.logits import NativeLogits
-from kvbaton_engine.backends.native.recorder import Recorder, Value
+from kvbaton_engine.backends.native.recorder import Exchange, Recorder, Value
 from kvbaton_engine.backends.native.weight_cache import load_weights
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.ops import Ops
@@ -25,13 +29,15 @@ class NativeModel:
         kv: KvCache,
         max_tokens: int,
         progress: Callable[[float], None],
+        links: Links | None = None,
+        first_layer: int = 0,
     ) -> None:
         self._pool = pool
-        self._program = _native.Program(pool, kv, max_tokens)
-        recorder = Recorder(kv_width=kv.shape[3] * kv.shape[5])
+        recorder = Recorder(kv.shape[3] * kv.shape[5], links, first_layer)
         self._results = {name: recorder.widened(value) for name, value in function(recorder).items()}
         self.digest, arrays = load_weights(checkpoint, recorder.weights(), progress)
-        self._buffers = recorder.build(self._program, arrays, self._results.values(), max_tokens)
+        new_program = partial(_native.Program, pool, kv, max_tokens)
+        self._legs, self._buffers = recorder.build(new_program, arrays, self._results.values(), max_tokens)
         self._inputs = {name: self._buffers[value].array() for name, value in recorder.inputs.items()}
         self._tokens = self._logit_rows = 0
 
@@ -50,8 +56,15 @@ class NativeModel:
             if rows.shape != target.shape:
                 raise ValueError(f"input {name} has shape {rows.shape}, not {target.shape}")
             target[:] = rows
-        self._program.run([(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans])
-        self._tokens, self._logit_rows = tokens, sum(span.logit_rows for span in spans)
+        batch = [(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans]
+        logit_rows = sum(span.logit_rows for span in spans)
+        for leg in self._legs:
+            if isinstance(leg, Exchange):
+                rows_in_use = logit_rows if leg.selected else tokens
+                leg.call(*(array[:rows_in_use] for array in leg.arrays))
+            else:
+                leg.run(batch)
+        self._tokens, self._logit_rows = tokens, logit_rows
 
     def result(self, name: str) -> NDArray[np.float32]:
         """A copy of one of the last pass's results, as [row, width]."""

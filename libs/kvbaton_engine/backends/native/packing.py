@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvbaton.split import Columns
 from kvbaton_engine._native import PANEL
 from kvbaton_engine.models.checkpoint import Checkpoint
 
@@ -20,34 +21,37 @@ class Weight:
     A matrix is packed as bf16 [panel, pair of inputs, output, 2], and a vector as fp32.
     """
 
-    parts: tuple[tuple[str, int], ...]  # each tensor's name and outputs
-    inputs: int | None = None  # None for a vector
+    parts: tuple[tuple[str, Columns], ...]  # each tensor's name, and which of its outputs are taken
+    inputs: Columns | None = None  # None for a vector. Only an embedding ever takes fewer than all.
     gated: bool = False  # two parts, which take turns by half panels, so that a gate lies beside what it gates
 
     @property
     def outputs(self) -> int:
-        widths = [width for _, width in self.parts]
+        widths = [outputs.width for _, outputs in self.parts]
         return 2 * _padded(widths[0]) if self.gated else _padded(sum(widths))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.outputs,) if self.inputs is None else (self.outputs // PANEL, (self.inputs + 1) // 2, PANEL, 2)
+        return (
+            (self.outputs,) if self.inputs is None else (self.outputs // PANEL, (self.inputs.width + 1) // 2, PANEL, 2)
+        )
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float32 if self.inputs is None else np.uint16)
 
     def check(self, checkpoint: Checkpoint) -> None:
-        for name, width in self.parts:
-            checkpoint.check(name, (width,) if self.inputs is None else (width, self.inputs))
+        for name, outputs in self.parts:
+            checkpoint.check(name, (outputs.total,) if self.inputs is None else (outputs.total, self.inputs.total))
 
     def pack(self, checkpoint: Checkpoint) -> NDArray[Any]:
-        inputs = self.inputs or 1
-        rows = np.zeros((self.outputs, inputs + inputs % 2), np.uint16)
+        inputs = self.inputs or Columns.of(1)
+        rows = np.zeros((self.outputs, inputs.width + inputs.width % 2), np.uint16)
         start = 0
-        for name, width in self.parts:
-            rows[start : start + width, :inputs] = checkpoint.bf16(name).reshape(width, inputs)
-            start += _padded(width) if self.gated else width
+        for name, outputs in self.parts:
+            values = checkpoint.bf16(name, range(outputs.start, outputs.stop)).reshape(outputs.width, inputs.total)
+            rows[start : start + outputs.width, : inputs.width] = values[:, inputs.start : inputs.stop]
+            start += _padded(outputs.width) if self.gated else outputs.width
         pairs = rows.view(np.uint32)
         if self.gated:
             pairs = pairs.reshape(2, -1, PANEL // 2, pairs.shape[1]).swapaxes(0, 1).reshape(pairs.shape)
