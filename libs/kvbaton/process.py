@@ -34,7 +34,7 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as exceptions, and are reported once
-    _allow_more_sockets()
+    allow_more_sockets()
     if lifeline is not None:
         os.set_inheritable(lifeline, False)
         threading.Thread(target=_end_with_parent, args=(lifeline,), name="lifeline", daemon=True).start()
@@ -67,7 +67,7 @@ def show_error(error: SetupError) -> None:
     print("kvbaton: error:", *str(error).splitlines(), file=sys.stderr)
 
 
-def _allow_more_sockets() -> None:
+def allow_more_sockets() -> None:
     """At the usual soft limit of 1,024, a crowd would meet refused connections before it met a 429."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):

@@ -149,7 +149,8 @@ def test_every_port_needs_a_certificate_of_its_own_authority(locked, tls, certif
 
 
 def test_the_commands_and_the_printed_curl_line_work(locked, client_env):
-    for command in (["status"], ["chat", "hush", "--max-tokens=2"], ["verify", "--crowd=1", "--max-tokens=1"]):
+    bench = ["bench", "--requests=1", "--prompt-tokens=2", "--output-tokens=2"]
+    for command in (["status"], ["chat", "hush", "--max-tokens=2"], ["verify", "--crowd=1", "--max-tokens=1"], bench):
         done = run_kvbaton(*command, "--url", locked.url, env=client_env)
         assert done.returncode == 0 and done.stdout, done.stderr
     refused = run_kvbaton("status", "--url", locked.url, env=client_env | {"KVBATON_API_KEY": "another"})

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
+from kvbaton.prompt_file import Prompt, read_prompts
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.training.prompts import Prompt, hold_out, read_prompts
+from kvbaton_engine.training.prompts import hold_out
 
 TEXTS = ["Écris un haïku.", '{braces} and "quotes"', "one\u2028line"]
 EXPECTED = [Prompt((("user", text),)) for text in TEXTS]

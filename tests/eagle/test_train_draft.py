@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from kvbaton.architecture import Architecture
+from kvbaton.prompt_file import read_prompts
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
@@ -19,7 +20,6 @@ from kvbaton_engine.training.batches import Batch, batches
 from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.export import write_head
 from kvbaton_engine.training.module import TargetWeights, layers_to_capture
-from kvbaton_engine.training.prompts import read_prompts
 from kvbaton_engine.training.run import train_draft
 from kvbaton_engine.training.target import Chat
 from kvbaton_engine.training.trainer import Trainer

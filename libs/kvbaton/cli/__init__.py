@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from kvbaton import process
-from kvbaton.cli import roles, train_draft
+from kvbaton.cli import bench, roles, train_draft
 from kvbaton.cli.options import (
     DEFAULT_URL,
     ConfigFile,
@@ -118,6 +118,9 @@ def verify(
 
     if not verify(url, crowd, max_tokens):
         raise typer.Exit(1)
+
+
+app.command()(bench.bench)
 
 
 def _add_role(role: str, summary: str) -> None:

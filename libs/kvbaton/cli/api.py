@@ -22,8 +22,8 @@ class Api:
         """`url` may be OpenAI's base URL, or just host:port."""
         tls = client_tls()
         self.url = (url if "://" in url else f"{'https' if tls else 'http'}://{url}").rstrip("/").removesuffix("/v1")
-        self._tls = (tls or Tls()).context() if self.url.lower().startswith("https:") else None
-        self._headers = {"Content-Type": "application/json", **dict(Keys.read(API_KEY).headers)}
+        self.tls = (tls or Tls()).context() if self.url.lower().startswith("https:") else None
+        self.headers = {"Content-Type": "application/json", **dict(Keys.read(API_KEY).headers)}
 
     def get(self, path: str) -> Any:
         with self._call(path) as response:
@@ -56,7 +56,7 @@ class Api:
             url = urlsplit(self.url + path)
             with closing(self._connect(url.netloc, _POST_TIMEOUT_S if body else _GET_TIMEOUT_S)) as connection:
                 connection.request(
-                    "POST" if body else "GET", url.path, json.dumps(body) if body else None, self._headers
+                    "POST" if body else "GET", url.path, json.dumps(body) if body else None, self.headers
                 )
                 response = connection.getresponse()
                 if response.status == 401:
@@ -74,8 +74,8 @@ class Api:
             raise SetupError(f"no answer from {self.url} ({cause}); start `kvbaton serve`, or give --url") from None
 
     def _connect(self, address: str, timeout: float) -> HTTPConnection:
-        if self._tls:
-            return HTTPSConnection(address, timeout=timeout, context=self._tls)
+        if self.tls:
+            return HTTPSConnection(address, timeout=timeout, context=self.tls)
         return HTTPConnection(address, timeout=timeout)
 
 

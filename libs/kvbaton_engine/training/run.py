@@ -13,6 +13,7 @@ import torch
 
 from kvbaton.architecture import Architecture
 from kvbaton.hub import fetch_model
+from kvbaton.prompt_file import Prompt, read_prompts
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.training.acceptance import measure
@@ -21,7 +22,7 @@ from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.export import draft_vocabulary, write_head
 from kvbaton_engine.training.ledger import Ledger, Phase
 from kvbaton_engine.training.module import TargetWeights, layers_to_capture
-from kvbaton_engine.training.prompts import Prompt, digest, hold_out, read_prompts
+from kvbaton_engine.training.prompts import digest, hold_out
 from kvbaton_engine.training.target import MAX_SEQ_LEN, Chat
 from kvbaton_engine.training.trainer import Trainer
 

@@ -1,0 +1,105 @@
+"""From one load's answers to its figures."""
+
+import re
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kvbaton.bench.load import Load
+from kvbaton.bench.stream import Answer
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a request must stay within to count towards goodput."""
+
+    ttft_ms: float
+    tpot_ms: float
+    pause_ms: float
+    share: float  # of a load's requests, for that load to count as sustained
+
+    def admit(self, answer: Answer) -> bool:
+        return (
+            not answer.failure
+            and answer.first_token * 1000 <= self.ttft_ms
+            and (answer.per_token or 0) * 1000 <= self.tpot_ms
+            and (answer.longest_pause or 0) * 1000 <= self.pause_ms
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    load: Load
+    answers: list[Answer]
+    limits: Limits
+
+    @cached_property
+    def whole(self) -> list[Answer]:
+        return [answer for answer in self.answers if not answer.failure]
+
+    @cached_property
+    def samples_ms(self) -> dict[str, list[float]]:
+        seconds: dict[str, list[float | None]] = {
+            "ttft_ms": [answer.first_token for answer in self.whole],
+            "itl_ms": [gap for answer in self.whole for gap in answer.gaps],
+            "tpot_ms": [answer.per_token for answer in self.whole],
+            "pause_ms": [answer.longest_pause for answer in self.whole],
+            "latency_ms": [answer.latency for answer in self.whole],
+        }
+        return {name: [s * 1000 for s in values if s is not None] for name, values in seconds.items()}
+
+    @cached_property
+    def figures(self) -> dict[str, Any]:
+        """As they go into the JSON. What could not be measured is None."""
+        seconds = max(answer.ended for answer in self.answers)
+        kept = sum(map(self.limits.admit, self.answers))
+        prompt_tokens = _total([answer.prompt_tokens for answer in self.whole])
+        output_tokens = sum(answer.tokens for answer in self.whole)
+        return asdict(self.load) | {
+            "requests": len(self.answers),
+            "failed": len(self.answers) - len(self.whole),
+            "seconds": seconds,
+            "prompt_tokens": prompt_tokens,
+            "cached_tokens": _total([answer.cached_tokens for answer in self.whole]),
+            "output_tokens": output_tokens,
+            "requests_per_s": len(self.whole) / seconds,
+            "prompt_tokens_per_s": None if prompt_tokens is None else prompt_tokens / seconds,
+            "output_tokens_per_s": output_tokens / seconds,
+            "share_within_limits": kept / len(self.answers),
+            "goodput_per_s": kept / seconds,
+            **{name: _spread(values) for name, values in self.samples_ms.items()},
+            "worst_send_delay_ms": max(answer.sent - answer.due for answer in self.answers) * 1000,
+            "failures": self._failures(),
+        }
+
+    def _failures(self) -> list[dict[str, Any]]:
+        """The commonest first. Causes that differ only in a count or an id are one, shown by its first case."""
+        kinds: dict[tuple[str, str], list[str]] = {}
+        for answer in self.answers:
+            if answer.failure:
+                kind, _, detail = answer.failure.partition(":")
+                kinds.setdefault((kind, re.sub(r"\w*\d\w*", "", detail)), []).append(answer.failure)
+        return [{"count": len(cases), "cause": cases[0]} for cases in sorted(kinds.values(), key=len, reverse=True)]
+
+
+def sustained_rate(results: list[Result]) -> float | None:
+    """The highest rate at which enough requests stayed within the limits, as they did at every lower one."""
+    best = None
+    for result in sorted(results, key=lambda result: result.load.rate or 0):
+        if result.figures["share_within_limits"] < result.limits.share:
+            break
+        best = result.load.rate
+    return best
+
+
+def _total(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _spread(values: list[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    p50, p90, p99 = np.percentile(values, [50, 90, 99]).tolist()
+    return {"mean": sum(values) / len(values), "p50": p50, "p90": p90, "p99": p99, "max": max(values)}
