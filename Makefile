@@ -17,9 +17,9 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/c
 run: .venv/.installed
 	$(BIN)/kvbaton serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
-## Run the tests: make test [ARGS="tests/config -x"]
+## Run the tests, side by side: make test [ARGS="tests/config -x"]
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 ## Install the chart against a real API server. Needs helm, kubectl, kube-apiserver and etcd.
 test-chart: .venv/.installed-dev

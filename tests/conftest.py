@@ -6,6 +6,12 @@ from hypothesis import HealthCheck, settings
 from support.checkpoints import make_checkpoint, smol_folder
 from support.cluster import Cluster, running_logs
 
+pytest_plugins = ["support.side_by_side"]
+
+# Tests start hundreds of processes, each of which would compile what it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# On a busy machine the threads of torch and BLAS spin for each other, and small steps take a hundred times as long.
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["KVBATON_CLUSTER_SECRET"] = "of-the-tests"  # so that tests can call workers directly
 
@@ -16,9 +22,11 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def kvbaton_cache(tmp_path_factory):
-    """Keeps the tests' packed weights out of the user's cache."""
-    folder = tmp_path_factory.mktemp("kvbaton-cache")
+def kvbaton_cache(tmp_path_factory, worker_id):
+    """Keeps the tests' packed weights out of the user's cache. All of a run's workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "kvbaton-cache"
+    folder.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVBATON_CACHE", str(folder))
         yield folder

@@ -1,21 +1,9 @@
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import make_checkpoint
 from support.cluster import Process, run_kvbaton, wait_until
 from support.heads import make_head
-
-# On a busy machine torch's threads spin for each other, and small steps take a hundred times as long.
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
@@ -48,9 +36,9 @@ def trained(learnable, tmp_path_factory):
     prompts = folder / "prompts.txt"
     prompts.write_text("".join(f"What follows {number}?\n" for number in range(200)))
     command = ["train-draft", learnable, "--prompts", prompts, "--out", folder / "head", "--minutes"]
-    with Process(*command, 10, env=ONE_THREAD) as first:
+    with Process(*command, 10) as first:
         wait_until(lambda: len(list(folder.glob("head/training/answers/*"))) > 20, 120, "answers")
     assert "the same command resumes" in first.log
-    result = run_kvbaton(*command, 0.1, env=ONE_THREAD)
+    result = run_kvbaton(*command, 0.1)
     assert result.returncode == 0, result.stderr
     return learnable, folder / "head", result
