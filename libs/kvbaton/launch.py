@@ -18,10 +18,11 @@ class WorkerLaunch:
     workers_on_host: int = 1  # they share the free memory
     # A zero-filled file of CORES_FILE_BYTES that all the workers on this host can map, to share the cores.
     cores_fd: int | None = None
+    health_port: int | None = None
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """`host:port` or `[v6 host]:port`."""
+    """`host:port`. A v6 host may be in brackets or not, as a template that writes a pod's address cannot tell."""
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ValueError("should be host:port")

@@ -30,6 +30,8 @@ _PINGS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
+# With SO_REUSEPORT, gRPC's default, a second server on a taken port would start and steal half its calls.
+_OWN_PORT = ("grpc.so_reuseport", 0)
 # The name under which health says that the process is alive, whatever its peers are doing.
 LIVENESS = "liveness"
 # Probes carry no key, and reflection tells only what the published protos do.
@@ -143,41 +145,52 @@ class Listener:
 
 @asynccontextmanager
 async def listen(
-    address: str, services: Mapping[str, Callable[[grpc.aio.Server], None]], access: Access | None = None
+    address: str,
+    services: Mapping[str, Callable[[grpc.aio.Server], None]],
+    access: Access | None = None,
+    health_port: int | None = None,
 ) -> AsyncIterator[Listener]:
     """Serves `services` (full name -> what adds it to a server), with reflection and with health at NOT_SERVING.
 
-    Unless `access` says otherwise, it serves only the cluster.
+    Unless `access` says otherwise, it serves only the cluster. `health_port` serves health alone and without TLS, for
+    probes that speak none.
     """
     access = access or cluster_access()
-    # With SO_REUSEPORT, gRPC's default, a second server on a taken port would start and steal half its calls.
-    options = [*_message_limits(access.request_bytes), *_PINGS, ("grpc.so_reuseport", 0)]
+    options = [*_message_limits(access.request_bytes), *_PINGS, _OWN_PORT]
     server = grpc.aio.server(options=options, interceptors=[_Guard(access)])
     for add in services.values():
         add(server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    try:
-        port = _add_port(server, address, access.tls)
-    except RuntimeError:
-        raise SetupError(f"cannot listen on {address}: the port is taken, or the address is not this host's") from None
-    host, _ = split_address(address)
+    host, port = split_address(address)
+    port = _add_port(server, host, port, access.tls)
+    servers = [server]
+    if health_port is not None:
+        servers.append(probed := grpc.aio.server(options=[_OWN_PORT]))
+        health_pb2_grpc.add_HealthServicer_to_server(checks, probed)
+        _add_port(probed, host, health_port, None)
     if not (access.keys or (access.tls and access.tls.ca) or is_loopback(host)):
         log.warning("anyone who can reach %s can use this server: set %s", host, access.variable)
     listener = Listener(port, server, checks, tuple(services))
     await checks.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
     await listener.set_serving(False)
-    await server.start()
+    for each in servers:
+        await each.start()
     try:
         yield listener
     finally:
-        await server.stop(grace=None)
+        for each in servers:
+            await each.stop(grace=None)
 
 
-def _add_port(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
-    if tls is None:
-        return server.add_insecure_port(address)
-    ca, key, cert = tls.pem()
-    assert key and cert
-    return server.add_secure_port(address, grpc.ssl_server_credentials([(key, cert)], ca, ca is not None))
+def _add_port(server: grpc.aio.Server, host: str, port: int, tls: Tls | None) -> int:
+    address = join_address(host, port)
+    try:
+        if tls is None:
+            return server.add_insecure_port(address)
+        ca, key, cert = tls.pem()
+        assert key and cert
+        return server.add_secure_port(address, grpc.ssl_server_credentials([(key, cert)], ca, ca is not None))
+    except RuntimeError:
+        raise SetupError(f"cannot listen on {address}: the port is taken, or the address is not this host's") from None

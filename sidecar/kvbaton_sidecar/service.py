@@ -29,12 +29,13 @@ logger = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-async def serve(socket: Path, host: str, port: int) -> None:
+async def serve(socket: Path, host: str, port: int, health_port: int | None = None) -> None:
     """Runs until it is cancelled. Workers attach at `socket`; pulls and other sidecars arrive at `host`:`port`."""
     service = TransferService()
     services = {"kvbaton.v1.TransferService": partial(add_TransferServiceServicer_to_server, service)}
     with listen_for_workers(socket) as door:
-        async with listen(join_address(host, port), services) as listener, asyncio.TaskGroup() as tasks:
+        listening = listen(join_address(host, port), services, health_port=health_port)
+        async with listening as listener, asyncio.TaskGroup() as tasks:
             bound = ipaddress.ip_address(getaddrinfo(host, None)[0][4][0])
             nixl_transport.set_defaults(loopback=bound.is_loopback)
             address = join_address(_own_address() if bound.is_unspecified else host, listener.port)

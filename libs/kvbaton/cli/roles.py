@@ -31,9 +31,12 @@ _Socket = Annotated[
         show_default="named after the worker's address",
     ),
 ]
+_HealthPort = Annotated[
+    int | None, typer.Option(min=1, max=65535, help="Also serve gRPC health here, without TLS, for probes.")
+]
 
 
-def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None], process.Main]") -> None:
+def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, int | None], process.Main]") -> None:
     def command(
         model: Model = None,
         file: ConfigFile = None,
@@ -41,6 +44,7 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None],
         host: Host = None,
         port: Port = None,
         grpc_port: GrpcPort = None,
+        health_port: _HealthPort = None,
         lifeline: _Descriptor = None,
     ) -> None:
         options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
@@ -52,7 +56,7 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None],
 
         # A pipe, such as `-c <(...)`, can be read only once.
         follows = reread if file and file.is_file() else None
-        process.run("router", lambda: start(read_config(file, overrides, **options), follows), lifeline)
+        process.run("router", lambda: start(read_config(file, overrides, **options), follows, health_port), lifeline)
 
     _parse_and_run("router", command)
 
@@ -66,6 +70,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here instead.")] = None,
         socket: _Socket = None,
         workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
+        health_port: _HealthPort = None,
         cores_fd: _Descriptor = None,
         lifeline: _Descriptor = None,
     ) -> None:
@@ -76,14 +81,15 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
                 raise SetupError(f"{_SECTIONS[role]}.urls has no entry {index}: add one, or give --listen HOST:PORT")
             address = listen or urls[index]
             _, port = _checked("--listen", address)
-            return start(config, WorkerLaunch(address, socket or socket_path(str(port)), workers_on_host, cores_fd))
+            meeting = socket or socket_path(str(port))
+            return start(config, WorkerLaunch(address, meeting, workers_on_host, cores_fd, health_port))
 
         process.run(f"{role}-{index}", begin, lifeline)
 
     _parse_and_run(role, command)
 
 
-def sidecar(start: Callable[[Path, str, int], process.Main]) -> None:
+def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None:
     def command(
         worker: Annotated[str, typer.Argument(metavar="WORKER", help="The HOST:PORT that its worker listens at.")],
         host: Annotated[
@@ -91,12 +97,13 @@ def sidecar(start: Callable[[Path, str, int], process.Main]) -> None:
         ] = None,
         port: Annotated[int, typer.Option(min=0, max=65535, help="Its gRPC port; 0 picks a free one.")] = 0,
         socket: _Socket = None,
+        health_port: _HealthPort = None,
         name: Annotated[str, typer.Option(hidden=True)] = "sidecar",
         lifeline: _Descriptor = None,
     ) -> None:
         def begin() -> process.Main:
             worker_host, worker_port = _checked("WORKER", worker)
-            return start(socket or socket_path(str(worker_port)), host or worker_host, port)
+            return start(socket or socket_path(str(worker_port)), host or worker_host, port, health_port)
 
         process.run(name, begin, lifeline)
 

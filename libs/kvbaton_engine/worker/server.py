@@ -65,7 +65,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             await race(self.work(core, sidecar), self._drain_when_told())
 
         services = {**services, "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self)}
-        async with listen(launch.listen, services) as listener:
+        async with listen(launch.listen, services, health_port=launch.health_port) as listener:
             await race(load_and_work(), self.beat(), self._report_health(listener))
             self._end_sessions()
             await listener.finish()

@@ -16,11 +16,13 @@ from kvbaton_gen.takeover import HandoffBroken, Takeover
 
 log = logging.getLogger(__name__)
 
+MOST_CHANNELS = 256  # ctx workers come and go, each at a new address, and none says that it has left
+
 
 class Decoder(Role):
     def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
         super().__init__(core, sidecar, timeout_ms)
-        self._ctx_channels: dict[str, grpc.aio.Channel] = {}
+        self._ctx_channels: dict[str, grpc.aio.Channel] = {}  # the least recently used first
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         if isinstance(submit, DecodeRequest.Submit) and submit.ctx_address:
@@ -30,10 +32,9 @@ class Decoder(Role):
             super().begin(ticket, answers, submit)
 
     async def _take_over(self, ticket: Ticket, answer: Answer, address: str) -> None:
-        if address not in self._ctx_channels:
-            self._ctx_channels[address] = dial(address)
+        ctx = self._channel_to(address)
         try:
-            ticket.session.send(await Takeover(self, answer, self._ctx_channels[address]).run(ticket.turn))
+            ticket.session.send(await Takeover(self, answer, ctx).run(ticket.turn))
         except (grpc.aio.AioRpcError, TimeoutError, HandoffBroken) as error:
             reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "it timed out"
             log.warning("a handoff from %s failed, so its prompt is computed here: %s", address, reason)
@@ -41,3 +42,10 @@ class Decoder(Role):
             # A channel that has failed backs off, and would fail the first claims on that worker's successor.
             self._ctx_channels.pop(address, None)
             self.core.engine.add([answer])
+
+    def _channel_to(self, address: str) -> grpc.aio.Channel:
+        """One that is dropped from here closes when its last user lets go of it."""
+        channel = self._ctx_channels[address] = self._ctx_channels.pop(address, None) or dial(address)
+        if len(self._ctx_channels) > MOST_CHANNELS:
+            del self._ctx_channels[next(iter(self._ctx_channels))]
+        return channel

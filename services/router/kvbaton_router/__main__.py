@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from kvbaton.config import ClusterConfig
 
 
-def start(config: "ClusterConfig", reread: "Callable[[], ClusterConfig] | None") -> Main:
+def start(config: "ClusterConfig", reread: "Callable[[], ClusterConfig] | None", health_port: int | None) -> Main:
     from kvbaton_router.app import serve
 
-    return serve(config, reread)
+    return serve(config, reread, health_port)
 
 
 if __name__ == "__main__":

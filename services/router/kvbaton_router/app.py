@@ -35,7 +35,7 @@ KEEP_ALIVE_S = 120
 REREAD_S = 2.0
 
 
-async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None = None) -> None:
+async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None, health_port: int | None) -> None:
     """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
     access = rpc.public_access(limits.BODY_BYTES)
     rpc.cluster_access()  # a bad secret fails the start, not a link
@@ -47,7 +47,8 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
             dispatcher = Dispatcher(fleet, config)
             pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)
             services = {SERVICE_NAME: InferenceService(pipeline).add_to}
-            async with rpc.listen(rpc.join_address(config.hostname, config.grpc_port), services, access) as listener:
+            grpc_address = rpc.join_address(config.hostname, config.grpc_port)
+            async with rpc.listen(grpc_address, services, access, health_port) as listener:
                 port = http_socket.getsockname()[1]
                 log.info("listening on %s: HTTP on port %d, gRPC on port %d", config.hostname, port, listener.port)
                 app = http_app(pipeline, access)
@@ -90,6 +91,10 @@ async def _follow_urls(fleet: Fleet, config: ClusterConfig, reread: Callable[[],
 
 def _bind(host: str, port: int) -> socket.socket:
     try:
+        if host == "::":  # as gRPC takes it: every address, of the families that the host has
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(("", port), family=family, dualstack_ipv6=both)
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (")[0].lower()
