@@ -1,44 +1,71 @@
 """The step loop: schedule, run, retire.
 
 The scheduler and all that calls it live on the event loop, so there are no locks. Only the runner works on the
-compute thread, and only on the answers of its step, which nothing else touches until the step retires.
+compute thread, and only it changes the answers that are in flight.
+
+With overlap, the next step is already queued on that thread when one ends. So its planning, and the retiring and
+sending of the last, all happen while the kernels run.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Chunk, Incoming, Scheduler
+from kvbaton_engine.scheduler import Incoming, Scheduler
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    chunks: list[Chunk]
+    ran: asyncio.Future[None]
+    drafted: asyncio.Future[None]  # comes second, so that no token waits for it
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool = True) -> None:
         self.scheduler = scheduler
         self.stepping = False
         self._runner = runner
+        self._depth = 2 if overlap else 1  # steps in flight
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
         self._work = asyncio.Event()  # set by whatever may make a step possible
 
     async def run(self, on_updates: Callable[[list[Update]], None], on_step: Callable[[list[Chunk]], None]) -> None:
         """Steps until cancelled. A request's fault is an Update; whatever is raised here is the engine's own."""
-        loop = asyncio.get_running_loop()
-        thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
+        steps: deque[_Step] = deque()
         while True:
             self._work.clear()
-            self.stepping = bool(chunks := self.scheduler.schedule())
-            if not chunks:
+            while len(steps) < self._depth and (chunks := self.scheduler.schedule()):
+                steps.append(self._launch(chunks))
+            self.stepping = bool(steps)
+            if not steps:
                 await self._work.wait()
                 continue
-            await loop.run_in_executor(thread, self._runner.run, chunks)
-            on_updates([chunk.update for chunk in chunks if chunk.update])
-            # Drafting comes second, so that no token waits for it.
-            if speculation := self._runner.speculation:
-                await loop.run_in_executor(thread, speculation.draft, chunks)
-            on_step(self.scheduler.retire(chunks))
+            step = steps.popleft()
+            await step.ran
+            on_updates([chunk.update for chunk in step.chunks if chunk.update])
+            await step.drafted
+            on_step(self.scheduler.retire(step.chunks))
+
+    def _launch(self, chunks: list[Chunk]) -> _Step:
+        loop, speculation = asyncio.get_running_loop(), self._runner.speculation
+        live: list[Chunk] = []
+
+        def run() -> None:
+            live.extend(chunk for chunk in chunks if chunk.settle())
+            if live:
+                self._runner.run(live)
+
+        ran = loop.run_in_executor(self._thread, run)
+        return _Step(chunks, ran, loop.run_in_executor(self._thread, speculation.draft, live) if speculation else ran)
 
     def add(self, answers: Sequence[Answer]) -> None:
         self.scheduler.add(answers)

@@ -10,9 +10,9 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.backends.base import Logits, Model, Span, States
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.verify import Verdict, sparing, verify
 
 
@@ -24,11 +24,11 @@ class Runner:
         self._counters = counters
 
     def run(self, chunks: Sequence[Chunk]) -> None:
-        """Computes the chunks, commits to their answers the tokens that follow, and sets each one's `update`."""
+        """Computes the chunks, commits to their answers the tokens that follow, and notes in each what came of it."""
         began = time.perf_counter()
         for chunk in chunks:
-            if chunk.table.copy_from is not None:
-                self._kv.copy(chunk.table.copy_from, chunk.table.blocks[chunk.start // self._kv.tokens_per_block])
+            if chunk.copy_from is not None:
+                self._kv.copy(chunk.copy_from, chunk.table.blocks[chunk.start // self._kv.tokens_per_block])
 
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
         logits = sparing(self._model.forward, spans)
@@ -53,8 +53,11 @@ class Runner:
         if self.speculation:
             self.speculation.observe(list(spans), time.perf_counter() - began)
         for verdict in spans:
-            if verdict.error or verdict.chunk.samples:
-                verdict.chunk.update = self._report(verdict, scored.get(verdict, []))
+            chunk = verdict.chunk
+            chunk.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
+            chunk.goes_on = not (verdict.error or chunk.answer.finished)
+            if verdict.error or chunk.samples:
+                chunk.update = self._report(verdict, scored.get(verdict, []))
 
     def _hidden(self, spans: dict[Verdict, Span], layers: Sequence[int]) -> dict[Chunk, States]:
         states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)

@@ -7,6 +7,9 @@ An answer's phase is the type that holds it:
 
     Waiting ------------------------> Running --> finished, or detached with its blocks (to be leased)
     Expected --> Incoming (pulling) ---^  '--> Waiting again, if an older one needs its blocks
+
+A step can be planned while earlier ones are in flight. A decode that follows one of those is given rows and blocks for
+the most that it can need, and learns its token and its drafts as it starts (`Chunk.settle`).
 """
 
 from collections import OrderedDict
@@ -14,10 +17,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton.v1.job_pb2 import Job
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool, Table
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.proposal import Proposal
 
 
@@ -30,6 +34,7 @@ class Limits:
     block_reuse: bool = True
     partial_reuse: bool = True
     draft_slots: int = 0  # that a drafter may write past the tokens of a step
+    max_drafts: int = 0  # in a proposal that is made here
 
 
 @dataclass(eq=False)
@@ -68,34 +73,23 @@ class Running:
     siblings: Sequence[Answer] = ()
     forked: bool = False
     proposal: Proposal = field(default_factory=Proposal)
+    # Past its first token here. At that one it may be detached, so nothing is planned beyond it.
+    decoding: bool = False
+    last: Chunk | None = None  # of those that it has in flight
+    rows_in_flight: int = 0
+
+    @property
+    def position(self) -> int:
+        """Where its next chunk starts. Before that, if drafts that are in flight get rejected."""
+        return self.table.computed + self.rows_in_flight
+
+    @property
+    def awaits_token(self) -> bool:
+        return self.last is not None and self.last.samples
 
     @property
     def gap(self) -> int:
-        return len(self.answer.tokens) - self.table.computed
-
-
-@dataclass(eq=False, slots=True)
-class Chunk:
-    """One answer's part of a step: its known tokens from `start` to `end`, then the drafts."""
-
-    answer: Answer
-    table: Table
-    start: int
-    end: int
-    drafts: Proposal
-    samples: bool  # it reaches the last known token
-    # What came of it, from the runner:
-    update: Update | None = None
-    proposal: Proposal = field(default_factory=Proposal)
-
-    @property
-    def failed(self) -> bool:
-        return self.update is not None and self.update.HasField("failure")
-
-    @property
-    def computed(self) -> int:
-        """After the step: how far the KV is that of committed tokens. A rejected draft's is not."""
-        return min(self.end + len(self.drafts), len(self.answer.tokens) - 1)
+        return 1 if self.awaits_token else len(self.answer.tokens) - self.position
 
 
 class Scheduler:
@@ -107,7 +101,7 @@ class Scheduler:
         self._queue: OrderedDict[Answer, Waiting | Expected] = OrderedDict()
         self._incoming: set[Incoming] = set()
         self._running: dict[Answer, Running] = {}
-        self._in_flight: set[Answer] = set()
+        self._steps_in_flight = 0
         self._short_of_blocks = False  # a running answer is; nothing is admitted until it has them
 
     @property
@@ -138,7 +132,7 @@ class Scheduler:
         """The KV has arrived and is sound."""
         self._incoming.remove(incoming)
         self.pool.publish(incoming.table, answer.tokens, tail=True)
-        self._running[answer] = Running(answer, incoming.age, incoming.table, proposal=proposal)
+        self._running[answer] = Running(answer, incoming.age, incoming.table, proposal=proposal, decoding=True)
 
     def abandon(self, incoming: Incoming) -> None:
         """The KV will not be used, and no more of it can land."""
@@ -146,18 +140,19 @@ class Scheduler:
         self.pool.release(incoming.table)
 
     def detach(self, answer: Answer) -> Table:
-        """Stops running an answer, between its steps. The caller now owns its table."""
+        """Stops running an answer, as the step of its first token retires. The caller now owns its table."""
         return self._running.pop(answer).table
 
     def abort(self, answer: Answer) -> None:
         """Forgets an answer, if it is here. Blocks that a step is using are freed when that step retires."""
         self._queue.pop(answer, None)
         running = self._running.pop(answer, None)
-        if running and answer not in self._in_flight:
+        if running and running.last is None:
             self._free(running)
 
     def schedule(self) -> list[Chunk]:
-        """The next step, of answers that are in no step yet. Empty if there is nothing to do for now."""
+        """The next step. Empty if there is nothing to do for now."""
+        prompts_in_flight = [r.answer for r in self._running.values() if r.last and not r.decoding]
         ready = self._make_room()
         budget = self.limits.max_num_tokens
         chunks = []
@@ -166,66 +161,84 @@ class Scheduler:
         decoding = [running for running in ready if running.gap == 1][:budget]
         budget -= len(decoding)
         for running in decoding:
-            drafts = running.proposal.first(min(budget, self._slots(running.answer) - len(running.answer.tokens)))
-            budget -= len(drafts)
+            drafts = min(budget, self._drafts(running))
+            budget -= drafts
             chunks.append(self._chunk(running, 1, drafts))
 
         prefilling = (running for running in ready if running.gap > 1)
-        while budget > 0 and (next_up := next(prefilling, None) or self._admit()):
+        while budget > 0 and (next_up := next(prefilling, None) or self._admit(prompts_in_flight)):
             tokens = min(next_up.gap, budget)
             if tokens < next_up.gap and not self.limits.chunked_prefill and next_up.answer.prompt_scores is None:
                 if any(chunk.end - chunk.start > 1 for chunk in chunks):
                     break
                 tokens = next_up.gap
             budget -= tokens
-            chunks.append(self._chunk(next_up, tokens, Proposal()))
+            chunks.append(self._chunk(next_up, tokens))
         self._admit_expected()
+        self._steps_in_flight += bool(chunks)
         return chunks
 
     def retire(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """Takes in a step that has run. Returns the chunks whose answers were not aborted meanwhile."""
+        """Takes in the oldest step. Returns the chunks whose answers had not ended, or been aborted, meanwhile."""
+        self._steps_in_flight -= 1
         kept = []
         for chunk in chunks:
-            answer, table = chunk.answer, chunk.table
-            self._in_flight.remove(answer)
-            running = self._running.get(answer)
-            if running:
+            if running := self._running.get(chunk.answer):
                 kept.append(chunk)
-            if chunk.failed or not running:
-                self._running.pop(answer, None)
-                self.pool.release(table)
-                continue
-
-            table.computed = chunk.computed
-            running.proposal = chunk.proposal
-            self.pool.copied(table)
-            self.pool.publish(table, answer.tokens, tail=chunk.samples and chunk.start < answer.prompt_length)
-            if chunk.samples and running.siblings:
-                self._fork(running)
-            if answer.finished:
-                self._free(self._running.pop(answer))
+                if not chunk.failed:
+                    self._advance(running, chunk)
+                if chunk.goes_on:
+                    continue
+                del self._running[chunk.answer]
+            if not chunk.followed:
+                self.pool.release(chunk.table)
         return kept
 
-    def _slots(self, answer: Answer, drafts: int | None = None) -> int:
-        """Tokens to hold blocks for, in a step with so many drafts; with None, the most that it will ever need."""
-        most = min(answer.max_length, self.limits.max_seq_len)
-        return most if drafts is None else min(most, len(answer.tokens) + drafts + self.limits.draft_slots)
+    def _advance(self, running: Running, chunk: Chunk) -> None:
+        answer, table = chunk.answer, chunk.table
+        table.computed = chunk.computed
+        running.rows_in_flight -= chunk.rows
+        running.proposal = chunk.proposal
+        running.decoding |= chunk.samples
+        if not chunk.followed:
+            running.last = None
+        self.pool.copied(table)
+        ends_prompt = chunk.samples and chunk.start < answer.prompt_length
+        self.pool.publish(table, answer.tokens, tail=ends_prompt or not chunk.goes_on)
+        if chunk.samples and running.siblings:
+            self._fork(running)
+
+    def _longest(self, answer: Answer) -> int:
+        return min(answer.max_length, self.limits.max_seq_len)
+
+    def _slots(self, answer: Answer, end: int) -> int:
+        """Tokens to hold blocks for, in a step that goes as far as `end`."""
+        return min(self._longest(answer), end + self.limits.draft_slots)
+
+    def _drafts(self, running: Running) -> int:
+        """The most that its next chunk can carry."""
+        if running.awaits_token:
+            return self.limits.max_drafts
+        return min(len(running.proposal), self._longest(running.answer) - len(running.answer.tokens))
 
     def _make_room(self) -> list[Running]:
-        """Grows each idle answer's table for its next step, oldest first, at the cost of the youngest."""
-        idle = sorted((r for r in self._running.values() if r.answer not in self._in_flight), key=lambda r: r.age)
+        """Grows the table of each answer that can go on, oldest first, at the cost of the youngest."""
+        ready = sorted((r for r in self._running.values() if r.decoding or not r.awaits_token), key=lambda r: r.age)
         self._short_of_blocks = False
         done = 0
-        while done < len(idle):
-            running = idle[done]
-            if self.pool.grow(running.table, self._slots(running.answer, len(running.proposal))):
+        while done < len(ready):
+            running = ready[done]
+            end = running.position + running.gap + self._drafts(running)
+            if self.pool.grow(running.table, self._slots(running.answer, end)):
                 done += 1
                 continue
             self._short_of_blocks = True
-            youngest = idle.pop()
+            if self._steps_in_flight:  # their blocks cannot be taken, and they may yet give some back
+                return []
+            youngest = ready.pop()
             if youngest is not running:  # else it keeps its blocks, and sits this step out
                 self._preempt(youngest)
-        return idle
+        return ready
 
     def _preempt(self, running: Running) -> None:
         self._counters.preemptions += 1
@@ -258,10 +271,10 @@ class Scheduler:
             self._incoming.add(incoming)
             expected.on_reserved(incoming)
 
-    def _admit(self) -> Running | None:
+    def _admit(self, prompts_in_flight: Sequence[Answer]) -> Running | None:
         self._admit_expected()
         waiting = self._next_in_queue()
-        if not isinstance(waiting, Waiting):
+        if not isinstance(waiting, Waiting) or self._would_repeat(waiting.answer, prompts_in_flight):
             return None
         answer = waiting.answer
         table = self._open(answer, reuse=answer.first_logits, partial=self.limits.partial_reuse or waiting.forked)
@@ -273,23 +286,38 @@ class Scheduler:
         running = self._running[answer] = Running(answer, waiting.age, table, waiting.siblings, waiting.forked)
         return running
 
+    def _would_repeat(self, answer: Answer, others: Sequence[Answer]) -> bool:
+        """Whether the next block that it lacks is one that another answer is about to put in the cache."""
+        scope, size = self._scope(answer.job), self.pool.tokens_per_block
+        kin = [other for other in others if other.tokens[:size] == answer.tokens[:size]]
+        if not (kin := [other for other in kin if self._scope(other.job) == scope]):
+            return False
+        end = size + self.pool.count_cached(answer.tokens, scope=scope, reuse=answer.first_logits, partial=False)
+        return end <= answer.first_logits and any(other.tokens[:end] == answer.tokens[:end] for other in kin)
+
     def _open(self, answer: Answer, *, reuse: int, partial: bool) -> Table | None:
         """Blocks for all the known tokens at once: a prefill that has begun never waits for more."""
-        scope = self._scope(answer.job)
-        return self.pool.open(answer.tokens, scope=scope, reuse=reuse, partial=partial, slots=self._slots(answer, 0))
+        scope, slots = self._scope(answer.job), self._slots(answer, len(answer.tokens))
+        return self.pool.open(answer.tokens, scope=scope, reuse=reuse, partial=partial, slots=slots)
 
     def _scope(self, job: Job) -> str:
         """Without reuse, a job has a cache of its own, which still serves its choices and its preemptions."""
         return job.cache_salt if self.limits.block_reuse else job.id
 
-    def _chunk(self, running: Running, tokens: int, drafts: Proposal) -> Chunk:
-        answer, start = running.answer, running.table.computed
+    def _chunk(self, running: Running, tokens: int, drafts: int = 0) -> Chunk:
+        answer, start, before = running.answer, running.position, running.last
         samples = tokens == running.gap
         # The row that gives a forked choice its first token is a decode, like the rows that give the later ones.
         decodes = samples and (answer.output_length > 0 or running.forked)
         self._counters.prompt_tokens_computed += tokens - decodes
-        self._in_flight.add(answer)
-        return Chunk(answer, running.table, start, start + tokens, drafts, samples)
+        proposal = running.proposal.first(0 if before else drafts)
+        chunk = running.last = Chunk(answer, running.table, start, start + tokens, proposal, samples, tokens + drafts)
+        running.rows_in_flight += chunk.rows
+        if before:
+            chunk.after, before.followed = before, True
+        else:
+            chunk.copy_from = running.table.copy_from
+        return chunk
 
     def _free(self, running: Running) -> None:
         if running.table.copy_from is None:  # else its last block is still to be filled

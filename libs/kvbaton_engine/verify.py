@@ -16,8 +16,8 @@ from grpc import StatusCode
 
 from kvbaton.errors import RequestError
 from kvbaton_engine.backends.base import Draw, Logits, Noise
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.proposal import Proposal
-from kvbaton_engine.scheduler import Chunk
 
 log = logging.getLogger(__name__)
 

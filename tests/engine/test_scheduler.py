@@ -1,6 +1,6 @@
 """The real scheduler, block pool, runner and drafters, around a toy model."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import pytest
 from hypothesis import given, settings
@@ -19,10 +19,17 @@ from support.toy import VOCABULARY, ToyLogits, ToyModel, reference, toy_answer, 
 
 
 class Rig:
-    def __init__(self, blocks=32, size=4, drafter=None, max_batch_size=8, max_num_tokens=64, **limits):
+    def __init__(self, blocks=32, size=4, drafter=None, max_batch_size=8, max_num_tokens=64, depth=1, **limits):
         kv, _ = toy_pool(blocks, size, draft=True)
         draft_slots = 3 * (drafter == "model")
-        limits = Limits(max_batch_size, max_num_tokens, blocks * size, draft_slots=draft_slots, **limits)
+        limits = Limits(
+            max_batch_size,
+            max_num_tokens,
+            blocks * size,
+            draft_slots=draft_slots,
+            max_drafts=3 * bool(drafter),
+            **limits,
+        )
         drafters = {"ngram": NGram(2), "model": DraftTarget(ToyModel(kv.regions[DRAFT], errs=True), 80, 999, False)}
         self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))
         self.counters = Counters()
@@ -30,23 +37,40 @@ class Rig:
         self.scheduler = Scheduler(self.pool, limits, self.counters)
         self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters)
         self.updates = defaultdict(list)
+        self.depth, self.steps, self.ran = depth, deque(), 0
 
     def add(self, job, n=1):
         answers = [toy_answer(job, index) for index in range(n)]
         self.scheduler.add(answers)
         return answers
 
-    def finish(self, chunks):
-        self.runner.run(chunks)
+    def plan(self):
+        while len(self.steps) < self.depth and (chunks := self.scheduler.schedule()):
+            self.steps.append(chunks)
+
+    def run_ahead(self):
+        """As a compute thread does that is quicker than the event loop."""
+        while self.ran < len(self.steps):
+            self._run_next()
+
+    def _run_next(self):
+        live = [chunk for chunk in self.steps[self.ran] if chunk.settle()]
+        self.ran += 1
+        self.runner.run(live)
         if self.speculation:
-            self.speculation.draft(chunks)
+            self.speculation.draft(live)
+
+    def step(self):
+        self.plan()
+        if not self.steps:
+            return []
+        if not self.ran:
+            self._run_next()
+        chunks, self.ran = self.steps.popleft(), self.ran - 1
         for chunk in self.scheduler.retire(chunks):
             if chunk.update:
                 self.updates[chunk.answer].append(chunk.update)
         return chunks
-
-    def step(self):
-        return self.finish(chunks) if (chunks := self.scheduler.schedule()) else []
 
     def drain(self):
         while self.step():
@@ -75,9 +99,11 @@ requests = st.tuples(
     st.lists(requests, min_size=1, max_size=8),
     st.integers(1, 7),
     st.integers(0, 4),
+    st.booleans(),
     st.fixed_dictionaries(
         {
             "drafter": st.sampled_from([None, "ngram", "model"]),
+            "depth": st.integers(1, 3),
             "max_batch_size": st.integers(1, 6),
             "max_num_tokens": st.integers(1, 20),
             "chunked_prefill": st.booleans(),
@@ -86,21 +112,22 @@ requests = st.tuples(
         }
     ),
 )
-def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, spare_blocks, options):
+def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, spare_blocks, eager, options):
     rig = Rig(blocks=-(-24 // size) + spare_blocks, size=size, **options)
     kept = []
     for number, (prompt, max_tokens, n, pause, abort_after) in enumerate(traffic):
         answers = rig.add(toy_job(prompt, max_tokens, f"job-{number}", seed=number % 2), n)
         for _ in range(pause if abort_after is None else abort_after):
+            rig.plan()
+            if eager:
+                rig.run_ahead()
             rig.step()
         if abort_after is None:
             kept += answers
             continue
-        chunks = rig.scheduler.schedule()
+        rig.plan()
         for answer in answers:
             rig.scheduler.abort(answer)
-        if chunks:
-            rig.finish(chunks)
     rig.drain()
     for answer in kept:
         assert rig.output(answer) == reference(answer.job, answer.index)
@@ -123,8 +150,9 @@ def test_without_chunking_a_prompt_is_one_step():
     assert [sizes(rig.step()) for _ in range(2)] == [[5], [20]]
 
 
-def test_the_youngest_is_preempted_and_resumes():
-    rig = Rig(blocks=4)
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_youngest_is_preempted_and_resumes(depth):
+    rig = Rig(blocks=4, depth=depth)
     (old,), (young,) = (rig.add(toy_job([token] * 4, 12, eos=False)) for token in (1, 2))
     while not old.finished:
         assert old in [chunk.answer for chunk in rig.step()]
@@ -142,27 +170,56 @@ def test_choices_share_one_prefill(reuse):
     assert {rig.updates[answer][-1].usage.cached_tokens for answer in answers} == {0}
 
 
-def test_blocks_of_an_aborted_answer_are_freed_only_when_its_step_retires():
-    rig = Rig()
+def test_blocks_of_an_aborted_answer_are_freed_only_when_its_last_step_retires():
+    rig = Rig(depth=2, max_num_tokens=4)
     (answer,) = rig.add(toy_job([1] * 8, 4))
-    chunks = rig.scheduler.schedule()
+    rig.plan()
     rig.scheduler.abort(answer)
+    rig.step()
     assert rig.pool.in_use == 2
-    rig.finish(chunks)
+    rig.step()
     assert rig.pool.in_use == 0
 
 
-def test_a_step_can_be_planned_while_another_is_in_flight():
-    rig = Rig()
-    (first,) = rig.add(toy_job([1] * 8, 4))
-    earlier = rig.scheduler.schedule()
-    (second,) = rig.add(toy_job([2] * 8, 4))
-    later = rig.scheduler.schedule()
-    assert [chunk.answer for chunk in earlier + later] == [first, second]
-    rig.finish(earlier)
-    rig.finish(later)
+def test_a_chunk_that_fails_takes_the_one_planned_after_it_along(monkeypatch):
+    rig = Rig(depth=2, max_num_tokens=4)
+    (answer,) = rig.add(toy_job([1] * 8, 4))
+    monkeypatch.setattr(ToyModel, "forward", lambda _, spans: ToyLogits([1 / (not spans)], False))
     rig.drain()
-    assert [rig.output(answer) for answer in (first, second)] == [reference(first.job), reference(second.job)]
+    assert [update.HasField("failure") for update in rig.updates[answer]] == [True]
+
+
+def test_steps_are_planned_ahead_except_past_the_first_token():
+    rig, in_flight = Rig(depth=2, max_num_tokens=4), []
+    (answer,) = rig.add(toy_job([1] * 8, 4, eos=False))
+    while not answer.finished:
+        rig.plan()
+        in_flight.append([chunk.start for step in rig.steps for chunk in step])
+        rig.step()
+    assert in_flight == [[0, 4], [4], [8, 9], [9, 10], [10, 11]]
+    rig.drain()
+    assert rig.output(answer) == reference(answer.job)
+
+
+def test_planning_ahead_loses_no_draft():
+    accepted = set()
+    for depth in (1, 2):
+        rig = Rig(drafter="model", depth=depth)
+        (answer,) = rig.add(toy_job([1, 2], 40, eos=False))
+        rig.drain()
+        accepted.add((answer.drafts_proposed, answer.drafts_accepted))
+    assert len(accepted) == 1 and answer.drafts_accepted
+
+
+def test_a_prompt_waits_for_a_prefix_that_is_in_flight_and_for_no_other():
+    rig = Rig(depth=3)
+    rig.add(toy_job([1] * 8 + [2], 1))
+    rig.plan()
+    (stranger,), (kin,) = rig.add(toy_job([3] * 9, 1)), rig.add(toy_job([1] * 8 + [4], 1))
+    rig.plan()
+    assert [chunk.answer for chunk in rig.steps[-1]] == [stranger]
+    rig.drain()
+    assert kin.cached_tokens == 8
 
 
 def test_an_answer_that_waits_for_its_kv_is_in_no_step_and_starts_with_the_drafts_that_came():
@@ -192,8 +249,9 @@ def test_prompt_scores_survive_chunking_and_a_warm_cache():
 
 
 @pytest.mark.parametrize("where", ["forward", "draw", "sample", "commit", "score", "score the prompt"])
-def test_an_answer_that_raises_fails_alone(where, monkeypatch):
-    rig = Rig()
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_answer_that_raises_fails_alone(where, depth, monkeypatch):
+    rig = Rig(depth=depth)
     (good,) = rig.add(toy_job([1, 2], 6, eos=False, top_logprobs=1))
     (bad,) = rig.add(toy_job([13, 13], 6, seed=13, eos=False, top_logprobs=13, score_prompt="prompt" in where))
 

@@ -53,6 +53,23 @@ class WatchedPool(BlockPool):
         super().release(table)
 
 
+class WatchedScheduler(Scheduler):
+    """Remembers the steps that are in flight."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.steps = []
+
+    def schedule(self):
+        if chunks := super().schedule():
+            self.steps.append(chunks)
+        return chunks
+
+    def retire(self, chunks):
+        assert self.steps.pop(0) is chunks
+        return super().retire(chunks)
+
+
 class SimulatedSidecar:
     """A transfer lands a range at a time, however late, and whether or not anyone still wants it."""
 
@@ -103,11 +120,13 @@ class Node:
             max_seq_len=LONGEST,
             block_reuse=rng.random() < 0.8,
             draft_slots=2 * drafts,
+            max_drafts=2 * drafts,
         )
         drafter = drafts and DraftTarget(ToyModel(self.kv.regions[DRAFT], errs=True), 64, LONGEST, False)
         speculation = Speculation(drafter, 2, LONGEST, len(VOCABULARY)) if drafts else None
-        self.scheduler = Scheduler(self.pool, limits, self.counters)
-        engine = Engine(self.scheduler, Runner(ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters))
+        self.scheduler = WatchedScheduler(self.pool, limits, self.counters)
+        runner = Runner(ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters)
+        engine = Engine(self.scheduler, runner, overlap=rng.random() < 0.7)
         fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
         core = Core(engine, VOCABULARY, None, self.kv.layout, fingerprint, self.counters, world.loop.time)
 
@@ -138,8 +157,8 @@ class Node:
         leases = getattr(self.worker.role, "_leases", {}).values()
         owned = [each.table for each in (*scheduler._running.values(), *scheduler._incoming)]
         owned += [lease._table for lease in leases if lease._table]
-        aborted_in_flight = scheduler._in_flight - scheduler._running.keys()
-        assert len(owned) == len(set(owned)) == len(pool.tables) - len(aborted_in_flight)
+        ended_in_flight = {c.table for step in scheduler.steps for c in step if c.answer not in scheduler._running}
+        assert Counter([*owned, *ended_in_flight]) == Counter(pool.tables)
         for table in owned:
             to_be_written = table.blocks[-(-table.computed // pool.tokens_per_block) :]
             assert all(held[block] == 1 for block in to_be_written)

@@ -55,6 +55,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def __init__(self, rng):
         super().__init__()
         self.now, self._rng, self._selector = 0.0, rng, self
+        self._busy_until = {}
         self._ready = ReadyQueue(self)
         self.tasks = []
 
@@ -80,14 +81,16 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self.run_forever()
 
     def run_in_executor(self, executor, function, *args):
-        """A step takes a while, and its effects may come at any point of it."""
+        """A step takes a while, and its effects may come at any point of it. An executor keeps its calls in order."""
         done = self.create_future()
+        begins = max(self.time(), self._busy_until.get(executor, 0)) + 1e-6 + self._rng.random() / 200
+        ends = self._busy_until[executor] = begins + self._rng.random() / 200
 
         def compute():
             function(*args)
-            self.call_later(self._rng.random() / 200, lambda: done.done() or done.set_result(None))
+            self.call_at(ends, lambda: done.done() or done.set_result(None))
 
-        self.call_later(self._rng.random() / 200, compute)
+        self.call_at(begins, compute)
         return done
 
 

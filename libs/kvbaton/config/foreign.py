@@ -12,7 +12,6 @@ NO_EFFECT = (
     "backend",
     "build_config",
     "cuda_graph_config",
-    "disable_overlap_scheduler",
     "enable_autotuner",
     "enable_iter_perf_stats",
     "gpus_per_node",

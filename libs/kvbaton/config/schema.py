@@ -93,6 +93,7 @@ class WorkerConfig(Section):
     max_num_tokens: _Count = 512
     max_seq_len: _Count | None = None
     enable_chunked_prefill: bool = True
+    disable_overlap_scheduler: bool = False
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvbaton_engine.backends.base import States
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.base import NO_STATES, Ask, Drafter
 from kvbaton_engine.drafters.width import AdaptiveWidth
-from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.verify import Verdict
 
 log = logging.getLogger(__name__)

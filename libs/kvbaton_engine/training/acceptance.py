@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvbaton.config import SpeculativeConfig
-from kvbaton_engine.scheduler import Chunk
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.training.target import Target
 
 DRAFTS = 3

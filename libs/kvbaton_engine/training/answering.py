@@ -14,11 +14,11 @@ from kvbaton.architecture import Architecture
 from kvbaton.config import SpeculativeConfig
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP
 from kvbaton_engine.answer import Answer
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.base import Ask, Drafter
 from kvbaton_engine.drafters.setup import DrafterPlan
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.proposal import Proposal
-from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.prompts import Prompt
 from kvbaton_engine.training.target import BATCH, Chat, Target

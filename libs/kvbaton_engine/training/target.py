@@ -18,10 +18,10 @@ from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.setup import DrafterPlan
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.worker.startup import build, draw_up
 
 Messages = Sequence[tuple[str, str]]  # (role, content)

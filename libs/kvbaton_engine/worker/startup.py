@@ -133,6 +133,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
             block_reuse=cache.enable_block_reuse,
             partial_reuse=cache.enable_partial_reuse,
             draft_slots=speculative.max_draft_len if speculative and drafter and drafter.region else 0,
+            max_drafts=speculative.max_draft_len if speculative else 0,
         ),
     )
 
@@ -181,5 +182,5 @@ def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Repo
 
     counters = Counters()
     scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
-    engine = Engine(scheduler, Runner(model, kv, speculation, counters))
+    engine = Engine(scheduler, Runner(model, kv, speculation, counters), not blueprint.config.disable_overlap_scheduler)
     return Core(engine, blueprint.vocabulary, blueprint.grammars, layout, fingerprint, counters, backend.progress)

@@ -12,8 +12,8 @@ from kvbaton.v1.job_pb2 import Update
 from kvbaton_ctx.lease import Lease
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
+from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.layout import DRAFT, TARGET
-from kvbaton_engine.scheduler import Chunk
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
