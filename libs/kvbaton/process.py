@@ -12,12 +12,12 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from kvbaton.setup_error import SetupError
+from kvbaton.telemetry.logs import start_logging
 
 Main = Coroutine[Any, Any, None]
 
 log = logging.getLogger(__name__)
 
-_PACKAGES = ("kvbaton", "kvbaton_engine", "kvbaton_router", "kvbaton_ctx", "kvbaton_gen", "kvbaton_sidecar")
 _ORPHAN_GRACE_S = 2.0
 HEARTBEAT, HEARTBEAT_S = b"\0", 1.0
 
@@ -39,7 +39,7 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
         os.set_inheritable(lifeline, False)
         threading.Thread(target=_end_with_parent, args=(lifeline,), name="lifeline", daemon=True).start()
     try:
-        _start_logging(name)
+        start_logging(name)
         _run_until_signalled(start(), lifeline)
     except SetupError as error:
         if lifeline is None:
@@ -72,18 +72,6 @@ def allow_more_sockets() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-def _start_logging(name: str) -> None:
-    level = os.environ.get("KVBATON_LOG_LEVEL", "info")
-    if level.lower() not in ("debug", "info", "warning", "error"):
-        raise SetupError(f"KVBATON_LOG_LEVEL should be debug, info, warning or error, not {level!r}")
-    layout = "%(asctime)s %(levelname)-7s %(who)-13s %(message)s"
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(layout, "%H:%M:%S", defaults={"who": name}))
-    logging.getLogger().addHandler(handler)
-    for package in _PACKAGES:  # libraries stay at warnings
-        logging.getLogger(package).setLevel(level.upper())
 
 
 def _run_until_signalled(main: Main, lifeline: int | None) -> None:

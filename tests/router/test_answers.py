@@ -44,7 +44,7 @@ class Script:
         return work()
 
     @asynccontextmanager
-    async def run(self, jobs, n):
+    async def run(self, jobs, n, record):
         self.jobs += jobs
         if self.refusal:
             raise self.refusal

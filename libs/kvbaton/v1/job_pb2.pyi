@@ -25,6 +25,26 @@ class Job(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TraceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
@@ -33,6 +53,7 @@ class Job(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and new for each attempt at the job."""
     top_logprobs: _builtins.int
@@ -53,6 +74,10 @@ class Job(_message.Message):
     def grammar(self) -> _common_pb2.Grammar:
         """Absent: unconstrained."""
 
+    @_builtins.property
+    def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """W3C's traceparent and tracestate, for the attempt's span. Empty if tracing is off. It changes no bit either."""
+
     def __init__(
         self,
         *,
@@ -64,10 +89,11 @@ class Job(_message.Message):
         top_logprobs: _builtins.int | None = ...,
         score_prompt: _builtins.bool = ...,
         cache_salt: _builtins.str = ...,
+        trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "prompt", b"prompt", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "prompt", b"prompt", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -296,11 +322,14 @@ class Update(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     choice: _builtins.int
     offset: _builtins.int
     """Where `tokens` begin in the output. Two workers may report the same token; they agree on it."""
     finish_reason: _common_pb2.FinishReason.ValueType
+    queue_seconds: _builtins.float
+    """With a worker's first token of a job: how long the job waited in its queue."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
@@ -326,10 +355,11 @@ class Update(_message.Message):
         finish_reason: _common_pb2.FinishReason.ValueType = ...,
         prompt: _abc.Iterable[Global___Token] | None = ...,
         failure: Global___Failure | None = ...,
+        queue_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "offset", b"offset", "prompt", b"prompt", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "offset", b"offset", "prompt", b"prompt", "queue_seconds", b"queue_seconds", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,15 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvbaton/v1/transfer.proto\x12\nkvbaton.v1\"^\n\x0eSidecarAddress\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12&\n\x05lease\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"R\n\x0bSignedLease\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"N\n\x0f\x45ndLeaseRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x12\n\x10\x45ndLeaseResponse\"\x93\x01\n\x0bPullRequest\x12*\n\x06source\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x16\n\x0esource_offsets\x18\x02 \x03(\x04\x12\x1b\n\x13\x64\x65stination_offsets\x18\x03 \x03(\x04\x12\x0f\n\x07lengths\x18\x04 \x03(\x04\x12\x12\n\ntimeout_ms\x18\x05 \x01(\r\"8\n\x0cPullResponse\x12(\n\ttransport\x18\x01 \x01(\x0e\x32\x15.kvbaton.v1.Transport\"N\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"N\n\x10\x44\x65scribeResponse\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12&\n\x04nixl\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.NixlEndpoint\"<\n\x0cNixlEndpoint\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\"l\n\x0bReadRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12&\n\x05lease\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"M\n\rAttachRequest\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.kvbaton.v1.Transport\"\x96\x01\n\x0e\x41ttachResponse\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12(\n\ttransport\x18\x03 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x11\n\tlease_key\x18\x05 \x01(\x0c*N\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x12\n\x0eTRANSPORT_NIXL\x10\x01\x12\x12\n\x0eTRANSPORT_GRPC\x10\x02\x32\x97\x02\n\x0fTransferService\x12\x39\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x18.kvbaton.v1.PullResponse\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12;\n\x04Read\x12\x17.kvbaton.v1.ReadRequest\x1a\x18.kvbaton.v1.ReadResponse0\x01\x12\x45\n\x08\x45ndLease\x12\x1b.kvbaton.v1.EndLeaseRequest\x1a\x1c.kvbaton.v1.EndLeaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvbaton/v1/transfer.proto\x12\nkvbaton.v1\"^\n\x0eSidecarAddress\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12&\n\x05lease\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"R\n\x0bSignedLease\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"N\n\x0f\x45ndLeaseRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x12\n\x10\x45ndLeaseResponse\"\xf4\x01\n\x0bPullRequest\x12*\n\x06source\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x16\n\x0esource_offsets\x18\x02 \x03(\x04\x12\x1b\n\x13\x64\x65stination_offsets\x18\x03 \x03(\x04\x12\x0f\n\x07lengths\x18\x04 \x03(\x04\x12\x12\n\ntimeout_ms\x18\x05 \x01(\r\x12\x31\n\x05trace\x18\n \x03(\x0b\x32\".kvbaton.v1.PullRequest.TraceEntry\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"8\n\x0cPullResponse\x12(\n\ttransport\x18\x01 \x01(\x0e\x32\x15.kvbaton.v1.Transport\"N\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"N\n\x10\x44\x65scribeResponse\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12&\n\x04nixl\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.NixlEndpoint\"<\n\x0cNixlEndpoint\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\"l\n\x0bReadRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12&\n\x05lease\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"k\n\rAttachRequest\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x1c\n\x14otlp_traces_endpoint\x18\n \x01(\t\"\x96\x01\n\x0e\x41ttachResponse\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12(\n\ttransport\x18\x03 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x11\n\tlease_key\x18\x05 \x01(\x0c*N\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x12\n\x0eTRANSPORT_NIXL\x10\x01\x12\x12\n\x0eTRANSPORT_GRPC\x10\x02\x32\x97\x02\n\x0fTransferService\x12\x39\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x18.kvbaton.v1.PullResponse\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12;\n\x04Read\x12\x17.kvbaton.v1.ReadRequest\x1a\x18.kvbaton.v1.ReadResponse0\x01\x12\x45\n\x08\x45ndLease\x12\x1b.kvbaton.v1.EndLeaseRequest\x1a\x1c.kvbaton.v1.EndLeaseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TRANSPORT']._serialized_start=1123
-  _globals['_TRANSPORT']._serialized_end=1201
+  _globals['_PULLREQUEST_TRACEENTRY']._loaded_options = None
+  _globals['_PULLREQUEST_TRACEENTRY']._serialized_options = b'8\001'
+  _globals['_TRANSPORT']._serialized_start=1250
+  _globals['_TRANSPORT']._serialized_end=1328
   _globals['_SIDECARADDRESS']._serialized_start=41
   _globals['_SIDECARADDRESS']._serialized_end=135
   _globals['_SIGNEDLEASE']._serialized_start=137
@@ -42,23 +44,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENDLEASERESPONSE']._serialized_start=301
   _globals['_ENDLEASERESPONSE']._serialized_end=319
   _globals['_PULLREQUEST']._serialized_start=322
-  _globals['_PULLREQUEST']._serialized_end=469
-  _globals['_PULLRESPONSE']._serialized_start=471
-  _globals['_PULLRESPONSE']._serialized_end=527
-  _globals['_DESCRIBEREQUEST']._serialized_start=529
-  _globals['_DESCRIBEREQUEST']._serialized_end=607
-  _globals['_DESCRIBERESPONSE']._serialized_start=609
-  _globals['_DESCRIBERESPONSE']._serialized_end=687
-  _globals['_NIXLENDPOINT']._serialized_start=689
-  _globals['_NIXLENDPOINT']._serialized_end=749
-  _globals['_READREQUEST']._serialized_start=751
-  _globals['_READREQUEST']._serialized_end=859
-  _globals['_READRESPONSE']._serialized_start=861
-  _globals['_READRESPONSE']._serialized_end=889
-  _globals['_ATTACHREQUEST']._serialized_start=891
-  _globals['_ATTACHREQUEST']._serialized_end=968
-  _globals['_ATTACHRESPONSE']._serialized_start=971
-  _globals['_ATTACHRESPONSE']._serialized_end=1121
-  _globals['_TRANSFERSERVICE']._serialized_start=1204
-  _globals['_TRANSFERSERVICE']._serialized_end=1483
+  _globals['_PULLREQUEST']._serialized_end=566
+  _globals['_PULLREQUEST_TRACEENTRY']._serialized_start=522
+  _globals['_PULLREQUEST_TRACEENTRY']._serialized_end=566
+  _globals['_PULLRESPONSE']._serialized_start=568
+  _globals['_PULLRESPONSE']._serialized_end=624
+  _globals['_DESCRIBEREQUEST']._serialized_start=626
+  _globals['_DESCRIBEREQUEST']._serialized_end=704
+  _globals['_DESCRIBERESPONSE']._serialized_start=706
+  _globals['_DESCRIBERESPONSE']._serialized_end=784
+  _globals['_NIXLENDPOINT']._serialized_start=786
+  _globals['_NIXLENDPOINT']._serialized_end=846
+  _globals['_READREQUEST']._serialized_start=848
+  _globals['_READREQUEST']._serialized_end=956
+  _globals['_READRESPONSE']._serialized_start=958
+  _globals['_READRESPONSE']._serialized_end=986
+  _globals['_ATTACHREQUEST']._serialized_start=988
+  _globals['_ATTACHREQUEST']._serialized_end=1095
+  _globals['_ATTACHRESPONSE']._serialized_start=1098
+  _globals['_ATTACHRESPONSE']._serialized_end=1248
+  _globals['_TRANSFERSERVICE']._serialized_start=1331
+  _globals['_TRANSFERSERVICE']._serialized_end=1610
 # @@protoc_insertion_point(module_scope)

@@ -15,6 +15,7 @@ from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.flight import Flight
 from kvbaton_router.link import GenLink
+from kvbaton_router.record import Record
 
 # Updates that a client may leave unread. Past that its work stops, and resumes from the journal when it catches up.
 BACKLOG = 2048
@@ -55,10 +56,10 @@ class Dispatcher:
         self._pending += choices
 
     @asynccontextmanager
-    async def run(self, jobs: Sequence[Job], n: int) -> AsyncIterator["Run"]:
+    async def run(self, jobs: Sequence[Job], n: int, record: Record | None = None) -> AsyncIterator["Run"]:
         """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
         self._check_room(len(jobs) * n)
-        run = Run(self.fleet, self._config, jobs, n, self._count)
+        run = Run(self.fleet, self._config, jobs, n, self._count, record or Record())
         self._runs.add(run)
         self._idle.clear()
         try:
@@ -85,11 +86,18 @@ class Run:
     """One request. Yields (the number of a job, an Update of it) until every choice has finished."""
 
     def __init__(
-        self, fleet: Fleet, config: ClusterConfig, jobs: Sequence[Job], n: int, count: Callable[[int], None]
+        self,
+        fleet: Fleet,
+        config: ClusterConfig,
+        jobs: Sequence[Job],
+        n: int,
+        count: Callable[[int], None],
+        record: Record,
     ) -> None:
         """`count` is told of every change to `pending`."""
         self._fleet = fleet
         self._config = config
+        self.record = record
         self._numbers = {Flight(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
         self._unaccepted = set(self._numbers)
         self._grounded = dict.fromkeys(self._numbers)  # in order

@@ -22,6 +22,7 @@ from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.cache_index import Prompt
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.link import CtxLink, GenLink, Link
+from kvbaton_router.record import Record
 from kvbaton_router.routing import CHOICE, PULLED_TOKEN
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 class Owner(Protocol):
     """The request that a job belongs to."""
+
+    record: Record
 
     def on_accepted(self, flight: "Flight") -> None: ...
 
@@ -82,6 +85,7 @@ class Flight:
         """Begins an attempt. gen does the prefill itself if it is among the `local`, or if no ctx can take it."""
         job = copy(self.job)
         job.id = secrets.token_hex(16)
+        self._owner.record.launched(job)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
         choices = list(attempt.choices)
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
@@ -104,6 +108,7 @@ class Flight:
             self._attempt = None
             attempt.leave(attempt.gen)  # first, or it may take the end of its lease for a fault
             attempt.leave(attempt.ctx)
+            self._owner.record.stopped(attempt.job, attempt.ctx, attempt.gen)
 
     def ground(self) -> None:
         self.stop()
@@ -125,11 +130,12 @@ class Flight:
 
     def on_lost(self, link: Link, planned: bool) -> None:
         if planned:
-            self.ground()
+            self._move(None)
         else:
             self._retry(Unavailable(f"{link.id} was lost"))
 
     def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
+        self._owner.record.heard(link, update)
         if self._cached_tokens is None:
             self._cached_tokens = update.usage.cached_tokens
         update.usage.cached_tokens = self._cached_tokens
@@ -196,4 +202,9 @@ class Flight:
         else:
             self._retries += 1
             log.debug("moving a request: %s", error.message)
-            self.ground()
+            self._move(error)
+
+    def _move(self, fault: RequestError | None) -> None:
+        if self._attempt:
+            self._owner.record.moved(self._attempt.job, fault)
+        self.ground()

@@ -15,6 +15,7 @@ from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.deltas import ChoiceReader, Delta
 from kvbaton_router.dispatch import Dispatcher, Run
 from kvbaton_router.planner import Plan, Planner
+from kvbaton_router.record import Record
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
 
@@ -26,14 +27,19 @@ class Pipeline:
         self._timeout_ms = timeout_ms
 
     @asynccontextmanager
-    async def generate(self, request: ChatRequest | CompletionRequest) -> AsyncIterator["Generation"]:
+    async def generate(self, request: ChatRequest | CompletionRequest, record: Record) -> AsyncIterator["Generation"]:
         """Enters once workers have accepted every prompt, or raises RequestError. Leaving cancels what is left."""
         try:
             async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
                 plan = await self.dispatcher.prepare(partial(self.planner.plan, request, self.fleet.max_seq_len))
+                record.planned(plan, "chat" if isinstance(request, ChatRequest) else "text_completion", request.stream)
                 with _blaming(plan.grammar_param):
-                    async with self.dispatcher.run(plan.jobs, plan.n) as run:
-                        yield Generation(plan, run, self.planner)
+                    async with self.dispatcher.run(plan.jobs, plan.n, record) as run:
+                        generation = Generation(plan, run, self.planner, record)
+                        try:
+                            yield generation
+                        finally:
+                            record.answered(generation)
         except TimeoutError:
             message = f"the request took longer than request_timeout_ms, which is {self._timeout_ms}"
             raise RequestError(StatusCode.DEADLINE_EXCEEDED, message) from None
@@ -53,11 +59,12 @@ def _blaming(grammar_param: str) -> Iterator[None]:
 class Generation:
     """Yields Deltas, in order for each choice, until every choice has finished."""
 
-    def __init__(self, plan: Plan, run: Run, planner: Planner) -> None:
+    def __init__(self, plan: Plan, run: Run, planner: Planner, record: Record) -> None:
         self.plan = plan
         self._run = run
         self._updates = aiter(run)
         self._planner = planner
+        self._record = record
         self._unfinished = len(plan.jobs) * plan.n
         self._readers: dict[int, ChoiceReader] = {}
         self._usage: dict[int, Usage] = {}
@@ -86,6 +93,7 @@ class Generation:
         self._usage[index] = delta.usage
         if delta.finish_reason:
             self._unfinished -= 1
+        self._record.relayed(delta)
         return delta
 
     def usage(self) -> Usage:

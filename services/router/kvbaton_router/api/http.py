@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import orjson
 from grpc import StatusCode
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -18,12 +20,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvbaton.errors import InvalidRequest, RequestError, Unavailable
 from kvbaton.rpc import Access
+from kvbaton.telemetry.scraping import exposition
 from kvbaton_router import limits
 from kvbaton_router.api.http_answer import Answer
 from kvbaton_router.api.http_errors import error_response, internal_error
 from kvbaton_router.api.openai_json import Json, spell
 from kvbaton_router.api.request_id import request_id
 from kvbaton_router.pipeline import Pipeline
+from kvbaton_router.record import Record
 from kvbaton_router.request import (
     ChatRequest,
     CompletionRequest,
@@ -34,14 +38,17 @@ from kvbaton_router.request import (
     validate,
 )
 
-_OPEN_PATHS = ("/health", "/health/live")
+_OPEN_PATHS = ("/health", "/health/live", "/metrics")
+_GENERATING: dict[str, type[ChatRequest | CompletionRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
 
 
 def http_app(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
     api = _Api(pipeline)
     routes = [
-        Route("/v1/chat/completions", api.generate(ChatRequest), methods=["POST"]),
-        Route("/v1/completions", api.generate(CompletionRequest), methods=["POST"]),
+        *(Route(path, api.generate(shape), methods=["POST"]) for path, shape in _GENERATING.items()),
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.model),
         Route("/tokenize", api.tokenize, methods=["POST"]),
@@ -49,6 +56,7 @@ def http_app(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
         Route("/health", api.health),
         Route("/health/live", api.live),
         Route("/cluster_info", api.cluster_info),
+        Route("/metrics", api.metrics),
         Route("/version", api.version),
     ]
     handlers = dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), _on_error)
@@ -68,7 +76,7 @@ class _Api:
         async def endpoint(http: Request) -> Response:
             body = await _read_body(http)
             request = await self._prepare(lambda: validate(shape, load_json(body)))
-            return Answer(self._pipeline, request, http.scope["request_id"])
+            return Answer(self._pipeline, request, http.scope["record"])
 
         return endpoint
 
@@ -98,6 +106,9 @@ class _Api:
 
     async def cluster_info(self, http: Request) -> Response:
         return _json({"model": self._planner.model_names[0], "workers": await self._fleet.describe()})
+
+    async def metrics(self, http: Request) -> Response:
+        return Response(await exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def version(self, http: Request) -> Response:
         return _json({"version": version("kvbaton")})
@@ -146,20 +157,28 @@ def _json(value: Any) -> Response:
 async def _on_error(http: Request, error: Exception) -> Response:
     match error:
         case RequestError():
-            return error_response(error)
+            return _refuse(http.scope, error)
         case HTTPException():
             message = f"{http.method} {http.scope['path']!r:.200}: {error.detail}"
-            response = error_response(InvalidRequest(message), error.status_code)
+            response = _refuse(http.scope, InvalidRequest(message), error.status_code)
             response.headers.update(error.headers or {})
             return response
         case ClientDisconnect():
             return error_response(InvalidRequest("the body was cut short"))
-    return error_response(internal_error())  # Starlette raises it again, for uvicorn to log
+    return _refuse(http.scope, internal_error())  # Starlette raises it again, for uvicorn to log
+
+
+def _refuse(scope: Scope, error: RequestError, status: int | None = None) -> Response:
+    if record := scope.get("record"):
+        record.failed(error)
+    return error_response(error, status)
 
 
 def _with_keys(app: ASGIApp, access: Access) -> ASGIApp:
-    refusal = error_response(RequestError(StatusCode.UNAUTHENTICATED, access.refusal, code="invalid_api_key"))
-    refusal.headers["www-authenticate"] = "Bearer"
+    async def refusal(scope: Scope, receive: Receive, send: Send) -> None:
+        response = _refuse(scope, RequestError(StatusCode.UNAUTHENTICATED, access.refusal, code="invalid_api_key"))
+        response.headers["www-authenticate"] = "Bearer"
+        await response(scope, receive, send)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         admitted = scope["path"] in _OPEN_PATHS or access.keys.admit(Headers(scope=scope).get("authorization", ""))
@@ -170,13 +189,16 @@ def _with_keys(app: ASGIApp, access: Access) -> ASGIApp:
 
 def _with_request_ids(app: ASGIApp) -> ASGIApp:
     async def tagged(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["request_id"] = request_id(Headers(scope=scope).get("x-request-id"))
+        headers = Headers(scope=scope)
+        name = request_id(headers.get("x-request-id"))
 
         def send_tagged(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", name.encode())]
             return send(message)
 
-        await app(scope, receive, send_tagged)
+        recorded = scope["method"] == "POST" and scope["path"] in _GENERATING
+        with Record(name, "http", headers) if recorded else nullcontext() as scope["record"]:
+            await app(scope, receive, send_tagged)
 
     return tagged

@@ -11,6 +11,7 @@ from kvbaton_router.api.http_errors import error_response, internal_error
 from kvbaton_router.api.openai_json import ChatWriter, CompletionWriter
 from kvbaton_router.api.whole import whole_choices
 from kvbaton_router.pipeline import Pipeline
+from kvbaton_router.record import Record
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
 log = logging.getLogger(__name__)
@@ -25,10 +26,10 @@ _STREAM_HEADERS = [
 
 
 class Answer(Response):
-    def __init__(self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, request_id: str) -> None:
+    def __init__(self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, record: Record) -> None:
         self._pipeline = pipeline
         self._request = request
-        self._id = request_id
+        self._record = record
         self._streaming = False  # the 200 has gone out
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,9 +44,11 @@ class Answer(Response):
             work.cancel()
             hang_up.cancel()
         if not work.done():
+            await asyncio.wait([work])  # for what it has to record
             return
 
-        end = work.result()
+        if isinstance(end := work.result(), RequestError):
+            self._record.failed(end)
         if self._streaming:
             last = end if isinstance(end, bytes) else b"data: %b\n\n" % bytes(error_response(end).body)
             await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
@@ -58,8 +61,8 @@ class Answer(Response):
         request, vocabulary = self._request, self._pipeline.planner.vocabulary
         writer_type = ChatWriter if isinstance(request, ChatRequest) else CompletionWriter
         try:
-            async with self._pipeline.generate(request) as generation:
-                writer = writer_type(self._id, generation, request.stream_options, vocabulary)
+            async with self._pipeline.generate(request, self._record) as generation:
+                writer = writer_type(self._record.id, generation, request.stream_options, vocabulary)
                 if not request.stream:
                     # With logprobs, a long answer takes long enough to write that other streams would notice.
                     return await asyncio.to_thread(writer.whole, await whole_choices(generation))
@@ -72,5 +75,5 @@ class Answer(Response):
         except RequestError as error:
             return error
         except Exception:
-            log.exception("request %s failed", self._id)
+            log.exception("request %s failed", self._record.id)
             return internal_error()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -16,6 +16,7 @@ from kvbaton_router.api.whole import whole_choices
 from kvbaton_router.api.wire import parse_request
 from kvbaton_router.deltas import Delta
 from kvbaton_router.pipeline import Generation, Pipeline
+from kvbaton_router.record import Record
 from kvbaton_router.request import ChatRequest, CompletionRequest, load_json, validate
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ _TOOL_MODES = {
 }
 _LONGEST_DETAILS = 1000  # characters; a status travels in a header, of which clients take 8 KB
 
+Context = grpc.aio.ServicerContext[bytes, pb.GenerateResponse]
+
 
 class InferenceService:
     def __init__(self, pipeline: Pipeline) -> None:
@@ -42,12 +45,16 @@ class InferenceService:
         handler = grpc.unary_stream_rpc_method_handler(self._generate, None, pb.GenerateResponse.SerializeToString)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": handler})])
 
-    async def _generate(self, data: bytes, context: grpc.aio.ServicerContext[bytes, pb.GenerateResponse]) -> None:
+    async def _generate(self, data: bytes, context: Context) -> None:
+        with _record(dict(context.invocation_metadata() or ())) as record:
+            await self._answer(data, context, record)
+
+    async def _answer(self, data: bytes, context: Context, record: Record) -> None:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
-        name = request_id(dict(context.invocation_metadata() or ()).get("x-request-id"))
+        name = record.id
         try:
             request = await self._pipeline.dispatcher.prepare(lambda: _to_request(parse_request(data)))
-            async with self._pipeline.generate(request) as generation:
+            async with self._pipeline.generate(request, record) as generation:
                 if not request.stream:
                     choices = await whole_choices(generation)
                     await context.write(await asyncio.to_thread(self._response, name, generation, choices))
@@ -55,11 +62,11 @@ class InferenceService:
                 async for delta in generation:
                     await context.write(self._response(name, generation, [delta]))
         except RequestError as error:
-            await _abort(context, error)
+            await _abort(context, record, error)
         except Exception:
             if not context.done():  # else a write met the client's hang-up
                 log.exception("request %s failed", name)
-                await _abort(context, internal_error())
+                await _abort(context, record, internal_error())
 
     def _response(self, name: str, generation: Generation, deltas: Sequence[Delta]) -> pb.GenerateResponse:
         plan = generation.plan
@@ -94,7 +101,19 @@ class InferenceService:
         )
 
 
-async def _abort(context: grpc.aio.ServicerContext[Any, Any], error: RequestError) -> None:
+def record_refusal(method: str, metadata: Mapping[str, Any]) -> None:
+    """A call without a key never reaches the service."""
+    if method == f"/{SERVICE_NAME}/Generate":
+        with _record(metadata) as record:
+            record.failed(RequestError(grpc.StatusCode.UNAUTHENTICATED, "", code="invalid_api_key"))
+
+
+def _record(metadata: Mapping[str, Any]) -> Record:
+    return Record(request_id(metadata.get("x-request-id")), "grpc", metadata)
+
+
+async def _abort(context: Context, record: Record, error: RequestError) -> None:
+    record.failed(error)
     trailers = (("kvbaton-param", error.param), ("kvbaton-code", error.code))
     await context.abort(error.status, error.message[:_LONGEST_DETAILS], tuple(pair for pair in trailers if pair[1]))
 

@@ -1,0 +1,34 @@
+"""Processes that are scraped as one, as the children of `kvbaton serve` are. Each gives its metrics at a socket."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvbaton.launch import socket_path
+
+_VARIABLE = "KVBATON_METRICS_SOCKETS"  # what their paths begin with
+
+
+@contextmanager
+def founded() -> Iterator[None]:
+    """The processes that are started meanwhile are one family."""
+    os.environ[_VARIABLE] = str(socket_path(f"{os.getpid()}-metrics")).removesuffix("sock")
+    try:
+        yield
+    finally:
+        for path in members().values():  # those that had to be killed
+            path.unlink(missing_ok=True)
+        del os.environ[_VARIABLE]
+
+
+def socket_of(name: str) -> Path | None:
+    """None if this process is in no family."""
+    return Path(prefix + name) if (prefix := os.environ.get(_VARIABLE)) else None
+
+
+def members() -> dict[str, Path]:
+    """By name. One that was killed is still among them."""
+    if (prefix := socket_of("")) is None:
+        return {}
+    return {path.name.removeprefix(prefix.name): path for path in sorted(prefix.parent.glob(f"{prefix.name}*"))}

@@ -1,0 +1,94 @@
+"""Spans. Unless tracing is asked for they do nothing, and OpenTelemetry is not imported."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal
+
+from kvbaton.setup_error import SetupError
+
+if TYPE_CHECKING:
+    from kvbaton.telemetry.otlp import Tracer
+
+Carrier = Mapping[str, str]  # W3C's traceparent and tracestate: how a span is named to another process
+Attributes = Mapping[str, Any]
+Kind = Literal["internal", "server", "client"]
+
+configured_endpoint = ""  # that of `otlp_config`, for a worker to pass on to its sidecars
+_tracer: "Tracer | None" = None
+_current: ContextVar[Carrier] = ContextVar("span")
+
+
+class Span:
+    """This one records nothing."""
+
+    def carrier(self) -> Carrier:
+        return {}
+
+    def child(self, name: str, kind: Kind = "internal") -> "Span":
+        return self
+
+    def rename(self, name: str) -> None:
+        pass
+
+    def note(self, attributes: Attributes) -> None:
+        """Sets those that are not None."""
+
+    def fail(self, kind: str, message: str) -> None:
+        pass
+
+    def end(self) -> None:
+        pass
+
+
+NO_SPAN = Span()
+
+
+def start(service: str, process: str, endpoint: str = "") -> None:
+    """Turns tracing on if `endpoint` or the environment asks for it, and it is not on yet."""
+    global _tracer, configured_endpoint
+    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
+    if _tracer or exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return
+    if exporter not in ("", "otlp"):
+        raise SetupError(f"OTEL_TRACES_EXPORTER should be otlp or none, not {exporter!r}")
+    if endpoint or exporter or otlp_setting("ENDPOINT"):
+        from kvbaton.telemetry.otlp import Tracer
+
+        _tracer, configured_endpoint = Tracer(service, process, endpoint), endpoint
+
+
+def flush() -> None:
+    if _tracer:
+        _tracer.flush()
+
+
+def otlp_setting(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+def root(name: str, caller: Carrier) -> Span:
+    """The span of a whole request, in its caller's trace or in a new one."""
+    return _tracer.begin(name, caller, "server") if _tracer else NO_SPAN
+
+
+def begin(name: str, parent: Carrier) -> Span:
+    """A part of a request that another process traces. If none does, there is no span."""
+    return _tracer.begin(name, parent, "internal") if _tracer and parent else NO_SPAN
+
+
+@contextmanager
+def span(name: str, parent: Carrier) -> Iterator[Span]:
+    """`begin` for the length of a `with`, within which it is the span that `carrier` names."""
+    begun = begin(name, parent)
+    token = _current.set(begun.carrier())
+    try:
+        yield begun
+    finally:
+        _current.reset(token)
+        begun.end()
+
+
+def carrier() -> Carrier:
+    return _current.get({})

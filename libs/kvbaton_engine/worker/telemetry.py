@@ -1,0 +1,99 @@
+"""What a worker tells of itself: spans for each job, and metrics that are read from its status at a scrape."""
+
+from collections.abc import Iterator, Sequence
+from time import monotonic
+
+from prometheus_client import Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kvbaton.telemetry import tracing
+from kvbaton.telemetry.metrics import SECONDS
+from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton.v1.transfer_pb2 import Transport
+from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, WorkerStatus
+from kvbaton_engine.answer import Answer
+
+_QUEUE = Histogram("kvbaton_queue_time_seconds", "A job's wait for blocks and a batch.", ["role"], buckets=SECONDS)
+_COUNTERS = {  # by the field of `Counters`
+    "prompt_tokens_computed": ("computed_prompt_tokens", "Prefill work, recomputation included."),
+    "tokens_generated": ("generated_tokens", "Tokens sampled, whether or not they reached a client."),
+    "preemptions": ("preemptions", "Answers that lost their blocks to an older one."),
+    "handoffs_failed": ("handoff_failures", "Handoffs that failed, so that gen computed the prompt itself."),
+    "handoff_draft_tokens": ("handoff_draft_tokens", "Drafts that arrived from ctx."),
+    "draft_tokens_proposed": ("proposed_draft_tokens", "Drafts that were verified."),
+    "draft_tokens_accepted": ("accepted_draft_tokens", "Drafts that became part of an answer."),
+}
+
+
+class Stay:
+    """A job's phases on this worker, one after another. They are those of its first choice here."""
+
+    def __init__(self, job: Job, role: str, answers: Sequence[Answer]) -> None:
+        self.awaits_token = True
+        self._job = job
+        self._role = role
+        self._answers = answers  # as the ticket gains them
+        self._phase, self._since, self._span = "", 0.0, tracing.NO_SPAN
+        self._queued_s = 0.0  # that the router has not been told of
+
+    def moved(self, answer: Answer, phase: str) -> None:
+        """To "queue" or "prefill", or to "pull", whose span is the handoff's."""
+        if answer is self._answers[0]:
+            self.awaits_token = True
+            self._enter(phase, traced=phase != "pull")
+
+    def spoke(self, update: Update) -> None:
+        if self._answers and update.choice == self._answers[0].index and update.HasField("usage"):
+            self.awaits_token = False
+            self._enter("decode", traced=self._role == "gen")
+            update.queue_seconds, self._queued_s = self._queued_s, 0.0
+
+    def end(self) -> None:
+        self._enter("", traced=False)
+
+    def _enter(self, phase: str, traced: bool) -> None:
+        now = monotonic()
+        if self._phase == "queue":
+            self._queued_s += now - self._since
+            _QUEUE.labels(self._role).observe(now - self._since)
+        if self._span is not tracing.NO_SPAN:
+            self._span.note(self._attributes())
+            self._span.end()
+        self._phase, self._since = phase, now
+        self._span = tracing.begin(phase, self._job.trace) if traced else tracing.NO_SPAN
+
+    def _attributes(self) -> tracing.Attributes:
+        if self._phase == "decode":
+            return {
+                "kvbaton.output_tokens": sum(answer.output_length for answer in self._answers),
+                "kvbaton.draft_tokens.proposed": sum(answer.drafts_proposed for answer in self._answers),
+                "kvbaton.draft_tokens.accepted": sum(answer.drafts_accepted for answer in self._answers),
+            }
+        first = self._answers[0]
+        cached = first.cached_tokens if self._phase == "prefill" else None
+        return {"kvbaton.prompt_tokens": first.prompt_length, "kvbaton.cached_tokens": cached}
+
+
+def read_metrics(role: str, status: WorkerStatus, queued_tokens: int, configured: str) -> Iterator[Metric]:
+    """`configured` is the transport that the config asks for."""
+
+    def gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
+        metric = GaugeMetricFamily(f"kvbaton_{name}", meaning, labels=["role", *labels])
+        metric.add_metric([role, *labels.values()], value)
+        return metric
+
+    yield gauge("worker_ready", "Whether the worker takes new jobs.", status.state == WORKER_STATE_READY)
+    if not status.blocks_total:  # it is still loading
+        return
+    yield gauge("requests_waiting", "Choices that wait for blocks, a batch or their KV.", status.requests_waiting)
+    yield gauge("requests_running", "Choices that are being computed.", status.requests_running)
+    yield gauge("queued_prompt_tokens", "Prompt tokens that are still to be computed here.", queued_tokens)
+    yield gauge("kv_blocks", "The size of the KV pool.", status.blocks_total)
+    yield gauge("kv_blocks_in_use", "Blocks that are held, not merely cached.", status.blocks_in_use)
+    yield gauge("kv_pool_usage_ratio", "The share of blocks in use.", status.blocks_in_use / status.blocks_total)
+    transport = Transport.Name(status.transport).removeprefix("TRANSPORT_").lower()
+    yield gauge("transport_info", "What last carried KV here.", 1, transport=transport, configured=configured)
+    for field, (name, meaning) in _COUNTERS.items():
+        counter = CounterMetricFamily(f"kvbaton_{name}", meaning, labels=["role"])
+        counter.add_metric([role], getattr(status.counters, field))
+        yield counter
