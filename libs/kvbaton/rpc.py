@@ -48,6 +48,7 @@ class Access:
     tls: Tls | None
     refusal: str
     request_bytes: int = _MESSAGE_BYTES
+    on_refusal: Callable[[str, Mapping[str, Any]], None] = lambda method, metadata: None
 
 
 @cache
@@ -112,9 +113,10 @@ class _Guard(grpc.aio.ServerInterceptor):
         self._quiet_until = 0.0
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
-        offered = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        if self._access.keys.admit(offered) or handler_call_details.method.startswith(_OPEN_METHODS):
+        method, metadata = handler_call_details.method, dict(handler_call_details.invocation_metadata or ())
+        if self._access.keys.admit(metadata.get("authorization", "")) or method.startswith(_OPEN_METHODS):
             return await continuation(handler_call_details)
+        self._access.on_refusal(method, metadata)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     async def _refuse(self, requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:

@@ -96,6 +96,8 @@ class Scheduler:
     def __init__(self, pool: BlockPool, limits: Limits, counters: Counters) -> None:
         self.pool = pool
         self.limits = limits
+        # For whoever has a clock: an answer has joined the "queue", or has left it to "prefill" or to "pull".
+        self.on_move: Callable[[Answer, str], None] = lambda answer, phase: None
         self._counters = counters
         self._ages = count()
         self._queue: OrderedDict[Answer, Waiting | Expected] = OrderedDict()
@@ -112,6 +114,12 @@ class Scheduler:
     def running(self) -> int:
         return len(self._running)
 
+    @property
+    def queued_tokens(self) -> int:
+        """Of prompts that are still to be computed here. Those in the queue count whole, cached or not."""
+        waiting = sum(len(w.answer.tokens) for w in self._queue.values() if isinstance(w, Waiting) and not w.forked)
+        return waiting + sum(running.gap for running in self._running.values() if running.gap > 1)
+
     def count_cached(self, job: Job) -> int:
         reuse, partial = len(job.prompt) - 1, self.limits.partial_reuse
         return self.pool.count_cached(job.prompt, scope=self._scope(job), reuse=reuse, partial=partial)
@@ -122,10 +130,12 @@ class Scheduler:
         for sibling in siblings:
             sibling.prompt_scores = None
         self._queue[first] = Waiting(first, next(self._ages), siblings)
+        self.on_move(first, "queue")
 
     def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None]) -> None:
         """Queues an answer for blocks to pull its KV into. They go to `on_reserved`, then `start` or `abandon`."""
         self._queue[answer] = Expected(answer, next(self._ages), on_reserved)
+        self.on_move(answer, "queue")
         self._admit_expected()
 
     def start(self, incoming: Incoming, answer: Answer, proposal: Proposal) -> None:
@@ -254,6 +264,7 @@ class Scheduler:
     def _requeue(self, waiting: Waiting) -> None:
         self._queue[waiting.answer] = waiting
         self._queue.move_to_end(waiting.answer, last=False)
+        self.on_move(waiting.answer, "queue")
 
     def _next_in_queue(self) -> Waiting | Expected | None:
         if self._short_of_blocks or len(self._running) + len(self._incoming) >= self.limits.max_batch_size:
@@ -267,6 +278,7 @@ class Scheduler:
             if table is None:
                 return
             del self._queue[expected.answer]
+            self.on_move(expected.answer, "pull")
             incoming = Incoming(expected.age, table)
             self._incoming.add(incoming)
             expected.on_reserved(incoming)
@@ -283,6 +295,7 @@ class Scheduler:
         if answer.cached_tokens is None:
             answer.cached_tokens = min(table.computed, answer.prompt_length - 1)
         del self._queue[answer]
+        self.on_move(answer, "prefill")
         running = self._running[answer] = Running(answer, waiting.age, table, waiting.siblings, waiting.forked)
         return running
 

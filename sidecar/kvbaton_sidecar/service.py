@@ -18,11 +18,13 @@ from kvbaton.errors import RequestError
 from kvbaton.rpc import Listener, join_address, listen
 from kvbaton.setup_error import SetupError
 from kvbaton.shared_memory import Connection, allocate, listen_for_workers
+from kvbaton.telemetry import tracing
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server
 from kvbaton_sidecar import nixl_transport
 from kvbaton_sidecar.link import GRACE_SECONDS
 from kvbaton_sidecar.pool import Pool, open_pool
+from kvbaton_sidecar.telemetry import measured
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class TransferService(TransferServiceServicer):
 
     async def Pull(self, request: pb.PullRequest, context: Context) -> pb.PullResponse:
         async with _answering(context):
-            return await self._pool().pull(request)
+            return await measured(self._pool().pull, request)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with _answering(context):
@@ -120,6 +122,7 @@ class _Workers:
             stack.callback(os.close, adopted)
             if (size := os.fstat(adopted).st_size) != request.pool_bytes:
                 raise SetupError(f"the pool to adopt has {size} bytes, not {request.pool_bytes}")
+        tracing.send_to(request.otlp_traces_endpoint)
         await self._take_turn()
         stack.callback(self._turn.release)
         try:

@@ -42,7 +42,7 @@ async def measured(pull: Callable[[PullRequest], Awaitable[PullResponse]], reque
         except RequestError as error:
             reason = _REASONS.get(error.status, "error")
             _FAILURES.labels(reason).inc()
-            span.fail(reason, error.message)
+            span.note({"kvbaton.transfer.failure": reason})
             raise
         transport = _TRANSPORTS[response.transport]
         span.note({"kvbaton.transfer.transport": transport})

@@ -62,7 +62,6 @@ LACKING = (
     Lacking("dtype", lambda value: str(value).lower() not in ("auto", "bfloat16"), "weights other than bf16"),
     Lacking("max_beam_width", _above_one, "beam search"),
     Lacking("disagg_cluster", bool, "discovery of workers through a cluster store"),
-    Lacking("otlp_config", bool, "OpenTelemetry tracing"),
     Lacking("env_overrides", bool, "environment variables in the config"),
     Lacking("max_input_len", bool, "a limit on prompts other than max_seq_len"),
     Lacking("router.type", _one_of("conversation"), "routing by conversation"),

@@ -1,5 +1,6 @@
 """The resolved settings. docs/configuration.md explains each key."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -30,6 +31,12 @@ def _address(url: str) -> str:
     if split_address(address)[1] == 0:
         raise ValueError("should have a port other than 0")
     return address
+
+
+def _collector(url: str) -> str:
+    if not re.fullmatch(r"(grpc|https?)://[^\s/]+(/\S*)?", url):
+        raise ValueError("should be a URL that begins with grpc://, http:// or https://")
+    return url
 
 
 _Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
@@ -117,6 +124,10 @@ class ConditionalDisaggConfig(Section):
     max_local_prefill_length: _Whole
 
 
+class OtlpConfig(Section):
+    otlp_traces_endpoint: Annotated[_Name, AfterValidator(_collector)] | None = None
+
+
 class ClusterConfig(Section):
     model: _Name = DEFAULT_MODEL
     revision: _Name | None = None
@@ -132,6 +143,7 @@ class ClusterConfig(Section):
     freeze_timeout_ms: _Count = 5_000
     drain_timeout_ms: _Whole = 20_000
     conditional_disagg_config: ConditionalDisaggConfig | None = None
+    otlp_config: OtlpConfig = OtlpConfig()
     chat_template: str | None = None  # a path, or the template itself
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tool_parser: Annotated[

@@ -24,8 +24,7 @@ class Tracer:
     def __init__(self, service: str, process: str, endpoint: str) -> None:
         self._complaints = _Complaints()
         library = logging.getLogger("opentelemetry")
-        library.addHandler(self._complaints)
-        library.propagate = False
+        library.handlers, library.propagate = [self._complaints], False
         logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it would quote a caller's bad headers
 
         ours = {"service.name": f"kvbaton-{service}", "kvbaton.process": process}

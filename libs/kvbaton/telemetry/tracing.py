@@ -16,6 +16,7 @@ Attributes = Mapping[str, Any]
 Kind = Literal["internal", "server", "client"]
 
 configured_endpoint = ""  # that of `otlp_config`, for a worker to pass on to its sidecars
+_who = ("", "")  # the service and the process
 _tracer: "Tracer | None" = None
 _current: ContextVar[Carrier] = ContextVar("span")
 
@@ -45,18 +46,26 @@ class Span:
 NO_SPAN = Span()
 
 
-def start(service: str, process: str, endpoint: str = "") -> None:
-    """Turns tracing on if `endpoint` or the environment asks for it, and it is not on yet."""
+def start(service: str, process: str, endpoint: str | None = None) -> None:
+    global _who
+    _who = service, process
+    send_to(endpoint or "")
+
+
+def send_to(endpoint: str) -> None:
+    """Turns tracing on if `endpoint` asks for it or, failing that, the environment does."""
     global _tracer, configured_endpoint
+    if _tracer and endpoint in ("", configured_endpoint):
+        return
     exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
-    if _tracer or exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    if exporter == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return
     if exporter not in ("", "otlp"):
         raise SetupError(f"OTEL_TRACES_EXPORTER should be otlp or none, not {exporter!r}")
     if endpoint or exporter or otlp_setting("ENDPOINT"):
         from kvbaton.telemetry.otlp import Tracer
 
-        _tracer, configured_endpoint = Tracer(service, process, endpoint), endpoint
+        _tracer, configured_endpoint = Tracer(*_who, endpoint), endpoint
 
 
 def flush() -> None:
@@ -80,11 +89,17 @@ def begin(name: str, parent: Carrier) -> Span:
 
 @contextmanager
 def span(name: str, parent: Carrier) -> Iterator[Span]:
-    """`begin` for the length of a `with`, within which it is the span that `carrier` names."""
+    """`begin` for the length of a `with`, within which it is the span that `carrier` names.
+
+    An exception marks it with its type. Its message is left out, since it may quote the request.
+    """
     begun = begin(name, parent)
     token = _current.set(begun.carrier())
     try:
         yield begun
+    except Exception as error:
+        begun.fail(type(error).__name__, "")
+        raise
     finally:
         _current.reset(token)
         begun.end()

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
 import grpc
+from prometheus_client import Metric
 
 from kvbaton import process
 from kvbaton.config import ClusterConfig
@@ -18,6 +19,8 @@ from kvbaton.launch import WorkerLaunch
 from kvbaton.liveness import BEATS_PER_TIMEOUT, Watchdog, race
 from kvbaton.rpc import Listener, listen
 from kvbaton.setup_error import SetupError
+from kvbaton.telemetry import tracing
+from kvbaton.telemetry.metrics import collecting
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.context_pb2 import PrefillRequest
@@ -29,6 +32,7 @@ from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import Core, start_up
+from kvbaton_engine.worker.telemetry import read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -66,13 +70,15 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
         services = {**services, "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self)}
         async with listen(launch.listen, services, health_port=launch.health_port) as listener:
-            await race(load_and_work(), self.beat(), self._report_health(listener))
+            with collecting(self._metrics):
+                await race(load_and_work(), self.beat(), self._report_health(listener))
             self._end_sessions()
             await listener.finish()
 
     async def work(self, core: Core, sidecar: Sidecar) -> None:
         timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
         self.role = self._role_type(core, sidecar, timeout_ms)
+        core.engine.scheduler.on_move = self._note_move
         self._announce()
         await race(
             core.engine.run(self._deliver, self.role.after_step),
@@ -125,7 +131,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 session.watch(scheduler.pool if request.watch_cache.on and scheduler.limits.block_reuse else None)
             elif request.submit.choices:
                 job = request.submit.job
-                ticket = self._tickets.setdefault(job.id, Ticket(job, session))
+                ticket = self._tickets.setdefault(job.id, Ticket(job, session, self._name))
                 ticket.spawn(self._accept(ticket, request.submit), request.submit.choices[0].index)
 
     async def _accept(self, ticket: Ticket, submit: Submit) -> None:
@@ -133,7 +139,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             raise Unavailable(f"the {self._name} worker is still starting")
         core, job = self.role.core, submit.job
         _check(job, self.role.output_length(submit), core)
-        grammar = await core.grammars.compile(job.grammar) if job.HasField("grammar") else None
+        grammar = None
+        if job.HasField("grammar"):
+            with tracing.span("grammar", job.trace):
+                grammar = await core.grammars.compile(job.grammar)
         answers = [
             Answer(job, choice, core.vocabulary, grammar.matcher() if grammar else None) for choice in submit.choices
         ]
@@ -144,7 +153,11 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
             if ticket := self._tickets.get(update.job_id):
-                ticket.session.send(update)
+                ticket.send(update)
+
+    def _note_move(self, answer: Answer, phase: str) -> None:
+        if ticket := self._tickets.get(answer.job.id):
+            ticket.stay.moved(answer, phase)
 
     def _end(self, job_id: str) -> None:
         if ticket := self._tickets.pop(job_id, None):
@@ -196,6 +209,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         while await self._changed.wait():
             self._changed.clear()
             await listener.set_serving(self._status().state == pb.WORKER_STATE_READY)
+
+    def _metrics(self) -> Iterator[Metric]:
+        queued_tokens = self.role.core.engine.scheduler.queued_tokens if self.role else 0
+        return read_metrics(self._name, self._config.section(self._name), self._status(), queued_tokens)
 
     def _status(self) -> pb.WorkerStatus:
         status = pb.WorkerStatus(

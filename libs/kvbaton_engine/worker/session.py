@@ -13,6 +13,7 @@ from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool
 from kvbaton_engine.worker.cache_feed import CacheFeed
+from kvbaton_engine.worker.telemetry import Stay
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +63,18 @@ class Session:
 class Ticket:
     """A job on this worker, from its first Submit until its router cancels it or goes."""
 
-    def __init__(self, job: Job, session: Session) -> None:
+    def __init__(self, job: Job, session: Session, role: str) -> None:
         self.job = job
         self.session = session
         self.answers: list[Answer] = []
+        self.stay = Stay(job, role, self.answers)
         self.turn = asyncio.Lock()  # for work that the job's choices should do one after another
         self._tasks: list[asyncio.Task[None]] = []
+
+    def send(self, update: Update) -> None:
+        if self.stay.awaits_token:
+            self.stay.spoke(update)
+        self.session.send(update)
 
     def spawn(self, work: Coroutine[Any, Any, None], choice: int) -> None:
         """Runs `work` for as long as the job lasts. If it raises, the job fails, and nothing else does."""
@@ -76,6 +83,7 @@ class Ticket:
         task.add_done_callback(lambda _: self._finish(task, choice))
 
     def cancel(self) -> None:
+        self.stay.end()
         for task in self._tasks:
             task.cancel()
 

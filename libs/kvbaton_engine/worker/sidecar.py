@@ -18,6 +18,7 @@ from kvbaton.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.rpc import LIVENESS, dial
 from kvbaton.shared_memory import Attachment, attach
 from kvbaton.signed_lease import sign
+from kvbaton.telemetry import tracing
 from kvbaton.v1.transfer_pb2 import (
     AttachRequest,
     AttachResponse,
@@ -43,7 +44,9 @@ class Sidecar:
 
     @staticmethod
     async def connect(socket: Path, pool_bytes: int, transport: Transport.ValueType) -> "Sidecar":
-        request = AttachRequest(pool_bytes=pool_bytes, transport=transport)
+        request = AttachRequest(
+            pool_bytes=pool_bytes, transport=transport, otlp_traces_endpoint=tracing.configured_endpoint
+        )
         return Sidecar(socket, request, await attach(socket, request))
 
     @property
@@ -98,6 +101,7 @@ class Sidecar:
             destination_offsets=destinations,
             lengths=lengths,
             timeout_ms=timeout_ms,
+            trace=tracing.carrier(),
         )
         self.transport = (await TransferServiceStub(self._channel).Pull(request)).transport
 

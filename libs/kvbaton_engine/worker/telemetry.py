@@ -6,6 +6,7 @@ from time import monotonic
 from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from kvbaton.config import WorkerConfig
 from kvbaton.telemetry import tracing
 from kvbaton.telemetry.metrics import SECONDS
 from kvbaton.v1.job_pb2 import Job, Update
@@ -74,9 +75,7 @@ class Stay:
         return {"kvbaton.prompt_tokens": first.prompt_length, "kvbaton.cached_tokens": cached}
 
 
-def read_metrics(role: str, status: WorkerStatus, queued_tokens: int, configured: str) -> Iterator[Metric]:
-    """`configured` is the transport that the config asks for."""
-
+def read_metrics(role: str, config: WorkerConfig, status: WorkerStatus, queued_tokens: int) -> Iterator[Metric]:
     def gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
         metric = GaugeMetricFamily(f"kvbaton_{name}", meaning, labels=["role", *labels])
         metric.add_metric([role, *labels.values()], value)
@@ -92,6 +91,7 @@ def read_metrics(role: str, status: WorkerStatus, queued_tokens: int, configured
     yield gauge("kv_blocks_in_use", "Blocks that are held, not merely cached.", status.blocks_in_use)
     yield gauge("kv_pool_usage_ratio", "The share of blocks in use.", status.blocks_in_use / status.blocks_total)
     transport = Transport.Name(status.transport).removeprefix("TRANSPORT_").lower()
+    configured = "grpc" if config.cache_transceiver_config.backend == "GRPC" else "nixl"
     yield gauge("transport_info", "What last carried KV here.", 1, transport=transport, configured=configured)
     for field, (name, meaning) in _COUNTERS.items():
         counter = CounterMetricFamily(f"kvbaton_{name}", meaning, labels=["role"])

@@ -3,10 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
+from prometheus_client import Counter, Gauge
+
+from kvbaton.telemetry import tracing
 from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
 from kvbaton.v1.job_pb2 import Update
 from kvbaton.v1.transfer_pb2 import SidecarAddress
 from kvbaton_engine.blocks import Table
+
+_HELD = Gauge("kvbaton_leases", "Prefilled choices whose blocks wait to be read.")
+_ENDED = Counter("kvbaton_leases_ended", "Leases on prefilled choices that have ended.", ["outcome"])
+_OUTCOMES = {outcome: _ENDED.labels(outcome) for outcome in ("released", "cancelled", "expired")}
 
 
 class LeaseLapsed(Exception):
@@ -16,11 +23,19 @@ class LeaseLapsed(Exception):
 class Lease:
     """During the prefill the scheduler owns the blocks. After it the lease does, and only its end frees them."""
 
-    def __init__(self, seconds: float, free: Callable[[Table], None], recall: Callable[[SidecarAddress], None]) -> None:
+    def __init__(
+        self,
+        seconds: float,
+        free: Callable[[Table], None],
+        recall: Callable[[SidecarAddress], None],
+        trace: tracing.Carrier,
+    ) -> None:
         self.claimed = False
         self._seconds = seconds
         self._free = free
         self._recall = recall
+        self._trace = trace
+        self._span = tracing.NO_SPAN
         self._offer: Offer | None = None
         self._ended = False
         self._table: Table | None = None
@@ -41,6 +56,8 @@ class Lease:
             self._free(table)
             return
         self._table = table
+        _HELD.inc()
+        self._span = tracing.begin("lease", self._trace)
         self._say(TakeResponse(handoff=handoff))
         self.renew()
 
@@ -48,11 +65,11 @@ class Lease:
         if self._table:
             if self._expiry:
                 self._expiry.cancel()
-            self._expiry = asyncio.get_running_loop().call_later(self._seconds, self.lapse)
+            self._expiry = asyncio.get_running_loop().call_later(self._seconds, self._end, None, "expired")
 
     def release(self) -> None:
         """gen has read all that it wants. If the blocks are still held, what it read is sound."""
-        self._end(TakeResponse(released=TakeResponse.Released()) if self._table else None)
+        self._end(TakeResponse(released=TakeResponse.Released()) if self._table else None, "released")
 
     def finish(self, update: Update) -> None:
         """There is nothing to decode."""
@@ -74,7 +91,7 @@ class Lease:
         if not self._ended:
             self._outbox.put_nowait(message)
 
-    def _end(self, last: TakeResponse | None) -> None:
+    def _end(self, last: TakeResponse | None, outcome: str = "cancelled") -> None:
         if self._ended:
             return
         self._ended = True
@@ -88,3 +105,7 @@ class Lease:
         if table := self._table:
             self._table = None
             self._free(table)
+            _HELD.dec()
+            _OUTCOMES[outcome].inc()
+            self._span.note({"kvbaton.lease.outcome": outcome})
+            self._span.end()

@@ -34,7 +34,7 @@ class Prefiller(Role):
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         for answer in answers:
-            lease = Lease(self.timeout_ms / 1000, self.core.engine.release, self.sidecar.recall)
+            lease = Lease(self.timeout_ms / 1000, self.core.engine.release, self.sidecar.recall, ticket.job.trace)
             self._leases[ticket.job.id, answer.index] = lease
         self._arrival.set()
         self._arrival.clear()

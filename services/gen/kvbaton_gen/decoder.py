@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import grpc
 
 from kvbaton.rpc import dial
+from kvbaton.telemetry import tracing
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.worker.role import Role, Submit
@@ -34,7 +35,9 @@ class Decoder(Role):
     async def _take_over(self, ticket: Ticket, answer: Answer, address: str) -> None:
         ctx = self._channel_to(address)
         try:
-            ticket.session.send(await Takeover(self, answer, ctx).run(ticket.turn))
+            with tracing.span("handoff", ticket.job.trace):
+                update = await Takeover(self, answer, ctx).run(ticket.turn)
+            ticket.send(update)
         except (grpc.aio.AioRpcError, TimeoutError, HandoffBroken) as error:
             reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "it timed out"
             log.warning("a handoff from %s failed, so its prompt is computed here: %s", address, reason)

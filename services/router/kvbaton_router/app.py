@@ -7,6 +7,7 @@ import os
 import socket
 import ssl
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
@@ -22,11 +23,12 @@ from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits
 from kvbaton_router.api.http import http_app
-from kvbaton_router.api.inference import SERVICE_NAME, InferenceService
+from kvbaton_router.api.inference import SERVICE_NAME, InferenceService, record_refusal
 from kvbaton_router.dispatch import Dispatcher
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.planner import Planner
+from kvbaton_router.record import count_workers
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +39,14 @@ REREAD_S = 2.0
 
 async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None, health_port: int | None) -> None:
     """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
-    access = rpc.public_access(limits.BODY_BYTES)
+    access = replace(rpc.public_access(limits.BODY_BYTES), on_refusal=record_refusal)
     rpc.cluster_access()  # a bad secret fails the start, not a link
     folder = fetch_model(config.model, config.revision, weights=False)
     vocabulary = Vocabulary.load(folder)
     planner = Planner(config, folder, vocabulary)
     with _bind(config.hostname, config.port) as http_socket:
         async with Fleet(config, vocabulary) as fleet:
+            count_workers(fleet)
             dispatcher = Dispatcher(fleet, config)
             pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)
             services = {SERVICE_NAME: InferenceService(pipeline).add_to}

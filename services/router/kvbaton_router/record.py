@@ -21,6 +21,7 @@ from kvbaton.v1.job_pb2 import Job, Update
 
 if TYPE_CHECKING:
     from kvbaton_router.deltas import Delta
+    from kvbaton_router.fleet import Fleet
     from kvbaton_router.link import Link
     from kvbaton_router.pipeline import Generation
     from kvbaton_router.planner import Plan
@@ -50,12 +51,18 @@ _PROMPT_TOKENS = Counter("kvbaton_prompt_tokens", "Prompt tokens, as in the usag
 _CACHED_TOKENS = Counter("kvbaton_cached_tokens", "Prompt tokens that the prefilling worker had cached.")
 _COMPLETION_TOKENS = Counter("kvbaton_completion_tokens", "Output tokens, as in the usage of ended requests.")
 _FAILOVERS = Counter("kvbaton_failovers", "Times that a prompt was moved to other workers.", ["reason"])
+_READY = Gauge("kvbaton_ready_workers", "Workers that this router would give a job to.", ["role"])
 
 # A series that first appears at 1 shows no increase.
 for _labels in product(("http", "grpc"), ("completed", "aborted", "refused", "overloaded", "failed")):
     _REQUESTS.labels(*_labels)
 for _reason in ("fault", "drain"):
     _FAILOVERS.labels(_reason)
+
+
+def count_workers(fleet: "Fleet") -> None:
+    _READY.labels("ctx").set_function(lambda: len(fleet.ctxs()))
+    _READY.labels("gen").set_function(lambda: len(fleet.gens()))
 
 
 class Record:
