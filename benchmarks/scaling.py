@@ -1,0 +1,196 @@
+"""The CPU time that a router and a worker spend on each token or request, at one size and at ten times that size.
+
+    python benchmarks/scaling.py [router|worker]
+
+A ratio near 1 is a cost that grows as the job does. The router is a real process, with two fake ctx and two fake gen,
+so it hashes prompts and keeps an index. The worker is the real engine around a very small random model. The model's
+own time, in which attention must grow with length, is shown apart. It needs Linux.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Awaitable, Callable
+from itertools import count
+from mmap import mmap
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import uvloop
+from fake_fleet import MODEL, Rig, relayed
+from safetensors.numpy import save_file
+
+from kvbaton.config import WorkerConfig
+from kvbaton.hub import fetch_model
+from kvbaton.v1.job_pb2 import Choice, Job, Update
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.backends.native.model import NativeModel
+from kvbaton_engine.kv_pool import KvPool
+from kvbaton_engine.layout import pool_bytes
+from kvbaton_engine.worker.startup import build, draw_up
+
+VOCAB, WIDTH, BLOCK = 49152, 32, 32
+STOPS = ["\n\nUser:", " the end of it"]  # the second often holds text back
+PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2}
+
+
+class Load(NamedTuple):
+    requests: int  # all at once
+    prompt: int
+    output: int
+    cached_blocks: int = 0
+
+
+class Case(NamedTuple):
+    grown: str  # the field of Load that is multiplied by ten
+    per: str
+    router: Load
+    worker: Load
+
+    def units(self, load: Load) -> int:
+        return load.requests * {"request": 1, "prompt token": load.prompt, "output token": load.output}[self.per]
+
+
+CASES = [
+    Case("prompt", "prompt token", router=Load(32, 800, 2), worker=Load(4, 800, 1)),
+    Case("prompt", "output token", router=Load(8, 800, 1000), worker=Load(2, 800, 1000)),
+    Case("output", "output token", router=Load(8, 32, 200), worker=Load(4, 32, 200)),
+    Case("requests", "request", router=Load(100, 64, 2), worker=Load(200, 64, 2)),
+    Case("cached_blocks", "request", router=Load(200, 256, 2, 20_000), worker=Load(200, 256, 2, 10_000)),
+]
+
+
+def prompts(load: Load) -> list[list[int]]:
+    return np.random.default_rng().integers(100, VOCAB, (load.requests, load.prompt)).tolist()
+
+
+async def time_router(rig: Rig, load: Load) -> list[float]:
+    cost = await rig.stream(prompts(load), load.output, stop=STOPS[:1], **PENALTIES)
+    return [cost.cpu_s]
+
+
+class Worker:
+    """With `extras`, it drafts by NGram, and its requests have stop strings and penalties."""
+
+    model_s = 0.0
+
+    def __init__(self, folder: Path, cached_blocks: int, extras: bool) -> None:
+        config = WorkerConfig(
+            kv_cache_config={"max_tokens": (cached_blocks or 2048) * BLOCK},
+            speculative_config={"decoding_type": "NGram", "adaptive": False} if extras else None,
+        )
+        blueprint = draw_up(folder, config)
+        memory = mmap(-1, pool_bytes(blueprint.layout))
+        self._core = build(blueprint, NativeBackend(threads=1), KvPool(blueprint.layout, memory), lambda _: None)
+        self._fields = {"sampling": {"top_p": 1, "repetition_penalty": 1} | (PENALTIES if extras else {})}
+        self._stops, self._ids = STOPS * extras, map(str, count())
+        # The worst case for a look-up: every cached block is the start of a prompt of its own.
+        pool = self._core.engine.scheduler.pool
+        for tokens in prompts(Load(cached_blocks, BLOCK, 0)):
+            table = pool.open(tokens, scope="", reuse=0, partial=False, slots=BLOCK)
+            table.computed = BLOCK
+            pool.publish(table, tokens, tail=False)
+            pool.release(table)
+
+    async def time(self, load: Load) -> list[float]:
+        """Seconds outside the model's passes, and in them."""
+        stop = {"max_tokens": load.output, "strings": self._stops}
+        jobs = [Job(id=next(self._ids), prompt=prompt, stop=stop, **self._fields) for prompt in prompts(load)]
+        engine, ended = self._core.engine, asyncio.Semaphore(0)
+
+        def on_updates(updates: list[Update]) -> None:
+            for update in updates:
+                if update.HasField("failure"):
+                    raise SystemExit(update.failure.message)
+                if update.finish_reason:
+                    ended.release()
+
+        Worker.model_s, began = 0.0, time.process_time()
+        async with asyncio.TaskGroup() as tasks:
+            stepping = tasks.create_task(engine.run(on_updates, lambda chunks: None))
+            for job in jobs:
+                engine.add([Answer(job, Choice(), self._core.vocabulary)])
+            for _ in jobs:
+                await ended.acquire()
+            while engine.stepping:
+                await asyncio.sleep(0.001)
+            stepping.cancel()
+        return [time.process_time() - began - Worker.model_s, Worker.model_s]
+
+
+def timed_forward(self: NativeModel, spans, forward=NativeModel.forward):
+    began = time.thread_time()
+    logits = forward(self, spans)
+    Worker.model_s += time.thread_time() - began
+    return logits
+
+
+def write_model(folder: Path) -> None:
+    shutil.copyfile(fetch_model(MODEL, None, weights=False) / "tokenizer.json", folder / "tokenizer.json")
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": False}
+    config |= {"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": WIDTH, "max_position_embeddings": 16384}
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2, "num_attention_heads": 1}))
+    shapes = {"model.embed_tokens": (VOCAB, WIDTH), "lm_head": (VOCAB, WIDTH), "model.norm": (WIDTH,)}
+    for layer in ("model.layers.0", "model.layers.1"):
+        shapes |= {f"{layer}.self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
+        shapes |= {f"{layer}.mlp.{name}_proj": (WIDTH, WIDTH) for name in ("gate", "up", "down")}
+        shapes |= {f"{layer}.{name}_layernorm": (WIDTH,) for name in ("input", "post_attention")}
+    rng = np.random.default_rng(0)
+    weights = {f"{name}.weight": rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+
+
+async def compare(case: Case, small: Load, parts: list[str], measure: Callable[[Load], Awaitable[list[float]]]) -> None:
+    large = small._replace(**{case.grown: 10 * getattr(small, case.grown)})
+    costs = [1e6 * np.array(await measure(load)) / case.units(load) for load in (small, large)]
+    sizes = f"{case.grown} {getattr(small, case.grown)} to {getattr(large, case.grown)}"
+    for part, before, after in zip(parts, *costs, strict=True):
+        print(f"{part:15} {sizes:31} {case.per:13} {before:9.2f} {after:9.2f} {after / before:6.2f}", flush=True)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("only", nargs="?", choices=["router", "worker"])
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
+    options = parser.parse_args()
+
+    async def median(measure: Callable[[], Awaitable[list[float]]]) -> list[float]:
+        return np.median([await measure() for _ in range(options.rounds)], axis=0)
+
+    print(f"{'':15} {'what grows':31} {'CPU µs per':13} {'1x':>9} {'10x':>9} {'ratio':>6}")
+    if options.only != "worker":
+
+        async def router(load: Load) -> list[float]:
+            if load.cached_blocks:
+                async with relayed(2, load.cached_blocks) as full:
+                    return await median(lambda: time_router(full, load))
+            return await median(lambda: time_router(rig, load))
+
+        async with relayed(2) as rig:
+            for case in CASES:
+                await compare(case, case.router, ["router"], router)
+
+    if options.only != "router":
+        NativeModel.forward = timed_forward
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["KVBATON_CACHE"] = folder
+            write_model(Path(folder))
+            for name, extras in (("worker", False), ("worker, extras", True)):
+
+                async def worker(load: Load, extras: bool = extras) -> list[float]:
+                    loaded = Worker(Path(folder), load.cached_blocks, extras)
+                    await loaded.time(Load(2, 64, 4))
+                    return await median(lambda: loaded.time(load))
+
+                for case in CASES:
+                    await compare(case, case.worker, [name, "  its model"], worker)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
