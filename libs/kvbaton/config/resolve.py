@@ -40,7 +40,7 @@ def schema_keys(section: type[Section]) -> list[str]:
 
 _CLUSTER_KEYS = schema_keys(ClusterConfig)
 _WORKER_KEYS = schema_keys(WorkerConfig)
-_SECTION_ONLY_KEYS = ("num_instances", "urls")
+_SECTION_ONLY_KEYS = ("num_instances", "urls", "dns")
 _GROUPS = {key.partition(".")[0] for key in _CLUSTER_KEYS + _WORKER_KEYS if "." in key}
 
 # One level of the file, flat: dotted name -> (where it was written, its value). None asks for the default.

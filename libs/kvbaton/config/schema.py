@@ -95,6 +95,7 @@ class WorkerConfig(Section):
 
     num_instances: _Whole = 1
     urls: Annotated[tuple[Annotated[_Name, AfterValidator(_address)], ...], _ONE_OR_SEVERAL] = ()
+    dns: Annotated[_Name, AfterValidator(_address)] | None = None
     router: RouterConfig = RouterConfig()
     max_batch_size: _Count = 64
     max_num_tokens: _Count = 512

@@ -24,6 +24,7 @@ from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits
 from kvbaton_router.api.http import http_app
 from kvbaton_router.api.inference import SERVICE_NAME, InferenceService, record_refusal
+from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatch import Dispatcher
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.pipeline import Pipeline
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 
 # Past a proxy's 90 seconds, or the proxy would send requests on connections that we are closing.
 KEEP_ALIVE_S = 120
-REREAD_S = 2.0
 
 
 async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None, health_port: int | None) -> None:
@@ -59,7 +59,7 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
                 await race(
                     _serve_http(http, http_socket),
                     _serve_until_drained(dispatcher, listener, http),
-                    *([_follow_urls(fleet, config, reread)] if reread else []),
+                    Discovery(fleet, config, reread).follow(),
                     *([_serve_locally(app, path)] if (path := os.environ.get(LocalApi.VARIABLE)) else []),
                 )
 
@@ -71,25 +71,6 @@ async def _serve_until_drained(dispatcher: Dispatcher, listener: rpc.Listener, h
     await listener.finish()
     if http.server_state.tasks:  # responses whose last bytes are still to go out
         await asyncio.wait(http.server_state.tasks, timeout=1)
-
-
-async def _follow_urls(fleet: Fleet, config: ClusterConfig, reread: Callable[[], ClusterConfig]) -> None:
-    """Workers come and go by an edit of the config file. Its other keys are read only at the start."""
-    listed, complaint = (config.context_servers.urls, config.generation_servers.urls), ""
-    while True:
-        await asyncio.sleep(REREAD_S)
-        try:
-            config = await asyncio.to_thread(reread)
-            if not config.generation_servers.urls:  # as in a file that is half written
-                raise SetupError("generation_servers.urls is empty")
-        except SetupError as error:
-            if complaint != (complaint := str(error)):
-                log.error("keeping the workers as they are: %s", complaint)
-            continue
-        complaint = ""
-        if listed != (listed := (config.context_servers.urls, config.generation_servers.urls)):
-            log.info("the config now lists %d ctx and %d gen workers", *map(len, listed))
-            fleet.relist(*listed)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -25,8 +25,8 @@ SomeLink = TypeVar("SomeLink", CtxLink, GenLink)
 class Fleet:
     def __init__(self, config: ClusterConfig, vocabulary: Vocabulary) -> None:
         ctx, gen = config.context_servers, config.generation_servers
-        if not gen.urls:
-            raise SetupError("a router needs generation_servers.urls, to know where its workers are")
+        if not gen.urls and not gen.dns:
+            raise SetupError("a router needs generation_servers.urls or .dns, to know where its workers are")
         self._required = Fingerprint(tokenizer=vocabulary.digest, protocol=PROTOCOL)
         self.ctx_policy, self.gen_policy = POLICIES[ctx.router.type](), POLICIES[gen.router.type]()
         self._config = config
@@ -75,6 +75,9 @@ class Fleet:
     def blockings(self) -> set[Blocking]:
         """The ways in which a prompt must be cut to be looked up in every cache that is watched."""
         return {link.cache.blocking for link in (*self._ctx, *self._gen) if link.cache.blocking}
+
+    def hears_from(self, address: str) -> bool:
+        return any(link.address == address and link.status.pids for link in (*self._ctx, *self._gen))
 
     def on_change(self, callback: Callable[[], None]) -> None:
         self._callbacks.append(callback)
