@@ -21,7 +21,9 @@ class Buffer:
     def array(self) -> NDArray[np.float32]: ...
 
 class Program:
-    def __init__(self, pool: Pool, kv: NDArray[np.uint16 | np.uint8], max_tokens: int) -> None: ...
+    def __init__(
+        self, pool: Pool, kv: NDArray[np.uint16 | np.uint8], max_tokens: int, kv_scales: Sequence[float] = ()
+    ) -> None: ...
     def embed(self, table: NDArray[np.uint16], vocab_size: int, out: Buffer, /) -> None: ...
     def angles(self, frequencies: Sequence[float], out: Buffer, /) -> None: ...
     def rms_norm(self, x: Buffer, weight: NDArray[np.float32], eps: float, out: Buffer, /) -> None: ...
@@ -29,6 +31,16 @@ class Program:
         self,
         x: Buffer,
         matrix: NDArray[np.uint16],
+        bias: NDArray[np.float32] | None,
+        residual: Buffer | None,
+        out: Buffer,
+    ) -> None: ...
+    def linear_fp8(
+        self,
+        x: Buffer,
+        matrix: NDArray[np.uint8],
+        scales: NDArray[np.float32],
+        block: int,
         bias: NDArray[np.float32] | None,
         residual: Buffer | None,
         out: Buffer,

@@ -1,13 +1,15 @@
 """Each op gives the oracle's values, and the same bits however it is run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
 import torch
 
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.models.fp8 import widen
 from kvbaton_engine.models.ops import HeadNorms
+from support.fp8 import quantized
 from support.native import INSTRUCTION_SETS, NAN, assert_same_bits, backend, compile_function, noise, stale_cache
 from support.torch_ops import TorchOps
 
@@ -25,6 +27,7 @@ class Case:
     scale: float = 1.0
     kv_heads: int = 1
     head_dim: int = 16
+    kv_scales: tuple = ()  # of keys and of values, for an FP8 cache
 
     def function(self, ops):
         return {"out": self.op(ops, ops.input("x", self.width))}
@@ -37,13 +40,16 @@ class Case:
 
     def oracle(self):
         weights = {name: torch.from_numpy(weight) for name, weight in self.weights.items()}
-        return TorchOps(weights, self.ids(), self.tokens, self.kv_heads, self.head_dim, x=self.x())
+        return TorchOps(
+            weights, self.ids(), self.tokens, self.kv_heads, self.head_dim, bool(self.kv_scales), x=self.x()
+        )
 
     def run(self, x=None, chunk=None, tokens_per_block=32, on=None, mate=None):
         """The result, and the KV as [K or V, head, token, head_dim]. `mate` is the input of a sequence beside it."""
         x, chunk = self.x() if x is None else x, chunk or self.tokens
         each = -(-self.tokens // tokens_per_block)
-        kv = stale_cache(2 * each * tokens_per_block, tokens_per_block, 1, self.kv_heads, self.head_dim)
+        fp8 = bool(self.kv_scales)
+        kv = stale_cache(2 * each * tokens_per_block, tokens_per_block, 1, self.kv_heads, self.head_dim, fp8)
         mine, theirs = np.random.default_rng(0).permutation(2 * each).reshape(2, each).tolist()
         model = compile_function(self.function, self.weights, kv, 2 * self.tokens, on)
         parts = []
@@ -56,6 +62,8 @@ class Case:
             model.run(spans, x=rows)
             parts.append(model.result("out")[-len(ids) :])
         stored = np.concatenate(kv[mine, 0], axis=2)[:, :, : self.tokens]
+        if fp8:
+            return np.concatenate(parts), widen(stored) * np.float32(self.kv_scales).reshape(2, 1, 1, 1)
         return np.concatenate(parts), (stored.astype(np.uint32) << 16).view(np.float32)
 
 
@@ -77,6 +85,21 @@ def attention(heads, kv_heads, head_dim, tokens, normed=False):
         kv_heads,
         head_dim,
     )
+
+
+def fp8_projections(sharing, inputs, **widths):
+    weights = projections(inputs, **widths)
+    for name, width in widths.items():
+        # Larger towards one corner, so that no two scales are alike.
+        slope = np.outer(np.linspace(0.3, 1.5, width), np.linspace(0.3, 1.5, inputs))
+        bits, scales = quantized(torch.from_numpy(weights[f"{name}.weight"] * slope), sharing)
+        weights |= {f"{name}.weight": bits.view(torch.uint8).numpy(), f"{name}.weight_scale": scales.numpy()}
+    return weights
+
+
+def fp8_cache(case, *scales):
+    named = {f"model.layers.0.self_attn.{n}_scale": np.float32([s]) for n, s in zip("kv", scales, strict=False)}
+    return replace(case, weights=case.weights | named, kv_scales=scales or (1, 1))
 
 
 CASES = {
@@ -105,6 +128,25 @@ CASES = {
     "attention with ragged heads and norms": attention(5, 1, 48, 70, normed=True),
     "attention with small heads and norms": attention(4, 2, 16, 33, normed=True),
     "attention with a large group": attention(50, 1, 128, 9),
+    "FP8 linear in ragged blocks": Case(
+        lambda ops, x: ops.linear(x, {"a": 150, "b": 151}, True, x),
+        301,
+        FP32_SUMS,
+        fp8_projections("block", 301, a=150, b=151),
+    ),
+    "FP8 linear by channel": Case(
+        lambda ops, x: ops.linear(x, {"a": 40}), 4101, FP32_SUMS, fp8_projections("channel", 4101, a=40)
+    ),
+    "FP8 swiglu by tensor": Case(
+        lambda ops, x: ops.swiglu(x, "g", "u", 75, True), 40, ONE_BF16_STEP, fp8_projections("tensor", 40, g=75, u=75)
+    ),
+    "FP8 swiglu in blocks": Case(
+        lambda ops, x: ops.swiglu(x, "g", "u", 136), 192, ONE_BF16_STEP, fp8_projections("block", 192, g=136, u=136)
+    ),
+    "FP8 attention over two stretches": fp8_cache(attention(4, 2, 64, 275), 0.037, 0.011),
+    "FP8 attention with no scales": fp8_cache(attention(2, 2, 16, 70)),
+    "FP8 attention with ragged heads and norms": fp8_cache(attention(3, 1, 112, 40, normed=True), 3, 0.02),
+    "FP8 attention that saturates": fp8_cache(attention(4, 1, 128, 20), 0.003, 0.002),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -149,8 +191,9 @@ def test_the_callers_denormals_survive_a_pass():
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("position", [1, 40, 41, 256, 257])
-def test_a_nan_touches_no_earlier_token_of_its_own_span(isa, position):
-    case = CASES["attention with small heads"]
+@pytest.mark.parametrize("name", ["attention with small heads", "FP8 attention over two stretches"])
+def test_a_nan_touches_no_earlier_token_of_its_own_span(isa, position, name):
+    case = CASES[name]
     x = case.x()
     x[position] = np.nan
     out, _ = case.run(x, on=backend(isa))

@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from kvbaton.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling
@@ -18,7 +18,7 @@ from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.models.checkpoint import Checkpoint
 
 INSTRUCTION_SETS = _native.instruction_sets()
-NAN = 0x7FC0
+NAN, FP8_NAN = 0x7FC0, 0x7F
 
 
 def noise(label, *shape, scale=1.0):
@@ -32,24 +32,35 @@ def backend(isa=None, threads=2, **options):
         return NativeBackend(threads, **options)
 
 
-def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16):
+def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16, fp8=False):
     """Full of NaN, and with a gap after each block, as where the pool also holds a drafter's KV."""
     shape = (layers, 2, kv_heads, tokens_per_block, head_dim)
-    pool = np.full((math.ceil(tokens / tokens_per_block), math.prod(shape) + 24), NAN, np.uint16)
+    stale = np.uint8(FP8_NAN) if fp8 else np.uint16(NAN)
+    pool = np.full((math.ceil(tokens / tokens_per_block), math.prod(shape) + 24), stale)
     return pool[:, : math.prod(shape)].reshape(-1, *shape)
+
+
+def save_weights(weights, folder):
+    """uint8 stands for e4m3, which numpy lacks."""
+    data = save(weights)
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end].replace(b'"U8"', b'"F8_E4M3"')
+    (Path(folder) / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
 
 
 def compile_function(function, weights, kv=None, max_tokens=640, on=None):
     with tempfile.TemporaryDirectory() as folder:
-        save_file(weights, Path(folder) / "model.safetensors")
+        save_weights(weights, folder)
         kv = stale_cache(max_tokens) if kv is None else kv
         return (on or backend()).compile(function, Checkpoint(Path(folder)), kv, max_tokens, lambda _: None)
 
 
-def load_model(folder, tokens_per_block=32, pool_tokens=1024, max_tokens=640, on=None, **options):
+def load_model(
+    folder, tokens_per_block=32, pool_tokens=1024, max_tokens=640, on=None, quantize=False, fp8_kv=False, **options
+):
     """The model and its KV cache."""
-    arch = Architecture.load(folder)
-    kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim)
+    arch = Architecture.load(folder, quantize)
+    kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim, fp8_kv)
     return (on or backend()).load(folder, arch, kv, max_tokens, lambda _: None, **options), kv
 
 

@@ -4,14 +4,17 @@ import math
 
 import torch
 
+from support.fp8 import narrowed, spread
+
 
 def rounded(x):
     return x.to(torch.bfloat16).double()
 
 
 class TorchOps:
-    def __init__(self, weights, tokens, logit_rows, kv_heads=1, head_dim=16, **inputs):
-        self.weights = {name: rounded(weight) for name, weight in weights.items()}
+    def __init__(self, weights, tokens, logit_rows, kv_heads=1, head_dim=16, fp8_kv=False, **inputs):
+        self.weights = {name: _value(weights, name) for name in weights}
+        self.fp8_kv = fp8_kv
         self.tokens, self.logit_rows, self.inputs = tokens, logit_rows, inputs
         self.kv_heads, self.head_dim = kv_heads, head_dim
         self.cache = {}  # layer -> [K or V, head, token, head_dim]
@@ -45,6 +48,8 @@ class TorchOps:
         if norms:
             q, k = self._normed(q, norms.query, norms.eps), self._normed(k, norms.key, norms.eps)
         q, k, v = rounded(_rotated(q, angles)), rounded(_rotated(k, angles)), rounded(v)
+        if self.fp8_kv:
+            k, v = (self._stored(x, f"model.layers.{layer}.self_attn.{n}_scale") for n, x in [("k", k), ("v", v)])
         self.cache[layer] = torch.stack([k, v])
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return rounded(out.transpose(0, 1).flatten(1))
@@ -58,8 +63,21 @@ class TorchOps:
     def gather(self, x, width):
         return x
 
+    def _stored(self, x, scale_name):
+        scale = float(self.weights.get(scale_name, 1))
+        return narrowed(x / scale).double() * scale
+
     def _normed(self, x, name, eps):
         return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * self.weights[f"{name}.weight"]
+
+
+def _value(weights, name):
+    """FP8, which may come as uint8, is multiplied out."""
+    weight = weights[name]
+    if weight.element_size() == 1:
+        scales = weights.get(f"{name}_scale_inv", weights.get(f"{name}_scale"))
+        return weight.view(torch.float8_e4m3fn).double() * spread(scales, weight.shape)
+    return weight.double() if "_scale" in name else rounded(weight)
 
 
 def _rotated(x, angles):

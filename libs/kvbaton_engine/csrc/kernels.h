@@ -10,6 +10,7 @@
 namespace kvbaton {
 
 using bf16 = uint16_t;
+using fp8 = uint8_t;  // e4m3: no infinities, and 448 at most
 using Size = std::ptrdiff_t;
 
 // Matrices are packed in panels of this many outputs, as [input pair][output][2]. Rows of activations are padded with
@@ -26,8 +27,11 @@ constexpr Size kRun = 64;
 struct PanelProduct {
   const bf16* x;
   Size x_stride, rows;
-  const bf16* panel;
+  const void* panel;  // fp8 if there are `scales`, or else bf16
   Size pairs;
+  const float* scales;  // [block][kPanel], for blocks of `block_pairs`; may be null
+  Size block_pairs;
+  bf16* widened;          // with `scales`, this thread's room for the panel as bf16
   const float* bias;      // may be null
   const float* residual;  // may be null; strided as `out`
   // One of these is set. For `gated`, the panel's first half are gates, and it yields silu(gate) * second half.
@@ -42,7 +46,9 @@ struct AttentionTile {
   bf16* out;            // likewise
   Size stride;          // between tokens, in both
   Size position, tokens, group, head_dim;
-  const bf16 *keys, *values;  // this layer's and head's [token][head_dim] in block 0
+  const void *keys, *values;  // this layer's and head's [token][head_dim] in block 0
+  bool in_fp8;
+  float key_scale, value_scale;
   const int64_t* blocks;
   Size block_stride, tokens_per_block;
   const AttentionTile* next;  // the likely next on this thread, for prefetching; may be null
@@ -67,6 +73,8 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float eps, Size count, Size size, bf16* out);
   // Normalises one head if `norm` is set, and then rotates it if `angles` ([cosines, sines]) is.
   void (*prepare_head)(const float* x, const float* norm, float eps, const float* angles, Size size, bf16* out);
+  // out = x / scale, rounded to the nearest, ties to even, and saturated.
+  void (*narrow)(const bf16* x, float scale, Size size, fp8* out);
   float (*peak)(const float* x, Size size);
   // out = exp((x - peak) * scale). Returns its sum.
   float (*exponentiate)(const float* x, float peak, float scale, Size size, float* out);

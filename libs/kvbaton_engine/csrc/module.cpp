@@ -21,27 +21,38 @@ namespace {
 template <class T, class Shape = nb::ndim<1>>
 using Array = nb::ndarray<T, Shape, nb::c_contig, nb::device::cpu>;
 using MatrixArray = Array<const bf16, nb::shape<-1, -1, kPanel, 2>>;
+using Fp8Array = Array<const fp8, nb::shape<-1, -1, kPanel, 2>>;
 using VectorArray = Array<const float>;
-using KvArray = nb::ndarray<bf16, nb::shape<-1, -1, 2, -1, -1, -1>, nb::device::cpu>;
+using KvArray = nb::ndarray<nb::shape<-1, -1, 2, -1, -1, -1>, nb::device::cpu>;
 
 // A program that keeps alive the arrays that its ops point into.
 struct BoundProgram : Program {
-  BoundProgram(std::shared_ptr<Pool> pool, KvArray kv, Size max_tokens)
-      : Program(pool, cache(kv), max_tokens), kv(kv) {}
+  BoundProgram(std::shared_ptr<Pool> pool, KvArray kv, Size max_tokens, std::vector<float> kv_scales)
+      : Program(pool, cache(kv, kv_scales), max_tokens), kv(kv) {}
 
-  static KvCache cache(const KvArray& kv) {
+  static KvCache cache(const KvArray& kv, const std::vector<float>& scales) {
+    const bool in_fp8 = kv.dtype() == nb::dtype<fp8>();
+    if (!in_fp8 && kv.dtype() != nb::dtype<bf16>()) throw nb::type_error("the KV cache must hold uint16 or uint8");
     Size size = 1;
     for (int axis = 5; axis > 0; size *= kv.shape(axis--)) {
       require(kv.shape(axis) == 1 || kv.stride(axis) == size, "each block of the KV cache must be contiguous");
     }
     require(kv.shape(0) == 1 || kv.stride(0) >= size, "the blocks of the KV cache overlap");
     auto extent = [&](int axis) { return Size(kv.shape(axis)); };
-    return {kv.data(), extent(0), Size(kv.stride(0)), extent(1), extent(3), extent(4), extent(5)};
+    return {kv.data(), in_fp8, extent(0), Size(kv.stride(0)), extent(1), extent(3), extent(4), extent(5), scales};
   }
 
   Matrix keep(const MatrixArray& array) {
     matrices.push_back(array);
     return {array.data(), Size(array.shape(0)), Size(array.shape(1))};
+  }
+
+  // `block` inputs share a scale.
+  Matrix keep(const Fp8Array& array, const VectorArray& scales, Size block) {
+    const Size pairs = Size(array.shape(1));
+    require(block > 0 && (block % 2 == 0 || block + 1 >= 2 * pairs), "a block of scales must not split a pair");
+    fp8_matrices.push_back(array);
+    return {array.data(), Size(array.shape(0)), pairs, keep(std::optional(scales)), ceil_div(block, 2)};
   }
 
   Vector keep(const std::optional<VectorArray>& array) {
@@ -52,6 +63,7 @@ struct BoundProgram : Program {
 
   KvArray kv;
   std::vector<MatrixArray> matrices;
+  std::vector<Fp8Array> fp8_matrices;
   std::vector<VectorArray> vectors;
 };
 
@@ -91,7 +103,8 @@ void bind_program(nb::module_& m) {
   using Optional = std::optional<VectorArray>;
   using SpanTuple = std::tuple<std::vector<int64_t>, int64_t, std::vector<int64_t>, int64_t>;
   nb::class_<BoundProgram>(m, "Program")
-      .def(nb::init<std::shared_ptr<Pool>, KvArray, Size>(), "pool"_a, "kv"_a.noconvert(), "max_tokens"_a)
+      .def(nb::init<std::shared_ptr<Pool>, KvArray, Size, std::vector<float>>(), "pool"_a, "kv"_a.noconvert(),
+           "max_tokens"_a, "kv_scales"_a = std::vector<float>())
       .def("embed", [](BoundProgram& self, MatrixArray table, Size vocab_size,
                        BufferPtr out) { self.embed(self.keep(table), vocab_size, out); })
       .def("angles", &Program::angles)
@@ -103,6 +116,12 @@ void bind_program(nb::module_& m) {
             self.linear(x, self.keep(matrix), self.keep(bias), residual, out);
           },
           "x"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "out"_a)
+      .def(
+          "linear_fp8",
+          [](BoundProgram& self, BufferPtr x, Fp8Array matrix, VectorArray scales, Size block, Optional bias,
+             BufferPtr residual,
+             BufferPtr out) { self.linear(x, self.keep(matrix, scales, block), self.keep(bias), residual, out); },
+          "x"_a, "matrix"_a.noconvert(), "scales"_a, "block"_a, "bias"_a.none(), "residual"_a.none(), "out"_a)
       .def(
           "store_kv",
           [](BoundProgram& self, BufferPtr qkv, BufferPtr angles, Optional q_norm, Optional k_norm, float eps,

@@ -22,19 +22,27 @@ Size row_stride(Size capacity, Size width, bool rounded) {
   return (padded(width) / line | 1) * line;
 }
 
-// This thread's memory for attention, which grows to the largest tile that it has met.
-AttentionScratch attention_scratch(Size rows, Size head_dim) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
+struct alignas(64) Line {
+  char bytes[64];
+};
+
+// This thread's memory for the task at hand, which grows to the most that any has needed.
+Line* scratch_lines(Size count) {
   thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), count));
+  return lines.data();
+}
+
+bf16* bf16_scratch(Size count) { return reinterpret_cast<bf16*>(scratch_lines(ceil_div(2 * count, sizeof(Line)))); }
+
+AttentionScratch attention_scratch(Size rows, Size head_dim) {
   const Size width = padded(head_dim);
   const Size bytes[] = {
       2 * rows * width,     2 * kRun * width, 4 * rows * kStretch, 2 * rows * kStretch, 4 * rows * width,
       4 * rows * kSumLanes, 4 * rows};
   Size starts[std::size(bytes) + 1] = {};
   for (size_t i = 0; i < std::size(bytes); ++i) starts[i + 1] = starts[i] + ceil_div(bytes[i], sizeof(Line));
-  lines.resize(std::max<size_t>(lines.size(), starts[std::size(bytes)]));
+  Line* lines = scratch_lines(starts[std::size(bytes)]);
   auto halves = [&](int i) { return reinterpret_cast<bf16*>(&lines[starts[i]]); };
   auto floats = [&](int i) { return reinterpret_cast<float*>(&lines[starts[i]]); };
   return {halves(0), halves(1), floats(2), halves(3), floats(4), floats(5), floats(6)};
@@ -76,6 +84,7 @@ Program::Program(std::shared_ptr<Pool> pool, KvCache kv, Size max_tokens)
     : pool_(pool), kernels_(pool->kernels), kv_(kv), max_tokens_(max_tokens) {
   require(kv.heads > 0 && kv.tokens_per_block > 0, "the KV cache has no heads, or no tokens in a block");
   require(kv.head_dim > 0 && kv.head_dim % kSumLanes == 0, "head_dim must be a multiple of 16");
+  require(Size(kv.scales.size()) == (kv.in_fp8 ? 2 * kv.layers : 0), "an FP8 cache alone has scales, two for a layer");
 }
 
 void Program::check(const Buffer& buffer, bool rounded, bool selected) const {
@@ -96,10 +105,11 @@ void Program::embed(Matrix table, Size vocab_size, BufferPtr out) {
   require(table.panels == ceil_div(vocab_size, kPanel) && table.pairs == ceil_div(out->width, 2),
           "the embedding has the wrong shape");
   vocab_size_ = std::min(vocab_size_, vocab_size);
+  const bf16* weights = static_cast<const bf16*>(table.data);
   ops_.push_back([=](const Pass& pass) {
     pass.each_row(*out, [&](Size row) {
       const Size token = pass.rows[row].token;
-      const bf16* column = table.data + (token / kPanel * table.pairs * kPanel + token % kPanel) * 2;
+      const bf16* column = weights + (token / kPanel * table.pairs * kPanel + token % kPanel) * 2;
       float* to = out->row<float>(row);
       for (Size i = 0; i < out->width; ++i) to[i] = to_float(column[i / 2 * 2 * kPanel + i % 2]);
       std::fill(to + out->width, to + padded(out->width), 0.f);
@@ -145,6 +155,10 @@ void Program::linear(BufferPtr x, Matrix matrix, Vector bias, BufferPtr residual
     check(*residual, false, x->selected);
     require(!gated && residual->width == out->width, "the residual does not match the output");
   }
+  const bool in_fp8 = matrix.block_pairs > 0;
+  const Size panel_size = matrix.pairs * 2 * kPanel, panel_bytes = panel_size * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
+  const Size panel_scales = in_fp8 ? ceil_div(matrix.pairs, matrix.block_pairs) * kPanel : 0;
+  require(Size(matrix.scales.size()) == matrix.panels * panel_scales, "the scales do not fit the matrix");
   const Size most_rows = std::max<Size>(4, kRowBlockBytes / (2 * x->stride) / kRowBlockUnit) * kRowBlockUnit;
   ops_.push_back([=, this](const Pass& pass) {
     const Size rows = pass.count(*x);
@@ -155,8 +169,11 @@ void Program::linear(BufferPtr x, Matrix matrix, Vector bias, BufferPtr residual
       kernels_.multiply({.x = x->row<bf16>(row),
                          .x_stride = x->stride,
                          .rows = std::min(block, rows - row),
-                         .panel = matrix.data + panel * matrix.pairs * 2 * kPanel,
+                         .panel = static_cast<const char*>(matrix.data) + panel * panel_bytes,
                          .pairs = matrix.pairs,
+                         .scales = or_null(matrix.scales, panel * panel_scales),
+                         .block_pairs = matrix.block_pairs,
+                         .widened = in_fp8 ? bf16_scratch(panel_size) : nullptr,
                          .bias = or_null(bias, panel * kPanel),
                          .residual = residual ? residual->row<float>(row) + column : nullptr,
                          .out = gated ? nullptr : out->row<float>(row) + column,
@@ -182,9 +199,14 @@ void Program::store_kv(BufferPtr qkv, BufferPtr angles, Vector q_norm, Vector k_
       for (Size head = 0; head < heads; ++head, from += size) {
         kernels_.prepare_head(from, or_null(q_norm), eps, turn, size, queries->row<bf16>(row) + head * size);
       }
-      for (Size head = 0; head < kv_.heads; ++head, from += size) {
-        kernels_.prepare_head(from, or_null(k_norm), eps, turn, size, kv_.head(layer, false, head) + slot);
-        kernels_.prepare_head(from + kv_.heads * size, nullptr, 0, nullptr, size, kv_.head(layer, true, head) + slot);
+      bf16* rounded = kv_.in_fp8 ? bf16_scratch(size) : nullptr;
+      for (bool values : {false, true}) {
+        for (Size head = 0; head < kv_.heads; ++head, from += size) {
+          void* to = kv_.head(layer, values, head, slot);
+          kernels_.prepare_head(from, values ? nullptr : or_null(k_norm), eps, values ? nullptr : turn, size,
+                                rounded ? rounded : static_cast<bf16*>(to));
+          if (rounded) kernels_.narrow(rounded, kv_.scale(layer, values), size, static_cast<fp8*>(to));
+        }
       }
     });
   });
@@ -212,6 +234,9 @@ void Program::attend(BufferPtr queries, Size layer, BufferPtr out) {
                            .head_dim = kv_.head_dim,
                            .keys = kv_.head(layer, false, head),
                            .values = kv_.head(layer, true, head),
+                           .in_fp8 = kv_.in_fp8,
+                           .key_scale = kv_.scale(layer, false),
+                           .value_scale = kv_.scale(layer, true),
                            .blocks = span.blocks.data(),
                            .block_stride = kv_.block_stride,
                            .tokens_per_block = kv_.tokens_per_block,

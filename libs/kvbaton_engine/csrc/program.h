@@ -30,20 +30,26 @@ struct Buffer {
 using BufferPtr = std::shared_ptr<Buffer>;
 
 // Weights, which must outlive the program.
-struct Matrix {
-  const bf16* data;  // [panel][pair][kPanel][2]
-  Size panels, pairs;
-};
 using Vector = std::span<const float>;  // padded as a row is; empty where there is none
+struct Matrix {
+  const void* data;  // [panel][pair][kPanel][2], as fp8 if there are `scales`, or else as bf16
+  Size panels, pairs;
+  Vector scales = {};  // [panel][block][kPanel]
+  Size block_pairs = 0;
+};
 
 // [block][layer][K or V][head][token][head_dim]
 struct KvCache {
-  bf16* data;
+  void* data;
+  bool in_fp8;  // or else in bf16
   Size blocks, block_stride, layers, heads, tokens_per_block, head_dim;
+  std::vector<float> scales;  // [layer][K or V], for fp8
 
-  bf16* head(Size layer, bool values, Size index) const {
-    return data + ((layer * 2 + values) * heads + index) * tokens_per_block * head_dim;
+  void* head(Size layer, bool values, Size index, Size slot = 0) const {
+    const Size at = ((layer * 2 + values) * heads + index) * tokens_per_block * head_dim + slot;
+    return static_cast<char*>(data) + at * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
   }
+  float scale(Size layer, bool values) const { return in_fp8 ? scales[layer * 2 + values] : 1.f; }
 };
 
 struct Span {

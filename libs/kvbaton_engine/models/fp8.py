@@ -8,6 +8,7 @@ The cache holds `narrow(bf16 key / scale)`, and likewise the values.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -44,17 +45,25 @@ def scale_block(checkpoint: Checkpoint, name: str, shape: tuple[int, int]) -> in
     return _sharing(checkpoint, name)[2]
 
 
+def joint_block(checkpoint: Checkpoint, outputs: Mapping[str, int], inputs: int) -> int | None:
+    """The `scale_block` of matrices that are multiplied as one, given each one's name and outputs."""
+    blocks = {scale_block(checkpoint, name, (count, inputs)) for name, count in outputs.items()}
+    if len(blocks) > 1:
+        raise SetupError(f"{' and '.join(outputs)} in {checkpoint.folder} must be quantised alike, or not at all")
+    return blocks.pop()
+
+
 def read_fp8(checkpoint: Checkpoint, name: str, outputs: range | None = None) -> Fp8Matrix:
     """Consecutive outputs, or all, of a matrix that has a `scale_block`. An output's bits are the same in any slice."""
     tensor = checkpoint.tensors[name]
     outputs = range(tensor.shape[0]) if outputs is None else outputs
     if tensor.dtype != _STORED:
-        return _convert(checkpoint.bf16(name)[outputs.start : outputs.stop])
+        return _convert(checkpoint.bf16(name, outputs))
     inputs = tensor.shape[1]
-    bits = np.fromfile(tensor.path, np.uint8, len(outputs) * inputs, offset=tensor.offset + outputs.start * inputs)
+    bits = tensor.read(outputs).reshape(-1, inputs)
     scale, height, block = _sharing(checkpoint, name)
     scales = checkpoint.fp32(scale).reshape(-1, math.ceil(inputs / block))
-    return Fp8Matrix(bits.reshape(-1, inputs), scales[np.arange(outputs.start, outputs.stop) // height], block)
+    return Fp8Matrix(bits, scales[np.arange(outputs.start, outputs.stop) // height], block)
 
 
 def read_fp32(checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:

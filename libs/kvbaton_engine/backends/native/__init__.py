@@ -58,7 +58,8 @@ class NativeBackend:
         if kv.shape[1:4] + kv.shape[5:] != block:
             raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
         function = partial(llama, arch=architecture, capture=capture, shard=shard)
-        return NativeModel(self.pool, function, Checkpoint(folder), kv, max_tokens, progress, links, layers.start)
+        checkpoint = Checkpoint(folder, architecture.quantization)
+        return NativeModel(self.pool, function, checkpoint, kv, max_tokens, progress, links, layers.start)
 
     def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:
         return NativeHead(self.pool, head, kv, max_tokens)

@@ -15,6 +15,7 @@ from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.recorder import Exchange, Recorder, Value
 from kvbaton_engine.backends.native.weight_cache import load_weights
 from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.fp8 import kv_scales
 from kvbaton_engine.models.ops import Ops
 
 ModelFunction = Callable[[Ops[Value]], Mapping[str, Value]]
@@ -33,10 +34,12 @@ class NativeModel:
         first_layer: int = 0,
     ) -> None:
         self._pool = pool
-        recorder = Recorder(kv.shape[3] * kv.shape[5], links, first_layer)
+        recorder = Recorder(kv.shape[3] * kv.shape[5], links, first_layer, checkpoint)
         self._results = {name: recorder.widened(value) for name, value in function(recorder).items()}
         self.digest, arrays = load_weights(checkpoint, recorder.weights(), progress)
-        new_program = partial(_native.Program, pool, kv, max_tokens)
+        scaled = range(first_layer, first_layer + kv.shape[1]) if kv.dtype == np.uint8 else ()
+        scales = [scale for layer in scaled for scale in kv_scales(checkpoint, layer)]
+        new_program = partial(_native.Program, pool, kv, max_tokens, scales)
         self._legs, self._buffers = recorder.build(new_program, arrays, self._results.values(), max_tokens)
         self._inputs = {name: self._buffers[value].array() for name, value in recorder.inputs.items()}
         self._tokens = self._logit_rows = 0

@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from numpy.typing import NDArray
-
 from kvbaton.split import Columns
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Links, States
-from kvbaton_engine.backends.native.packing import Weight
+from kvbaton_engine.backends.native.packing import Fp8Weight, Weight, matrix
+from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.ops import HeadNorms
 
 
@@ -37,10 +36,13 @@ class Exchange:
 class Recorder:
     """Implements `Ops`."""
 
-    def __init__(self, kv_width: int, links: Links | None = None, first_layer: int = 0) -> None:
+    def __init__(
+        self, kv_width: int, links: Links | None = None, first_layer: int = 0, checkpoint: Checkpoint | None = None
+    ) -> None:
         self._kv_width = kv_width  # of one token's keys in one layer
         self._links = links
         self._first_layer = first_layer  # of the cache
+        self._checkpoint = checkpoint  # says which matrices are FP8
         # A method of the program, and its arguments, with Values for buffers and Weights for arrays.
         self._steps: list[tuple[Callable[..., None] | Exchange, tuple[object, ...]]] = []
         self.inputs: dict[str, Value] = {}
@@ -116,7 +118,7 @@ class Recorder:
     def build(
         self,
         new_program: Callable[[], _native.Program],
-        arrays: Mapping[Weight, NDArray[Any]],
+        arrays: Mapping[Weight, Any],
         results: Collection[Value],
         rows: int,
     ) -> tuple[list[_native.Program | Exchange], dict[Value, _native.Buffer]]:
@@ -152,14 +154,19 @@ class Recorder:
     def _product(
         self, x: Value, parts: list[tuple[str, Columns]], bias: bool, residual: Value | None, out: Value
     ) -> Value:
-        matrix = Weight(tuple((f"{name}.weight", cut) for name, cut in parts), Columns.of(x.width), gated=out.rounded)
+        weight = matrix(self._checkpoint, tuple((f"{name}.weight", cut) for name, cut in parts), x.width, out.rounded)
         biases = Weight(tuple((f"{name}.bias", cut) for name, cut in parts), gated=out.rounded) if bias else None
         x = x if x.rounded else self.concat([x])
-        return self._step(_native.Program.linear, x, matrix, biases, residual, out=out)
+        method = _linear_fp8 if isinstance(weight, Fp8Weight) else _native.Program.linear
+        return self._step(method, x, weight, biases, residual, out=out)
 
     def _step(self, method: Callable[..., None] | Exchange, *arguments: object, out: Value) -> Value:
         self._steps.append((method, (*arguments, out)))
         return out
+
+
+def _linear_fp8(program: _native.Program, x: _native.Buffer, weight: Any, *others: Any) -> None:
+    program.linear_fp8(x, *weight, *others)
 
 
 def _gain(name: str, width: int) -> Weight:

@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import math
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.native import packing
@@ -31,12 +29,12 @@ def cache_folder() -> Path:
 
 def load_weights(
     checkpoint: Checkpoint, weights: Sequence[Weight], progress: Callable[[float], None]
-) -> tuple[str, dict[Weight, NDArray[Any]]]:
+) -> tuple[str, dict[Weight, Any]]:
     """The checkpoint's digest, and each weight packed and read-only."""
     for weight in weights:
         weight.check(checkpoint)
     # Each size is a multiple of a cache line, so each weight begins on one.
-    *offsets, size = accumulate((math.prod(w.shape) * w.dtype.itemsize for w in weights), initial=0)
+    *offsets, size = accumulate((weight.size for weight in weights), initial=0)
     layout = hashlib.sha256(repr(list(weights)).encode()).hexdigest()[:16]
     folder = cache_folder()
 
@@ -48,7 +46,8 @@ def load_weights(
         pending = bytearray()
         for weight, offset in zip(weights, offsets, strict=True):
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * offset / size)
-            pending += weight.pack(checkpoint).data.cast("B")
+            for array in weight.pack(checkpoint):
+                pending += array.data.cast("B")
             whole = len(pending) - len(pending) % HUGE_PAGE
             file.write(memoryview(pending)[:whole])
             pending = pending[whole:]
@@ -68,7 +67,7 @@ def load_weights(
     # Touching each page now spares the first request the faults.
     np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()
     progress(1.0)
-    return digest, {w: np.ndarray(w.shape, w.dtype, memory, at) for w, at in zip(weights, offsets, strict=True)}
+    return digest, {w: w.view(memory, at) for w, at in zip(weights, offsets, strict=True)}
 
 
 def _ensure(path: Path, size: int, write: Callable[[BinaryIO], None]) -> Path:

@@ -2,6 +2,7 @@
 //
 // Keys and values are repacked as panels, so both products are the matmul's chains: along the head for a score, and
 // along the positions for an output. A row's result takes in no position after its own, not even times zero.
+// FP8 is widened as it is packed. Its scales join the two factors that the scores and the outputs have anyway.
 #pragma once
 
 #include "matmul.h"
@@ -12,7 +13,7 @@ namespace {
 
 // How many keys or values the prefetching is ahead of the packing.
 constexpr Size kLead = 48;
-constexpr Size kPageElements = 4096 / sizeof(bf16);
+constexpr Size kPageBytes = 4096;
 
 // Where each of `count` positions from `start` lies, given that the head begins at `origin` in block 0. The tile's last
 // position stands in for those past it, whose memory may hold anything or not exist.
@@ -30,8 +31,9 @@ KVBATON_INLINE void locate(const AttentionTile& t, Size start, Size count, Size 
 }
 
 // Blocks are scattered and a head's part of one is small, so the processor's own prefetcher comes too late.
-KVBATON_INLINE void prefetch_head(const bf16* head, Size head_dim) {
-  for (Size i = 0; i < head_dim; i += 32) __builtin_prefetch(head + i);
+template <class Element>
+KVBATON_INLINE void prefetch_head(const Element* head, Size head_dim) {
+  for (Size i = 0; i < head_dim; i += 64 / sizeof(Element)) __builtin_prefetch(head + i);
 }
 
 // Packs kLanes keys as columns of a panel: [pair of dimensions][position][2].
@@ -44,13 +46,36 @@ KVBATON_INLINE void pack_keys(const bf16* keys, const Size* offsets, Size head_d
   }
 }
 
+KVBATON_INLINE void pack_keys(const fp8* keys, const Size* offsets, Size head_dim, bf16* panel) {
+  for (Size d = 0; d < head_dim; d += kWide) {
+    alignas(64) bf16 wide[kLanes * kWide];
+    Size places[kLanes];
+    KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) {
+      places[i] = i * kWide;
+      store(wide + places[i], widen_up_to(keys + offsets[i] + d, head_dim - d));
+    }
+    pack_keys(wide, places, lesser(kWide, head_dim - d), panel + d * kPanel);
+  }
+}
+
+KVBATON_INLINE Size value_offset(Size dimension) { return dimension / kPanel * kPanel * kRun + dimension % kPanel * 2; }
+
 // Packs two positions' values into each panel of dimensions: [panel][pair of positions][dimension][2].
 KVBATON_INLINE void pack_values(const bf16* even, const bf16* odd, Size head_dim, bf16* pair) {
   for (Size d = 0; d < head_dim; d += 2 * kLanes) {
     const Shorts a = (Shorts)load_up_to(even + d, head_dim - d), b = (Shorts)load_up_to(odd + d, head_dim - d);
-    bf16* to = pair + d / kPanel * kPanel * kRun + d % kPanel * 2;
+    bf16* to = pair + value_offset(d);
     store(to, zip<0>(a, b));
     store(to + 2 * kLanes, zip<1>(a, b));
+  }
+}
+
+KVBATON_INLINE void pack_values(const fp8* even, const fp8* odd, Size head_dim, bf16* pair) {
+  for (Size d = 0; d < head_dim; d += kWide) {
+    alignas(64) bf16 wide[2][kWide];
+    store(wide[0], widen_up_to(even + d, head_dim - d));
+    store(wide[1], widen_up_to(odd + d, head_dim - d));
+    pack_values(wide[0], wide[1], lesser(kWide, head_dim - d), pair + value_offset(d));
   }
 }
 
@@ -83,13 +108,15 @@ KVBATON_INLINE void gather_rest(const bf16* weights, const bf16* panel, Size pai
 }
 
 // `known_head_dim` is 0, or the tile's head_dim, which lets the compiler unroll the packing.
-template <Size known_head_dim>
+template <class Element, Size known_head_dim>
 void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   const AttentionTile t = tile;  // copies, which the stores below cannot alias
   const AttentionScratch s = scratch;
   const Size head_dim = known_head_dim ? known_head_dim : t.head_dim, width = round_up(head_dim, kPanel);
   const Size rows = t.tokens * t.group, end = t.position + t.tokens;
-  const float scale = 1.f / __builtin_sqrtf(float(head_dim));
+  const float scale = t.key_scale / __builtin_sqrtf(float(head_dim));
+  const Element* const cache = static_cast<const Element*>(t.keys);
+  auto origin = [&](const void* head) { return static_cast<const Element*>(head) - cache; };
   auto place = [&](Size row) { return row / t.group * t.stride + row % t.group * head_dim; };
 
   for (Size row = 0; row < rows; ++row) {
@@ -108,21 +135,21 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
     Size order[2 * kStretch + kLead];
     Size *keys = order, *values = order + whole, *next = values + whole;
     locate(t, start, whole, 0, keys);
-    locate(t, start, whole, t.values - t.keys, values);
+    locate(t, start, whole, origin(t.values), values);
     if (start + kStretch < end) {
       locate(t, start + kStretch, kLead, 0, next);
     } else {
-      locate(t.next ? *t.next : t, 0, kLead, t.next ? t.next->keys - t.keys : 0, next);
+      locate(t.next ? *t.next : t, 0, kLead, t.next ? origin(t.next->keys) : 0, next);
     }
 
     // Shared memory has small pages. A line from each, this early, gets their addresses translated in time.
-    const Size per_page = (kPageElements + head_dim - 1) / head_dim;
-    for (Size i = kLead; i < 2 * whole + kLead; i += per_page) __builtin_prefetch(t.keys + order[i], 0, 2);
+    const Size per_page = (kPageBytes / Size(sizeof(Element)) + head_dim - 1) / head_dim;
+    for (Size i = kLead; i < 2 * whole + kLead; i += per_page) __builtin_prefetch(cache + order[i], 0, 2);
 
     for (Size at = 0; at < count; at += kPanel) {
       for (Size i = at; i < at + kPanel; i += kLanes) {
-        KVBATON_UNROLL for (Size j = 0; j < kLanes; ++j) prefetch_head(t.keys + keys[i + j + kLead], head_dim);
-        pack_keys(t.keys, keys + i, head_dim, s.panels + 2 * (i - at));
+        KVBATON_UNROLL for (Size j = 0; j < kLanes; ++j) prefetch_head(cache + keys[i + j + kLead], head_dim);
+        pack_keys(cache, keys + i, head_dim, s.panels + 2 * (i - at));
       }
       for (Size row = first_row; row < rows; row += kTileRows) {
         multiply_tile<false>(lesser(kTileRows, rows - row), {s.queries + row * width, width, s.panels, head_dim / 2,
@@ -134,9 +161,9 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
 
     for (Size at = 0; at < count; at += kRun) {
       for (Size i = at; i < lesser(at + kRun, whole); i += 2) {
-        prefetch_head(t.keys + values[i + kLead], head_dim);
-        prefetch_head(t.keys + values[i + kLead + 1], head_dim);
-        pack_values(t.keys + values[i], t.keys + values[i + 1], head_dim, s.panels + (i - at) * kPanel);
+        prefetch_head(cache + values[i + kLead], head_dim);
+        prefetch_head(cache + values[i + kLead + 1], head_dim);
+        pack_values(cache + values[i], cache + values[i + 1], head_dim, s.panels + (i - at) * kPanel);
       }
       for (Size row = first_row; row < rows; row += kTileRows) {
         // The tile's first row sees the least. What it sees in whole pairs, all do.
@@ -156,14 +183,20 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   }
 
   for (Size row = 0; row < rows; ++row) {
-    const float share = 1.f / load<Sum>(s.totals + row * kSumLanes).total();
+    const float share = t.value_scale / load<Sum>(s.totals + row * kSumLanes).total();
     bf16* out = t.out + place(row);
     for (Size d = 0; d < head_dim; d += kLanes) store_bf16(out + d, load(s.out + row * width + d) * share);
   }
 }
 
+template <class Element>
+KVBATON_INLINE auto attend_for(Size head_dim) {
+  if (head_dim == 64) return attend_with<Element, 64>;
+  return head_dim == 128 ? attend_with<Element, 128> : attend_with<Element, 0>;
+}
+
 void attend(const AttentionTile& tile, const AttentionScratch& scratch) {
-  (tile.head_dim == 64 ? attend_with<64> : tile.head_dim == 128 ? attend_with<128> : attend_with<0>)(tile, scratch);
+  (tile.in_fp8 ? attend_for<fp8>(tile.head_dim) : attend_for<bf16>(tile.head_dim))(tile, scratch);
 }
 
 }  // namespace

@@ -1,10 +1,11 @@
 // Compiled once for each instruction set, with KVBATON_KERNELS naming its table.
 #include "attention.h"
+#include "fp8.h"
 #include "matmul.h"
 #include "rows.h"
 
 namespace kvbaton {
 
-const Kernels KVBATON_KERNELS = {multiply, attend, rms_norm, prepare_head, peak, exponentiate};
+const Kernels KVBATON_KERNELS = {multiply, attend, rms_norm, prepare_head, narrow, peak, exponentiate};
 
 }  // namespace kvbaton
