@@ -7,31 +7,53 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# torch and the tools are installed uncompiled, since most of their files are never imported. The first import compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 # What an install builds from. Python files are not among them, as the install is editable.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/csrc -type f)
+IMAGE_INPUTS := $(BUILD_INPUTS) docker/Dockerfile docker/build-in-chroot.sh $(shell find libs services sidecar -name '*.py')
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 
-.PHONY: run test test-chart test-namespaces test-promtool soak test-speculators lint format protos clean
+.PHONY: run dev test lint format protos soak clean image-in-chroot
+.PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
 	$(BIN)/kvbaton serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
+## Install the package and the tools into .venv.
+dev: .venv/.installed-dev
+
 ## Run the tests, side by side: make test [ARGS="tests/config -x"]
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
-## Install the chart against a real API server. Needs helm, kubectl, kube-apiserver and etcd.
+## Install the chart against a real API server. Needs helm, kube-apiserver and etcd.
 test-chart: .venv/.installed-dev
 	$(BIN)/pytest tests/outside/test_chart.py $(ARGS)
 
-## Serve across network namespaces. Needs root and iproute2.
+## Serve across network namespaces. Needs root, helm, iproute2 and bubblewrap.
 test-namespaces: .venv/.installed-dev
 	$(BIN)/pytest tests/outside/test_namespaces.py $(ARGS)
 
 ## Check the metrics and test the alert rules. Needs promtool.
 test-promtool: .venv/.installed-dev
 	$(BIN)/pytest tests/outside/test_promtool.py $(ARGS)
+
+## Serve from the CPU image, with no container engine. Needs root, buildah and mmdebstrap.
+test-image: image-in-chroot .venv/.installed-dev
+	$(BIN)/pytest tests/outside/test_image.py $(ARGS)
+
+image-in-chroot: build/.image
+
+build/.image: $(IMAGE_INPUTS)
+	docker/build-in-chroot.sh localhost/kvbaton:$(VERSION) --build-arg "TORCH=$(TORCH)"
+	@mkdir -p build && touch $@
+
+## Check the Compose files, and bring them up if there is a Docker engine. Needs docker-compose.
+test-containers: .venv/.installed-dev
+	$(BIN)/pytest -rs tests/outside/test_containers.py $(ARGS)
 
 ## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
 soak: .venv/.installed-dev
@@ -69,7 +91,8 @@ clean:
 .venv/.created:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvbaton needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install $(TORCH)
+	$(BIN)/pip install --no-compile $(TORCH)
+	$(BIN)/python -W ignore -c 'import torch'
 	@touch $@
 
 .venv/.installed: .venv/.created $(BUILD_INPUTS)
@@ -77,5 +100,5 @@ clean:
 	@touch $@
 
 .venv/.installed-dev: .venv/.created $(BUILD_INPUTS)
-	$(BIN)/pip install --editable '.[dev,xgrammar]'
+	$(BIN)/pip install --no-compile --editable '.[dev,xgrammar]'
 	@touch $@ .venv/.installed

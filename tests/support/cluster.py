@@ -68,6 +68,8 @@ class Process:
     A worker by hand is `Process("gen", model, "--listen", address)` beside `Process("sidecar", address)`.
     """
 
+    command = KVBATON
+
     def __init__(self, *arguments, config=None, env=None):
         self.arguments = [str(argument) for argument in arguments]
         self.config = config
@@ -77,7 +79,7 @@ class Process:
         self._folder = tempfile.TemporaryDirectory(prefix="kvbaton-test-")
         self._log_file = Path(self._folder.name, "log")
         self._final_log = None
-        command = [*KVBATON, *self.arguments]
+        command = [*self.command, *self.arguments]
         if self.config is not None:
             command += ["-c", str(self.write_config(self.config))]
         with self._log_file.open("wb") as log:
