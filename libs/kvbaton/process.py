@@ -1,5 +1,6 @@
 """How each of our long-running processes starts, logs and ends."""
 
+import gc
 import logging
 import os
 import resource
@@ -40,7 +41,7 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
         threading.Thread(target=_end_with_parent, args=(lifeline,), name="lifeline", daemon=True).start()
     try:
         start_logging(name)
-        _run_until_signalled(start(), lifeline)
+        _run_until_signalled(_without_collecting(start), lifeline)
     except SetupError as error:
         if lifeline is None:
             show_error(error)
@@ -72,6 +73,15 @@ def allow_more_sockets() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def _without_collecting(start: Callable[[], Main]) -> Main:
+    """What imports make lasts as long as the process, so no search for garbage need visit it, now or later."""
+    gc.disable()
+    main = start()
+    gc.freeze()
+    gc.enable()
+    return main
 
 
 def _run_until_signalled(main: Main, lifeline: int | None) -> None:
