@@ -14,11 +14,12 @@ CORES_FILE_BYTES = 4096
 @dataclass(frozen=True)
 class WorkerLaunch:
     listen: str  # host:port
-    sidecar_socket: Path
+    sidecar_socket: Path  # rank 0's
     workers_on_host: int = 1  # they share the free memory
     # A zero-filled file of CORES_FILE_BYTES that all the workers on this host can map, to share the cores.
     cores_fd: int | None = None
     health_port: int | None = None
+    name: str = "worker"  # in logs
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -37,6 +38,11 @@ def socket_path(name: str) -> Path:
     if found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise SetupError(f"{folder} is not private to this user: remove it, or set TMPDIR")
     return folder / f"{name}.sock"
+
+
+def rank_socket(socket: Path, rank: int) -> Path:
+    """Where a rank's sidecar is met, given where rank 0's is."""
+    return Path(f"{socket}.{rank}") if rank else socket
 
 
 def role_command(role: str) -> list[str]:

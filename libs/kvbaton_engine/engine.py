@@ -4,7 +4,8 @@ The scheduler and all that calls it live on the event loop, so there are no lock
 compute thread, and only it changes the answers that are in flight.
 
 With overlap, the next step is already queued on that thread when one ends. So its planning, and the retiring and
-sending of the last, all happen while the kernels run.
+sending of the last, all happen while the kernels run. A pipeline has one more step in flight for each of its
+other stages, which start on a step as soon as it is planned.
 """
 
 import asyncio
@@ -34,7 +35,8 @@ class Engine:
         self.scheduler = scheduler
         self.stepping = False
         self._runner = runner
-        self._depth = 2 if overlap else 1  # steps in flight
+        self._pipelined = scheduler.limits.stages > 1
+        self._depth = scheduler.limits.stages + overlap  # steps in flight
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
         self._work = asyncio.Event()  # set by whatever may make a step possible
 
@@ -46,7 +48,8 @@ class Engine:
             while len(steps) < self._depth and (chunks := self.scheduler.schedule()):
                 steps.append(self._launch(chunks))
             self.stepping = bool(steps)
-            if not steps:
+            # While a stage has nothing to do, new work does not wait for the oldest step.
+            if not steps or (self._pipelined and len(steps) < self._depth and not steps[0].ran.done()):
                 await self._work.wait()
                 continue
             step = steps.popleft()
@@ -62,9 +65,15 @@ class Engine:
         def run() -> None:
             live.extend(chunk for chunk in chunks if chunk.settle())
             if live:
+                if not self._pipelined:
+                    self._runner.announce(live)
                 self._runner.run(live)
 
+        if self._pipelined:
+            self._runner.announce(chunks)
         ran = loop.run_in_executor(self._thread, run)
+        if self._pipelined:
+            ran.add_done_callback(lambda _: self._work.set())
         return _Step(chunks, ran, loop.run_in_executor(self._thread, speculation.draft, live) if speculation else ran)
 
     def add(self, answers: Sequence[Answer]) -> None:

@@ -1,12 +1,15 @@
-"""Where each token's KV lies in a pool, and the byte ranges that join two pools. Pure arithmetic."""
+"""Where each token's KV lies in a pool, and the byte ranges that join two workers' pools. Pure arithmetic."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.architecture import Architecture
+from kvbaton.split import Shard
 from kvbaton.v1.handoff_pb2 import KvLayout
 
 TARGET, DRAFT = "target", "draft"
@@ -20,10 +23,17 @@ class RegionShape:
     kv_heads: int
     head_dim: int
     element_bytes: int = BF16_BYTES
+    first_layer: int = 0
+    first_head: int = 0
 
     @staticmethod
     def of(name: str, model: Architecture) -> "RegionShape":
         return RegionShape(name, model.layers, model.kv_heads, model.head_dim)
+
+    def cut(self, model: Architecture, shard: Shard) -> "RegionShape":
+        """One rank's part of the model's region."""
+        layers, heads = shard.layers(model), shard.kv_heads(model)
+        return replace(self, layers=len(layers), first_layer=layers.start, kv_heads=len(heads), first_head=heads.start)
 
     @property
     def token_bytes(self) -> int:
@@ -44,6 +54,8 @@ def lay_out(areas: Sequence[Sequence[RegionShape]], blocks: int, tokens_per_bloc
                 kv_heads=shape.kv_heads,
                 head_bytes=shape.head_dim * shape.element_bytes,
                 element_bytes=shape.element_bytes,
+                first_layer=shape.first_layer,
+                first_head=shape.first_head,
                 offset=offset,
                 block_stride=stride,
             )
@@ -63,39 +75,89 @@ def shared_regions(a: KvLayout, b: KvLayout) -> set[str]:
     return {region.name for region in b.regions if (region.name, region.fingerprint) in ours}
 
 
+def block_ranges(layout: KvLayout, blocks: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where these blocks start and end, in each region."""
+    starts = np.stack([region.offset + np.array(blocks, np.int64) * region.block_stride for region in layout.regions])
+    sizes = [[layout.tokens_per_block * r.layers * 2 * r.kv_heads * r.head_bytes] for r in layout.regions]
+    return starts.ravel(), (starts + sizes).ravel()
+
+
 @dataclass(frozen=True)
 class Placement:
-    """One sequence in one pool."""
+    """One sequence in one worker. It has the same blocks in every rank's pool."""
 
-    layout: KvLayout
+    layouts: Sequence[KvLayout]  # by rank
     blocks: Sequence[int]
 
-    def offsets(self, name: str, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """[position, strip]: where each token lies in each strip, a strip being one (layer, K or V, head)."""
-        region, size = _region(self.layout, name), self.layout.tokens_per_block
-        strips = np.arange(region.layers * 2 * region.kv_heads) * size * region.head_bytes
-        blocks = np.array(self.blocks, np.int64)[positions // size]
-        starts = region.offset + blocks * region.block_stride + positions % size * region.head_bytes
-        return starts[:, None] + strips
 
+def plan_transfer(
+    source: Placement, destination: Placement, tokens: Mapping[str, range]
+) -> dict[tuple[int, int], NDArray[np.int64]]:
+    """What copies these tokens of each named region, however the two workers are split.
 
-def plan_transfer(source: Placement, destination: Placement, name: str, start: int, end: int) -> NDArray[np.int64]:
-    """Rows of (source offset, destination offset, length) that copy a region's tokens from `start` to `end`.
-
-    Ranges that touch on both sides are joined, so a whole block is one range when the block sizes agree.
+    For each (source rank, destination rank) that have KV in common: rows of (source offset, destination offset,
+    length). Ranges that touch on both sides are joined, so a whole block is one range between pools of one shape.
     """
-    if start >= end:
-        return np.empty((0, 3), np.int64)
-    edges = [np.arange(0, end, side.layout.tokens_per_block) for side in (source, destination)]
-    cuts = np.unique(np.concatenate([[start], *edges]).clip(start))
-    sources, destinations = source.offsets(name, cuts).ravel(), destination.offsets(name, cuts).ravel()
-    lengths = np.diff(cuts, append=end) * _region(source.layout, name).head_bytes
-    lengths = lengths.repeat(len(sources) // len(cuts))
+    plan = defaultdict(list)
+    for name, positions in tokens.items():
+        replicas = defaultdict(list)
+        for part in _parts(source, name):
+            replicas[part.layers, part.heads].append(part)
+        for ours, alike in product(_parts(destination, name), replicas.values()):
+            theirs = alike[ours.rank % len(alike)]  # so that replicas share the reading
+            layers, heads = _overlap(theirs.layers, ours.layers), _overlap(theirs.heads, ours.heads)
+            if positions and layers and heads:
+                plan[theirs.rank, ours.rank].append(_ranges(theirs, ours, layers, heads, positions))
+    return {ranks: np.concatenate(ranges) for ranks, ranges in plan.items()}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One sequence in one region of one rank's pool. Layers and heads count as in the whole model."""
+
+    rank: int
+    region: KvLayout.Region
+    tokens_per_block: int
+    blocks: NDArray[np.int64]
+
+    @property
+    def layers(self) -> range:
+        return range(self.region.first_layer, self.region.first_layer + self.region.layers)
+
+    @property
+    def heads(self) -> range:
+        return range(self.region.first_head, self.region.first_head + self.region.kv_heads)
+
+    def offsets(self, positions: NDArray[np.int64], layers: range, heads: range) -> NDArray[np.int64]:
+        """Where each token lies in each strip, a strip being one (layer, K or V, head). Flat, by position."""
+        region, size = self.region, self.tokens_per_block
+        strips = np.arange(region.layers * 2 * region.kv_heads).reshape(region.layers, 2, region.kv_heads)
+        strips = strips[np.array(layers) - region.first_layer][..., np.array(heads) - region.first_head].ravel()
+        starts = region.offset + self.blocks[positions // size] * region.block_stride
+        starts += positions % size * region.head_bytes
+        return (starts[:, None] + strips * size * region.head_bytes).ravel()
+
+
+def _parts(placement: Placement, name: str) -> list[_Part]:
+    blocks = np.array(placement.blocks, np.int64)
+    return [
+        _Part(rank, region, layout.tokens_per_block, blocks)
+        for rank, layout in enumerate(placement.layouts)
+        for region in layout.regions
+        if region.name == name
+    ]
+
+
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _ranges(source: _Part, destination: _Part, layers: range, heads: range, positions: range) -> NDArray[np.int64]:
+    edges = [np.arange(0, positions.stop, side.tokens_per_block) for side in (source, destination)]
+    cuts = np.unique(np.concatenate([[positions.start], *edges]).clip(positions.start))
+    sources, destinations = source.offsets(cuts, layers, heads), destination.offsets(cuts, layers, heads)
+    lengths = (np.diff(cuts, append=positions.stop) * source.region.head_bytes).repeat(len(layers) * 2 * len(heads))
 
     touches = (np.diff(sources) == lengths[:-1]) & (np.diff(destinations) == lengths[:-1])
     firsts = np.flatnonzero(np.append(True, ~touches))
     return np.stack([sources[firsts], destinations[firsts], np.add.reduceat(lengths, firsts)], axis=1)
-
-
-def _region(layout: KvLayout, name: str) -> KvLayout.Region:
-    return next(region for region in layout.regions if region.name == name)

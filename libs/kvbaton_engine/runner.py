@@ -1,7 +1,7 @@
 """Runs the steps that the scheduler plans, on the engine's compute thread."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, chain
 
 import numpy as np
@@ -15,23 +15,34 @@ from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.verify import Verdict, sparing, verify
 
+# Gives a worker's other ranks a step: its copies of blocks, as (from, to), and its spans.
+Tell = Callable[[Sequence[tuple[int, int]], Sequence[Span]], None]
+
 
 class Runner:
-    def __init__(self, model: Model, kv: KvPool, speculation: Speculation | None, counters: Counters) -> None:
+    def __init__(
+        self, model: Model, kv: KvPool, speculation: Speculation | None, counters: Counters, tell: Tell | None = None
+    ) -> None:
         self.speculation = speculation
         self._model = model
         self._kv = kv
         self._counters = counters
+        self._tell = tell
+
+    def announce(self, chunks: Sequence[Chunk]) -> None:
+        """Sets any other ranks going. Steps must then be run just as they were announced, and in that order."""
+        if self._tell:
+            self._tell(self._copies(chunks), [_span(chunk) for chunk in chunks])
 
     def run(self, chunks: Sequence[Chunk]) -> None:
         """Computes the chunks, commits to their answers the tokens that follow, and notes in each what came of it."""
         began = time.perf_counter()
-        for chunk in chunks:
-            if chunk.copy_from is not None:
-                self._kv.copy(chunk.copy_from, chunk.table.blocks[chunk.start // self._kv.tokens_per_block])
+        for source, destination in self._copies(chunks):
+            self._kv.copy(source, destination)
 
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
-        logits = sparing(self._model.forward, spans)
+        # Ranks move in step, so one of them cannot try a pass again without whoever broke it.
+        logits = self._model.forward(list(spans.values())) if self._tell else sparing(self._model.forward, spans)
         if self.speculation and self.speculation.captured:
             self.speculation.hidden |= self._hidden(spans, self.speculation.captured)
         row, sampling = 0, []
@@ -58,6 +69,10 @@ class Runner:
             chunk.goes_on = not (verdict.error or chunk.answer.finished)
             if verdict.error or chunk.samples:
                 chunk.update = self._report(verdict, scored.get(verdict, []))
+
+    def _copies(self, chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
+        size = self._kv.tokens_per_block
+        return [(c.copy_from, c.table.blocks[c.start // size]) for c in chunks if c.copy_from is not None]
 
     def _hidden(self, spans: dict[Verdict, Span], layers: Sequence[int]) -> dict[Chunk, States]:
         states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)

@@ -35,6 +35,7 @@ class Limits:
     partial_reuse: bool = True
     draft_slots: int = 0  # that a drafter may write past the tokens of a step
     max_drafts: int = 0  # in a proposal that is made here
+    stages: int = 1  # of a pipeline, each of which wants a step to work on
 
 
 @dataclass(eq=False)
@@ -168,7 +169,7 @@ class Scheduler:
         chunks = []
 
         # Decodes come first, then their drafts, then prompts: nobody's stream pauses for another's benefit.
-        decoding = [running for running in ready if running.gap == 1][:budget]
+        decoding = [running for running in ready if running.gap == 1][: min(budget, self._group_size())]
         budget -= len(decoding)
         for running in decoding:
             drafts = min(budget, self._drafts(running))
@@ -231,9 +232,22 @@ class Scheduler:
             return self.limits.max_drafts
         return min(len(running.proposal), self._longest(running.answer) - len(running.answer.tokens))
 
+    def _group_size(self) -> int:
+        """The most decodes in a step. A pipeline is busy only if they go round in as many groups as it has stages."""
+        if self.limits.stages == 1:
+            return len(self._running)
+        return -(-sum(running.gap == 1 for running in self._running.values()) // self.limits.stages)
+
+    def _can_go_on(self, running: Running) -> bool:
+        """Whether its next chunk can be planned now."""
+        if self.limits.stages == 1:
+            return running.decoding or not running.awaits_token
+        # The first stage starts on a chunk at once. So it must be known in full, and scoring must not yet fail it.
+        return running.last is None or not (running.awaits_token or running.answer.prompt_scores is not None)
+
     def _make_room(self) -> list[Running]:
         """Grows the table of each answer that can go on, oldest first, at the cost of the youngest."""
-        ready = sorted((r for r in self._running.values() if r.decoding or not r.awaits_token), key=lambda r: r.age)
+        ready = sorted(filter(self._can_go_on, self._running.values()), key=lambda r: r.age)
         self._short_of_blocks = False
         done = 0
         while done < len(ready):

@@ -82,7 +82,8 @@ def test_keys_with_no_effect_are_listed_once():
 @pytest.mark.parametrize(
     ("override", "expected"),
     [
-        ("context_servers.tensor_parallel_size=2", "tensor_parallel_size: kvbaton does not support tensor parallelism"),
+        ("context_parallel_size=2", "context_parallel_size: kvbaton does not support context parallelism"),
+        ("context_servers.tensor_parallel_size=0", "tensor_parallel_size: should be greater than or equal to 1"),
         ("moe_config={backend: CUTLASS}", "moe_config: kvbaton does not support mixture-of-experts"),
         ("kv_cache_config.dtype=fp8", "kv_cache_config.dtype: kvbaton does not support a quantized KV cache"),
         ("router.type=conversation", "router.type: kvbaton does not support routing by conversation"),

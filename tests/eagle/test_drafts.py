@@ -103,9 +103,9 @@ def test_in_a_batch_chunked_and_warm_acceptance_is_as_alone(tiny, head, at_every
 
 
 def test_one_model_keeps_the_heads_kv_in_the_targets_blocks(tiny, head):
-    target, draft = Worker(tiny, head).core.layout.regions
+    target, draft = Worker(tiny, head).core.layouts[0].regions
     assert draft.offset < target.block_stride == draft.block_stride
-    layout = Worker(tiny, head, eagle3_one_model=False).core.layout
+    layout = Worker(tiny, head, eagle3_one_model=False).core.layouts[0]
     assert layout.regions[1].offset == layout.regions[0].block_stride * layout.blocks
 
 

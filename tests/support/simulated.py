@@ -128,7 +128,7 @@ class Node:
         runner = Runner(ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters)
         engine = Engine(self.scheduler, runner, overlap=rng.random() < 0.7)
         fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
-        core = Core(engine, VOCABULARY, None, self.kv.layout, fingerprint, self.counters, world.loop.time)
+        core = Core(engine, VOCABULARY, None, [self.kv.layout], fingerprint, self.counters, world.loop.time)
 
         self._world = world
         self.sidecar = SimulatedSidecar(world, self, memory)
@@ -138,7 +138,7 @@ class Node:
         self.life = self.host.spawn(self._live(core))
 
     async def _live(self, core):
-        await race(self.worker.work(core, self.sidecar), self.worker.beat())
+        await race(self.worker.work(core, [self.sidecar]), self.worker.beat())
 
     def check_landing(self, offset):
         region = max((r for r in self.kv.layout.regions if r.offset <= offset), key=lambda r: r.offset)

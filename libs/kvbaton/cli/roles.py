@@ -8,7 +8,7 @@ import typer
 
 from kvbaton import process
 from kvbaton.cli.options import ConfigFile, GrpcPort, Host, Model, Overrides, Port, new_app, read_config
-from kvbaton.launch import WorkerLaunch, socket_path, split_address
+from kvbaton.launch import WorkerLaunch, rank_socket, socket_path, split_address
 from kvbaton.setup_error import SetupError
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ SUMMARIES = {
     "router": "Run the router alone: the HTTP and gRPC APIs.",
     "ctx": "Run one prefill worker alone.",
     "gen": "Run one decode worker alone.",
-    "sidecar": "Run one worker's sidecar alone: it owns and moves the KV.",
+    "sidecar": "Run one rank's sidecar alone: it owns and moves the KV.",
 }
 
 _SECTIONS = {"ctx": "context_servers", "gen": "generation_servers"}
@@ -71,10 +71,21 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         socket: _Socket = None,
         workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
         health_port: _HealthPort = None,
+        start_sidecars: Annotated[
+            bool, typer.Option("--start-sidecars", help="Start a sidecar for each rank, as child processes.")
+        ] = False,
+        sidecar_port: Annotated[
+            int,
+            typer.Option(min=0, max=65535, help="The port of rank 0's, which the others follow; 0 picks free ones."),
+        ] = 0,
         cores_fd: _Descriptor = None,
         lifeline: _Descriptor = None,
     ) -> None:
+        name = f"{role}-{index}"
+
         def begin() -> process.Main:
+            if sidecar_port and not start_sidecars:
+                raise SetupError("--sidecar-port needs --start-sidecars")
             config = read_config(file, overrides, model=model)
             urls = config.section(role).urls
             if not listen and index >= len(urls):
@@ -82,9 +93,14 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
             address = listen or urls[index]
             _, port = _checked("--listen", address)
             meeting = socket or socket_path(str(port))
-            return start(config, WorkerLaunch(address, meeting, workers_on_host, cores_fd, health_port))
+            launch = WorkerLaunch(address, meeting, workers_on_host, cores_fd, health_port, name)
+            if not start_sidecars:
+                return start(config, launch)
+            from kvbaton.cli.sidecars import with_sidecars
 
-        process.run(f"{role}-{index}", begin, lifeline)
+            return with_sidecars(start(config, launch), config, role, launch, sidecar_port)
+
+        process.run(name, begin, lifeline)
 
     _parse_and_run(role, command)
 
@@ -96,6 +112,7 @@ def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None
             str | None, typer.Option(help="Where other sidecars reach this one.", show_default="the worker's host")
         ] = None,
         port: Annotated[int, typer.Option(min=0, max=65535, help="Its gRPC port; 0 picks a free one.")] = 0,
+        rank: Annotated[int, typer.Option(min=0, help="Which of the worker's ranks it serves.")] = 0,
         socket: _Socket = None,
         health_port: _HealthPort = None,
         name: Annotated[str, typer.Option(hidden=True)] = "sidecar",
@@ -103,7 +120,8 @@ def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None
     ) -> None:
         def begin() -> process.Main:
             worker_host, worker_port = _checked("WORKER", worker)
-            return start(socket or socket_path(str(worker_port)), host or worker_host, port, health_port)
+            meeting = rank_socket(socket or socket_path(str(worker_port)), rank)
+            return start(meeting, host or worker_host, port, health_port)
 
         process.run(name, begin, lifeline)
 

@@ -12,7 +12,9 @@ from functools import cache
 
 from kvbaton.architecture import Architecture
 from kvbaton.cli.api import Api, LocalApi
+from kvbaton.cli.check import check_splits
 from kvbaton.cli.ports import Ports
+from kvbaton.cli.sidecars import sidecar_children
 from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
@@ -67,7 +69,7 @@ def _with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
 
 def _with_folders(config: ClusterConfig) -> ClusterConfig:
     """Downloads each model once, so that no child needs the hub, and a restarted one gets the same revision."""
-    Architecture.load(fetch_model(config.model, config.revision, weights=False))
+    check_splits(config, Architecture.load(fetch_model(config.model, config.revision, weights=False)))
     changes: dict[str, object] = {"revision": None, "served_model_name": tuple(config.model_names)}
     for name in SECTIONS:
         section: WorkerConfig = getattr(config, name)
@@ -96,11 +98,9 @@ def _children(config: ClusterConfig, cleanup: ExitStack) -> list[list[Child]]:
     for role, index, url in places:
         name = f"{role}-{index}"
         socket = socket_path(f"{os.getpid()}-{name}")
-        cleanup.callback(socket.unlink, missing_ok=True)  # for a sidecar that had to be killed
         own = [f"--index={index}", f"--socket={socket}", f"--workers-on-host={len(places)}", f"--cores-fd={cores}"]
-        sidecar = f"{name}-sidecar"
         workers.append(Child(name, [*role_command(role), *own, *settings], descriptors=[cores]))
-        sidecars.append(Child(sidecar, [*role_command("sidecar"), url, f"--socket={socket}", f"--name={sidecar}"]))
+        sidecars += sidecar_children(name, url, socket, config.section(role).ranks, cleanup)
     return [[Child("router", [*role_command("router"), *settings])], workers, sidecars]
 
 

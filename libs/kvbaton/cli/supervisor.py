@@ -32,7 +32,7 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, freeze_s: float, drain_s: float) -> None:
+    def __init__(self, freeze_s: float, drain_s: float = 0.0) -> None:
         # Routers move a silent worker's requests first. If it wakes soon after, it keeps its cache.
         self._hang_s = max(2 * freeze_s, 5 * process.HEARTBEAT_S)
         self._drain_s = drain_s
@@ -62,6 +62,20 @@ class Supervisor:
                     task.cancel()
                 await asyncio.gather(*group, return_exceptions=True)
 
+    async def run_beside(self, main: Awaitable[None], children: Sequence[Child]) -> None:
+        """Keeps the children running until `main` ends. Signals are left to `main`."""
+        self._ready.set()
+        await race(main, *map(self._keep_running, children))
+
+    async def run_as_one(self, children: Sequence[Child]) -> None:
+        """Runs children that are of no use without each other, so that when one ends or hangs, all are killed."""
+
+        async def run(child: Child) -> NoReturn:
+            raise SetupError(f"{child.name} ended: {await self._run_once(child, warn=False)}")
+
+        self._ready.set()
+        await race(*map(run, children))
+
     async def _keep_running(self, child: Child) -> NoReturn:
         backoff = _FIRST_BACKOFF_S
         while True:
@@ -75,8 +89,8 @@ class Supervisor:
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF_S)
 
-    async def _run_once(self, child: Child) -> str:
-        """Returns why the child ended. If cancelled, stops the child first."""
+    async def _run_once(self, child: Child, warn: bool = True) -> str:
+        """Returns why the child ended. If cancelled, stops the child first; with `warn`, it may clean up."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
@@ -90,9 +104,10 @@ class Supervisor:
             try:
                 last_words = await self._listen(ours)
             except asyncio.CancelledError:
-                running.send_signal(signal.SIGTERM if self._draining else signal.SIGINT)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._listen(ours), _EXIT_S + self._drain_s * self._draining)
+                if warn:
+                    running.send_signal(signal.SIGTERM if self._draining else signal.SIGINT)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._listen(ours), _EXIT_S + self._drain_s * self._draining)
                 raise
             finally:
                 running.kill()  # no effect on one that is already exiting

@@ -52,8 +52,6 @@ def _one_of(*names: str) -> Callable[[Any], bool]:
 
 
 LACKING = (
-    Lacking("tensor_parallel_size", _above_one, "tensor parallelism"),
-    Lacking("pipeline_parallel_size", _above_one, "pipeline parallelism"),
     Lacking("context_parallel_size", _above_one, "context parallelism"),
     Lacking("enable_attention_dp", bool, "attention data parallelism"),
     Lacking("enable_lm_head_tp_in_adp", bool, "attention data parallelism"),

@@ -41,6 +41,7 @@ def _collector(url: str) -> str:
 
 _Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
 _Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
+_Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # of a split
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
 _ONE_OR_SEVERAL = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -97,6 +98,8 @@ class WorkerConfig(Section):
     urls: Annotated[tuple[Annotated[_Name, AfterValidator(_address)], ...], _ONE_OR_SEVERAL] = ()
     dns: Annotated[_Name, AfterValidator(_address)] | None = None
     router: RouterConfig = RouterConfig()
+    tensor_parallel_size: _Size = 1
+    pipeline_parallel_size: _Size = 1
     max_batch_size: _Count = 64
     max_num_tokens: _Count = 512
     max_seq_len: _Count | None = None
@@ -106,6 +109,10 @@ class WorkerConfig(Section):
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
     speculative_config: SpeculativeConfig | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @model_validator(mode="before")
     @classmethod

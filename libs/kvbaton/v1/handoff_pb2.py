@@ -28,7 +28,7 @@ from kvbaton.v1 import transfer_pb2 as kvbaton_dot_v1_dot_transfer__pb2
 from kvbaton.v1 import worker_pb2 as kvbaton_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/handoff.proto\x12\nkvbaton.v1\x1a\x17kvbaton/v1/common.proto\x1a\x14kvbaton/v1/job.proto\x1a\x19kvbaton/v1/transfer.proto\x1a\x17kvbaton/v1/worker.proto\"\x94\x02\n\x0bTakeRequest\x12.\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.ClaimH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvbaton.v1.TakeRequest.ReleaseH\x00\x1aU\n\x05\x43laim\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12,\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.Fingerprint\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\x06\n\x04step\"\xf8\x01\n\x0cTakeResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.OfferH\x00\x12-\n\x0b\x63hunk_ready\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReadyH\x00\x12&\n\x07handoff\x18\x03 \x01(\x0b\x32\x13.kvbaton.v1.HandoffH\x00\x12\"\n\x05\x65nded\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.EndedH\x00\x12\x35\n\x08released\x18\x05 \x01(\x0b\x32!.kvbaton.v1.TakeResponse.ReleasedH\x00\x1a\n\n\x08ReleasedB\x06\n\x04step\"|\n\x05Offer\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\x12+\n\x07sidecar\x18\x02 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\x12\x0e\n\x06\x62locks\x18\x04 \x03(\r\"o\n\nChunkReady\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".kvbaton.v1.ChunkReady.TokensEntry\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xa2\x01\n\x07Handoff\x12%\n\x05ready\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReady\x12&\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Token\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12&\n\x08proposal\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Proposal\"+\n\x05\x45nded\x12\"\n\x06update\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Update\"{\n\x08Proposal\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x38\n\rdistributions\x18\x02 \x03(\x0b\x32!.kvbaton.v1.Proposal.Distribution\x1a%\n\x0c\x44istribution\x12\x15\n\rprobabilities\x18\x01 \x03(\x02\"\x83\x02\n\x08KvLayout\x12\x18\n\x10tokens_per_block\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12,\n\x07regions\x18\x03 \x03(\x0b\x32\x1b.kvbaton.v1.KvLayout.Region\x1a\x9e\x01\n\x06Region\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x10\n\x08kv_heads\x18\x04 \x01(\r\x12\x12\n\nhead_bytes\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x07 \x01(\x04\x12\x15\n\relement_bytes\x18\x08 \x01(\r2O\n\x0eHandoffService\x12=\n\x04Take\x12\x17.kvbaton.v1.TakeRequest\x1a\x18.kvbaton.v1.TakeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/handoff.proto\x12\nkvbaton.v1\x1a\x17kvbaton/v1/common.proto\x1a\x14kvbaton/v1/job.proto\x1a\x19kvbaton/v1/transfer.proto\x1a\x17kvbaton/v1/worker.proto\"\x94\x02\n\x0bTakeRequest\x12.\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.ClaimH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvbaton.v1.TakeRequest.ReleaseH\x00\x1aU\n\x05\x43laim\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12,\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.Fingerprint\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\x06\n\x04step\"\xf8\x01\n\x0cTakeResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.OfferH\x00\x12-\n\x0b\x63hunk_ready\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReadyH\x00\x12&\n\x07handoff\x18\x03 \x01(\x0b\x32\x13.kvbaton.v1.HandoffH\x00\x12\"\n\x05\x65nded\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.EndedH\x00\x12\x35\n\x08released\x18\x05 \x01(\x0b\x32!.kvbaton.v1.TakeResponse.ReleasedH\x00\x1a\n\n\x08ReleasedB\x06\n\x04step\"\x84\x02\n\x05Offer\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\x12+\n\x07sidecar\x18\x02 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\x12\x0e\n\x06\x62locks\x18\x04 \x03(\r\x12+\n\x0bother_ranks\x18\x05 \x03(\x0b\x32\x16.kvbaton.v1.Offer.Rank\x1aY\n\x04Rank\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\"o\n\nChunkReady\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".kvbaton.v1.ChunkReady.TokensEntry\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xa2\x01\n\x07Handoff\x12%\n\x05ready\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReady\x12&\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Token\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12&\n\x08proposal\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Proposal\"+\n\x05\x45nded\x12\"\n\x06update\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Update\"{\n\x08Proposal\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x38\n\rdistributions\x18\x02 \x03(\x0b\x32!.kvbaton.v1.Proposal.Distribution\x1a%\n\x0c\x44istribution\x12\x15\n\rprobabilities\x18\x01 \x03(\x02\"\xac\x02\n\x08KvLayout\x12\x18\n\x10tokens_per_block\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12,\n\x07regions\x18\x03 \x03(\x0b\x32\x1b.kvbaton.v1.KvLayout.Region\x1a\xc7\x01\n\x06Region\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x10\n\x08kv_heads\x18\x04 \x01(\r\x12\x12\n\nhead_bytes\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x07 \x01(\x04\x12\x15\n\relement_bytes\x18\x08 \x01(\r\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\r\x12\x12\n\nfirst_head\x18\n \x01(\r2O\n\x0eHandoffService\x12=\n\x04Take\x12\x17.kvbaton.v1.TakeRequest\x1a\x18.kvbaton.v1.TakeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,24 +49,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TAKERESPONSE']._serialized_end=667
   _globals['_TAKERESPONSE_RELEASED']._serialized_start=649
   _globals['_TAKERESPONSE_RELEASED']._serialized_end=659
-  _globals['_OFFER']._serialized_start=669
-  _globals['_OFFER']._serialized_end=793
-  _globals['_CHUNKREADY']._serialized_start=795
-  _globals['_CHUNKREADY']._serialized_end=906
-  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_start=861
-  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_end=906
-  _globals['_HANDOFF']._serialized_start=909
-  _globals['_HANDOFF']._serialized_end=1071
-  _globals['_ENDED']._serialized_start=1073
-  _globals['_ENDED']._serialized_end=1116
-  _globals['_PROPOSAL']._serialized_start=1118
-  _globals['_PROPOSAL']._serialized_end=1241
-  _globals['_PROPOSAL_DISTRIBUTION']._serialized_start=1204
-  _globals['_PROPOSAL_DISTRIBUTION']._serialized_end=1241
-  _globals['_KVLAYOUT']._serialized_start=1244
-  _globals['_KVLAYOUT']._serialized_end=1503
-  _globals['_KVLAYOUT_REGION']._serialized_start=1345
-  _globals['_KVLAYOUT_REGION']._serialized_end=1503
-  _globals['_HANDOFFSERVICE']._serialized_start=1505
-  _globals['_HANDOFFSERVICE']._serialized_end=1584
+  _globals['_OFFER']._serialized_start=670
+  _globals['_OFFER']._serialized_end=930
+  _globals['_OFFER_RANK']._serialized_start=841
+  _globals['_OFFER_RANK']._serialized_end=930
+  _globals['_CHUNKREADY']._serialized_start=932
+  _globals['_CHUNKREADY']._serialized_end=1043
+  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_start=998
+  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_end=1043
+  _globals['_HANDOFF']._serialized_start=1046
+  _globals['_HANDOFF']._serialized_end=1208
+  _globals['_ENDED']._serialized_start=1210
+  _globals['_ENDED']._serialized_end=1253
+  _globals['_PROPOSAL']._serialized_start=1255
+  _globals['_PROPOSAL']._serialized_end=1378
+  _globals['_PROPOSAL_DISTRIBUTION']._serialized_start=1341
+  _globals['_PROPOSAL_DISTRIBUTION']._serialized_end=1378
+  _globals['_KVLAYOUT']._serialized_start=1381
+  _globals['_KVLAYOUT']._serialized_end=1681
+  _globals['_KVLAYOUT_REGION']._serialized_start=1482
+  _globals['_KVLAYOUT_REGION']._serialized_end=1681
+  _globals['_HANDOFFSERVICE']._serialized_start=1683
+  _globals['_HANDOFFSERVICE']._serialized_end=1762
 # @@protoc_insertion_point(module_scope)

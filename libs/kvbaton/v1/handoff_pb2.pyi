@@ -174,21 +174,48 @@ class Offer(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class Rank(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SIDECAR_FIELD_NUMBER: _builtins.int
+        LAYOUT_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def sidecar(self) -> _transfer_pb2.SidecarAddress: ...
+        @_builtins.property
+        def layout(self) -> Global___KvLayout: ...
+        def __init__(
+            self,
+            *,
+            sidecar: _transfer_pb2.SidecarAddress | None = ...,
+            layout: Global___KvLayout | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "sidecar", b"sidecar"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "sidecar", b"sidecar"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LEASE_MS_FIELD_NUMBER: _builtins.int
     SIDECAR_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    OTHER_RANKS_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
     """The lease ends this long after its prefill or its last renewal, by ctx's clock."""
     @_builtins.property
     def sidecar(self) -> _transfer_pb2.SidecarAddress:
-        """With a signed lease on these blocks and no others."""
+        """Rank 0's, with a signed lease on these blocks and no others."""
 
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In token order."""
+        """In token order. They are the same in every rank's pool."""
+
+    @_builtins.property
+    def other_ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer.Rank]:
+        """The same for ranks 1 and up, if the model is split."""
 
     def __init__(
         self,
@@ -197,10 +224,11 @@ class Offer(_message.Message):
         sidecar: _transfer_pb2.SidecarAddress | None = ...,
         layout: Global___KvLayout | None = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
+        other_ranks: _abc.Iterable[Global___Offer.Rank] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "sidecar", b"sidecar"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "layout", b"layout", "lease_ms", b"lease_ms", "sidecar", b"sidecar"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "layout", b"layout", "lease_ms", b"lease_ms", "other_ranks", b"other_ranks", "sidecar", b"sidecar"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -366,7 +394,9 @@ class KvLayout(_message.Message):
 
     @_typing.final
     class Region(_message.Message):
-        """One model's KV. Within a block it is laid out as [layer][K, V][head][token][head_dim]."""
+        """One model's KV, or one rank's layers and heads of it.
+        Within a block it is laid out as [layer][K, V][head][token][head_dim].
+        """
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -378,6 +408,8 @@ class KvLayout(_message.Message):
         OFFSET_FIELD_NUMBER: _builtins.int
         BLOCK_STRIDE_FIELD_NUMBER: _builtins.int
         ELEMENT_BYTES_FIELD_NUMBER: _builtins.int
+        FIRST_LAYER_FIELD_NUMBER: _builtins.int
+        FIRST_HEAD_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         """"target" or "draft"."""
         fingerprint: _builtins.str
@@ -392,6 +424,9 @@ class KvLayout(_message.Message):
         """Bytes from one block's part to the next's."""
         element_bytes: _builtins.int
         """2 for bf16, or 1 for FP8 (e4m3)."""
+        first_layer: _builtins.int
+        """Where its layers and heads begin among the whole model's."""
+        first_head: _builtins.int
         def __init__(
             self,
             *,
@@ -403,10 +438,12 @@ class KvLayout(_message.Message):
             offset: _builtins.int = ...,
             block_stride: _builtins.int = ...,
             element_bytes: _builtins.int = ...,
+            first_layer: _builtins.int = ...,
+            first_head: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_stride", b"block_stride", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_stride", b"block_stride", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "first_head", b"first_head", "first_layer", b"first_layer", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

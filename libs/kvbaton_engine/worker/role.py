@@ -18,9 +18,9 @@ class Role:
 
     needs_sidecar = False  # to be of any use
 
-    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
+    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
         self.core = core
-        self.sidecar = sidecar
+        self.sidecars = sidecars  # by rank
         self.timeout_ms = timeout_ms  # of a transfer, and of a lease
 
     def output_length(self, submit: Submit) -> int:

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-import os
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
@@ -28,6 +27,7 @@ from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvbaton_engine.answer import Answer
+from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
@@ -50,6 +50,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._role_type = role_type
         self._config = config
         self._freeze_s = config.freeze_timeout_ms / 1000
+        self._ranks = Ranks(config.section(name).ranks, self._freeze_s)
         self._incarnation = secrets.token_hex(8)
         self._progress = ""  # of its start
         self._draining = False
@@ -60,29 +61,29 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     async def serve(self, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> None:
         """Runs until it is cancelled or has drained.
 
-        A fault of the engine ends the process, and with it health and every router's stream: the routers move its
-        requests, and whoever started it starts another.
+        A fault of the engine or of a rank ends the process, and with it health and every router's stream: the
+        routers move its requests, and whoever started it starts another.
         """
 
         async def load_and_work() -> None:
-            core, sidecar = await start_up(self._config, self._name, launch, self._report)
-            await race(self.work(core, sidecar), self._drain_when_told())
+            core, sidecars = await start_up(self._config, self._name, launch, self._ranks, self._report)
+            await race(self.work(core, sidecars), self._drain_when_told())
 
         services = {**services, "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self)}
         async with listen(launch.listen, services, health_port=launch.health_port) as listener:
             with collecting(self._metrics):
-                await race(load_and_work(), self.beat(), self._report_health(listener))
+                await race(load_and_work(), self._ranks.run(), self.beat(), self._report_health(listener))
             self._end_sessions()
             await listener.finish()
 
-    async def work(self, core: Core, sidecar: Sidecar) -> None:
+    async def work(self, core: Core, sidecars: Sequence[Sidecar]) -> None:
         timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
-        self.role = self._role_type(core, sidecar, timeout_ms)
+        self.role = self._role_type(core, sidecars, timeout_ms)
         core.engine.scheduler.on_move = self._note_move
         self._announce()
         await race(
             core.engine.run(self._deliver, self.role.after_step),
-            sidecar.stay_attached(self._freeze_s, self._announce),
+            *(sidecar.stay_attached(self._freeze_s, self._announce) for sidecar in sidecars),
             self._watch_steps(core),
         )
 
@@ -181,15 +182,16 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         await self.drain()
 
     async def _watch_steps(self, core: Core) -> None:
-        """A long step is not a hung one: the kernels report progress all through it."""
+        """A long step is not a hung one: the kernels of every rank report progress all through it."""
         watchdog = Watchdog(self._freeze_s)
 
         async def feed() -> None:
             seen = -1
             while True:
                 await asyncio.sleep(self._freeze_s / BEATS_PER_TIMEOUT)
-                if not core.engine.stepping or core.progress() != seen:
-                    seen = core.progress()
+                progress = core.progress() + self._ranks.progress()
+                if not core.engine.stepping or progress != seen:
+                    seen = progress
                     watchdog.feed()
 
         await race(feed(), watchdog.expiry())
@@ -216,12 +218,12 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
     def _status(self) -> pb.WorkerStatus:
         status = pb.WorkerStatus(
-            state=pb.WORKER_STATE_STARTING, detail=self._progress, incarnation=self._incarnation, pids=[os.getpid()]
+            state=pb.WORKER_STATE_STARTING, detail=self._progress, incarnation=self._incarnation, pids=self._ranks.pids
         )
         if self.role is None:
             return status
-        core, sidecar, scheduler = self.role.core, self.role.sidecar, self.role.core.engine.scheduler
-        status.detail = sidecar.trouble.result() if sidecar.trouble.done() else ""
+        core, sidecars, scheduler = self.role.core, self.role.sidecars, self.role.core.engine.scheduler
+        status.detail = next((sidecar.trouble.result() for sidecar in sidecars if sidecar.trouble.done()), "")
         if self._draining:
             status.state = pb.WORKER_STATE_DRAINING
         else:
@@ -230,8 +232,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             pb.WorkerStatus(
                 fingerprint=core.fingerprint,
                 max_seq_len=scheduler.limits.max_seq_len,
-                sidecar_pids=[sidecar.identity.pid],
-                transport=sidecar.transport,
+                sidecar_pids=[sidecar.identity.pid for sidecar in sidecars],
+                transport=max(sidecar.transport for sidecar in sidecars),  # gRPC, if any of them has to use it
                 blocks_total=scheduler.pool.size,
                 blocks_in_use=scheduler.pool.in_use,
                 requests_waiting=scheduler.waiting,

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,16 @@ from kvbaton.architecture import Architecture
 from kvbaton.config import ClusterConfig, WorkerConfig
 from kvbaton.fingerprint import PROTOCOL, short_name
 from kvbaton.hub import fetch_model
-from kvbaton.launch import WorkerLaunch
+from kvbaton.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
+from kvbaton.liveness import BEATS_PER_TIMEOUT
 from kvbaton.setup_error import SetupError
+from kvbaton.shared_memory import allocate
+from kvbaton.split import Shard, shards
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_engine.backends.base import Links
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.blocks import BlockPool
 from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
@@ -25,7 +30,9 @@ from kvbaton_engine.engine import Engine
 from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
-from kvbaton_engine.runner import Runner
+from kvbaton_engine.ranks.leader import Ranks
+from kvbaton_engine.ranks.messages import Assignment
+from kvbaton_engine.runner import Runner, Tell
 from kvbaton_engine.scheduler import Limits, Scheduler
 from kvbaton_engine.worker.memory import free_memory, pool_blocks
 from kvbaton_engine.worker.sidecar import Sidecar
@@ -45,8 +52,22 @@ class Blueprint:
     vocabulary: Vocabulary
     grammars: GrammarEngine
     drafter: DrafterPlan | None
-    layout: KvLayout
+    shards: Sequence[Shard]  # by rank
+    layouts: Sequence[KvLayout]  # by rank
     limits: Limits
+
+    @property
+    def layout(self) -> KvLayout:
+        """Rank 0's, which alone has a drafter's KV."""
+        return self.layouts[0]
+
+    @property
+    def step_tokens(self) -> int:
+        return self.limits.max_num_tokens + (0 if self.limits.chunked_prefill else self.limits.max_seq_len)
+
+    @property
+    def captured(self) -> Sequence[int]:
+        return self.drafter.captured if self.drafter else ()
 
 
 @dataclass(frozen=True)
@@ -56,29 +77,51 @@ class Core:
     engine: Engine
     vocabulary: Vocabulary
     grammars: GrammarEngine
-    layout: KvLayout
+    layouts: Sequence[KvLayout]  # by rank
     fingerprint: Fingerprint
     counters: Counters
     progress: Callable[[], int]  # rises all through a step
 
 
-async def start_up(cluster: ClusterConfig, role: str, launch: WorkerLaunch, report: Report) -> tuple[Core, Sidecar]:
+async def start_up(
+    cluster: ClusterConfig, role: str, launch: WorkerLaunch, ranks: Ranks, report: Report
+) -> tuple[Core, list[Sidecar]]:
     config = cluster.section(role)
     report("fetching the model")
     folder = await asyncio.to_thread(fetch_model, cluster.model, cluster.revision)
     blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host)
     report("waiting for its sidecar")
     transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
-    sidecar = await Sidecar.connect(launch.sidecar_socket, pool_bytes(blueprint.layout), transport)
-    backend = NativeBackend(cores_fd=launch.cores_fd)
-    core = await asyncio.to_thread(build, blueprint, backend, KvPool(blueprint.layout, sidecar.memory), report)
+    sidecars = await asyncio.gather(
+        *(
+            Sidecar.connect(rank_socket(launch.sidecar_socket, rank), pool_bytes(layout), transport)
+            for rank, layout in enumerate(blueprint.layouts)
+        )
+    )
+    cores_fd = allocate(CORES_FILE_BYTES) if launch.cores_fd is None else launch.cores_fd
+    backend = NativeBackend(cores_fd=cores_fd)
+    kv = KvPool(blueprint.layout, sidecars[0].memory)
+    if config.ranks == 1:
+        core = await asyncio.to_thread(build, blueprint, backend, kv, report)
+    else:
+        from kvbaton_engine.ranks.links import TorchLinks
+
+        report("starting its other ranks")
+        with tempfile.TemporaryDirectory(prefix="kvbaton-ranks-") as meeting:
+            rendezvous, report_s = Path(meeting, "store"), cluster.freeze_timeout_ms / 1000 / BEATS_PER_TIMEOUT
+            ranks.start(launch.name, _assignments(blueprint, sidecars, cores_fd, rendezvous, report_s))
+            links = await asyncio.to_thread(TorchLinks, blueprint.shards[0], "cpu", rendezvous)
+            core = await asyncio.to_thread(build, blueprint, backend, kv, report, links, ranks.tell)
+            report("waiting for its other ranks to load their weights")
+            await ranks.loaded()
+        log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
     log.info(
         "%s kernels on %d threads; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
         backend.isa,
         backend.threads,
-        core.layout.blocks,
-        core.layout.tokens_per_block,
-        pool_bytes(core.layout) / 1e9,
+        blueprint.layout.blocks,
+        blueprint.layout.tokens_per_block,
+        sum(map(pool_bytes, blueprint.layouts)) / 1e9,
         blueprint.limits.max_seq_len,
     )
     if role == "gen" and _lacks_head_kv(cluster):
@@ -87,7 +130,27 @@ async def start_up(cluster: ClusterConfig, role: str, launch: WorkerLaunch, repo
             "drafts start a step later and never see the prompt, so fewer are accepted, above all where an answer "
             "quotes its prompt. Give context_servers the same speculative_config to avoid that."
         )
-    return core, sidecar
+    return core, sidecars
+
+
+def _assignments(
+    blueprint: Blueprint, sidecars: Sequence[Sidecar], cores_fd: int, rendezvous: Path, report_s: float
+) -> list[Assignment]:
+    return [
+        Assignment(
+            shard=shard,
+            folder=blueprint.folder,
+            architecture=blueprint.architecture,
+            layout=blueprint.layouts[shard.rank].SerializeToString(),
+            step_tokens=blueprint.step_tokens,
+            captured=blueprint.captured,
+            pool_fd=sidecars[shard.rank]._attachment.pool_fd,
+            cores_fd=cores_fd,
+            rendezvous=rendezvous,
+            report_s=report_s,
+        )
+        for shard in blueprint.shards[1:]
+    ]
 
 
 def _lacks_head_kv(cluster: ClusterConfig) -> bool:
@@ -108,11 +171,14 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
     if max_seq_len > architecture.max_positions:
         raise SetupError(f"max_seq_len {max_seq_len} is past the {architecture.max_positions} positions of the model")
 
+    split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
     drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
-    areas = [[RegionShape.of(TARGET, architecture)]]
+    own, *others = (RegionShape.of(TARGET, architecture).cut(architecture, shard) for shard in split)
+    areas = [[own]]
     if drafter and drafter.region:
         areas = [[*areas[0], drafter.region]] if drafter.in_target_blocks else [*areas, [drafter.region]]
-    token_bytes = sum(shape.token_bytes for area in areas for shape in area)
+    pools = [areas, *([[shape]] for shape in others)]
+    token_bytes = sum(shape.token_bytes for pool in pools for area in pool for shape in area)
     weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     weight_bytes += drafter.weight_bytes if drafter else 0
     blocks = pool_blocks(config, max_seq_len, token_bytes, weight_bytes, free_memory(), workers_on_host)
@@ -124,7 +190,8 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
         vocabulary=vocabulary,
         grammars=GrammarEngine(config.guided_decoding_backend, vocabulary),
         drafter=drafter,
-        layout=lay_out(areas, blocks, cache.tokens_per_block),
+        shards=split,
+        layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],
         limits=Limits(
             max_batch_size=config.max_batch_size,
             max_num_tokens=config.max_num_tokens,
@@ -134,14 +201,23 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
             partial_reuse=cache.enable_partial_reuse,
             draft_slots=speculative.max_draft_len if speculative and drafter and drafter.region else 0,
             max_drafts=speculative.max_draft_len if speculative else 0,
+            stages=config.pipeline_parallel_size,
         ),
     )
 
 
-def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Report) -> Core:
+def build(
+    blueprint: Blueprint,
+    backend: NativeBackend,
+    kv: KvPool,
+    report: Report,
+    links: Links | None = None,
+    tell: Tell | None = None,
+) -> Core:
+    """Loads rank 0. `links` and `tell` are its ways to any others."""
     architecture, limits, layout = blueprint.architecture, blueprint.limits, blueprint.layout
-    step_tokens = limits.max_num_tokens + (0 if limits.chunked_prefill else limits.max_seq_len)
-    captured, lookahead = (blueprint.drafter.captured, blueprint.drafter.lookahead) if blueprint.drafter else ((), 0)
+    step_tokens, captured = blueprint.step_tokens, blueprint.captured
+    lookahead = blueprint.drafter.lookahead if blueprint.drafter else 0
     model = backend.load(
         blueprint.folder,
         architecture,
@@ -149,6 +225,7 @@ def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Repo
         step_tokens,
         lambda share: report(f"loading weights, {share:.0%}"),
         captured,
+        links,
     )
     fingerprint = Fingerprint(
         weights=model.digest,
@@ -177,10 +254,13 @@ def build(blueprint: Blueprint, backend: NativeBackend, kv: KvPool, report: Repo
             AdaptiveWidth(speculative.max_draft_len) if speculative.adaptive else None,
             captured,
         )
-    for region in layout.regions:
+    for region in (region for each in blueprint.layouts for region in each.regions):
         region.fingerprint = written_by[region.name]
 
     counters = Counters()
     scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
-    engine = Engine(scheduler, Runner(model, kv, speculation, counters), not blueprint.config.disable_overlap_scheduler)
-    return Core(engine, blueprint.vocabulary, blueprint.grammars, layout, fingerprint, counters, backend.progress)
+    runner = Runner(model, kv, speculation, counters, tell)
+    engine = Engine(scheduler, runner, not blueprint.config.disable_overlap_scheduler)
+    return Core(
+        engine, blueprint.vocabulary, blueprint.grammars, blueprint.layouts, fingerprint, counters, backend.progress
+    )

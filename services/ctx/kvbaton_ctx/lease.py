@@ -8,7 +8,6 @@ from prometheus_client import Counter, Gauge
 from kvbaton.telemetry import tracing
 from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
 from kvbaton.v1.job_pb2 import Update
-from kvbaton.v1.transfer_pb2 import SidecarAddress
 from kvbaton_engine.blocks import Table
 
 _HELD = Gauge("kvbaton_leases", "Prefilled choices whose blocks wait to be read.")
@@ -27,7 +26,7 @@ class Lease:
         self,
         seconds: float,
         free: Callable[[Table], None],
-        recall: Callable[[SidecarAddress], None],
+        recall: Callable[[Offer], None],
         trace: tracing.Carrier,
     ) -> None:
         self.claimed = False
@@ -101,7 +100,7 @@ class Lease:
         if self._expiry:
             self._expiry.cancel()
         if self._offer is not None:
-            self._recall(self._offer.sidecar)
+            self._recall(self._offer)
         if table := self._table:
             self._table = None
             self._free(table)

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from kvbaton.errors import Unavailable
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
 from kvbaton.v1.job_pb2 import Update
@@ -13,7 +11,7 @@ from kvbaton_ctx.lease import Lease
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.chunk import Chunk
-from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.layout import DRAFT, TARGET, block_ranges
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
@@ -23,8 +21,8 @@ from kvbaton_engine.worker.startup import Core
 class Prefiller(Role):
     needs_sidecar = True
 
-    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
-        super().__init__(core, sidecar, timeout_ms)
+    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
+        super().__init__(core, sidecars, timeout_ms)
         # By job id and choice. An ended lease stays until its job goes, so that a late claim is answered at once.
         self._leases: dict[tuple[str, int], Lease] = {}
         self._arrival = asyncio.Event()
@@ -34,7 +32,7 @@ class Prefiller(Role):
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         for answer in answers:
-            lease = Lease(self.timeout_ms / 1000, self.core.engine.release, self.sidecar.recall, ticket.job.trace)
+            lease = Lease(self.timeout_ms / 1000, self.core.engine.release, self._recall, ticket.job.trace)
             self._leases[ticket.job.id, answer.index] = lease
         self._arrival.set()
         self._arrival.clear()
@@ -72,8 +70,19 @@ class Prefiller(Role):
         return self._leases[job_id, choice]
 
     def _offer(self, table: Table) -> Offer:
-        layout, blocks = self.core.layout, np.array(table.blocks, np.int64)
-        starts = np.stack([region.offset + blocks * region.block_stride for region in layout.regions])
-        sizes = [[layout.tokens_per_block * r.layers * 2 * r.kv_heads * r.head_bytes] for r in layout.regions]
-        sidecar = self.sidecar.lend(starts.ravel(), (starts + sizes).ravel())
-        return Offer(lease_ms=self.timeout_ms, sidecar=sidecar, layout=layout, blocks=table.blocks)
+        first, *others = (
+            Offer.Rank(sidecar=sidecar.lend(*block_ranges(layout, table.blocks)), layout=layout)
+            for sidecar, layout in zip(self.sidecars, self.core.layouts, strict=True)
+        )
+        return Offer(
+            lease_ms=self.timeout_ms,
+            sidecar=first.sidecar,
+            layout=first.layout,
+            blocks=table.blocks,
+            other_ranks=others,
+        )
+
+    def _recall(self, offer: Offer) -> None:
+        lent = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
+        for sidecar, source in zip(self.sidecars, lent, strict=True):
+            sidecar.recall(source)

@@ -21,8 +21,8 @@ MOST_CHANNELS = 256  # ctx workers come and go, each at a new address, and none 
 
 
 class Decoder(Role):
-    def __init__(self, core: Core, sidecar: Sidecar, timeout_ms: int) -> None:
-        super().__init__(core, sidecar, timeout_ms)
+    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
+        super().__init__(core, sidecars, timeout_ms)
         self._ctx_channels: dict[str, grpc.aio.Channel] = {}  # the least recently used first
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer, TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
-from kvbaton.v1.transfer_pb2 import SidecarAddress
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.layout import DRAFT, TARGET, Placement, plan_transfer, shared_regions
 from kvbaton_engine.proposal import Proposal
@@ -38,11 +37,11 @@ class _Ended(Exception):
 
 class Takeover:
     def __init__(self, role: Role, answer: Answer, ctx: grpc.aio.Channel) -> None:
-        self._core, self._sidecar, self._timeout_ms = role.core, role.sidecar, role.timeout_ms
+        self._core, self._sidecars, self._timeout_ms = role.core, role.sidecars, role.timeout_ms
         self._answer = answer
         self._call = HandoffServiceStub(ctx).Take()
         self._writing = asyncio.Lock()
-        self._pull: asyncio.Task[None] | None = None  # the latest
+        self._pulls: asyncio.Future[list[BaseException | None]] | None = None  # the latest
 
     async def run(self, turn: asyncio.Lock) -> Update:
         """Returns the news of the first token. Unless that ends the choice, the engine is now decoding it.
@@ -81,10 +80,11 @@ class Takeover:
 
     async def _receive(self, offer: Offer, incoming: Incoming) -> Handoff:
         table = incoming.table
-        source, destination = Placement(offer.layout, offer.blocks), Placement(self._core.layout, table.blocks)
+        source = Placement([offer.layout, *(rank.layout for rank in offer.other_ranks)], offer.blocks)
+        destination = Placement(self._core.layouts, table.blocks)
         have = {TARGET: table.computed}
         # Cached blocks are shared, so no transfer may write to them. If their draft KV has a gap, the drafter fills it.
-        if DRAFT in shared_regions(offer.layout, self._core.layout) and table.drafted == table.computed:
+        if DRAFT in shared_regions(offer.layout, self._core.layouts[0]) and table.drafted == table.computed:
             have[DRAFT] = table.drafted
 
         while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
@@ -102,34 +102,40 @@ class Takeover:
     async def _catch_up(
         self, offer: Offer, source: Placement, destination: Placement, have: dict[str, int], ready: ChunkReady
     ) -> None:
-        ranges = np.concatenate([plan_transfer(source, destination, r, have[r], ready.tokens[r]) for r in have])
-        if len(ranges):
-            await self._fetch(offer.sidecar, ranges)
+        if plan := plan_transfer(source, destination, {r: range(have[r], ready.tokens[r]) for r in have}):
+            await self._fetch(offer, plan)
         for region in have:
             have[region] = max(have[region], ready.tokens[region])
 
-    async def _fetch(self, source: SidecarAddress, ranges: NDArray[np.int64]) -> None:
-        trouble = self._sidecar.trouble
-        if trouble.done():
-            raise HandoffBroken(trouble.result())
-        self._pull = pull = asyncio.create_task(self._sidecar.pull(source, ranges, self._timeout_ms))
-        # Giving up on the pull must not cancel it: only its end says that its blocks are still.
-        either: list[asyncio.Future[Any]] = [pull, trouble]
+    async def _fetch(self, offer: Offer, plan: dict[tuple[int, int], NDArray[np.int64]]) -> None:
+        """Each rank's sidecar reads straight from those of ctx's ranks, all at once."""
+        troubles = [sidecar.trouble for sidecar in self._sidecars]
+        _raise_trouble(troubles)
+        sources = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
+        self._pulls = pulls = asyncio.gather(
+            *(self._sidecars[to].pull(sources[of], ranges, self._timeout_ms) for (of, to), ranges in plan.items()),
+            return_exceptions=True,
+        )
+        # Giving up on a pull must not cancel it: only its end says that its blocks are still.
+        either: list[asyncio.Future[Any]] = [pulls, *troubles]
         await asyncio.wait(either, timeout=self._timeout_ms / 1000, return_when=asyncio.FIRST_COMPLETED)
-        if not pull.done():
-            raise HandoffBroken(trouble.result() if trouble.done() else "the transfer timed out")
-        if isinstance(error := pull.exception(), grpc.aio.AioRpcError) and error.code() is _NOT_LEASED:
+        if not pulls.done():
+            _raise_trouble(troubles)
+            raise HandoffBroken("the transfer timed out")
+        error = next(filter(None, pulls.result()), None)
+        if isinstance(error, grpc.aio.AioRpcError) and error.code() is _NOT_LEASED:
             # The lease has ended, and the stream is about to say why: the choice may simply be over.
             async with asyncio.timeout(self._timeout_ms / 1000):
                 while True:
                     await self._read("chunk_ready", "handoff")
-        pull.result()
-        self._core.counters.kv_bytes_received += int(ranges[:, 2].sum())
+        if error:
+            raise error
+        self._core.counters.kv_bytes_received += sum(int(ranges[:, 2].sum()) for ranges in plan.values())
 
     def _when_still(self, action: Callable[[], None]) -> None:
         """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""
-        if self._pull:
-            asyncio.gather(self._pull, return_exceptions=True).add_done_callback(lambda _: action())
+        if self._pulls:
+            self._pulls.add_done_callback(lambda _: action())
         else:
             action()
 
@@ -153,3 +159,9 @@ class Takeover:
         if (step := message.WhichOneof("step")) not in expected:
             raise HandoffBroken(f"ctx sent {step} in place of {' or '.join(expected)}")
         return message
+
+
+def _raise_trouble(troubles: list[asyncio.Future[str]]) -> None:
+    for trouble in troubles:
+        if trouble.done():
+            raise HandoffBroken(trouble.result())

@@ -1,0 +1,1 @@
+"""A worker that is split over several processes. Rank 0 is the worker itself; the others only compute."""

@@ -1,0 +1,51 @@
+"""A rank other than 0. It loads its shard, and then runs each pass that it is sent."""
+
+import asyncio
+import os
+from mmap import mmap
+from multiprocessing.connection import Connection
+
+from kvbaton.liveness import race
+from kvbaton.v1.handoff_pb2 import KvLayout
+from kvbaton_engine.backends.base import Model
+from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.kv_pool import KvPool
+from kvbaton_engine.layout import TARGET, pool_bytes
+from kvbaton_engine.ranks.links import TorchLinks
+from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
+
+
+async def follow(worker: Connection) -> None:
+    worker.send(RankStatus(os.getpid()))
+    task: Assignment = worker.recv()
+    backend = NativeBackend(cores_fd=task.cores_fd)
+    layout = KvLayout.FromString(task.layout)
+    kv = KvPool(layout, mmap(task.pool_fd, pool_bytes(layout)))
+
+    def load() -> Model:
+        links = TorchLinks(task.shard, "cpu", task.rendezvous)
+        cache = kv.regions[TARGET]
+        return backend.load(
+            task.folder, task.architecture, cache, task.step_tokens, lambda _: None, task.captured, links
+        )
+
+    async def report() -> None:
+        told = None
+        while True:
+            if told != (status := RankStatus(os.getpid(), True, backend.progress())):
+                worker.send(told := status)
+            await asyncio.sleep(task.report_s)
+
+    model = await asyncio.to_thread(load)
+    await race(report(), asyncio.to_thread(_run_passes, worker, model, kv))
+
+
+def _run_passes(worker: Connection, model: Model, kv: KvPool) -> None:
+    while True:
+        try:
+            step: Pass = worker.recv()
+        except (EOFError, ConnectionError):  # the worker has gone
+            return
+        for source, destination in step.copies:
+            kv.copy(source, destination)
+        model.run(step.spans)

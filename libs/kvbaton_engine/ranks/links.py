@@ -1,0 +1,83 @@
+"""A rank's links to the others, on torch.distributed: gloo on CPU, and NCCL on CUDA."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from kvbaton.setup_error import SetupError
+from kvbaton.split import Shard
+from kvbaton_engine.backends.base import States
+
+# A rank that hangs is found by the worker's own watchdogs, which can tell it from one that is slow.
+_PATIENCE = timedelta(days=1)
+_LOOPBACK_INTERFACE = 1
+_BLAME_S = 2.0
+
+
+class TorchLinks:
+    """Implements `Links`. All the ranks make theirs together, and meet through the file `rendezvous`."""
+
+    def __init__(self, shard: Shard, device: str, rendezvous: Path) -> None:
+        self.shard = shard
+        size, ranks = shard.tensor_size, shard.tensor_size * shard.stages
+        # The ranks are on one host, and nothing checks who connects to them.
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(_LOOPBACK_INTERFACE)
+        torch.set_num_threads(1)  # its pool would only compete with the kernels' threads
+        if device != "cpu":
+            torch.cuda.set_device(device)
+        with _losing_a_rank():
+            dist.init_process_group(
+                "gloo" if device == "cpu" else "nccl",
+                store=dist.FileStore(str(rendezvous), ranks),
+                rank=shard.rank,
+                world_size=ranks,
+                timeout=_PATIENCE,
+            )
+            self._stage = dist.new_subgroups(size, timeout=_PATIENCE)[0] if 1 < size < ranks else None
+
+        # NCCL connects at first use, and that too needs the file.
+        row = torch.zeros(1, 1, device=device)
+        if shard.stage > 0:
+            self.receive(row)
+        if size > 1:
+            self.gather(row, row.repeat(1, size))
+        if shard.stage < shard.stages - 1:
+            self.send(row)
+
+    def gather(self, x: torch.Tensor | States, out: torch.Tensor | States) -> None:
+        x, out = torch.as_tensor(x), torch.as_tensor(out)
+        (rows, width), size = out.shape, self.shard.tensor_size
+        # Even with no rows the ranks must meet: it is how rank 0 knows that the others have written a step's KV.
+        part = x.new_empty(max(rows, 1), -(-width // size))
+        part[:rows, : x.shape[1]] = x
+        parts = x.new_empty(size, *part.shape)
+        with _losing_a_rank():
+            dist.all_gather(list(parts), part, self._stage)
+        out.copy_(parts.transpose(0, 1).flatten(1)[:rows, :width])
+
+    def send(self, x: torch.Tensor | States) -> None:
+        with _losing_a_rank():
+            dist.send(torch.as_tensor(x).contiguous(), self.shard.rank - self.shard.tensor_size)
+
+    def receive(self, out: torch.Tensor | States) -> None:
+        out = torch.as_tensor(out)
+        rows = out.new_empty(out.shape)
+        with _losing_a_rank():
+            dist.recv(rows, self.shard.rank + self.shard.tensor_size)
+        out.copy_(rows)
+
+
+@contextmanager
+def _losing_a_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        time.sleep(_BLAME_S)  # if one has died, the worker is about to say which, and to end this one
+        raise SetupError(f"it lost its link to another rank: {error}") from None

@@ -1,0 +1,42 @@
+"""What rank 0 and its children tell each other. They are pickled, over a socket pair that only the two have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvbaton.architecture import Architecture
+from kvbaton.split import Shard
+from kvbaton_engine.backends.base import Span
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The first message to a rank."""
+
+    shard: Shard
+    folder: Path
+    architecture: Architecture
+    layout: bytes  # a KvLayout
+    step_tokens: int
+    captured: Sequence[int]
+    pool_fd: int  # inherited, as `cores_fd` is
+    cores_fd: int
+    rendezvous: Path
+    report_s: float  # how often to say that a step is getting on
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """Each later message: one step."""
+
+    copies: Sequence[tuple[int, int]]  # of blocks, as (from, to), to be made first
+    spans: Sequence[Span]
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    """From a rank, whenever it has changed."""
+
+    pid: int
+    loaded: bool = False
+    progress: int = 0  # its backend's
