@@ -35,7 +35,7 @@ from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.worker.startup import build, draw_up
 
-VOCAB, WIDTH, BLOCK = 49152, 32, 32
+VOCAB, WIDTH, BLOCK = 49152, 16, 32
 STOPS = ["\n\nUser:", " the end of it"]  # the second often holds text back
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2}
 
@@ -135,12 +135,11 @@ def write_model(folder: Path) -> None:
     shutil.copyfile(fetch_model(MODEL, None, weights=False) / "tokenizer.json", folder / "tokenizer.json")
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": False}
     config |= {"vocab_size": VOCAB, "hidden_size": WIDTH, "intermediate_size": WIDTH, "max_position_embeddings": 16384}
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2, "num_attention_heads": 1}))
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "num_attention_heads": 1}))
     shapes = {"model.embed_tokens": (VOCAB, WIDTH), "lm_head": (VOCAB, WIDTH), "model.norm": (WIDTH,)}
-    for layer in ("model.layers.0", "model.layers.1"):
-        shapes |= {f"{layer}.self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
-        shapes |= {f"{layer}.mlp.{name}_proj": (WIDTH, WIDTH) for name in ("gate", "up", "down")}
-        shapes |= {f"{layer}.{name}_layernorm": (WIDTH,) for name in ("input", "post_attention")}
+    shapes |= {f"model.layers.0.self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
+    shapes |= {f"model.layers.0.mlp.{name}_proj": (WIDTH, WIDTH) for name in ("gate", "up", "down")}
+    shapes |= {f"model.layers.0.{name}_layernorm": (WIDTH,) for name in ("input", "post_attention")}
     rng = np.random.default_rng(0)
     weights = {f"{name}.weight": rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors")
