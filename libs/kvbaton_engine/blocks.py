@@ -1,13 +1,11 @@
 """Who holds which KV block, and which tokens each block can be reused for. No bytes are touched here."""
 
-from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvbaton.block_names import Name, chain, root
-
-Key = tuple[int, ...]  # a block's tokens, and `lookahead` more
+from kvbaton_engine.siblings import Key, Siblings
 
 
 @dataclass(eq=False)
@@ -43,7 +41,7 @@ class BlockPool:
         self._drafted = [0] * size  # tokens of each block that are valid in the drafter's region
         self._empty = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and not held, least recently used first
-        self._children: dict[Name, list[tuple[Key, int]]] = {}
+        self._children: dict[Name, Siblings] = {}
         self._filed: dict[int, tuple[Name, Key]] = {}
         self._names: dict[int, Name] = {}  # of the filed blocks that are whole
 
@@ -142,9 +140,7 @@ class BlockPool:
 
     def _longest_match(self, prefix: Name, key: Key) -> tuple[int, int]:
         """The cached block after `prefix` that is good for the most of `key`, and for how many tokens."""
-        siblings = self._children.get(prefix, [])
-        at = bisect_left(siblings, (key,))
-        neighbours = siblings[max(0, at - 1) : at + 1]
+        neighbours = self._children[prefix].around(key) if prefix in self._children else []
         common, block = max(((_common_length(key, other), block) for other, block in neighbours), default=(0, 0))
         return block, common - self.lookahead
 
@@ -157,7 +153,10 @@ class BlockPool:
         if self._longest_match(prefix, key)[1] < len(key) - self.lookahead:  # else a twin serves as well
             self._unfile(block)
             self._filed[block] = prefix, key
-            insort(self._children.setdefault(prefix, []), (key, block))
+            if prefix in self._children:
+                self._children[prefix].add((key, block))
+            else:
+                self._children[prefix] = Siblings((key, block))
             if name:
                 self._names[block] = name
                 for watcher in self.watchers:
@@ -167,7 +166,7 @@ class BlockPool:
         if filed := self._filed.pop(block, None):
             prefix, key = filed
             siblings = self._children[prefix]
-            del siblings[bisect_left(siblings, (key, block))]
+            siblings.remove((key, block))
             if not siblings:
                 del self._children[prefix]
             if name := self._names.pop(block, None):

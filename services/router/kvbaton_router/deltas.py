@@ -96,7 +96,7 @@ def fold(deltas: Sequence[Delta]) -> Delta:
 
 
 def _join_calls(pieces: Iterable[Call]) -> list[Call]:
-    calls: dict[int, Call] = {}
+    calls: dict[int, list[Call]] = {}
     for piece in pieces:
-        calls.setdefault(piece.index, Call(piece.index, piece.id, piece.name)).arguments += piece.arguments
-    return list(calls.values())
+        calls.setdefault(piece.index, []).append(piece)
+    return [Call(i, parts[0].id, parts[0].name, "".join([p.arguments for p in parts])) for i, parts in calls.items()]

@@ -146,7 +146,7 @@ class Flight:
             goes_on = not update.finish_reason and choice.index not in attempt.sent_to_gen
             if goes_on and not self._send_to_gen(attempt, [choice.index]):
                 return  # the token is not passed on, so the request is still free to change its fingerprint
-        if link is attempt.gen or update.finish_reason:
+        if attempt.needing_ctx and (link is attempt.gen or update.finish_reason):
             attempt.needing_ctx.discard(choice.index)
             if not attempt.needing_ctx:
                 attempt.leave(attempt.ctx)
@@ -184,7 +184,8 @@ class Flight:
                 return
         if update.prompt:
             self.job.score_prompt = False
-        choice.output.extend(token.id for token in update.tokens)
+        for token in update.tokens:
+            choice.output.append(token.id)
         choice.usage.CopyFrom(update.usage)
         if update.finish_reason:
             del self.journal[choice.index]

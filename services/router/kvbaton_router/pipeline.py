@@ -18,6 +18,8 @@ from kvbaton_router.planner import Plan, Planner
 from kvbaton_router.record import Record
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
+_NOTHING = Usage()
+
 
 class Pipeline:
     def __init__(self, planner: Planner, dispatcher: Dispatcher, timeout_ms: int | None = None) -> None:
@@ -67,7 +69,10 @@ class Generation:
         self._record = record
         self._unfinished = len(plan.jobs) * plan.n
         self._readers: dict[int, ChoiceReader] = {}
-        self._usage: dict[int, Usage] = {}
+        self._total = Usage()
+        self._added: dict[int, Usage] = {}  # each choice's part of that
+        self._unadded: dict[int, Usage] = {}
+        self._prompts_added: set[int] = set()
         self._scored_prompts: dict[int, Sequence[Token]] = {}
 
     @cached_property
@@ -90,7 +95,7 @@ class Generation:
         if delta.first and plan.echoes:
             delta.echo = plan.echoes[number]
             delta.prompt = self._scored_prompts.setdefault(number, update.prompt)
-        self._usage[index] = delta.usage
+        self._unadded[index] = delta.usage
         if delta.finish_reason:
             self._unfinished -= 1
         self._record.relayed(delta)
@@ -98,12 +103,15 @@ class Generation:
 
     def usage(self) -> Usage:
         """The totals so far. A prompt counts once, however many choices share it."""
-        prompts = {index // self.plan.n: usage for index, usage in self._usage.items()}.values()
-        choices = self._usage.values()
-        return Usage(
-            prompt_tokens=sum(usage.prompt_tokens for usage in prompts),
-            cached_tokens=sum(usage.cached_tokens for usage in prompts),
-            completion_tokens=sum(usage.completion_tokens for usage in choices),
-            draft_tokens_proposed=sum(usage.draft_tokens_proposed for usage in choices),
-            draft_tokens_accepted=sum(usage.draft_tokens_accepted for usage in choices),
-        )
+        total = self._total
+        while self._unadded:  # a gRPC stream asks at every token, so this must not visit every choice
+            index, now = self._unadded.popitem()
+            before, self._added[index] = self._added.get(index, _NOTHING), now
+            total.completion_tokens += now.completion_tokens - before.completion_tokens
+            total.draft_tokens_proposed += now.draft_tokens_proposed - before.draft_tokens_proposed
+            total.draft_tokens_accepted += now.draft_tokens_accepted - before.draft_tokens_accepted
+            if (number := index // self.plan.n) not in self._prompts_added:
+                self._prompts_added.add(number)
+                total.prompt_tokens += now.prompt_tokens
+                total.cached_tokens += now.cached_tokens
+        return total
