@@ -14,6 +14,10 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["KVBATON_CLUSTER_SECRET"] = "of-the-tests"  # so that tests can call workers directly
+# Only `make test-gpu` uses a GPU. Otherwise the CUDA backend's kernels run in Triton's interpreter, which must be
+# chosen before anything imports Triton.
+if os.environ.setdefault("KVBATON_BACKEND", "native") != "cuda":
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]

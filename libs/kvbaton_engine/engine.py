@@ -59,7 +59,7 @@ class Engine:
             on_step(self.scheduler.retire(step.chunks))
 
     def _launch(self, chunks: list[Chunk]) -> _Step:
-        loop, speculation = asyncio.get_running_loop(), self._runner.speculation
+        loop = asyncio.get_running_loop()
         live: list[Chunk] = []
 
         def run() -> None:
@@ -74,7 +74,8 @@ class Engine:
         ran = loop.run_in_executor(self._thread, run)
         if self._pipelined:
             ran.add_done_callback(lambda _: self._work.set())
-        return _Step(chunks, ran, loop.run_in_executor(self._thread, speculation.draft, live) if speculation else ran)
+        drafted = loop.run_in_executor(self._thread, self._runner.draft, live) if self._runner.speculation else ran
+        return _Step(chunks, ran, drafted)
 
     def add(self, answers: Sequence[Answer]) -> None:
         self.scheduler.add(answers)

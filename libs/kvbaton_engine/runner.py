@@ -63,12 +63,19 @@ class Runner:
         scored = _score_tokens(sampling, logits)
         if self.speculation:
             self.speculation.observe(list(spans), time.perf_counter() - began)
+        self._kv.flush()
         for verdict in spans:
             chunk = verdict.chunk
             chunk.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
             chunk.goes_on = not (verdict.error or chunk.answer.finished)
             if verdict.error or chunk.samples:
                 chunk.update = self._report(verdict, scored.get(verdict, []))
+
+    def draft(self, chunks: Sequence[Chunk]) -> None:
+        """Follows `run`, on a worker that has a drafter."""
+        assert self.speculation
+        self.speculation.draft(chunks)
+        self._kv.flush()
 
     def _copies(self, chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
         size = self._kv.tokens_per_block

@@ -8,14 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.architecture import Architecture
 from kvbaton.split import Shard
+from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.job_pb2 import Sampling, Token
+from kvbaton_engine.kv_pool import KvPool, Region
 from kvbaton_engine.models.head import Head
 
 if TYPE_CHECKING:
@@ -130,11 +132,32 @@ class Backend(Protocol):
     @property
     def numerics(self) -> int: ...
 
+    @property
+    def device(self) -> str:
+        """As torch names it."""
+
+    @property
+    def gpu(self) -> str:
+        """The UUID of the GPU on which the pool must lie; empty for the host's memory."""
+
+    @property
+    def summary(self) -> str:
+        """What runs the model, for the log. Like `name`, it is settled once the target is loaded."""
+
+    def progress(self) -> int:
+        """Rises all through a pass. Any thread may ask."""
+
+    def gpu_share(self, ranks_on_host: int) -> int | None:
+        """The bytes of its GPU that a rank may take; None without one."""
+
+    def kv_pool(self, layout: KvLayout, memory: Any) -> KvPool:
+        """`memory` is what the sidecar shared."""
+
     def load(
         self,
         folder: Path,
         architecture: Architecture,
-        kv: KvCache,
+        kv: Region,
         max_tokens: int,
         progress: Callable[[float], None],
         capture: Sequence[int] = (),
@@ -145,4 +168,4 @@ class Backend(Protocol):
         With `links`, it loads only their shard, and `kv` has only that shard's layers and heads.
         """
 
-    def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> HeadModel: ...
+    def load_head(self, head: Head, kv: Region, max_tokens: int) -> HeadModel: ...

@@ -18,6 +18,8 @@ from kvbaton.vocabulary import read_json
 from kvbaton_engine.models.checkpoint import Checkpoint, StoredTensor
 from kvbaton_engine.models.llama import EMBEDDING
 
+# The logit of a token that the head lacks. It is finite because the sampler takes any other row for a fault.
+ABSENT = -1e30
 _OFFSETS = {"I64": "<i8", "I32": "<i4"}
 
 

@@ -2,10 +2,12 @@
 
 import math
 from decimal import ROUND_HALF_EVEN, Context, Decimal
+from functools import cache
 
 from kvbaton.architecture import Llama3Scaling, Rope
 
 
+@cache  # a backend may ask in every pass
 def frequencies(rope: Rope, head_dim: int) -> list[float]:
     """Turns per position, for each of a head's pairs of dimensions."""
     context = Context(prec=30, rounding=ROUND_HALF_EVEN)

@@ -3,16 +3,19 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from mmap import mmap
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton.split import WHOLE
+from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import KvCache, Links
 from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
+from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.llama import llama
@@ -27,7 +30,7 @@ class NativeBackend:
     divide the cores among themselves.
     """
 
-    name = "native"
+    name, device, gpu = "native", "cpu", ""
     # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
     numerics = 1
 
@@ -36,10 +39,16 @@ class NativeBackend:
         self.isa = _instruction_set()
         self.threads = threads if threads is not None else _forced_threads() or cores
         self.pool = _native.Pool(self.isa, self.threads, cores, cores_fd)
+        self.summary = f"{self.isa} kernels on {self.threads} threads"
 
     def progress(self) -> int:
-        """Rises all through a pass. Any thread may ask."""
         return self.pool.progress
+
+    def gpu_share(self, ranks_on_host: int) -> None:
+        return None
+
+    def kv_pool(self, layout: KvLayout, memory: mmap) -> KvPool:
+        return KvPool(layout, memory)
 
     def load(
         self,

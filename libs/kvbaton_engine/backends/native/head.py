@@ -9,10 +9,7 @@ from kvbaton_engine.backends.base import KvCache, Span, States
 from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.model import NativeModel
 from kvbaton_engine.models.eagle3 import eagle3, fuse
-from kvbaton_engine.models.head import Head
-
-# The logit of a token that the head lacks. It is finite because the sampler takes any other row for a fault.
-_ABSENT = -1e30
+from kvbaton_engine.models.head import ABSENT, Head
 
 
 class NativeHead:
@@ -34,7 +31,7 @@ class NativeHead:
     def forward(self, spans: Sequence[Span], states: States) -> tuple[NativeLogits, States]:
         logits = self._layer.forward(spans, state=states).values
         spread = self._spread.array()[: len(logits)]
-        spread[self._rows_filled :] = _ABSENT
+        spread[self._rows_filled :] = ABSENT
         self._rows_filled = max(self._rows_filled, len(logits))
         for row, values in zip(spread, logits, strict=True):  # numpy is quickest at this in one dimension
             row[self._head.token_ids] = values

@@ -1,30 +1,21 @@
 """Packed weights on disk: written once, and mapped by every worker on the host, which thus share one copy in memory."""
 
-import fcntl
 import hashlib
 import mmap
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.backends.disk_cache import cache_folder, ensure, kept_digest
 from kvbaton_engine.backends.native import packing
 from kvbaton_engine.backends.native.host import HUGE_PAGE, prefer_huge_pages
 from kvbaton_engine.backends.native.packing import Weight
 from kvbaton_engine.models.checkpoint import Checkpoint
 
 _HASHING_SHARE = 0.3  # of a first load's time
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("KVBATON_CACHE"):
-        return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "kvbaton"
 
 
 def load_weights(
@@ -37,9 +28,6 @@ def load_weights(
     *offsets, size = accumulate((weight.size for weight in weights), initial=0)
     layout = hashlib.sha256(repr(list(weights)).encode()).hexdigest()[:16]
     folder = cache_folder()
-
-    def write_digest(file: BinaryIO) -> None:
-        file.write(checkpoint.digest(lambda share: progress(_HASHING_SHARE * share)).encode())
 
     def write_weights(file: BinaryIO) -> None:
         # The page cache gives huge pages only to writes that cover them whole.
@@ -54,8 +42,8 @@ def load_weights(
         file.write(pending)
 
     try:
-        digest = _ensure(folder / f"{checkpoint.stamp()}.digest", 32, write_digest).read_text()
-        with _ensure(folder / f"{digest}-{layout}-v{packing.VERSION}.weights", size, write_weights).open("rb") as file:
+        digest = kept_digest(checkpoint, lambda share: progress(_HASHING_SHARE * share))
+        with ensure(folder / f"{digest}-{layout}-v{packing.VERSION}.weights", size, write_weights).open("rb") as file:
             memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
     except OSError as error:
         raise SetupError(
@@ -68,32 +56,3 @@ def load_weights(
     np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()
     progress(1.0)
     return digest, {w: w.view(memory, at) for w, at in zip(weights, offsets, strict=True)}
-
-
-def _ensure(path: Path, size: int, write: Callable[[BinaryIO], None]) -> Path:
-    """Writes the file unless it is there. Of workers that start together one writes, and none sees a part of it."""
-
-    def present() -> bool:
-        return path.is_file() and path.stat().st_size == size
-
-    if not present():
-        with _locked(path.with_suffix(".lock")):
-            if not present():
-                partial = path.with_suffix(".partial")
-                try:
-                    with partial.open("wb") as file:
-                        write(file)
-                        file.flush()
-                        os.fsync(file.fileno())
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
-    return path
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

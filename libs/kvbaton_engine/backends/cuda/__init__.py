@@ -1,0 +1,201 @@
+"""The GPU backend: Triton kernels that sum in a fixed order, and FlashInfer's attention where it proves exact."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvbaton.architecture import Architecture
+from kvbaton.config import WorkerConfig
+from kvbaton.setup_error import SetupError
+from kvbaton.split import WHOLE
+from kvbaton.v1.handoff_pb2 import KvLayout
+from kvbaton_engine.backends.base import Links
+from kvbaton_engine.backends.cuda.attention import Attention, TritonAttention
+from kvbaton_engine.backends.cuda.batch import Batch, Room
+from kvbaton_engine.backends.cuda.device import Pulse, current, wait
+from kvbaton_engine.backends.cuda.flashinfer_attention import FlashInferAttention
+from kvbaton_engine.backends.cuda.graphs import Capture, GraphSizes, cuda_capture
+from kvbaton_engine.backends.cuda.head import CudaHead
+from kvbaton_engine.backends.cuda.logits import warm_up
+from kvbaton_engine.backends.cuda.model import CudaModel, ModelFunction
+from kvbaton_engine.backends.cuda.ops import CudaOps
+from kvbaton_engine.backends.cuda.pool import CudaPool
+from kvbaton_engine.backends.cuda.self_check import fault
+from kvbaton_engine.backends.cuda.weights import Weights
+from kvbaton_engine.backends.disk_cache import cache_folder, kept_digest
+from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.eagle3 import eagle3, fuse
+from kvbaton_engine.models.fp8 import held_bytes
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.llama import llama
+
+log = logging.getLogger(__name__)
+
+_HASHING_SHARE = 0.5  # of a load's time
+
+
+class CudaBackend:
+    """The first model that it loads is the target. Drafters change no answer, so they always use Triton's attention.
+
+    On the device "cpu", it runs in Triton's interpreter.
+    """
+
+    # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
+    numerics = 1
+
+    def __init__(self, device: str, config: WorkerConfig, graphs: GraphSizes, attention: str = "auto") -> None:
+        """`attention` is "flashinfer", "triton", or "auto" for the first of them that proves exact."""
+        self.device, self._device = device, torch.device(device)
+        self._config, self._wanted, self._sizes = config, attention, graphs
+        self._attention = ""  # the target's, once it is chosen
+        self._capture: Capture = lambda action: action
+        self.gpu, self._card, self._chip = "", "Triton's interpreter", "interpreter"
+        if self._device.type == "cuda":
+            card = torch.cuda.get_device_properties(self._device)
+            self.gpu, self._card, self._chip = str(card.uuid), f"{device} ({card.name})", f"sm_{card.major}{card.minor}"
+            _check_capability((card.major, card.minor), config.kv_cache_config.dtype == "fp8", self._card)
+            torch.cuda.set_device(self._device)
+            self._capture = cuda_capture()
+        self._pulse = Pulse(self._device)
+
+    @property
+    def name(self) -> str:
+        """Another chip or compiler may order a sum otherwise, so they are part of it."""
+        return f"cuda {self._chip}, triton {version('triton')}, {self._attention} attention"
+
+    @property
+    def summary(self) -> str:
+        graphs = f"graphs for up to {self._sizes.rows[-1]} tokens" if self._sizes.rows else "no graphs"
+        return f"CUDA kernels on {self._card}, with {self._attention} attention and {graphs}"
+
+    def progress(self) -> int:
+        return self._pulse.count()
+
+    def gpu_share(self, ranks_on_host: int) -> int | None:
+        """Ranks that share a GPU start at any time, so each goes by its size, not by what the others have left."""
+        if not self.gpu:
+            return None
+        free, total = torch.cuda.mem_get_info(self._device)
+        return min(free, total // -(-ranks_on_host // torch.cuda.device_count()))
+
+    def kv_pool(self, layout: KvLayout, memory: Any) -> CudaPool:
+        """`memory` has the CUDA array interface, or in the interpreter is a buffer."""
+        if not self.gpu:
+            return CudaPool(layout, torch.frombuffer(memory, dtype=torch.uint8))
+        return CudaPool(layout, torch.as_tensor(memory, device=self._device))
+
+    def load(
+        self,
+        folder: Path,
+        architecture: Architecture,
+        kv: torch.Tensor,
+        max_tokens: int,
+        progress: Callable[[float], None],
+        capture: Sequence[int] = (),
+        links: Links | None = None,
+    ) -> CudaModel:
+        """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
+        shard = links.shard if links else WHOLE
+        layers = shard.layers(architecture)
+        block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
+        if kv.shape[1:4] + kv.shape[5:] != block:
+            raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
+        if self.gpu:
+            _check_capability(
+                torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
+            )
+        checkpoint = Checkpoint(folder, architecture.quantization)
+        digest = _digest(checkpoint, lambda share: progress(_HASHING_SHARE * share))
+        expected = held_bytes(checkpoint) / (shard.tensor_size * shard.stages)
+
+        def on_read(loaded: int) -> None:
+            progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * min(1, loaded / expected))
+
+        function = partial(llama, arch=architecture, capture=capture, shard=shard)
+        with current(self._device):
+            weights = Weights(checkpoint, self._device, on_read)
+            model = self.compile(function, weights, kv, max_tokens, digest, links, layers.start)
+            if shard.stages == 1:  # a stage's sends wait on its neighbour, which a capture cannot do
+                model.capture(self._sizes, self._capture)
+            if shard.rank == 0:
+                warm_up(architecture.vocab_size, self._device)
+            wait(self._device)
+        progress(1.0)
+        return model
+
+    def load_head(self, head: Head, kv: torch.Tensor, max_tokens: int) -> CudaHead:
+        weights, digest = Weights(head.checkpoint, self._device), _digest(head.checkpoint, lambda _: None)
+        with current(self._device):
+            fusing = self.compile(partial(fuse, head=head), weights, kv, max_tokens, digest)
+            layer = self.compile(partial(eagle3, head=head), weights, kv, max_tokens, digest)
+            layer.capture(self._sizes, self._capture)
+            wait(self._device)
+        return CudaHead(head, fusing, layer, self._device)
+
+    def compile(
+        self,
+        function: ModelFunction,
+        weights: Weights,
+        kv: torch.Tensor,
+        max_tokens: int,
+        digest: str = "",
+        links: Links | None = None,
+        first_layer: int = 0,
+    ) -> CudaModel:
+        """Loads any model that is written in `Ops`."""
+        pool_tokens = kv.shape[0] * kv.shape[4]
+        positions = min(self._config.max_seq_len or pool_tokens, pool_tokens)
+        batch = Batch(kv, Room(max_tokens, self._config.max_batch_size, positions))
+        attention = TritonAttention if self._attention else self._proven_attention
+        return CudaModel(
+            function, CudaOps(batch, weights, kv, attention, self._pulse, first_layer), batch, digest, links
+        )
+
+    def _proven_attention(self, batch: Batch, kv: torch.Tensor, heads: int) -> Attention:
+        if self._wanted != "triton" and not (problem := _flashinfer_fault(kv, heads)):
+            self._attention = f"flashinfer {version('flashinfer-python')}"
+            return FlashInferAttention(batch, kv, heads)
+        if self._wanted == "flashinfer":
+            raise SetupError(f"KVBATON_ATTENTION is flashinfer, but {problem}")
+        if self._wanted == "auto":
+            log.warning("using Triton's attention instead of FlashInfer's: %s", problem)
+        if problem := fault(TritonAttention, kv, heads):
+            raise SetupError(f"Triton's attention is not exact on {self._card}: {problem}; set KVBATON_BACKEND=native")
+        self._attention = "triton"
+        return TritonAttention(batch, kv, heads)
+
+
+def _digest(checkpoint: Checkpoint, progress: Callable[[float], None]) -> str:
+    try:
+        return kept_digest(checkpoint, progress)
+    except OSError as error:
+        raise SetupError(
+            f"cannot write to {cache_folder()} ({error}); set KVBATON_CACHE to another folder"
+        ) from None
+
+
+def _flashinfer_fault(kv: torch.Tensor, heads: int) -> str | None:
+    if not find_spec("flashinfer"):
+        return "it is not installed"
+    if kv.shape[5] not in (64, 128, 256):
+        return f"it has no kernel for head_dim {kv.shape[5]}"
+    log.info("checking FlashInfer's attention; its first use on a host compiles it, which takes minutes")
+    try:
+        return fault(FlashInferAttention, kv, heads)
+    except Exception as error:  # it builds its kernels here, with a compiler that may be missing
+        return f"it failed to run ({type(error).__name__}: {error})"
+
+
+def _check_capability(capability: tuple[int, int], fp8: bool, card: str) -> None:
+    needs, least = ("FP8", (8, 9)) if fp8 else ("bf16", (8, 0))
+    if capability < least:
+        raise SetupError(
+            f"{needs} needs compute capability {least[0]}.{least[1]}, but {card} has {capability[0]}.{capability[1]}; "
+            "set KVBATON_BACKEND=native to use the CPU"
+        )

@@ -1,0 +1,47 @@
+"""Moving data to the GPU without waiting for it. The same code runs on CPU tensors, in Triton's interpreter."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+
+def current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the calling thread's current GPU, and each new thread starts on the first."""
+    return torch.cuda.device(device.index if device.type == "cuda" else -1)
+
+
+def staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """In pinned memory, which torch does not reuse until the copies that were queued from it have ended."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor.clone()
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    return staged(array, device).to(device, non_blocking=True)
+
+
+def fill(buffer: torch.Tensor, array: NDArray[Any]) -> None:
+    """Overwrites the first rows of a buffer whose address a graph holds."""
+    buffer[: len(array)].copy_(staged(array, buffer.device), non_blocking=True)
+
+
+def wait(device: torch.device) -> None:
+    """Until all that has been queued is done."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+class Pulse:
+    """A count that the GPU raises as it works through its queue, and that any thread can read without waiting."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._there = torch.zeros(1, dtype=torch.int64, device=device)
+        self._here = torch.zeros(1, dtype=torch.int64, pin_memory=device.type == "cuda")
+
+    def beat(self) -> None:
+        self._here.copy_(self._there.add_(1), non_blocking=True)
+
+    def count(self) -> int:
+        return int(self._here)

@@ -1,0 +1,95 @@
+"""Paged causal attention: one kernel for prefill, decode and verification.
+
+Softmax advances in stretches of positions, counted from the start of the sequence. A stretch that lies wholly past
+a token, and is read for a later one in its tile, multiplies that token's sums by one and adds zero.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from kvbaton_engine.backends.cuda.kernels import STRICT
+
+TILE_QUERIES = 64  # (token, query head) pairs of one sequence and one KV head
+_QUERIES = tl.constexpr(TILE_QUERIES)
+_STRETCH = tl.constexpr(64)
+
+
+def attend(
+    queries: torch.Tensor, cache: torch.Tensor, tiles: torch.Tensor, tables: torch.Tensor, scales: tuple[float, float]
+) -> torch.Tensor:
+    """From [token, head, head_dim] to the same. Tokens that are in no tile are left unwritten.
+
+    A tile is (first row, rows, first position, where its sequence's blocks begin in `tables`); all zeros is none.
+    """
+    _, _, kv_heads, tokens_per_block, head_dim = cache.shape
+    out = torch.empty_like(queries)
+    _attend[len(tiles), kv_heads](
+        queries,
+        cache,
+        tiles,
+        tables,
+        out,
+        cache.stride(0),
+        kv_heads,
+        queries.shape[1] // kv_heads,
+        tokens_per_block,
+        scales[0] * math.log2(math.e) / math.sqrt(head_dim),
+        scales[1],
+        HEAD_DIM=head_dim,
+        PADDED=triton.next_power_of_2(head_dim),
+        num_warps=4,
+        num_stages=2,
+        **STRICT,
+    )
+    return out
+
+
+# The heads and the block size are local choices, so they must not choose the binary either.
+@triton.jit(do_not_specialize=["kv_heads", "group", "tokens_per_block"])
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
+    block_stride: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    tokens_per_block: tl.tensor,
+    score_scale: tl.tensor,
+    value_scale: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+):
+    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    first, count, start, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
+    lane, dim = tl.arange(0, _QUERIES), tl.arange(0, PADDED)[None, :]
+    token = lane // group
+    head = ((first + token).to(tl.int64) * kv_heads + kv_head) * group + lane % group
+    at, live = head[:, None] * HEAD_DIM + dim, (token < count)[:, None] & (dim < HEAD_DIM)
+    query = tl.load(queries + at, live, 0.0)
+
+    peak = tl.full((_QUERIES,), -float("inf"), tl.float32)
+    total = tl.zeros((_QUERIES,), tl.float32)
+    mixed = tl.zeros((_QUERIES, PADDED), tl.float32)
+    for stretch in range(0, start + count, _STRETCH):
+        position = stretch + tl.arange(0, _STRETCH)
+        written = position < start + count
+        block = tl.load(table + position // tokens_per_block, written, 0).to(tl.int64)
+        slot = kv_head * tokens_per_block + position % tokens_per_block
+        key_at = cache + (block * block_stride + slot * HEAD_DIM)[:, None] + dim
+        stored = written[:, None] & (dim < HEAD_DIM)
+        keys = tl.load(key_at, stored, 0.0).to(tl.bfloat16)
+        values = tl.load(key_at + kv_heads * tokens_per_block * HEAD_DIM, stored, 0.0).to(tl.bfloat16)
+
+        scores = tl.dot(query, tl.trans(keys)) * score_scale  # in powers of two
+        scores = tl.where(position[None, :] <= (start + token)[:, None], scores, -float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(tl.bfloat16), values, mixed * fade[:, None])
+        peak = higher
+    tl.store(out + at, (mixed * (value_scale / total)[:, None]).to(tl.bfloat16), live)

@@ -1,0 +1,80 @@
+"""A model function on the GPU: called anew for a large pass, and replayed from a graph for a small one."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from kvbaton_engine.backends.base import Links, Span, States
+from kvbaton_engine.backends.cuda.batch import Batch
+from kvbaton_engine.backends.cuda.device import current, fill, wait
+from kvbaton_engine.backends.cuda.graphs import Action, Capture, GraphSizes
+from kvbaton_engine.backends.cuda.logits import CudaLogits
+from kvbaton_engine.backends.cuda.ops import CudaOps
+from kvbaton_engine.models.ops import Ops
+
+ModelFunction = Callable[[Ops[Tensor]], Mapping[str, Tensor]]
+
+
+class CudaModel:
+    def __init__(self, function: ModelFunction, ops: CudaOps, batch: Batch, digest: str, links: Links | None) -> None:
+        self.digest = digest
+        self._function, self._ops, self._batch = function, ops, batch
+        self._device = batch.tables.device
+        self._sizes = GraphSizes()
+        self._graphs: dict[int, Action] = {}
+        self._replayed: dict[str, Tensor] = {}  # where every graph leaves its results
+        # This loads the weights and compiles the kernels. The other ranks take no part in it.
+        batch.rehearse(1)
+        self._results = function(ops)
+        self._tokens = self._logit_rows = 0
+        ops.links = links
+
+    def capture(self, sizes: GraphSizes, capture: Capture) -> None:
+        """All ranks must call this together."""
+
+        def run() -> None:
+            for name, result in self._function(self._ops).items():
+                self._replayed[name][: len(result)] = result
+
+        most = max(sizes.rows, default=0)
+        self._replayed = {name: result.new_zeros(most, result.shape[1]) for name, result in self._results.items()}
+        for rows in reversed(sizes.rows):  # so that the smaller find their scratch memory among the larger's
+            self._batch.rehearse(rows)
+            self._ops.plan()
+            run()  # whatever a library sets up at its first use cannot be captured
+            self._graphs[rows] = capture(run)
+        self._sizes = sizes
+
+    def forward(self, spans: Sequence[Span], **inputs: States) -> CudaLogits:
+        self.launch(spans, **inputs)
+        return CudaLogits(self._results["logits"][: self._logit_rows])
+
+    def run(self, spans: Sequence[Span], **inputs: States) -> None:
+        """Returns once the KV is written."""
+        self.launch(spans, **inputs)
+        wait(self._device)
+
+    def launch(self, spans: Sequence[Span], **inputs: States) -> None:
+        """Queues one pass. Each of the model's inputs is given as [token, width]."""
+        tokens = sum(len(span.tokens) for span in spans)
+        shapes = {name: (tokens, buffer.shape[1]) for name, buffer in self._ops.inputs.items()}
+        if {name: rows.shape for name, rows in inputs.items()} != shapes:
+            raise ValueError(f"the model takes the inputs {shapes}")
+        size = self._sizes.for_pass(tokens)
+        with current(self._device):
+            self._batch.load(spans, self._ops.vocab_size, size)
+            # The last pass's results give up their memory first.
+            self._results = {name: torch.empty_like(result[:0]) for name, result in self._results.items()}
+            if tokens:
+                self._ops.plan()
+                for name, rows in inputs.items():
+                    fill(self._ops.inputs[name], rows)
+                if size:
+                    self._graphs[size]()
+                self._results = self._replayed if size else self._function(self._ops)
+        self._tokens, self._logit_rows = tokens, sum(span.logit_rows for span in spans)
+
+    def result(self, name: str) -> States:
+        """A copy of one of the last pass's results. One that has only the logit rows may be padded past them."""
+        return self._results[name][: self._tokens].to("cpu", torch.float32, copy=True).numpy()

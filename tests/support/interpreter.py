@@ -1,0 +1,60 @@
+"""Brings Triton's interpreter in line with the hardware, where the two differ.
+
+It truncates when it narrows a float, mangles FP8's subnormals and NaN, and multiplies bf16 matrices as if their bits
+were integers. Here conversions round to nearest even, FP8 saturates, and a product is summed in fp64. So the order
+inside one `tl.dot` is not modelled; the order in which a kernel chains its dots and sums is.
+"""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_TYPES = {tl.float32: torch.float32, tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn}
+_BITS = {4: torch.uint32, 2: torch.uint16, 1: torch.uint8}
+
+
+def _convert(data, source, target, rounding_mode=None):
+    values = torch.from_numpy(np.array(data)).view(_TYPES[source]).float()
+    converted = (values.clamp(-448, 448) if target == tl.float8e4nv else values).to(_TYPES[target])
+    return converted.view(_BITS[converted.element_size()]).numpy()
+
+
+def _dot(builder, a, b, total, *precision):
+    assert a.dtype == b.dtype == tl.bfloat16
+    left, right = (_convert(x.data, tl.bfloat16, tl.float32).view(np.float32).astype(np.float64) for x in (a, b))
+    return interpreter.TensorHandle((left @ right + total.data).astype(np.float32), tl.float32)
+
+
+def _splat(builder, shaped, scalar):
+    """Keeps the scalar's own type: a comparison's result is labelled with that of its operands."""
+    return interpreter.TensorHandle(np.full(shaped.shape, scalar.data.flat[0]), scalar.dtype.scalar)
+
+
+def _quietly(call):
+    def quiet(*arguments, **keywords):
+        with np.errstate(all="ignore"):  # a GPU gives NaN and infinity without a word
+            return call(*arguments, **keywords)
+
+    return quiet
+
+
+def _once(patch_language):
+    """It patches all of `tl` anew for each launch and each inner call, which is most of its time."""
+    done = set()
+
+    def patch(function):
+        if function.__module__ not in done:
+            done.add(function.__module__)
+            patch_language(function)
+        return interpreter._LangPatchScope()
+
+    return patch
+
+
+interpreter._convert_float = _convert
+interpreter.InterpreterBuilder.create_dot = _dot
+interpreter.InterpreterBuilder.create_splat = _splat
+interpreter.InterpreterBuilder.get_bf16 = lambda self, value: self.create_fp_trunc(self.get_fp32(value), tl.bfloat16)
+interpreter.GridExecutor.__call__ = _quietly(interpreter.GridExecutor.__call__)
+interpreter._patch_lang = _once(interpreter._patch_lang)
