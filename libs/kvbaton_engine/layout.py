@@ -153,8 +153,9 @@ def _overlap(a: range, b: range) -> range:
 
 
 def _ranges(source: _Part, destination: _Part, layers: range, heads: range, positions: range) -> NDArray[np.int64]:
-    edges = [np.arange(0, positions.stop, side.tokens_per_block) for side in (source, destination)]
-    cuts = np.unique(np.concatenate([[positions.start], *edges]).clip(positions.start))
+    sizes = source.tokens_per_block, destination.tokens_per_block
+    edges = [np.arange(positions.start // size * size, positions.stop, size) for size in sizes]
+    cuts = np.unique(np.concatenate(edges).clip(positions.start))
     sources, destinations = source.offsets(cuts, layers, heads), destination.offsets(cuts, layers, heads)
     lengths = (np.diff(cuts, append=positions.stop) * source.region.head_bytes).repeat(len(layers) * 2 * len(heads))
 
