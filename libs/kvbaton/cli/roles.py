@@ -10,6 +10,7 @@ from kvbaton import process
 from kvbaton.cli.options import ConfigFile, GrpcPort, Host, Model, Overrides, Port, new_app, read_config
 from kvbaton.launch import WorkerLaunch, rank_socket, socket_path, split_address
 from kvbaton.setup_error import SetupError
+from kvbaton.telemetry import tracing
 
 if TYPE_CHECKING:
     from kvbaton.config import ClusterConfig
@@ -34,6 +35,9 @@ _Socket = Annotated[
 _HealthPort = Annotated[
     int | None, typer.Option(min=1, max=65535, help="Also serve gRPC health here, without TLS, for probes.")
 ]
+_MetricsPort = Annotated[
+    int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics here, without TLS or a key.")
+]
 
 
 def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, int | None], process.Main]") -> None:
@@ -45,6 +49,7 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, 
         port: Port = None,
         grpc_port: GrpcPort = None,
         health_port: _HealthPort = None,
+        metrics_port: _MetricsPort = None,
         lifeline: _Descriptor = None,
     ) -> None:
         options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
@@ -54,9 +59,16 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, 
 
             return load_config(file, overrides or (), **options)
 
-        # A pipe, such as `-c <(...)`, can be read only once.
-        follows = reread if file and file.is_file() else None
-        process.run("router", lambda: start(read_config(file, overrides, **options), follows, health_port), lifeline)
+        def begin() -> process.Main:
+            from kvbaton.telemetry.service import observed
+
+            config = read_config(file, overrides, **options)
+            tracing.start("router", "router", config.otlp_config.otlp_traces_endpoint)
+            # A pipe, such as `-c <(...)`, can be read only once.
+            main = start(config, reread if file and file.is_file() else None, health_port)
+            return observed(main, "router", config.hostname, metrics_port)
+
+        process.run("router", begin, lifeline)
 
     _parse_and_run("router", command)
 
@@ -71,6 +83,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         socket: _Socket = None,
         workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
         health_port: _HealthPort = None,
+        metrics_port: _MetricsPort = None,
         start_sidecars: Annotated[
             bool, typer.Option("--start-sidecars", help="Start a sidecar for each rank, as child processes.")
         ] = False,
@@ -84,6 +97,8 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         name = f"{role}-{index}"
 
         def begin() -> process.Main:
+            from kvbaton.telemetry.service import observed
+
             if sidecar_port and not start_sidecars:
                 raise SetupError("--sidecar-port needs --start-sidecars")
             config = read_config(file, overrides, model=model)
@@ -91,14 +106,16 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
             if not listen and index >= len(urls):
                 raise SetupError(f"{_SECTIONS[role]}.urls has no entry {index}: add one, or give --listen HOST:PORT")
             address = listen or urls[index]
-            _, port = _checked("--listen", address)
+            host, port = _checked("--listen", address)
             meeting = socket or socket_path(str(port))
             launch = WorkerLaunch(address, meeting, workers_on_host, cores_fd, health_port, name)
-            if not start_sidecars:
-                return start(config, launch)
-            from kvbaton.cli.sidecars import with_sidecars
+            tracing.start(role, name, config.otlp_config.otlp_traces_endpoint)
+            main = start(config, launch)
+            if start_sidecars:
+                from kvbaton.cli.sidecars import with_sidecars
 
-            return with_sidecars(start(config, launch), config, role, launch, sidecar_port)
+                main = with_sidecars(main, config, role, launch, sidecar_port)
+            return observed(main, name, host, metrics_port, has_children=start_sidecars)
 
         process.run(name, begin, lifeline)
 
@@ -115,13 +132,18 @@ def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None
         rank: Annotated[int, typer.Option(min=0, help="Which of the worker's ranks it serves.")] = 0,
         socket: _Socket = None,
         health_port: _HealthPort = None,
+        metrics_port: _MetricsPort = None,
         name: Annotated[str, typer.Option(hidden=True)] = "sidecar",
         lifeline: _Descriptor = None,
     ) -> None:
         def begin() -> process.Main:
+            from kvbaton.telemetry.service import observed
+
             worker_host, worker_port = _checked("WORKER", worker)
             meeting = rank_socket(socket or socket_path(str(worker_port)), rank)
-            return start(meeting, host or worker_host, port, health_port)
+            tracing.start("sidecar", name)
+            main = start(meeting, host or worker_host, port, health_port)
+            return observed(main, name, host or worker_host, metrics_port)
 
         process.run(name, begin, lifeline)
 

@@ -25,6 +25,7 @@ from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path, split_ad
 from kvbaton.rpc import join_address
 from kvbaton.setup_error import SetupError
 from kvbaton.shared_memory import allocate
+from kvbaton.telemetry import family
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ async def serve(config: ClusterConfig) -> None:
     router_socket = socket_path(f"{os.getpid()}-router")
     os.environ[LocalApi.VARIABLE] = str(router_socket)
     api = LocalApi(router_socket)
-    with Ports() as ports, ExitStack() as cleanup:
+    with Ports() as ports, family.founded(), ExitStack() as cleanup:
         cleanup.callback(router_socket.unlink, missing_ok=True)
         config = _with_addresses(config, ports)
         config = await asyncio.to_thread(_with_folders, config)

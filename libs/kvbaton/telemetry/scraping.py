@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
@@ -30,6 +31,8 @@ async def exposition() -> bytes:
 def on_port(host: str, port: int) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     collector = Collector(lambda: asyncio.run_coroutine_threadsafe(_scrape(), loop).result(_LOOP_TIMEOUT_S))
+    if host == "::" and not socket.has_dualstack_ipv6():  # as the other ports take it: every address that the host has
+        host = "0.0.0.0"
     try:
         server, _ = start_http_server(port, host, collector)
     except OSError as error:

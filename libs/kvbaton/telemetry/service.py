@@ -6,12 +6,14 @@ from kvbaton.process import Main
 from kvbaton.telemetry import family, scraping, tracing
 
 
-async def observed(main: Main, name: str, host: str, metrics_port: int | None) -> None:
+async def observed(main: Main, name: str, host: str, metrics_port: int | None, has_children: bool = False) -> None:
     async with AsyncExitStack() as stack:
-        stack.callback(main.close)  # it has not begun, if the port is taken
+        stack.callback(main.close)  # it may never start
         stack.callback(tracing.flush)
         if metrics_port:
             stack.enter_context(scraping.on_port(host, metrics_port))
+            if has_children:
+                stack.enter_context(family.founded())
         if path := family.socket_of(name):
             await stack.enter_async_context(scraping.at_socket(path))
         await main
