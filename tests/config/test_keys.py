@@ -68,6 +68,9 @@ def test_a_section_can_turn_off_or_adjust_the_shared_drafter():
         ("context_servers={tensor_parallel_size: 1, enable_attention_dp: false, moe_config: }", "context_servers="),
         ("generation_servers.guided_decoding_backend=xgrammar", "guided_decoding_backend=xgrammar"),
         ("context_servers.guided_decoding_backend=xgrammar", "guided_decoding_backend=xgrammar"),
+        ("kv_cache_config.dtype=fp8_e4m3", "kv_cache_config.dtype=fp8"),
+        ("quantization=FP8", "quantization=fp8"),
+        ("quantization=false", "quantization=null"),
     ],
 )
 def test_other_spellings_mean_the_same(foreign, ours):
@@ -85,7 +88,11 @@ def test_keys_with_no_effect_are_listed_once():
         ("context_parallel_size=2", "context_parallel_size: kvbaton does not support context parallelism"),
         ("context_servers.tensor_parallel_size=0", "tensor_parallel_size: should be greater than or equal to 1"),
         ("moe_config={backend: CUTLASS}", "moe_config: kvbaton does not support mixture-of-experts"),
-        ("kv_cache_config.dtype=fp8", "kv_cache_config.dtype: kvbaton does not support a quantized KV cache"),
+        ("kv_cache_config.dtype=nvfp4", "kv_cache_config.dtype: kvbaton does not support a 4-bit KV cache"),
+        ("kv_cache_config.dtype=fp8_e5m2", "kv_cache_config.dtype: should be 'auto' or 'fp8'"),
+        ("quantization=awq", "quantization: should be 'fp8' (got 'awq')"),
+        ("context_servers.quantization=fp8", "generation_servers.quantization: is unset, but fp8 in context_servers"),
+        ("generation_servers.kv_cache_config.dtype=fp8", "kv_cache_config.dtype: is fp8, but auto in context_servers"),
         ("router.type=conversation", "router.type: kvbaton does not support routing by conversation"),
         ("speculative_config.decoding_type=MTP", "does not support multi-token prediction"),
         ("max_bach_size=1", "max_bach_size: unknown key; the nearest known one is max_batch_size"),
@@ -120,6 +127,12 @@ def test_a_bad_shared_value_is_named_where_it_was_written():
 def test_sections_that_would_give_different_answers_are_refused():
     message = refusal("guided_decoding_backend=llguidance", "context_servers.guided_decoding_backend=xgrammar")
     assert message.startswith("generation_servers.guided_decoding_backend: is llguidance, but xgrammar")
+
+
+def test_a_section_with_no_workers_need_not_agree():
+    assert (
+        config_of("context_servers.num_instances=0", "generation_servers.quantization=fp8").section("gen").quantization
+    )
 
 
 @given(st.text(min_size=1), st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False) | st.booleans()))

@@ -157,9 +157,9 @@ def _check_topology(config: ClusterConfig) -> None:
     ctx, gen = config.context_servers, config.generation_servers
     if gen.num_instances == 0:
         raise BadKey(("generation_servers", "num_instances"), "should be at least 1")
-    for key in ("guided_decoding_backend", "kv_cache_config.dtype"):
-        in_ctx, in_gen = (reduce(getattr, key.split("."), section) for section in (ctx, gen))
-        if in_ctx != in_gen:
+    for key in ("guided_decoding_backend", "quantization", "kv_cache_config.dtype"):
+        in_ctx, in_gen = (reduce(getattr, key.split("."), section) or "unset" for section in (ctx, gen))
+        if in_ctx != in_gen and (ctx.num_instances or ctx.dns):
             problem = f"is {in_gen}, but {in_ctx} in context_servers; the two would give different answers"
             raise BadKey(("generation_servers", *key.split(".")), problem)
     seen: set[str] = set()

@@ -44,6 +44,7 @@ _Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
 _Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # of a split
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
+_UNSET_IF_OFF = BeforeValidator(lambda value: value or None)
 _ONE_OR_SEVERAL = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
@@ -59,7 +60,9 @@ class KvCacheConfig(Section):
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     tokens_per_block: _Count = 32
-    dtype: Annotated[Literal["auto"], _spelled("auto", bfloat16="auto", bf16="auto")] = "auto"
+    dtype: Annotated[Literal["auto", "fp8"], _spelled("auto", "fp8", bfloat16="auto", bf16="auto", fp8_e4m3="fp8")] = (
+        "auto"
+    )
     max_tokens: _Count | None = None
     free_gpu_memory_fraction: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, le=1)] | None = None
 
@@ -106,6 +109,7 @@ class WorkerConfig(Section):
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
+    quantization: Annotated[Literal["fp8"] | None, _spelled("fp8"), _UNSET_IF_OFF] = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
     speculative_config: SpeculativeConfig | None = None

@@ -17,6 +17,7 @@ from kvbaton_engine.drafters.ngram import NGram
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import DRAFT, RegionShape
 from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.fp8 import held_bytes
 from kvbaton_engine.models.head import Head
 
 
@@ -45,17 +46,13 @@ def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary
     return _plan_draft_target(config, folder, vocabulary)
 
 
-def _weight_bytes(checkpoint: Checkpoint) -> int:
-    return sum(tensor.size for tensor in checkpoint.tensors.values())
-
-
 def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
         model = backend.load_head(head, kv.regions[DRAFT], max_tokens)
         return Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling), f"{model.digest} {head.constants}"
 
     region = RegionShape.of(DRAFT, head.architecture)
-    return DrafterPlan(load, _weight_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
+    return DrafterPlan(load, held_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
 
 
 def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
@@ -71,4 +68,4 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 
-    return DrafterPlan(load, _weight_bytes(Checkpoint(folder)), RegionShape.of(DRAFT, architecture))
+    return DrafterPlan(load, held_bytes(Checkpoint(folder)), RegionShape.of(DRAFT, architecture))

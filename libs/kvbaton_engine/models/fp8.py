@@ -7,6 +7,7 @@ weights are summed from zero in fp32; that sum is multiplied by the block's scal
 The cache holds `narrow(bf16 key / scale)`, and likewise the values.
 """
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -104,6 +105,12 @@ def kv_scales(checkpoint: Checkpoint, layer: int) -> tuple[float, float]:
         return value
 
     return scale("k"), scale("v")
+
+
+def kv_scales_name(checkpoint: Checkpoint, layers: int) -> str:
+    """For the fingerprint."""
+    scales = [kv_scales(checkpoint, layer) for layer in range(layers)]
+    return "1" if set(scales) == {(1, 1)} else hashlib.sha256(repr(scales).encode()).hexdigest()[:16]
 
 
 def widen(bits: NDArray[np.uint8]) -> NDArray[np.float32]:

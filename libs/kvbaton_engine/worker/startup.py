@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
@@ -29,7 +29,9 @@ from kvbaton_engine.drafters.width import AdaptiveWidth
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.layout import BF16_BYTES, DRAFT, FP8_BYTES, TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
 from kvbaton_engine.runner import Runner, Tell
@@ -54,6 +56,7 @@ class Blueprint:
     drafter: DrafterPlan | None
     shards: Sequence[Shard]  # by rank
     layouts: Sequence[KvLayout]  # by rank
+    kv_scales: str  # names those of an FP8 cache; empty for a bf16 one
     limits: Limits
 
     @property
@@ -165,7 +168,7 @@ def _lacks_head_kv(cluster: ClusterConfig) -> bool:
 
 
 def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blueprint:
-    architecture, vocabulary = Architecture.load(folder), Vocabulary.load(folder)
+    architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = config.max_seq_len or architecture.max_positions
     if max_seq_len > architecture.max_positions:
@@ -173,14 +176,17 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
 
     split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
     drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
-    own, *others = (RegionShape.of(TARGET, architecture).cut(architecture, shard) for shard in split)
+    element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
+    whole = replace(RegionShape.of(TARGET, architecture), element_bytes=element_bytes)
+    own, *others = (whole.cut(architecture, shard) for shard in split)
     areas = [[own]]
     if drafter and drafter.region:
-        areas = [[*areas[0], drafter.region]] if drafter.in_target_blocks else [*areas, [drafter.region]]
+        draft = replace(drafter.region, element_bytes=element_bytes)
+        areas = [[own, draft]] if drafter.in_target_blocks else [[own], [draft]]
     pools = [areas, *([[shape]] for shape in others)]
     token_bytes = sum(shape.token_bytes for pool in pools for area in pool for shape in area)
-    weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    weight_bytes += drafter.weight_bytes if drafter else 0
+    checkpoint = Checkpoint(folder, architecture.quantization)
+    weight_bytes = held_bytes(checkpoint) + (drafter.weight_bytes if drafter else 0)
     blocks = pool_blocks(config, max_seq_len, token_bytes, weight_bytes, free_memory(), workers_on_host)
 
     return Blueprint(
@@ -192,6 +198,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
         drafter=drafter,
         shards=split,
         layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],
+        kv_scales=kv_scales_name(checkpoint, architecture.layers) if cache.dtype == "fp8" else "",
         limits=Limits(
             max_batch_size=config.max_batch_size,
             max_num_tokens=config.max_num_tokens,
@@ -232,7 +239,9 @@ def build(
         tokenizer=blueprint.vocabulary.digest,
         architecture=architecture.digest,
         rope=str(architecture.rope),
-        kv_dtype="bfloat16",
+        quantization=architecture.quantization,
+        kv_dtype="fp8" if blueprint.kv_scales else "bfloat16",
+        kv_scales=blueprint.kv_scales,
         backend=backend.name,
         numerics=backend.numerics,
         grammar_engine=blueprint.grammars.fingerprint,
