@@ -1,4 +1,7 @@
-"""How a worker and its sidecar come to share a KV pool: one message each way over a Unix socket, with a descriptor."""
+"""How a worker and its sidecar come to share a KV pool: one message each way over a Unix socket.
+
+With the answer comes a descriptor of host memory, or in it, a CUDA IPC handle.
+"""
 
 import asyncio
 import logging
@@ -9,14 +12,16 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from mmap import mmap
 from pathlib import Path
 from socket import AF_UNIX, recv_fds, send_fds
 from socket import socket as Socket
 
 from google.protobuf.message import Message
 
+from kvbaton.gpu import Gpu, GpuMemory
 from kvbaton.setup_error import SetupError
-from kvbaton.v1.transfer_pb2 import AttachRequest, AttachResponse
+from kvbaton.v1.transfer_pb2 import AttachRequest, AttachResponse, GpuPool
 
 logger = logging.getLogger(__name__)
 
@@ -112,8 +117,12 @@ class Attachment:
     """A worker's hold on its sidecar. `pool_fd` is the worker's to keep, and to offer to the next sidecar."""
 
     response: AttachResponse
-    pool_fd: int
+    pool_fd: int | None  # None for a pool on a GPU
     _connection: Connection
+
+    @property
+    def pool(self) -> int | GpuPool:
+        return self.response.gpu_pool if self.pool_fd is None else self.pool_fd
 
     async def closed(self) -> None:
         """Returns when the sidecar has gone. No byte of any pull lands after that."""
@@ -122,6 +131,11 @@ class Attachment:
     def close(self) -> None:
         """Lets the sidecar go. `pool_fd` stays open."""
         self._connection.close()
+
+
+def map_pool(pool: int | GpuPool) -> mmap | GpuMemory:
+    """Opens `Attachment.pool` in whichever process computes with it."""
+    return mmap(pool, 0) if isinstance(pool, int) else Gpu(pool.gpu).open(pool.ipc_handle, pool.pool_bytes)
 
 
 async def attach(socket: Path, request: AttachRequest, pool_fd: int | None = None) -> Attachment:
@@ -149,7 +163,7 @@ async def _attach_once(path: Path, request: AttachRequest, pool_fd: int | None) 
         response = AttachResponse()
         received = await connection.receive(response)
         fd = received if pool_fd is None else pool_fd
-        if response.error or fd is None:
+        if response.error or (fd is None and not response.HasField("gpu_pool")):
             raise SetupError(f"the sidecar at {path} gave no pool: {response.error or 'its descriptor was lost'}")
         on_failure.pop_all()
         return Attachment(response, fd, connection)

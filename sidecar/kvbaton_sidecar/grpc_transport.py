@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
-from mmap import mmap
 from typing import TYPE_CHECKING
 
 from kvbaton.errors import Unavailable
-from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, ReadRequest, ReadResponse, SignedLease
-from kvbaton_sidecar.ranges import Column, Copies, in_batches
+from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_GRPC_STAGED, ReadRequest, ReadResponse, SignedLease
+from kvbaton_sidecar.memory import Memory
+from kvbaton_sidecar.ranges import Column, Copies, in_batches, size_of
 
 if TYPE_CHECKING:
     from kvbaton.v1.transfer_pb2_grpc import TransferServiceAsyncStub
@@ -16,15 +16,14 @@ if TYPE_CHECKING:
 _MESSAGE_BYTES = 1 << 20
 
 
-def messages(memory: mmap, offsets: Column, lengths: Column) -> Iterator[ReadResponse]:
+def messages(memory: Memory, offsets: Column, lengths: Column) -> Iterator[ReadResponse]:
     for batch in in_batches(offsets, lengths, _MESSAGE_BYTES):
-        yield ReadResponse(data=b"".join(memory[part] for part in batch))
+        yield ReadResponse(data=memory.gather(batch))
 
 
 class GrpcLink:
-    transport = TRANSPORT_GRPC
-
-    def __init__(self, stub: "TransferServiceAsyncStub", incarnation: str, memory: mmap) -> None:
+    def __init__(self, stub: "TransferServiceAsyncStub", incarnation: str, memory: Memory, *, staged: bool) -> None:
+        self.transport = TRANSPORT_GRPC_STAGED if staged else TRANSPORT_GRPC
         self._stub = stub
         self._incarnation = incarnation
         self._memory = memory
@@ -38,18 +37,12 @@ class GrpcLink:
         try:
             async with asyncio.timeout_at(deadline):
                 for batch in in_batches(copies.destinations, copies.lengths, _MESSAGE_BYTES):
-                    self._scatter((await anext(responses, ReadResponse())).data, batch)
+                    data = (await anext(responses, ReadResponse())).data
+                    if len(data) != size_of(batch):
+                        raise Unavailable("the source sent other bytes than were asked for")
+                    self._memory.scatter(batch, data)
         finally:
             call.cancel()
-
-    def _scatter(self, data: bytes, batch: list[slice]) -> None:
-        if len(data) != sum(part.stop - part.start for part in batch):
-            raise Unavailable("the source sent other bytes than were asked for")
-        view, at = memoryview(data), 0
-        for part in batch:
-            end = at + part.stop - part.start
-            self._memory[part] = view[at:end]
-            at = end
 
     def close(self) -> None:
         """The channel is the peer's."""

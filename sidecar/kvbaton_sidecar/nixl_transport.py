@@ -1,4 +1,7 @@
-"""Bytes by NIXL READ over UCX: RDMA where there is a device, cross-memory attach on one host, and TCP otherwise."""
+"""Bytes by NIXL READ over UCX: RDMA where there is a device, and else TCP.
+
+On one host, it is cross-memory attach, or between GPUs CUDA IPC.
+"""
 
 import asyncio
 import importlib
@@ -6,12 +9,12 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from mmap import mmap
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from kvbaton.errors import Unavailable
+from kvbaton.gpu import Gpu
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint, SignedLease
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
 from kvbaton_sidecar.ranges import Column, Copies
@@ -29,14 +32,26 @@ def set_defaults(*, loopback: bool) -> None:
     os.environ.setdefault("UCX_LOG_LEVEL", "error")
     os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
     os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
+    # UCX's cache would keep a peer's pool open for good, and so its VRAM from the worker that replaces it.
+    os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
+    os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or without NVLink, reads would go by the host
     if loopback:
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
 
 
-class NixlAgent:
-    """One pool, registered with NIXL. Making one blocks, and raises if NIXL is missing or cannot start."""
+class Region(Protocol):
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def gpu(self) -> Gpu | None: ...
 
-    def __init__(self, name: str, memory: mmap) -> None:
+
+class NixlAgent:
+    """One region of memory, registered with NIXL. Making one blocks, and raises if NIXL is missing or cannot start."""
+
+    def __init__(self, name: str, region: Region) -> None:
         self._nixl: Any = importlib.import_module("nixl_cu12._bindings")
         config = self._nixl.nixlAgentConfig()
         config.useProgThread = True  # over TCP, it is what answers other sidecars' reads
@@ -44,12 +59,13 @@ class NixlAgent:
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = self._nixl.nixlAgent(name, config)
         self._agent.createBackend("UCX", {})
-        self._base = np.frombuffer(memory, np.uint8).ctypes.data
-        self._agent.registerMem(self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(self._base, len(memory), 0, "")]))
-        self.endpoint = NixlEndpoint(agent_metadata=self._agent.getLocalMD(), base_address=self._base)
+        self.endpoint = NixlEndpoint(base_address=region.address, gpu=region.gpu.number if region.gpu else None)
+        rows = [(region.address, region.size, self.endpoint.gpu, "")]
+        self._agent.registerMem(self._nixl.nixlRegDList(self._kind(self.endpoint), rows))
+        self.endpoint.agent_metadata = self._agent.getLocalMD()
         # On one host a call copies the bytes before it returns, so none is made on the event loop. None waits for a
         # peer, so one thread serves them all.
-        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._thread = ThreadPoolExecutor(1, "nixl", region.gpu.use if region.gpu else None)
 
     async def close(self) -> None:
         """After this, no thread of ours touches the pool."""
@@ -69,10 +85,10 @@ class NixlAgent:
         with suppress(self._nixl.nixlNotFoundError):  # NIXL itself forgets a peer that has disconnected
             self._agent.invalidateRemoteMD(name)
 
-    def start_read(self, peer: bytes, peer_base: int, copies: Copies) -> int | None:
+    def start_read(self, peer: bytes, theirs: NixlEndpoint, copies: Copies) -> int | None:
         """The handle of a transfer in flight; None if it is already done."""
-        local = self._descriptors(self._base, copies.destinations, copies.lengths)
-        remote = self._descriptors(peer_base, copies.sources, copies.lengths)
+        local = self._descriptors(self.endpoint, copies.destinations, copies.lengths)
+        remote = self._descriptors(theirs, copies.sources, copies.lengths)
         handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, peer)
         return self._step(self._agent.postXferReq, handle)
 
@@ -88,9 +104,13 @@ class NixlAgent:
                 self._agent.releaseXferReq(handle)
         return handle if status == self._nixl.NIXL_IN_PROG else None
 
-    def _descriptors(self, base: int, offsets: Column, lengths: Column) -> object:
-        rows = np.column_stack([offsets + np.uint64(base), lengths, np.zeros_like(lengths)])  # address, length, device
-        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, rows)
+    def _descriptors(self, owner: NixlEndpoint, offsets: Column, lengths: Column) -> object:
+        """NIXL finds a range's registration by its address and by the owner's number for the device."""
+        rows = np.column_stack([offsets + np.uint64(owner.base_address), lengths, np.full_like(lengths, owner.gpu)])
+        return self._nixl.nixlXferDList(self._kind(owner), rows)
+
+    def _kind(self, owner: NixlEndpoint) -> object:
+        return self._nixl.VRAM_SEG if owner.HasField("gpu") else self._nixl.DRAM_SEG
 
 
 class NixlLink:
@@ -128,7 +148,7 @@ class NixlLink:
     def _start(self, copies: Copies) -> int | None:
         if self._peer is None:
             self._peer = self._agent.add_peer(self._endpoint)
-        return self._agent.start_read(self._peer, self._endpoint.base_address, copies)
+        return self._agent.start_read(self._peer, self._endpoint, copies)
 
     def close(self) -> None:
         if self._peer is not None:

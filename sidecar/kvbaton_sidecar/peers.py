@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from mmap import mmap
+from contextlib import suppress
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.rpc import dial
@@ -13,8 +15,10 @@ from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 from kvbaton_sidecar.grpc_transport import GrpcLink
 from kvbaton_sidecar.leases import NotLeased, check_covered
 from kvbaton_sidecar.link import Link
+from kvbaton_sidecar.memory import Memory
 from kvbaton_sidecar.nixl_transport import NixlAgent, NixlLink
 from kvbaton_sidecar.ranges import Copies, check_bounds
+from kvbaton_sidecar.staging import StagedLink, Staging
 
 # A peer that has left the cluster for good neither fails nor is replaced.
 _IDLE_SECONDS = 600
@@ -29,6 +33,7 @@ class _Peer:
         self.pulls = 0
         self.last_used = time.monotonic()
         self.stale = False  # to be dropped when its last pull ends
+        self.watch: asyncio.Task[None] | None = None  # ends with the channel
 
     async def close(self) -> None:
         if self.link is not None:
@@ -37,9 +42,10 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, memory: mmap, agent: NixlAgent | None) -> None:
+    def __init__(self, memory: Memory, agent: NixlAgent | None, staging: Staging | None) -> None:
         self._memory = memory
         self._agent = agent
+        self._staging = staging
         self._peers: dict[tuple[str, str], _Peer] = {}
 
     async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int) -> Transport.ValueType:
@@ -91,9 +97,25 @@ class Peers:
         return peer.link.transport
 
     def _link(self, peer: _Peer, description: DescribeResponse) -> Link:
-        if self._agent is not None and description.HasField("nixl"):
-            return NixlLink(self._agent, peer.source.address, description.nixl)
-        return GrpcLink(peer.stub, peer.source.incarnation, self._memory)
+        incarnation = peer.source.incarnation
+        if self._agent is None or not description.HasField("nixl"):
+            staged = self._memory.gpu is not None or description.staged or description.nixl.HasField("gpu")
+            return GrpcLink(peer.stub, incarnation, self._memory, staged=staged)
+        if description.nixl.HasField("gpu"):
+            peer.watch = asyncio.create_task(self._drop_when_gone(peer))
+        link = NixlLink(self._agent, peer.source.address, description.nixl)
+        if self._staging or description.staged:
+            return StagedLink(link, self._staging, peer.stub if description.staged else None, incarnation)
+        return link
+
+    async def _drop_when_gone(self, peer: _Peer) -> None:
+        """On one host, UCX opens the peer's pool here. That VRAM is not free for its next worker until we let go."""
+        with suppress(grpc.aio.AioRpcError):
+            async for health in HealthStub(peer.channel).Watch(HealthCheckRequest()):  # type: ignore[attr-defined]
+                if health.status != HealthCheckResponse.SERVING:
+                    break
+        peer.stale = True
+        await self._drop_unwanted()
 
     async def _drop_unwanted(self) -> None:
         long_ago = time.monotonic() - _IDLE_SECONDS

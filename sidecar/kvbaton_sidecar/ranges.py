@@ -45,6 +45,15 @@ def check_bounds(offsets: Column, lengths: Column, pool_bytes: int, side: str) -
         )
 
 
+def end_to_end(start: int, lengths: Column) -> Column:
+    """The offsets of ranges that follow one another from `start`."""
+    return np.uint64(start) + np.cumsum(lengths) - lengths
+
+
+def size_of(parts: list[slice]) -> int:
+    return sum(part.stop - part.start for part in parts)
+
+
 def in_batches(offsets: Column, lengths: Column, batch_bytes: int) -> Iterator[list[slice]]:
     """The ranges in order, cut so that each batch but the last has just `batch_bytes`."""
     batch: list[slice] = []

@@ -5,8 +5,9 @@ import ipaddress
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from functools import partial
+from mmap import mmap
 from pathlib import Path
 from socket import getaddrinfo, gethostname
 from typing import Any
@@ -15,6 +16,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvbaton.errors import RequestError
+from kvbaton.gpu import Gpu, GpuError
 from kvbaton.rpc import Listener, join_address, listen
 from kvbaton.setup_error import SetupError
 from kvbaton.shared_memory import Connection, allocate, listen_for_workers
@@ -23,12 +25,20 @@ from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server
 from kvbaton_sidecar import nixl_transport
 from kvbaton_sidecar.link import GRACE_SECONDS
+from kvbaton_sidecar.memory import HostMemory, Memory, Vram
 from kvbaton_sidecar.pool import Pool, open_pool
 from kvbaton_sidecar.telemetry import measured
 
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+_WAYS = {
+    pb.TRANSPORT_NIXL: "NIXL",
+    pb.TRANSPORT_GRPC: "gRPC",
+    pb.TRANSPORT_NIXL_STAGED: "NIXL, staged through host memory",
+    pb.TRANSPORT_GRPC_STAGED: "gRPC, staged through host memory",
+}
 
 
 async def serve(socket: Path, host: str, port: int, health_port: int | None = None) -> None:
@@ -71,6 +81,15 @@ class TransferService(TransferServiceServicer):
         async with _answering(context):
             for message in self._pool(request.incarnation).read(request):
                 yield message
+
+    async def Stage(
+        self, requests: AsyncIterator[pb.StageRequest], context: Context
+    ) -> AsyncIterator[pb.StageResponse]:
+        async with _answering(context):
+            first = await anext(requests, pb.StageRequest())
+            async with aclosing(self._pool(first.batch.incarnation).stage(first, requests)) as responses:
+                async for response in responses:
+                    yield response
 
     async def EndLease(self, request: pb.EndLeaseRequest, context: Context) -> pb.EndLeaseResponse:
         async with _answering(context):
@@ -125,22 +144,30 @@ class _Workers:
         tracing.send_to(request.otlp_traces_endpoint)
         await self._take_turn()
         stack.callback(self._turn.release)
+        response, fd, where = pb.AttachResponse(pid=os.getpid()), None, ""
+        memory: Memory
         try:
-            if (fd := adopted) is None:
-                fd = allocate(request.pool_bytes)
-                stack.callback(os.close, fd)
-            pool = await stack.enter_async_context(open_pool(fd, request.transport))
-        except (OSError, OverflowError, ValueError) as error:
+            if request.gpu:
+                allocated = Gpu(request.gpu).allocate(request.pool_bytes)
+                memory = stack.enter_context(closing(Vram(allocated)))
+                shared = pb.GpuPool(gpu=request.gpu, pool_bytes=memory.size, ipc_handle=allocated.share())
+                response.gpu_pool.CopyFrom(shared)
+                where = f" on the GPU {request.gpu}"
+            else:
+                if (held := adopted) is None:
+                    held = fd = allocate(request.pool_bytes)
+                    stack.callback(os.close, fd)
+                memory = stack.enter_context(closing(HostMemory(mmap(held, request.pool_bytes))))
+        except (OSError, OverflowError, ValueError, GpuError) as error:
             raise SetupError(f"cannot map a pool of {request.pool_bytes} bytes: {error}") from None
+        pool = await stack.enter_async_context(open_pool(memory, request.transport))
         stack.push_async_callback(self._offer, None)
         await self._offer(pool)
         sidecar = pb.SidecarAddress(address=self._address, incarnation=pool.incarnation)
-        response = pb.AttachResponse(
-            sidecar=sidecar, pid=os.getpid(), transport=pool.transport, lease_key=pool.leases.key
-        )
-        connection.send(response, fd if adopted is None else None)
-        transport = "NIXL" if pool.transport == pb.TRANSPORT_NIXL else "gRPC"
-        logger.info("serving a pool of %.0f MiB at %s over %s", request.pool_bytes / 2**20, self._address, transport)
+        response.MergeFrom(pb.AttachResponse(sidecar=sidecar, transport=pool.transport, lease_key=pool.leases.key))
+        connection.send(response, fd)
+        mib, way = memory.size / 2**20, _WAYS[pool.transport]
+        logger.info("serving a pool of %.0f MiB%s at %s over %s", mib, where, self._address, way)
 
     async def _take_turn(self) -> None:
         """A restarted worker can arrive while the last one's pool is still being dropped."""

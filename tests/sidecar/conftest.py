@@ -1,6 +1,5 @@
 """Real sidecar processes, with the test in the place of their workers."""
 
-import mmap
 import os
 import signal
 import subprocess
@@ -12,10 +11,11 @@ import numpy as np
 import pytest
 
 from kvbaton.rpc import dial
-from kvbaton.shared_memory import attach
+from kvbaton.shared_memory import attach, map_pool
 from kvbaton.signed_lease import sign
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
+from support.stand_in_gpu import look_into
 
 MAIN = """
 import asyncio, logging, pathlib, sys, uvloop
@@ -29,8 +29,8 @@ except KeyboardInterrupt:
 
 
 class Sidecar:
-    def __init__(self, socket, env, prelude):
-        self.socket, self.env, self.prelude = socket, env, prelude
+    def __init__(self, socket, env, prelude, gpu):
+        self.socket, self.env, self.prelude, self.gpu = socket, env, prelude, gpu
         self.log_path = socket.with_suffix(".log")
         self.attachment = self.channel = self.fd = None
         self.start()
@@ -42,10 +42,11 @@ class Sidecar:
 
     async def attach(self, size, transport=pb.TRANSPORT_NIXL, *, adopt=False):
         await self.detach(keep_pool=adopt)
-        self.attachment = await attach(self.socket, pb.AttachRequest(pool_bytes=size, transport=transport), self.fd)
+        request = pb.AttachRequest(pool_bytes=size, transport=transport, gpu=self.gpu)
+        self.attachment = await attach(self.socket, request, self.fd)
         self.fd = self.attachment.pool_fd
         self.source = self.lend(1, (0, size))
-        self.bytes = np.frombuffer(mmap.mmap(self.fd, size), np.uint8)
+        self.bytes = np.frombuffer((look_into if self.gpu else map_pool)(self.attachment.pool), np.uint8)
         self.channel = dial(self.source.address)
         self.stub = TransferServiceStub(self.channel)
         return self
@@ -116,8 +117,8 @@ async def start(folder):
     """Starts a sidecar, with `prelude` run in its process first and the other arguments in its environment."""
     started = []
 
-    def start(prelude="", **env):
-        started.append(Sidecar(folder / f"{len(started)}.sock", env, prelude))
+    def start(prelude="", gpu="", **env):
+        started.append(Sidecar(folder / f"{len(started)}.sock", env, prelude, gpu))
         return started[-1]
 
     yield start

@@ -28,12 +28,18 @@ class _TransportEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Transport.V
     TRANSPORT_UNSPECIFIED: _Transport.ValueType  # 0
     TRANSPORT_NIXL: _Transport.ValueType  # 1
     TRANSPORT_GRPC: _Transport.ValueType  # 2
+    TRANSPORT_NIXL_STAGED: _Transport.ValueType  # 3
+    """The same two, with a pool in VRAM whose bytes are copied through host memory. Never asked for, only reported."""
+    TRANSPORT_GRPC_STAGED: _Transport.ValueType  # 4
 
 class Transport(_Transport, metaclass=_TransportEnumTypeWrapper): ...
 
 TRANSPORT_UNSPECIFIED: Transport.ValueType  # 0
 TRANSPORT_NIXL: Transport.ValueType  # 1
 TRANSPORT_GRPC: Transport.ValueType  # 2
+TRANSPORT_NIXL_STAGED: Transport.ValueType  # 3
+"""The same two, with a pool in VRAM whose bytes are copied through host memory. Never asked for, only reported."""
+TRANSPORT_GRPC_STAGED: Transport.ValueType  # 4
 Global___Transport: _TypeAlias = Transport  # noqa: Y015
 
 @_typing.final
@@ -212,7 +218,7 @@ class PullResponse(_message.Message):
 
     TRANSPORT_FIELD_NUMBER: _builtins.int
     transport: Global___Transport.ValueType
-    """What carried the bytes: NIXL if both sidecars have it."""
+    """What carried the bytes: NIXL if both sidecars have it, and staged if either is."""
     def __init__(
         self,
         *,
@@ -255,7 +261,10 @@ class DescribeResponse(_message.Message):
 
     POOL_BYTES_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
     pool_bytes: _builtins.int
+    staged: _builtins.bool
+    """The pool is in VRAM, and NIXL does not reach it there."""
     @_builtins.property
     def nixl(self) -> Global___NixlEndpoint:
         """Absent if this sidecar does not run NIXL."""
@@ -265,10 +274,11 @@ class DescribeResponse(_message.Message):
         *,
         pool_bytes: _builtins.int = ...,
         nixl: Global___NixlEndpoint | None = ...,
+        staged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl", "pool_bytes", b"pool_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl", "pool_bytes", b"pool_bytes", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -280,21 +290,27 @@ class NixlEndpoint(_message.Message):
 
     AGENT_METADATA_FIELD_NUMBER: _builtins.int
     BASE_ADDRESS_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     agent_metadata: _builtins.bytes
     """NIXL's own serialised description of the agent and its registered memory."""
     base_address: _builtins.int
-    """Where the pool begins in the sidecar's address space."""
+    """Where the registered memory begins in the sidecar's address space: the pool, or if that is staged, the slots."""
+    gpu: _builtins.int
+    """Set if that memory is VRAM: the GPU's number in that sidecar, by which NIXL knows the registration."""
     def __init__(
         self,
         *,
         agent_metadata: _builtins.bytes = ...,
         base_address: _builtins.int = ...,
+        gpu: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_metadata", b"agent_metadata", "base_address", b"base_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "agent_metadata", b"agent_metadata", "base_address", b"base_address", "gpu", b"gpu"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
+    _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu) -> _WhichOneofReturnType__gpu | None: ...
 
 Global___NixlEndpoint: _TypeAlias = NixlEndpoint  # noqa: Y015
 
@@ -349,6 +365,48 @@ class ReadResponse(_message.Message):
 Global___ReadResponse: _TypeAlias = ReadResponse  # noqa: Y015
 
 @_typing.final
+class StageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def batch(self) -> Global___ReadRequest:
+        """At most 4 MiB in all. The ranges are laid end to end in the slot."""
+
+    def __init__(
+        self,
+        *,
+        batch: Global___ReadRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageRequest: _TypeAlias = StageRequest  # noqa: Y015
+
+@_typing.final
+class StageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    """The slot's offset from NixlEndpoint.base_address."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageResponse: _TypeAlias = StageResponse  # noqa: Y015
+
+@_typing.final
 class AttachRequest(_message.Message):
     """Sent by a worker over the sidecar's Unix socket, since gRPC cannot pass a file descriptor.
     A worker that outlived its sidecar sends its pool's descriptor along, and the new sidecar adopts that pool.
@@ -358,10 +416,13 @@ class AttachRequest(_message.Message):
 
     POOL_BYTES_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
     OTLP_TRACES_ENDPOINT_FIELD_NUMBER: _builtins.int
     pool_bytes: _builtins.int
     transport: Global___Transport.ValueType
     """What the configuration asks for."""
+    gpu: _builtins.str
+    """The UUID of the GPU that the pool is to be on. Empty for host memory."""
     otlp_traces_endpoint: _builtins.str
     """That of the worker's `otlp_config`, if it has one: a sidecar reads no config."""
     def __init__(
@@ -369,11 +430,12 @@ class AttachRequest(_message.Message):
         *,
         pool_bytes: _builtins.int = ...,
         transport: Global___Transport.ValueType = ...,
+        gpu: _builtins.str = ...,
         otlp_traces_endpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["otlp_traces_endpoint", b"otlp_traces_endpoint", "pool_bytes", b"pool_bytes", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "otlp_traces_endpoint", b"otlp_traces_endpoint", "pool_bytes", b"pool_bytes", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,7 +443,9 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
-    """Comes with the pool's descriptor. The socket then stays open, so that each side notices the other's end."""
+    """Comes with the pool's descriptor, unless the pool is on a GPU.
+    The socket then stays open, so that each side notices the other's end.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -390,6 +454,7 @@ class AttachResponse(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     LEASE_KEY_FIELD_NUMBER: _builtins.int
+    GPU_POOL_FIELD_NUMBER: _builtins.int
     pid: _builtins.int
     transport: Global___Transport.ValueType
     """What is in use: gRPC where NIXL cannot start."""
@@ -399,6 +464,10 @@ class AttachResponse(_message.Message):
     """Signs this incarnation's leases. It is random, and goes nowhere but over this socket."""
     @_builtins.property
     def sidecar(self) -> Global___SidecarAddress: ...
+    @_builtins.property
+    def gpu_pool(self) -> Global___GpuPool:
+        """Set for a pool on a GPU. No other sidecar can adopt such a pool."""
+
     def __init__(
         self,
         *,
@@ -407,11 +476,39 @@ class AttachResponse(_message.Message):
         transport: Global___Transport.ValueType = ...,
         error: _builtins.str = ...,
         lease_key: _builtins.bytes = ...,
+        gpu_pool: Global___GpuPool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sidecar", b"sidecar"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu_pool", b"gpu_pool", "sidecar", b"sidecar"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "lease_key", b"lease_key", "pid", b"pid", "sidecar", b"sidecar", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "gpu_pool", b"gpu_pool", "lease_key", b"lease_key", "pid", b"pid", "sidecar", b"sidecar", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
+
+@_typing.final
+class GpuPool(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GPU_FIELD_NUMBER: _builtins.int
+    POOL_BYTES_FIELD_NUMBER: _builtins.int
+    IPC_HANDLE_FIELD_NUMBER: _builtins.int
+    gpu: _builtins.str
+    """The GPU's UUID."""
+    pool_bytes: _builtins.int
+    ipc_handle: _builtins.bytes
+    """CUDA's, with which the worker opens the pool."""
+    def __init__(
+        self,
+        *,
+        gpu: _builtins.str = ...,
+        pool_bytes: _builtins.int = ...,
+        ipc_handle: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "ipc_handle", b"ipc_handle", "pool_bytes", b"pool_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuPool: _TypeAlias = GpuPool  # noqa: Y015

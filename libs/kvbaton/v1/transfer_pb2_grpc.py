@@ -49,6 +49,11 @@ class TransferServiceStub:
                 request_serializer=kvbaton_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
                 _registered_method=True)
+        self.Stage = channel.stream_stream(
+                '/kvbaton.v1.TransferService/Stage',
+                request_serializer=kvbaton_dot_v1_dot_transfer__pb2.StageRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_transfer__pb2.StageResponse.FromString,
+                _registered_method=True)
         self.EndLease = channel.unary_unary(
                 '/kvbaton.v1.TransferService/EndLease',
                 request_serializer=kvbaton_dot_v1_dot_transfer__pb2.EndLeaseRequest.SerializeToString,
@@ -81,6 +86,14 @@ class TransferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Stage(self, request_iterator, context):
+        """Called by another sidecar, if this one is staged and runs NIXL. The call holds one slot of host memory. Each request
+        has the slot filled anew, and its answer shows that the slot was held until then.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def EndLease(self, request, context):
         """Called by the sidecar's own worker. From then on the lease opens nothing.
         """
@@ -105,6 +118,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=kvbaton_dot_v1_dot_transfer__pb2.ReadRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_transfer__pb2.ReadResponse.SerializeToString,
+            ),
+            'Stage': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stage,
+                    request_deserializer=kvbaton_dot_v1_dot_transfer__pb2.StageRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_transfer__pb2.StageResponse.SerializeToString,
             ),
             'EndLease': grpc.unary_unary_rpc_method_handler(
                     servicer.EndLease,
@@ -193,6 +211,33 @@ class TransferService:
             '/kvbaton.v1.TransferService/Read',
             kvbaton_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
             kvbaton_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stage(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvbaton.v1.TransferService/Stage',
+            kvbaton_dot_v1_dot_transfer__pb2.StageRequest.SerializeToString,
+            kvbaton_dot_v1_dot_transfer__pb2.StageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class TransferServiceStub:
     """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
     Read: _grpc.UnaryStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.ReadResponse]
     """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order."""
+    Stage: _grpc.StreamStreamMultiCallable[_transfer_pb2.StageRequest, _transfer_pb2.StageResponse]
+    """Called by another sidecar, if this one is staged and runs NIXL. The call holds one slot of host memory. Each request
+    has the slot filled anew, and its answer shows that the slot was held until then.
+    """
     EndLease: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.EndLeaseRequest, _transfer_pb2.EndLeaseResponse]
     """Called by the sidecar's own worker. From then on the lease opens nothing."""
 
@@ -53,6 +57,10 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
     Read: _aio.UnaryStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.ReadResponse]  # type: ignore[assignment]
     """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order."""
+    Stage: _aio.StreamStreamMultiCallable[_transfer_pb2.StageRequest, _transfer_pb2.StageResponse]  # type: ignore[assignment]
+    """Called by another sidecar, if this one is staged and runs NIXL. The call holds one slot of host memory. Each request
+    has the slot filled anew, and its answer shows that the slot was held until then.
+    """
     EndLease: _aio.UnaryUnaryMultiCallable[_transfer_pb2.EndLeaseRequest, _transfer_pb2.EndLeaseResponse]  # type: ignore[assignment]
     """Called by the sidecar's own worker. From then on the lease opens nothing."""
 
@@ -82,6 +90,16 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.ReadResponse], _abc.AsyncIterator[_transfer_pb2.ReadResponse]]:
         """Called by another sidecar. The gRPC transport: streams the ranges' bytes, in order."""
+
+    @_abc_1.abstractmethod
+    def Stage(
+        self,
+        request_iterator: _MaybeAsyncIterator[_transfer_pb2.StageRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.StageResponse], _abc.AsyncIterator[_transfer_pb2.StageResponse]]:
+        """Called by another sidecar, if this one is staged and runs NIXL. The call holds one slot of host memory. Each request
+        has the slot filled anew, and its answer shows that the slot was held until then.
+        """
 
     @_abc_1.abstractmethod
     def EndLease(

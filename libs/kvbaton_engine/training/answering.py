@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvbaton.architecture import Architecture
 from kvbaton.config import SpeculativeConfig
+from kvbaton.prompt_file import Prompt
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.chunk import Chunk
@@ -20,7 +21,6 @@ from kvbaton_engine.drafters.setup import DrafterPlan
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.training.corpus import Corpus
-from kvbaton_engine.training.prompts import Prompt
 from kvbaton_engine.training.target import BATCH, Chat, Target
 
 ANSWER_TOKENS = 192  # many short answers teach more than a few long ones

@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from mmap import mmap
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from numpy.typing import NDArray
 
+from kvbaton.gpu import GpuMemory
 from kvbaton.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.rpc import LIVENESS, dial
-from kvbaton.shared_memory import Attachment, attach
+from kvbaton.setup_error import SetupError
+from kvbaton.shared_memory import Attachment, attach, map_pool
 from kvbaton.signed_lease import sign
 from kvbaton.telemetry import tracing
 from kvbaton.v1.transfer_pb2 import (
@@ -34,7 +37,7 @@ log = logging.getLogger(__name__)
 
 class Sidecar:
     def __init__(self, socket: Path, request: AttachRequest, attachment: Attachment) -> None:
-        self.memory = mmap(attachment.pool_fd, request.pool_bytes)
+        self.pool = attachment.pool
         # Done, with the reason, for as long as the sidecar is dead or frozen.
         self.trouble: asyncio.Future[str] = asyncio.Future()
         self._socket = socket
@@ -43,18 +46,26 @@ class Sidecar:
         self._adopt(attachment)
 
     @staticmethod
-    async def connect(socket: Path, pool_bytes: int, transport: Transport.ValueType) -> "Sidecar":
+    async def connect(socket: Path, pool_bytes: int, transport: Transport.ValueType, gpu: str = "") -> "Sidecar":
+        """`gpu` is the UUID of the GPU that the pool is to be on, if any."""
         request = AttachRequest(
-            pool_bytes=pool_bytes, transport=transport, otlp_traces_endpoint=tracing.configured_endpoint
+            pool_bytes=pool_bytes, transport=transport, gpu=gpu, otlp_traces_endpoint=tracing.configured_endpoint
         )
         return Sidecar(socket, request, await attach(socket, request))
+
+    @cached_property
+    def memory(self) -> mmap | GpuMemory:
+        return map_pool(self.pool)
 
     @property
     def identity(self) -> AttachResponse:
         return self._attachment.response
 
     async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
-        """The pool is the worker's to keep, so a sidecar can be replaced under running requests."""
+        """A pool in host memory is the worker's to keep, so a sidecar can be replaced under running requests.
+
+        One on a GPU ends with its sidecar, and this then raises.
+        """
 
         def report(trouble: str) -> None:
             if bool(trouble) == self.trouble.done():
@@ -70,8 +81,10 @@ class Sidecar:
         while True:
             await race(self._attachment.closed(), self._ping(freeze_s, report))
             self._attachment.close()
+            if not isinstance(self.pool, int):
+                raise SetupError("its sidecar has gone, and with it the KV pool on the GPU")
             report("its sidecar has gone")
-            self._adopt(await attach(self._socket, self._request, self._attachment.pool_fd))
+            self._adopt(await attach(self._socket, self._request, self.pool))
             report("")
 
     def lend(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> SidecarAddress:

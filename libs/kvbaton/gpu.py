@@ -1,0 +1,121 @@
+"""Memory on a GPU, without torch. Every call that a pool needs of the CUDA driver is here."""
+
+import ctypes
+import importlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+from uuid import UUID
+
+from kvbaton.setup_error import SetupError
+
+_HANDLE_BYTES = 64
+_PAGE_BYTES = 2 << 20  # IPC shares whole pages, so an allocation should leave no part of one to another
+_STREAM = 0  # the default one
+
+
+class GpuError(SetupError):
+    pass
+
+
+class Gpu:
+    """One GPU's primary context, which is also the one that torch and UCX use.
+
+    It is named by its UUID, since its number differs between processes with different CUDA_VISIBLE_DEVICES.
+    """
+
+    def __init__(self, uuid: str) -> None:
+        _call("cuInit", 0)
+        devices = [_call("cuDeviceGet", number) for number in range(_call("cuDeviceGetCount"))]
+        seen = [str(UUID(bytes=_call("cuDeviceGetUuid", device).bytes)) for device in devices]
+        self.uuid = uuid.removeprefix("GPU-")
+        if self.uuid not in seen:
+            raise GpuError(
+                f"the GPU {self.uuid} is not among those that it sees ({', '.join(seen)}); a worker and its sidecar "
+                "need the same GPU, so check CUDA_VISIBLE_DEVICES, or start the worker with --start-sidecars"
+            )
+        self.number = seen.index(self.uuid)
+        self._context = _call("cuDevicePrimaryCtxRetain", devices[self.number])
+        self.use()
+
+    def use(self) -> None:
+        """The other methods need this on their thread. Making a Gpu does it for the thread that made it."""
+        _call("cuCtxSetCurrent", self._context)
+
+    def allocate(self, size: int) -> "GpuMemory":
+        """`size` zero bytes."""
+        memory = GpuMemory(self, int(_call("cuMemAlloc", -(-size // _PAGE_BYTES) * _PAGE_BYTES)), size)
+        _call("cuMemsetD8", memory.address, 0, size)
+        _call("cuStreamSynchronize", _STREAM)
+        return memory
+
+    def open(self, handle: bytes, size: int) -> "GpuMemory":
+        """Another process's allocation. It stays open until this process ends."""
+        shared = _driver().CUipcMemHandle()
+        ctypes.memmove(shared.getPtr(), handle.ljust(_HANDLE_BYTES, b"\0"), _HANDLE_BYTES)
+        flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        return GpuMemory(self, int(_call("cuIpcOpenMemHandle", shared, flags)), size)
+
+    def pin(self, host_address: int, size: int) -> None:
+        """Lets the GPU copy straight to and from this host memory."""
+        _call("cuMemHostRegister", host_address, size, 0)
+
+    def unpin(self, host_address: int) -> None:
+        _call("cuMemHostUnregister", host_address)
+
+
+class GpuMemory:
+    """Bytes in VRAM. `torch.as_tensor` makes a flat uint8 tensor of them, with no copy."""
+
+    def __init__(self, gpu: Gpu, address: int, size: int) -> None:
+        self.gpu = gpu
+        self.address = address
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"version": 2, "shape": (self._size,), "strides": None, "typestr": "|u1", "data": (self.address, False)}
+
+    def share(self) -> bytes:
+        """The handle by which another process opens it."""
+        shared = _call("cuIpcGetMemHandle", self.address)
+        return ctypes.string_at(shared.getPtr(), _HANDLE_BYTES)
+
+    def download(self, parts: Sequence[slice], host_address: int) -> None:
+        """Lays the parts end to end in host memory. They are there when it returns."""
+        for part in parts:
+            _call("cuMemcpyDtoHAsync", host_address, self.address + part.start, part.stop - part.start, _STREAM)
+            host_address += part.stop - part.start
+        _call("cuStreamSynchronize", _STREAM)
+
+    def upload(self, parts: Sequence[slice], host_address: int) -> None:
+        """The reverse. When it returns, any process's kernels see the bytes."""
+        for part in parts:
+            _call("cuMemcpyHtoDAsync", self.address + part.start, host_address, part.stop - part.start, _STREAM)
+            host_address += part.stop - part.start
+        _call("cuStreamSynchronize", _STREAM)
+
+    def free(self) -> None:
+        """For the process that allocated it."""
+        _call("cuMemFree", self.address)
+
+
+@cache
+def _driver() -> Any:
+    try:
+        return importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        raise GpuError("a pool on a GPU needs cuda-bindings: pip install 'kvbaton[cuda]'") from None
+
+
+def _call(name: str, *arguments: object) -> Any:
+    try:
+        status, *results = getattr(_driver(), name)(*arguments)
+    except RuntimeError as error:
+        raise GpuError(f"the CUDA driver cannot be loaded: {error}") from None
+    if status:
+        raise GpuError(f"{name} failed with {status.name}")
+    return results[0] if results else None
