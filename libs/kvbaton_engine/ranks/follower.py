@@ -2,15 +2,15 @@
 
 import asyncio
 import os
-from mmap import mmap
 from multiprocessing.connection import Connection
 
 from kvbaton.liveness import race
+from kvbaton.shared_memory import map_pool
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import Model
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import TARGET, pool_bytes
+from kvbaton_engine.layout import TARGET
 from kvbaton_engine.ranks.links import TorchLinks
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
 
@@ -20,7 +20,7 @@ async def follow(worker: Connection) -> None:
     task: Assignment = worker.recv()
     backend = NativeBackend(cores_fd=task.cores_fd)
     layout = KvLayout.FromString(task.layout)
-    kv = KvPool(layout, mmap(task.pool_fd, pool_bytes(layout)))
+    kv = KvPool(layout, map_pool(task.pool))
 
     def load() -> Model:
         links = TorchLinks(task.shard, "cpu", task.rendezvous)

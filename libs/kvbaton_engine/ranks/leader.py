@@ -51,7 +51,8 @@ class Ranks:
             self._connections.append(connection)
             name = f"{worker}.{rank}"
             command = [sys.executable, "-P", "-m", "kvbaton_engine.ranks", name, f"--control={theirs}"]
-            self._children.append(Child(name, command, (theirs, assignment.pool_fd, assignment.cores_fd)))
+            inherited = [fd for fd in (theirs, assignment.pool, assignment.cores_fd) if isinstance(fd, int)]
+            self._children.append(Child(name, command, inherited))
         self._assigned.set()
 
     async def loaded(self) -> None:

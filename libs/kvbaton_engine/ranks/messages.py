@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvbaton.architecture import Architecture
 from kvbaton.split import Shard
+from kvbaton.v1.transfer_pb2 import GpuPool
 from kvbaton_engine.backends.base import Span
 
 
@@ -19,7 +20,7 @@ class Assignment:
     layout: bytes  # a KvLayout
     step_tokens: int
     captured: Sequence[int]
-    pool_fd: int  # inherited, as `cores_fd` is
+    pool: int | GpuPool  # a descriptor is inherited, as `cores_fd` is
     cores_fd: int
     rendezvous: Path
     report_s: float  # how often to say that a step is getting on

@@ -147,7 +147,7 @@ def _assignments(
             layout=blueprint.layouts[shard.rank].SerializeToString(),
             step_tokens=blueprint.step_tokens,
             captured=blueprint.captured,
-            pool_fd=sidecars[shard.rank]._attachment.pool_fd,
+            pool=sidecars[shard.rank].pool,
             cores_fd=cores_fd,
             rendezvous=rendezvous,
             report_s=report_s,
