@@ -1,0 +1,80 @@
+{{/* A template that is about one role takes a dict of Values, Release, Chart and role. */}}
+
+{{/* Short enough for "-router" and "-cluster" to follow. */}}
+{{- define "kvbaton.name" -}}
+{{- ternary .Release.Name (printf "%s-kvbaton" .Release.Name) (contains "kvbaton" .Release.Name) | replace "." "-" | trunc 55 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "kvbaton.selector" -}}
+app.kubernetes.io/name: kvbaton
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- with .role }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- end }}
+
+{{- define "kvbaton.labels" -}}
+{{ include "kvbaton.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* The name, namespace and labels of an object, which is named after its role if it has one. */}}
+{{- define "kvbaton.metadata" -}}
+name: {{ include "kvbaton.name" . }}{{ with .role }}-{{ . }}{{ end }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "kvbaton.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* The worker roles that are on, separated by spaces. */}}
+{{- define "kvbaton.workers" -}}
+{{- ternary "ctx gen" "gen" .Values.ctx.enabled -}}
+{{- end }}
+
+{{- define "kvbaton.section" -}}
+{{- ternary "context_servers" "generation_servers" (eq .role "ctx") -}}
+{{- end }}
+
+{{/* How many sidecar containers a role's pod has: one for each rank, unless the worker starts them itself. */}}
+{{- define "kvbaton.sidecars" -}}
+{{- $count := ternary 0 1 (or .Values.sidecar.inWorker (eq .role "router")) -}}
+{{- $section := get .Values.config (include "kvbaton.section" .) | default dict -}}
+{{- range list "tensor_parallel_size" "pipeline_parallel_size" -}}
+{{- $count = get $section . | default (get $.Values.config .) | default 1 | mul $count -}}
+{{- end -}}
+{{- $count -}}
+{{- end }}
+
+{{/* The drain, and time to exit after it. The default is the server's own. */}}
+{{- define "kvbaton.stopSeconds" -}}
+{{- div (.Values.config.drain_timeout_ms | default 20000) 1000 | add 10 -}}
+{{- end }}
+
+{{- define "kvbaton.url" -}}
+http{{ if .Values.tls.api.secretName }}s{{ end }}://{{ include "kvbaton.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
+{{- end }}
+
+{{/* The config file: the user's, with where the workers are. Their number is not in it, so scaling rolls no pod. */}}
+{{- define "kvbaton.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- range $key := list "hostname" "port" "grpc_port" -}}
+{{- if hasKey $config $key }}{{ fail (printf "config.%s is the chart's to set: remove it, and see `service`" $key) }}{{ end -}}
+{{- end -}}
+{{- range $role := list "ctx" "gen" -}}
+{{- $name := include "kvbaton.section" (dict "role" $role) -}}
+{{- $section := get $config $name | default dict -}}
+{{- range $key := list "num_instances" "urls" "dns" -}}
+{{- if hasKey $section $key }}{{ fail (printf "config.%s.%s is the chart's to set: remove it, and set %s.replicas" $name $key $role) }}{{ end -}}
+{{- end -}}
+{{- if contains $role (include "kvbaton.workers" $) -}}
+{{- $host := printf "%s-%s.%s.svc.%s." (include "kvbaton.name" $) $role $.Release.Namespace $.Values.clusterDomain -}}
+{{- $_ := set $section "dns" (printf "%s:8001" $host) -}}
+{{- else -}}
+{{- $_ := set $section "num_instances" 0 -}}
+{{- end -}}
+{{- $_ := set $config $name $section -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end }}

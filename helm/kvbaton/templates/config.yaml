@@ -1,0 +1,7 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "kvbaton.metadata" . | nindent 2 }}
+data:
+  config.yaml: |
+    {{- include "kvbaton.config" . | nindent 4 }}
