@@ -11,7 +11,7 @@ PROTOCOL = 2
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
     """Names each field that differs, with both values. Empty if the two may share a request."""
     pairs = ((field, getattr(ours, field), getattr(theirs, field)) for field in Fingerprint.DESCRIPTOR.fields_by_name)
-    return "; ".join(f"{field} differs ({a} and {b})" for field, a, b in pairs if a != b)
+    return "; ".join(f"{field} differs ({a or 'none'} and {b or 'none'})" for field, a, b in pairs if a != b)
 
 
 def short_name(fingerprint: Fingerprint, settings: bytes = b"") -> str:

@@ -47,15 +47,16 @@ def _fp8(settings: dict[str, Any]) -> str:
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> str:
-    _expect(settings, "format", None, "float-quantized", "naive-quantized", "mixed-precision", "dense")
     _expect(_section(settings, "sparsity_config"), "format", None, "dense")
     if _section(settings, "transform_config"):
         raise _unsupported("transform_config", "rotations")
+    if scheme := _section(settings, "kv_cache_scheme"):
+        _expect_fp8(scheme, "kv_cache_scheme")
     groups, strategies = _section(settings, "config_groups"), set()
     for name in groups:
         if weights := _section(_section(groups, name), "weights"):
-            if (weights.get("type"), weights.get("num_bits")) != ("float", 8):
-                raise _unsupported(f"config_groups.{name}.weights", f"{weights.get('type')}{weights.get('num_bits')}")
+            _expect_fp8(weights, f"config_groups.{name}.weights")
+            _expect(settings, "format", None, "float-quantized", "naive-quantized", "mixed-precision")
             _expect(weights, "strategy", "tensor", "channel", "block")
             _expect(weights, "block_structure", None, [BLOCK, BLOCK])
             _expect(weights, "symmetric", None, True)
@@ -79,6 +80,11 @@ def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:
 def _expect(settings: dict[str, Any], key: str, *allowed: object) -> None:
     if settings.get(key) not in allowed:
         raise _unsupported(key, settings.get(key))
+
+
+def _expect_fp8(scheme: dict[str, Any], key: str) -> None:
+    if (kind := f"{scheme.get('type')}{scheme.get('num_bits')}") != "float8":
+        raise _unsupported(key, kind)
 
 
 def _unsupported(key: str, value: object) -> SetupError:

@@ -1,18 +1,23 @@
 """Workers pair on `numerics`, so one value of it must mean the same bits in every build, on every platform."""
 
 import hashlib
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from kvbaton.architecture import Architecture, Llama3Scaling, Rope
+from kvbaton.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.backends.native.recorder import Recorder
+from kvbaton_engine.models.fp8 import narrow
 from kvbaton_engine.models.llama import llama
-from support.native import INSTRUCTION_SETS, backend, compile_function, draw, noise, stale_cache
+from support.native import INSTRUCTION_SETS, backend, compile_function, draw, noise, save_weights, stale_cache
 
 # Never edit an entry. If a change is meant to move bits, raise NativeBackend.numerics and add one.
 DIGESTS = {1: "f14e7c607ca3a4d7"}
+FP8_DIGESTS = {1: "292ed8e5d4db3ef1"}
 
 ARCH = Architecture(
     family="qwen3",
@@ -46,9 +51,9 @@ SETTINGS = [
 ]
 
 
-def weights():
-    recorder = Recorder(ARCH.kv_heads * ARCH.head_dim)
-    llama(recorder, ARCH)
+def weights(arch=ARCH):
+    recorder = Recorder(arch.kv_heads * arch.head_dim)
+    llama(recorder, arch)
     return {
         name: noise(name, outputs.total, weight.inputs.total, scale=0.125)
         if weight.inputs
@@ -70,3 +75,22 @@ def test_bits_move_only_with_the_numerics_version(isa):
     for d, token in zip(draws, logits.score(range(300), tokens, [3] * 300), strict=True):
         digest.update(logits.distribution(d).tobytes() + token.SerializeToString())
     assert digest.hexdigest()[:16] == DIGESTS.get(NativeBackend.numerics)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_so_do_the_bits_of_fp8(isa, tmp_path):
+    """One matrix comes in blocks, and the others are converted."""
+    down = "model.layers.0.mlp.down_proj.weight"
+    stored = {
+        down: narrow(noise("bits", ARCH.hidden_size, 300, scale=100)),
+        f"{down}_scale_inv": np.float32([[0.0011, 0.0007, 0.0013]]),
+        "model.layers.1.self_attn.k_scale": np.float32([0.03]),
+        "model.layers.1.self_attn.v_scale": np.float32([0.02]),
+    }
+    arch = replace(ARCH, intermediate_size=300, quantization=AT_LOAD)
+    save_weights(weights(arch) | stored, tmp_path)
+    kv = stale_cache(60, 30, arch.layers, arch.kv_heads, arch.head_dim, fp8=True)
+    model = backend(isa).load(tmp_path, arch, kv, 60, lambda _: None)
+    logits = model.forward([Span([i * i % arch.vocab_size for i in range(60)], 0, range(2), 60)]).values
+    assert np.isfinite(logits).all()
+    assert hashlib.sha256(logits.tobytes() + kv.tobytes()).hexdigest()[:16] == FP8_DIGESTS.get(NativeBackend.numerics)

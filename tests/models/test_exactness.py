@@ -5,6 +5,7 @@ import pytest
 
 from kvbaton_engine.backends.base import Span
 from support.checkpoints import smol_folder
+from support.fp8 import make_fp8_checkpoint
 from support.native import INSTRUCTION_SETS, assert_same_bits, backend, load_model
 
 
@@ -12,16 +13,16 @@ def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(1003, size=count).tolist()
 
 
-def alone(folder, sequence):
-    model, _ = load_model(folder, on=backend(threads=1))
+def alone(folder, sequence, **options):
+    model, _ = load_model(folder, on=backend(threads=1), **options)
     return model.forward([Span(sequence, 0, range(32), len(sequence))]).values
 
 
-def interleaved(folder, sequences, tokens_per_block, on, seed, chunks=(1, 1, 2, 5, 13, 64)):
+def interleaved(folder, sequences, tokens_per_block, on, seed, chunks=(1, 1, 2, 5, 13, 64), **options):
     """Each sequence's logits, computed in random chunks, in random company, on scattered blocks."""
     random = np.random.default_rng(seed)
     each = -(-max(map(len, sequences)) // tokens_per_block)
-    model, kv = load_model(folder, tokens_per_block, len(sequences) * each * tokens_per_block, on=on)
+    model, kv = load_model(folder, tokens_per_block, len(sequences) * each * tokens_per_block, on=on, **options)
     tables = random.permutation(len(kv)).reshape(-1, each).tolist()
     rows = [[] for _ in sequences]
     while waiting := [i for i, sequence in enumerate(sequences) if len(rows[i]) < len(sequence)]:
@@ -41,6 +42,16 @@ def test_chunks_mates_blocks_and_threads_change_no_bit(small, family, isa):
     expected = [alone(folder, sequence) for sequence in sequences]
     for threads, tokens_per_block in [(1, 1), (2, 16), (3, 37)]:
         actual = interleaved(folder, sequences, tokens_per_block, backend(isa, threads), threads)
+        assert_same_bits(np.concatenate(actual), np.concatenate(expected))
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_nor_do_they_with_fp8_weights_and_kv(small, tmp_path, isa):
+    folder = make_fp8_checkpoint(small("qwen2", sharded=False), tmp_path, kv_scales=True)
+    sequences = [tokens(count, count) for count in (300, 40, 1)]
+    expected = [alone(folder, sequence, fp8_kv=True) for sequence in sequences]
+    for threads, tokens_per_block in [(2, 1), (3, 37)]:
+        actual = interleaved(folder, sequences, tokens_per_block, backend(isa, threads), threads, fp8_kv=True)
         assert_same_bits(np.concatenate(actual), np.concatenate(expected))
 
 

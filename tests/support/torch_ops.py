@@ -49,7 +49,7 @@ class TorchOps:
             q, k = self._normed(q, norms.query, norms.eps), self._normed(k, norms.key, norms.eps)
         q, k, v = rounded(_rotated(q, angles)), rounded(_rotated(k, angles)), rounded(v)
         if self.fp8_kv:
-            k, v = (self._stored(x, f"model.layers.{layer}.self_attn.{n}_scale") for n, x in [("k", k), ("v", v)])
+            k, v = self._stored(k, layer, "k_scale"), self._stored(v, layer, "v_scale")
         self.cache[layer] = torch.stack([k, v])
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return rounded(out.transpose(0, 1).flatten(1))
@@ -63,8 +63,9 @@ class TorchOps:
     def gather(self, x, width):
         return x
 
-    def _stored(self, x, scale_name):
-        scale = float(self.weights.get(scale_name, 1))
+    def _stored(self, x, layer, ending):
+        names = [name for name in self.weights if f"layers.{layer}." in name and name.endswith(ending)]
+        scale = float(self.weights[names[0]]) if names else 1
         return narrowed(x / scale).double() * scale
 
     def _normed(self, x, name, eps):

@@ -90,8 +90,8 @@ def kv_scales(checkpoint: Checkpoint, layer: int) -> tuple[float, float]:
     """For an FP8 cache: the scales of a layer's keys and values. They are 1 where the checkpoint has none."""
 
     def scale(kind: str) -> float:
-        # compressed-tensors' name, ModelOpt's, and the older one that serves for both.
-        endings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", "kv_scale")
+        # compressed-tensors' name, ModelOpt's, and two older ones.
+        endings = (f"{kind}_scale", f"{kind}_proj.{kind}_scale", f"{kind}_proj.output_scale", "kv_scale")
         names = (f"model.layers.{layer}.self_attn.{ending}" for ending in endings)
         name = next((name for name in names if name in checkpoint.tensors), None)
         if name is None:

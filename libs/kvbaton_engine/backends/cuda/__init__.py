@@ -175,9 +175,7 @@ def _digest(checkpoint: Checkpoint, progress: Callable[[float], None]) -> str:
     try:
         return kept_digest(checkpoint, progress)
     except OSError as error:
-        raise SetupError(
-            f"cannot write to {cache_folder()} ({error}); set KVBATON_CACHE to another folder"
-        ) from None
+        raise SetupError(f"cannot write to {cache_folder()} ({error}); set KVBATON_CACHE to another folder") from None
 
 
 def _flashinfer_fault(kv: torch.Tensor, heads: int) -> str | None:
