@@ -74,7 +74,7 @@ class Draw:
         repetition_penalty: float,
         presence_penalty: float,
         frequency_penalty: float,
-        seen: Sequence[tuple[int, int]],
+        seen: NDArray[np.int32] | None,
         bias: Sequence[tuple[int, float]],
         allowed: NDArray[np.int32] | None,
         banned: Sequence[int],

@@ -6,6 +6,7 @@ from kvbaton.v1.job_pb2 import Choice, Job, Token, Update
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Draw, Noise
 from kvbaton_engine.grammar import Matcher
+from kvbaton_engine.seen import Seen
 
 
 class Answer:
@@ -35,7 +36,7 @@ class Answer:
         self._min_length = self.prompt_length + job.stop.min_tokens
         self._text = TextStream(vocabulary, job.stop) if job.stop.strings else None
         penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        self._seen = dict.fromkeys(self.tokens, 0) if penalised else None
+        self._seen = Seen(self.tokens) if penalised else None
 
         if choice.HasField("usage"):
             self.inherit(choice.usage)
@@ -71,17 +72,19 @@ class Answer:
                 others[token // 32] &= ~(1 << token % 32) & 0xFFFFFFFF
             if not others.any():
                 banned = ()  # a grammar that can only end outranks min_tokens
-        return Draw(row, self._sampling, self.index, len(self.tokens), Noise.SAMPLE, self._seen, allowed, banned)
+        seen = self._seen.counts if self._seen else None
+        return Draw(row, self._sampling, self.index, len(self.tokens), Noise.SAMPLE, seen, allowed, banned)
 
     def draft_draw(self, row: int, ahead: int, noise: Noise) -> Draw:
         """How a drafter should guess the token that lies `ahead` past the next. The grammar is left to the target."""
-        return Draw(row, self._sampling, self.index, len(self.tokens) + ahead, noise, self._seen)
+        seen = self._seen.counts if self._seen else None
+        return Draw(row, self._sampling, self.index, len(self.tokens) + ahead, noise, seen)
 
     def commit(self, token: int) -> None:
         """Advances penalties, grammar, stop checks and counts, for first tokens, plain ones and drafts alike."""
         self.tokens.append(token)
-        if self._seen is not None:
-            self._seen[token] = self._seen.get(token, 0) + 1
+        if self._seen:
+            self._seen.add(token)
         if self._text:
             self._text.push(token)
 

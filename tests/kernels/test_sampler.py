@@ -13,7 +13,7 @@ from support.native import INSTRUCTION_SETS, assert_same_bits, backend, draw, gi
 def reference(row, d):
     """The distribution that `Draw` describes, by sorting."""
     s, logits = d.sampling, row.astype(np.float64)
-    for token, count in (d.seen or {}).items():
+    for token, count in [] if d.seen is None else d.seen.tolist():
         logits[token] *= 1 / s.repetition_penalty if logits[token] > 0 else s.repetition_penalty
         logits[token] -= count * s.frequency_penalty + (count > 0) * s.presence_penalty
     for token, bias in s.logit_bias.items():

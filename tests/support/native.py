@@ -73,7 +73,8 @@ def given_logits(rows, on=None):
 
 def draw(row=0, choice=0, position=0, noise=0, seen=None, allowed=None, banned=(), **sampling):
     sampling = Sampling(**{"temperature": 1, "top_p": 1, "repetition_penalty": 1} | sampling)
-    return Draw(row, sampling, choice, position, noise, seen, allowed, banned)
+    counts = np.array(list(seen.items()), np.int32) if seen else None
+    return Draw(row, sampling, choice, position, noise, counts, allowed, banned)
 
 
 def assert_same_bits(actual, expected):

@@ -4,7 +4,7 @@ Every result is a function of one sequence's tokens alone. Nothing here may depe
 on how a sequence is cut into spans, on the block size or on the thread count.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -62,8 +62,8 @@ class Draw:
     choice: int
     position: int  # that the picked token will have in the sequence
     noise: Noise = Noise.SAMPLE
-    # Token id -> its count in the output; 0 if it is only in the prompt. None if no penalty is set.
-    seen: Mapping[int, int] | None = None
+    # Rows of (token id, its count in the output; 0 if it is only in the prompt). None if no penalty is set.
+    seen: NDArray[np.int32] | None = None
     allowed: NDArray[np.int32] | None = None  # a grammar's bitmask: token i is bit i % 32 of word i // 32
     banned: Sequence[int] = ()
 

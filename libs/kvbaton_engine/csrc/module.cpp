@@ -148,16 +148,17 @@ void bind_sampler(nb::module_& m) {
       "__init__",
       [](Draw* self, int64_t row, uint64_t seed, uint64_t choice, uint64_t position, uint64_t noise, double temperature,
          int64_t top_k, double top_p, double min_p, double repetition, double presence, double frequency,
-         decltype(Draw::seen) seen, decltype(Draw::bias) bias, std::optional<Array<const int32_t>> allowed,
-         std::vector<int64_t> banned) {
-        new (self)
-            Draw{row,   seed,       choice,   position,  noise,           temperature,     top_k, top_p,
-                 min_p, repetition, presence, frequency, std::move(seen), std::move(bias), {},    std::move(banned)};
+         std::optional<Array<const int32_t, nb::shape<-1, 2>>> seen, decltype(Draw::bias) bias,
+         std::optional<Array<const int32_t>> allowed, std::vector<int64_t> banned) {
+        new (self) Draw{row,   seed,       choice,   position,  noise, temperature,     top_k, top_p,
+                        min_p, repetition, presence, frequency, {},    std::move(bias), {},    std::move(banned)};
+        self->seen.resize(seen ? seen->shape(0) : 0);
+        for (size_t i = 0; i < self->seen.size(); ++i) self->seen[i] = {seen->data()[2 * i], seen->data()[2 * i + 1]};
         if (allowed) self->allowed.emplace(allowed->data(), allowed->data() + allowed->size());
       },
       "row"_a, "seed"_a, "choice"_a, "position"_a, "noise"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
-      "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "seen"_a, "bias"_a, "allowed"_a.none(),
-      "banned"_a);
+      "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "seen"_a.none(), "bias"_a,
+      "allowed"_a.none(), "banned"_a);
 
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Sampler>(m, "Sampler")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from kvbaton.v1.job_pb2 import Sampling, Token
 from kvbaton_engine.backends.base import Draw
@@ -107,14 +107,15 @@ class CudaLogits:
         """A bad index would end the GPU's context, and every other request with it."""
         s = draw.sampling
         _require_below([draw.row], len(self.tensor), "row")
-        _require_below(draw.seen or (), self._vocab, "seen token id")
+        if draw.seen is not None:
+            _require_below([draw.seen[:, 0].min(), draw.seen[:, 0].max()], self._vocab, "seen token id")
         _require_below(draw.banned, self._vocab, "banned token id")
         _require_below(s.logit_bias, self._vocab, "logit_bias token id")
         for holds, complaint in [
             (s.temperature >= 0, "temperature must be at least 0"),
             (0 < s.top_p <= 1, "top_p must be in (0, 1]"),
             (0 <= s.min_p <= 1, "min_p must be in [0, 1]"),
-            (not draw.seen or s.repetition_penalty > 0, "repetition_penalty must be above 0"),
+            (draw.seen is None or s.repetition_penalty > 0, "repetition_penalty must be above 0"),
             (not math.isnan(s.presence_penalty) and not math.isnan(s.frequency_penalty), "a penalty is NaN"),
             (not any(map(math.isnan, s.logit_bias.values())), "a logit_bias is NaN"),
         ]:
@@ -159,23 +160,23 @@ def _hash(key: int, value: int) -> int:
 
 
 def _edits(
-    tokens: Collection[int], repetition: float = 1, addends: Any = 0, ceiling: float = math.inf
+    tokens: ArrayLike, repetition: float = 1, addends: Any = 0, ceiling: float = math.inf
 ) -> NDArray[np.float64]:
-    return np.stack(np.broadcast_arrays(np.fromiter(tokens, np.float64), repetition, addends, ceiling), 1)
+    return np.stack(np.broadcast_arrays(np.asarray(tokens, np.float64), repetition, addends, ceiling), 1)
 
 
 def _penalties(draw: Draw) -> NDArray[np.float64] | None:
-    if not draw.seen:
+    if draw.seen is None:
         return None
-    s, counts = draw.sampling, np.fromiter(draw.seen.values(), np.float64)
+    s, (tokens, counts) = draw.sampling, draw.seen.T.astype(np.float64)
     frequency, presence = np.clip([s.frequency_penalty, s.presence_penalty], -1e38, 1e38)
     repetition = min(max(s.repetition_penalty, 1e-200), 1e200)
-    return _edits(draw.seen, repetition, np.where(counts > 0, -(frequency * counts + presence), 0))
+    return _edits(tokens, repetition, np.where(counts > 0, -(frequency * counts + presence), 0))
 
 
 def _biases(draw: Draw) -> NDArray[np.float64] | None:
     bias = dict(draw.sampling.logit_bias)
-    return _edits(bias, addends=list(bias.values())) if bias else None
+    return _edits(list(bias), addends=list(bias.values())) if bias else None
 
 
 def _bans(draw: Draw) -> NDArray[np.float64] | None:

@@ -52,7 +52,7 @@ def _native_draw(draw: Draw) -> _native.Draw:
         sampling.repetition_penalty,
         sampling.presence_penalty,
         sampling.frequency_penalty,
-        list(draw.seen.items()) if draw.seen else (),
+        draw.seen,
         list(sampling.logit_bias.items()) if sampling.logit_bias else (),
         draw.allowed,
         draw.banned,
