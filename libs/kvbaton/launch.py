@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvbaton.setup_error import SetupError
 
-CORES_FILE_BYTES = 4096
+CORES_FILE_BYTES = 4096 + 8  # the native backend's board, then the pacers' word
 
 
 @dataclass(frozen=True)

@@ -1,81 +1,118 @@
 """The step loop: schedule, run, retire.
 
-The scheduler and all that calls it live on the event loop, so there are no locks. Only the runner works on the
+The scheduler and all that calls it live on the event loop. Only the runner works on the
 compute thread, and only it changes the answers that are in flight.
 
 With overlap, the next step is already queued on that thread when one ends. So its planning, and the retiring and
-sending of the last, all happen while the kernels run. A pipeline has one more step in flight for each of its
-other stages, which start on a step as soon as it is planned.
+sending of the last, all happen while the kernels run. What arrives meanwhile still joins it. A pipeline has one more
+step in flight for each of its other stages, which start on a step as soon as it is planned.
 """
 
 import asyncio
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.pacing import Pacer
+from kvbaton_engine.phases import Incoming
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Incoming, Scheduler
+from kvbaton_engine.scheduler import Scheduler
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class _Step:
     chunks: list[Chunk]
-    ran: asyncio.Future[None]
-    drafted: asyncio.Future[None]  # comes second, so that no token waits for it
+    # Until it has begun, more chunks may join it under `gate`.
+    begun: bool
+    gate: threading.Lock = field(default_factory=threading.Lock)
+    live: list[Chunk] = field(default_factory=list)
+    began_at: float = 0.0
+    ran: asyncio.Future[None] = field(init=False)
+    drafted: asyncio.Future[None] = field(init=False)  # comes second, so that no token waits for it
+
+    @property
+    def prefills(self) -> bool:
+        return any(chunk.end - chunk.start > 1 for chunk in self.chunks)
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool = True) -> None:
         self.scheduler = scheduler
-        self.stepping = False
+        self.pacer: Pacer | None = None
         self._runner = runner
         self._pipelined = scheduler.limits.stages > 1
-        self._depth = scheduler.limits.stages + overlap  # steps in flight
+        self._depth = scheduler.limits.stages + overlap
+        self._steps: deque[_Step] = deque()  # in flight
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
-        self._work = asyncio.Event()  # set by whatever may make a step possible
+        self._work = asyncio.Event()  # set when a step has run, and by whatever may make another possible
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._steps)
 
     async def run(self, on_updates: Callable[[list[Update]], None], on_step: Callable[[list[Chunk]], None]) -> None:
         """Steps until cancelled. A request's fault is an Update; whatever is raised here is the engine's own."""
-        steps: deque[_Step] = deque()
         while True:
             self._work.clear()
-            while len(steps) < self._depth and (chunks := self.scheduler.schedule()):
-                steps.append(self._launch(chunks))
-            self.stepping = bool(steps)
-            # While a stage has nothing to do, new work does not wait for the oldest step.
-            if not steps or (self._pipelined and len(steps) < self._depth and not steps[0].ran.done()):
+            if not (self._steps and self._steps[0].ran.done()):
+                self._plan()
                 await self._work.wait()
                 continue
-            step = steps.popleft()
+            step = self._steps[0]
             await step.ran
             on_updates([chunk.update for chunk in step.chunks if chunk.update])
             await step.drafted
+            self._steps.popleft()
             on_step(self.scheduler.retire(step.chunks))
+            if not self._steps and (rest := self._rest_after(step)):
+                await asyncio.sleep(rest)
+
+    def _plan(self) -> None:
+        steps = self._steps
+        if steps:
+            with steps[-1].gate:
+                if not steps[-1].begun:
+                    self.scheduler.top_up(steps[-1].chunks)
+        # What follows a rest is planned after it, so as to take in all that has come meanwhile.
+        while len(steps) < self._depth and not (steps and self._gives_way(steps[-1])):
+            if not (chunks := self.scheduler.schedule()):
+                break
+            steps.append(self._launch(chunks))
+        if self.pacer:
+            self.pacer.ask_for_way(any(step.prefills for step in steps))
+
+    def _gives_way(self, step: _Step) -> bool:
+        return self.pacer is not None and self.pacer.another_prefills and not step.prefills
+
+    def _rest_after(self, step: _Step) -> float:
+        return self.pacer.rest(time.monotonic() - step.began_at) if self.pacer and self._gives_way(step) else 0
 
     def _launch(self, chunks: list[Chunk]) -> _Step:
-        loop = asyncio.get_running_loop()
-        live: list[Chunk] = []
-
-        def run() -> None:
-            live.extend(chunk for chunk in chunks if chunk.settle())
-            if live:
-                if not self._pipelined:
-                    self._runner.announce(live)
-                self._runner.run(live)
-
+        loop, step = asyncio.get_running_loop(), _Step(chunks, begun=self._pipelined)
         if self._pipelined:
             self._runner.announce(chunks)
-        ran = loop.run_in_executor(self._thread, run)
-        if self._pipelined:
-            ran.add_done_callback(lambda _: self._work.set())
-        drafted = loop.run_in_executor(self._thread, self._runner.draft, live) if self._runner.speculation else ran
-        return _Step(chunks, ran, drafted)
+        step.ran = step.drafted = loop.run_in_executor(self._thread, self._compute, step)
+        step.ran.add_done_callback(lambda _: self._work.set())
+        if self._runner.speculation:
+            step.drafted = loop.run_in_executor(self._thread, self._runner.draft, step.live)
+        return step
+
+    def _compute(self, step: _Step) -> None:
+        with step.gate:
+            step.begun, step.began_at = True, time.monotonic()
+        step.live += (chunk for chunk in step.chunks if chunk.settle())
+        if step.live:
+            if not self._pipelined:
+                self._runner.announce(step.live)
+            self._runner.run(step.live)
 
     def add(self, answers: Sequence[Answer]) -> None:
         self.scheduler.add(answers)

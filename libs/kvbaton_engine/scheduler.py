@@ -3,18 +3,15 @@
 Scheduling closes the gap between a sequence's known tokens and its computed ones, within a budget. A prompt, a
 decode and a recomputation after preemption differ only in the size of that gap.
 
-An answer's phase is the type that holds it:
-
-    Waiting ------------------------> Running --> finished, or detached with its blocks (to be leased)
-    Expected --> Incoming (pulling) ---^  '--> Waiting again, if an older one needs its blocks
+Short prompts go before long ones, but not for ever. Time is counted in the rows that have been planned, and a prompt
+is due PATIENCE times its uncached length after it came. Whatever comes later than that is behind it.
 
 A step can be planned while earlier ones are in flight. A decode that follows one of those is given rows and blocks for
 the most that it can need, and learns its token and its drafts as it starts (`Chunk.settle`).
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 
 from kvbaton.v1.job_pb2 import Job
@@ -22,7 +19,10 @@ from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool, Table
 from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.phases import Expected, Incoming, Queue, Running, Waiting, turn
 from kvbaton_engine.proposal import Proposal
+
+PATIENCE = 4
 
 
 @dataclass(frozen=True)
@@ -38,61 +38,6 @@ class Limits:
     stages: int = 1  # of a pipeline, each of which wants a step to work on
 
 
-@dataclass(eq=False)
-class Waiting:
-    """To be computed here. Holds no blocks."""
-
-    answer: Answer
-    age: int  # lower is older
-    # The job's other choices. They wait until this one has filed the prompt's KV, and then find it in the cache.
-    siblings: Sequence[Answer] = ()
-    forked: bool = False  # it was such a sibling
-
-
-@dataclass(eq=False)
-class Expected:
-    """Its KV is on offer elsewhere. Holds no blocks."""
-
-    answer: Answer
-    age: int
-    on_reserved: "Callable[[Incoming], None]"
-
-
-@dataclass(eq=False)
-class Incoming:
-    """Blocks that a transfer may write to. No step touches them, and there is no draft state to corrupt."""
-
-    age: int
-    table: Table
-
-
-@dataclass(eq=False)
-class Running:
-    answer: Answer
-    age: int
-    table: Table
-    siblings: Sequence[Answer] = ()
-    forked: bool = False
-    proposal: Proposal = field(default_factory=Proposal)
-    # Past its first token here. At that one it may be detached, so nothing is planned beyond it.
-    decoding: bool = False
-    last: Chunk | None = None  # of those that it has in flight
-    rows_in_flight: int = 0
-
-    @property
-    def position(self) -> int:
-        """Where its next chunk starts. Before that, if drafts that are in flight get rejected."""
-        return self.table.computed + self.rows_in_flight
-
-    @property
-    def awaits_token(self) -> bool:
-        return self.last is not None and self.last.samples
-
-    @property
-    def gap(self) -> int:
-        return 1 if self.awaits_token else len(self.answer.tokens) - self.position
-
-
 class Scheduler:
     def __init__(self, pool: BlockPool, limits: Limits, counters: Counters) -> None:
         self.pool = pool
@@ -101,7 +46,8 @@ class Scheduler:
         self.on_move: Callable[[Answer, str], None] = lambda answer, phase: None
         self._counters = counters
         self._ages = count()
-        self._queue: OrderedDict[Answer, Waiting | Expected] = OrderedDict()
+        self._rows_planned = 0
+        self._queue = Queue()
         self._incoming: set[Incoming] = set()
         self._running: dict[Answer, Running] = {}
         self._steps_in_flight = 0
@@ -118,7 +64,7 @@ class Scheduler:
     @property
     def queued_tokens(self) -> int:
         """Of prompts that are still to be computed here. Those in the queue count whole, cached or not."""
-        waiting = sum(len(w.answer.tokens) for w in self._queue.values() if isinstance(w, Waiting) and not w.forked)
+        waiting = sum(len(w.answer.tokens) for w in self._queue if isinstance(w, Waiting) and not w.forked)
         return waiting + sum(running.gap for running in self._running.values() if running.gap > 1)
 
     def count_cached(self, job: Job) -> int:
@@ -130,13 +76,12 @@ class Scheduler:
         first, *siblings = answers
         for sibling in siblings:
             sibling.prompt_scores = None
-        self._queue[first] = Waiting(first, next(self._ages), siblings)
-        self.on_move(first, "queue")
+        due = self._rows_planned + PATIENCE * (len(first.tokens) - self._cached_blocks_end(first))
+        self._enqueue(Waiting(first, next(self._ages), due, siblings))
 
     def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None]) -> None:
         """Queues an answer for blocks to pull its KV into. They go to `on_reserved`, then `start` or `abandon`."""
-        self._queue[answer] = Expected(answer, next(self._ages), on_reserved)
-        self.on_move(answer, "queue")
+        self._enqueue(Expected(answer, next(self._ages), self._rows_planned, on_reserved))
         self._admit_expected()
 
     def start(self, incoming: Incoming, answer: Answer, proposal: Proposal) -> None:
@@ -156,17 +101,23 @@ class Scheduler:
 
     def abort(self, answer: Answer) -> None:
         """Forgets an answer, if it is here. Blocks that a step is using are freed when that step retires."""
-        self._queue.pop(answer, None)
+        self._queue.discard(answer)
         running = self._running.pop(answer, None)
         if running and running.last is None:
             self._free(running)
 
     def schedule(self) -> list[Chunk]:
         """The next step. Empty if there is nothing to do for now."""
+        chunks: list[Chunk] = []
+        self.top_up(chunks)
+        self._steps_in_flight += bool(chunks)
+        return chunks
+
+    def top_up(self, chunks: list[Chunk]) -> None:
+        """Adds what fits to the latest step, which must not have begun."""
         prompts_in_flight = [r.answer for r in self._running.values() if r.last and not r.decoding]
-        ready = self._make_room()
-        budget = self.limits.max_num_tokens
-        chunks = []
+        ready = self._make_room({chunk.answer for chunk in chunks})
+        budget = max(0, self.limits.max_num_tokens - sum(chunk.rows for chunk in chunks))
 
         # Decodes come first, then their drafts, then prompts: nobody's stream pauses for another's benefit.
         decoding = [running for running in ready if running.gap == 1][: min(budget, self._group_size())]
@@ -176,8 +127,8 @@ class Scheduler:
             budget -= drafts
             chunks.append(self._chunk(running, 1, drafts))
 
-        prefilling = (running for running in ready if running.gap > 1)
-        while budget > 0 and (next_up := next(prefilling, None) or self._admit(prompts_in_flight)):
+        prompts = self._prompts_in_turn([running for running in ready if running.gap > 1], prompts_in_flight)
+        while budget > 0 and (next_up := next(prompts, None)):
             tokens = min(next_up.gap, budget)
             if tokens < next_up.gap and not self.limits.chunked_prefill and next_up.answer.prompt_scores is None:
                 if any(chunk.end - chunk.start > 1 for chunk in chunks):
@@ -186,8 +137,6 @@ class Scheduler:
             budget -= tokens
             chunks.append(self._chunk(next_up, tokens))
         self._admit_expected()
-        self._steps_in_flight += bool(chunks)
-        return chunks
 
     def retire(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         """Takes in the oldest step. Returns the chunks whose answers had not ended, or been aborted, meanwhile."""
@@ -245,9 +194,10 @@ class Scheduler:
         # The first stage starts on a chunk at once. So it must be known in full, and scoring must not yet fail it.
         return running.last is None or not (running.awaits_token or running.answer.prompt_scores is not None)
 
-    def _make_room(self) -> list[Running]:
+    def _make_room(self, served: set[Answer]) -> list[Running]:
         """Grows the table of each answer that can go on, oldest first, at the cost of the youngest."""
-        ready = sorted(filter(self._can_go_on, self._running.values()), key=lambda r: r.age)
+        able = (r for r in self._running.values() if r.answer not in served and self._can_go_on(r))
+        ready = sorted(able, key=lambda r: r.age)
         self._short_of_blocks = False
         done = 0
         while done < len(ready):
@@ -267,23 +217,26 @@ class Scheduler:
     def _preempt(self, running: Running) -> None:
         self._counters.preemptions += 1
         self._free(self._running.pop(running.answer))
-        self._requeue(Waiting(running.answer, running.age, running.siblings, running.forked))
+        self._enqueue(Waiting(running.answer, running.age, self._front(), running.siblings, running.forked))
 
     def _fork(self, running: Running) -> None:
         for sibling in reversed(running.siblings):
             sibling.cached_tokens = running.answer.cached_tokens
-            self._requeue(Waiting(sibling, running.age, forked=True))
+            self._enqueue(Waiting(sibling, running.age, self._front(), forked=True))
         running.siblings = ()
 
-    def _requeue(self, waiting: Waiting) -> None:
-        self._queue[waiting.answer] = waiting
-        self._queue.move_to_end(waiting.answer, last=False)
-        self.on_move(waiting.answer, "queue")
+    def _front(self) -> int:
+        """A due time before all that there have been."""
+        return -1 - next(self._ages)
+
+    def _enqueue(self, entry: Waiting | Expected) -> None:
+        self._queue.add(entry)
+        self.on_move(entry.answer, "queue")
 
     def _next_in_queue(self) -> Waiting | Expected | None:
         if self._short_of_blocks or len(self._running) + len(self._incoming) >= self.limits.max_batch_size:
             return None
-        return next(iter(self._queue.values()), None)
+        return next(iter(self._queue), None)
 
     def _admit_expected(self) -> None:
         """Needs no share of a step, so it need not wait for one."""
@@ -291,16 +244,26 @@ class Scheduler:
             table = self._open(expected.answer, reuse=len(expected.answer.tokens), partial=False)
             if table is None:
                 return
-            del self._queue[expected.answer]
+            self._queue.discard(expected.answer)
             self.on_move(expected.answer, "pull")
             incoming = Incoming(expected.age, table)
             self._incoming.add(incoming)
             expected.on_reserved(incoming)
 
-    def _admit(self, prompts_in_flight: Sequence[Answer]) -> Running | None:
+    def _prompts_in_turn(self, begun: list[Running], in_flight: list[Answer]) -> Iterator[Running]:
+        """Those that have begun, and among them the queue's. Each of those is admitted only when it is asked for."""
+        for running in [*sorted(begun, key=turn), None]:
+            while admitted := self._admit(running, [*in_flight, *(each.answer for each in begun)]):
+                yield admitted
+            if running:
+                yield running
+
+    def _admit(self, before: Running | None, prefilling: Sequence[Answer]) -> Running | None:
         self._admit_expected()
         waiting = self._next_in_queue()
-        if not isinstance(waiting, Waiting) or self._would_repeat(waiting.answer, prompts_in_flight):
+        if not isinstance(waiting, Waiting) or (before and turn(before) < turn(waiting)):
+            return None
+        if self._would_repeat(waiting.answer, prefilling):
             return None
         answer = waiting.answer
         table = self._open(answer, reuse=answer.first_logits, partial=self.limits.partial_reuse or waiting.forked)
@@ -308,10 +271,10 @@ class Scheduler:
             return None
         if answer.cached_tokens is None:
             answer.cached_tokens = min(table.computed, answer.prompt_length - 1)
-        del self._queue[answer]
+        self._queue.discard(answer)
         self.on_move(answer, "prefill")
-        running = self._running[answer] = Running(answer, waiting.age, table, waiting.siblings, waiting.forked)
-        return running
+        self._running[answer] = Running(answer, waiting.age, table, waiting.siblings, waiting.forked, waiting.due)
+        return self._running[answer]
 
     def _would_repeat(self, answer: Answer, others: Sequence[Answer]) -> bool:
         """Whether the next block that it lacks is one that another answer is about to put in the cache."""
@@ -319,8 +282,12 @@ class Scheduler:
         kin = [other for other in others if other.tokens[:size] == answer.tokens[:size]]
         if not (kin := [other for other in kin if self._scope(other.job) == scope]):
             return False
-        end = size + self.pool.count_cached(answer.tokens, scope=scope, reuse=answer.first_logits, partial=False)
+        end = size + self._cached_blocks_end(answer)
         return end <= answer.first_logits and any(other.tokens[:end] == answer.tokens[:end] for other in kin)
+
+    def _cached_blocks_end(self, answer: Answer) -> int:
+        scope = self._scope(answer.job)
+        return self.pool.count_cached(answer.tokens, scope=scope, reuse=answer.first_logits, partial=False)
 
     def _open(self, answer: Answer, *, reuse: int, partial: bool) -> Table | None:
         """Blocks for all the known tokens at once: a prefill that has begun never waits for more."""
@@ -340,6 +307,7 @@ class Scheduler:
         proposal = running.proposal.first(0 if before else drafts)
         chunk = running.last = Chunk(answer, running.table, start, start + tokens, proposal, samples, tokens + drafts)
         running.rows_in_flight += chunk.rows
+        self._rows_planned += chunk.rows
         if before:
             chunk.after, before.followed = before, True
         else:

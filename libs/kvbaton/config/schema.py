@@ -108,6 +108,7 @@ class WorkerConfig(Section):
     max_seq_len: _Count | None = None
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
+    decode_pace_ms: _Whole = 40
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
     quantization: Annotated[Literal["fp8"] | None, _spelled("fp8"), _UNSET_IF_OFF] = None
     kv_cache_config: KvCacheConfig = KvCacheConfig()

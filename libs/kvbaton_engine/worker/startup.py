@@ -32,6 +32,7 @@ from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import BF16_BYTES, DRAFT, FP8_BYTES, TARGET, RegionShape, lay_out, pool_bytes
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
+from kvbaton_engine.pacing import Pacer
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
 from kvbaton_engine.runner import Runner, Tell
@@ -106,6 +107,7 @@ async def start_up(
     kv = KvPool(blueprint.layout, sidecars[0].memory)
     if config.ranks == 1:
         core = await asyncio.to_thread(build, blueprint, backend, kv, report)
+        core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
     else:
         from kvbaton_engine.ranks.links import TorchLinks
 

@@ -18,8 +18,8 @@ from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.layout import DRAFT, TARGET, Placement, plan_transfer, shared_regions
+from kvbaton_engine.phases import Incoming
 from kvbaton_engine.proposal import Proposal
-from kvbaton_engine.scheduler import Incoming
 from kvbaton_engine.worker.role import Role
 
 RENEWALS_PER_LEASE = 3

@@ -1,0 +1,98 @@
+"""An answer's phase on a worker is the type that holds it.
+
+Waiting ------------------------> Running --> finished, or detached with its blocks (to be leased)
+Expected --> Incoming (pulling) ---^  '--> Waiting again, if an older one needs its blocks
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from kvbaton_engine.answer import Answer
+from kvbaton_engine.blocks import Table
+from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.proposal import Proposal
+
+
+@dataclass(eq=False)
+class Waiting:
+    """To be computed here. Holds no blocks."""
+
+    answer: Answer
+    age: int  # lower is older
+    due: int  # lower goes first
+    # The job's other choices. They wait until this one has filed the prompt's KV, and then find it in the cache.
+    siblings: Sequence[Answer] = ()
+    forked: bool = False  # it was such a sibling
+
+
+@dataclass(eq=False)
+class Expected:
+    """Its KV is on offer elsewhere. Holds no blocks."""
+
+    answer: Answer
+    age: int
+    due: int
+    on_reserved: "Callable[[Incoming], None]"
+
+
+@dataclass(eq=False)
+class Incoming:
+    """Blocks that a transfer may write to. No step touches them, and there is no draft state to corrupt."""
+
+    age: int
+    table: Table
+
+
+@dataclass(eq=False)
+class Running:
+    answer: Answer
+    age: int
+    table: Table
+    siblings: Sequence[Answer] = ()
+    forked: bool = False
+    due: int = 0  # of its prefill
+    proposal: Proposal = field(default_factory=Proposal)
+    # Past its first token here. At that one it may be detached, so nothing is planned beyond it.
+    decoding: bool = False
+    last: Chunk | None = None  # of those that it has in flight
+    rows_in_flight: int = 0
+
+    @property
+    def position(self) -> int:
+        """Where its next chunk starts. Before that, if drafts that are in flight get rejected."""
+        return self.table.computed + self.rows_in_flight
+
+    @property
+    def awaits_token(self) -> bool:
+        return self.last is not None and self.last.samples
+
+    @property
+    def gap(self) -> int:
+        return 1 if self.awaits_token else len(self.answer.tokens) - self.position
+
+
+turn = attrgetter("due", "age")
+
+
+class Queue:
+    """The answers that hold no blocks, in their turn. No two have the same."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Answer, Waiting | Expected] = {}
+        self._order: list[Waiting | Expected] = []
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __iter__(self) -> Iterator[Waiting | Expected]:
+        return iter(self._order)
+
+    def add(self, entry: Waiting | Expected) -> None:
+        self._entries[entry.answer] = entry
+        insort(self._order, entry, key=turn)
+
+    def discard(self, answer: Answer) -> None:
+        if entry := self._entries.pop(answer, None):
+            del self._order[bisect_left(self._order, turn(entry), key=turn)]
