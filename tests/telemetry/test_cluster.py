@@ -15,10 +15,11 @@ import pytest
 import yaml
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
+from kvbaton.launch import socket_path
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub
 from support.answers import FOUR_LETTERS, ask, body, fold, ids, stream
-from support.cluster import Cluster, free_port, run_kvbaton, wait_until
+from support.cluster import Cluster, Process, free_port, run_kvbaton, wait_until
 from support.telemetry import FILES, PROMPTLY, Apart, Collector, Metrics, dashboard_queries, record, records
 from support.traps import Traps, frozen
 
@@ -312,7 +313,7 @@ def test_a_failover_is_in_the_trace_and_counts_nothing_twice(served, traps, coll
     assert [span.parent for span in spans if span.name == "decode"] == [second.id]
 
 
-def test_each_role_alone_serves_its_own_metrics_and_no_other_s(apart):
+def test_each_role_alone_serves_its_own_metrics_only(apart):
     ask(apart, ids(40, "apart"))
     names = {process: Metrics(url).names for process, url in apart.metrics_urls.items()}
     owners = {
@@ -324,6 +325,17 @@ def test_each_role_alone_serves_its_own_metrics_and_no_other_s(apart):
     }
     assert {metric: {process for process in names if metric in names[process]} for metric in owners} == owners
     assert Metrics(apart.url).names == names["router"]
+
+
+def test_a_worker_that_starts_its_sidecars_serves_their_metrics(tiny):
+    port, config = free_port(), {"kv_cache_config": {"max_tokens": 256}}
+    options = [f"--listen=127.0.0.1:{free_port()}", "--start-sidecars", f"--metrics-port={port}"]
+    with Process("gen", tiny, *options, config=config) as worker:
+        worker.wait_for_log("KV blocks of")
+        metrics = wait_until(lambda: (found := Metrics(f"http://127.0.0.1:{port}"))("process_up") == 2 and found)
+    assert metrics("transfer_bytes_total", process="gen-0-sidecar") == 0
+    assert metrics("process_up", process="gen-0") == 1
+    assert not list(socket_path("any").parent.glob(f"{worker.pid}-*"))
 
 
 def test_a_metrics_port_that_is_taken_is_one_line(apart):

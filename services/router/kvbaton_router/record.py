@@ -198,7 +198,7 @@ class Record:
 
     def _end_span(self, outcome: str) -> None:
         if error := self._error:
-            self._span.fail(error.status.name, _reason(error) or error.code)
+            self._span.fail(error.status.name, _message(error) or error.code)
         if self._plan and self._fingerprint:
             self._span.note(
                 {
@@ -228,7 +228,7 @@ class Record:
         fields["outcome"] = outcome
         if error := self._error:
             fields |= {"status": error.status.name, "code": error.code, "param": error.param[:200]}
-            fields["error"] = _reason(error)
+            fields["error"] = _message(error)
         if plan := self._plan:
             fields |= {
                 "model": plan.model,
@@ -252,7 +252,7 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value not in (None, "", [])}
 
 
-def _reason(error: RequestError) -> str:
+def _message(error: RequestError) -> str:
     """What a client is told of its own mistake may quote its prompt."""
     return "" if _OUTCOMES.get(error.status) == "refused" else error.message
 
