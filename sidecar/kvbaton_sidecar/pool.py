@@ -120,7 +120,7 @@ async def open_pool(memory: Memory, transport: pb.Transport.ValueType) -> AsyncI
         incarnation = secrets.token_hex(16)
         agent, staging = None, None
         if transport != pb.TRANSPORT_GRPC:
-            agent, staging = _start_nixl(incarnation, memory)
+            agent, staging = await asyncio.to_thread(_start_nixl, incarnation, memory)  # registering can take seconds
         if staging is not None:
             stack.callback(staging.close)
         if agent is not None:
@@ -131,7 +131,8 @@ async def open_pool(memory: Memory, transport: pb.Transport.ValueType) -> AsyncI
 
 
 def _start_nixl(incarnation: str, memory: Memory) -> tuple[NixlAgent | None, Staging | None]:
-    # This blocks the event loop for a moment, but without a pool there is nothing else to serve.
+    if memory.gpu:
+        memory.gpu.use()
     try:
         return NixlAgent(incarnation, memory), None
     except Exception as error:  # NIXL's exceptions have no narrower base

@@ -71,11 +71,11 @@ groups:
   - name: kvbaton.handoff
     rules:
       - alert: KvbatonTransportFellBack
-        expr: kvbaton_transport_info{configured="nixl", transport="grpc"} == 1
+        expr: kvbaton_transport_info{configured="nixl", transport!="nixl"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A {{ $labels.role }} worker's KV travels over gRPC, though NIXL is configured.
+          summary: A {{ $labels.role }} worker's KV travels by {{ $labels.transport }}, though NIXL is configured.
       - alert: KvbatonSlowTransfers
         expr: histogram_quantile(0.95, rate(kvbaton_transfer_duration_seconds_bucket[5m])) > 1
         for: 10m
