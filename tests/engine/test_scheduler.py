@@ -35,7 +35,9 @@ class Rig:
         self.counters = Counters()
         self.pool = BlockPool(blocks, size)
         self.scheduler = Scheduler(self.pool, limits, self.counters)
-        self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters)
+        self.told, self.pipelined = deque(), limits.stages > 1
+        tell = self._tell if self.pipelined else None
+        self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters, tell)
         self.updates = defaultdict(list)
         self.depth, self.steps, self.ran = depth, deque(), 0
 
@@ -47,6 +49,11 @@ class Rig:
     def plan(self):
         while len(self.steps) < self.depth and (chunks := self.scheduler.schedule()):
             self.steps.append(chunks)
+            self.runner.announce(chunks)
+
+    def _tell(self, copies, spans):
+        in_use = [span.blocks[: -(-(span.start + len(span.tokens)) // self.pool.tokens_per_block)] for span in spans]
+        self.told.append((copies, [(span.tokens, span.start, span.logit_rows) for span in spans], in_use))
 
     def run_ahead(self):
         """As a compute thread does that is quicker than the event loop."""
@@ -56,6 +63,9 @@ class Rig:
     def _run_next(self):
         live = [chunk for chunk in self.steps[self.ran] if chunk.settle()]
         self.ran += 1
+        if self.pipelined:  # the earlier stages ran the step as it was when it was planned
+            self.runner.announce(live)
+            assert self.told.popleft() == self.told.pop()
         self.runner.run(live)
         if self.speculation:
             self.speculation.draft(live)
@@ -104,6 +114,7 @@ requests = st.tuples(
         {
             "drafter": st.sampled_from([None, "ngram", "model"]),
             "depth": st.integers(1, 3),
+            "stages": st.sampled_from([1, 1, 2, 3]),
             "max_batch_size": st.integers(1, 6),
             "max_num_tokens": st.integers(1, 20),
             "chunked_prefill": st.booleans(),
@@ -199,6 +210,27 @@ def test_steps_are_planned_ahead_except_past_the_first_token():
     assert in_flight == [[0, 4], [4], [8, 9], [9, 10], [10, 11]]
     rig.drain()
     assert rig.output(answer) == reference(answer.job)
+
+
+def test_a_pipeline_gets_a_group_of_decodes_for_each_stage():
+    rig = Rig(depth=4, stages=3)
+    for token in range(1, 9):
+        rig.add(toy_job([token] * 2, 9, eos=False))
+    for _ in range(12):
+        rig.step()
+        rig.plan()
+        assert sorted(map(len, rig.steps)) == [2, 3, 3]
+        assert len({chunk.answer for step in rig.steps for chunk in step}) == 8
+    rig.drain()
+
+
+def test_a_pipeline_takes_a_prompts_chunks_in_a_row_unless_it_is_scored():
+    for scored, in_flight in ((False, 3), (True, 1)):
+        rig = Rig(depth=3, stages=3, max_num_tokens=4)
+        rig.add(toy_job([1] * 20, 2, score_prompt=scored))
+        rig.plan()
+        assert len(rig.steps) == in_flight
+        rig.drain()
 
 
 def test_planning_ahead_loses_no_draft():

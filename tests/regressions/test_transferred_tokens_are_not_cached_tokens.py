@@ -1,11 +1,13 @@
 """Whoever prefilled owns the prompt's usage: it crosses the handoff, and gen reports it."""
 
 import itertools
+from pathlib import Path
 
 import pytest
+import yaml
 
 import kvbaton
-from support.answers import ask, assert_handed_off, ids
+from support.answers import ask, assert_handed_off, ids, together
 from support.cluster import Cluster
 
 NO_REUSE = {"kv_cache_config": {"enable_block_reuse": False}}
@@ -49,3 +51,17 @@ def test_cached_tokens_are_the_longest_shared_prefix(split):
     prompt = [next(_first_tokens), *ids(79, 0)]
     ask(split, prompt)
     assert ask(split, prompt[:45] + ids(9, 1)).cached == 45
+
+
+def test_a_real_model_with_ctx_at_pp4_gives_the_plain_workers_answers_and_counts(smol, plain):
+    config = yaml.safe_load((Path(__file__).parents[2] / "examples/pipelined_prefill.yaml").read_text())
+    config["context_servers"]["max_num_tokens"] = 8  # so that short prompts fill the pipeline
+    prompts = ["Rivers carve valleys. " * 9 + "In short,", "What is the capital of Germany?", "Seven times six is"]
+    requests = [{"prompt": prompt, "temperature": seed % 2, "seed": seed} for seed, prompt in enumerate(prompts)]
+    with Cluster(smol, config) as cluster:
+        cold, warm = together(cluster, requests), together(cluster, requests)
+        assert cold == warm == together(plain, requests)
+        assert [reply.cached for reply in cold] == [0, 0, 0]
+        assert [reply.cached for reply in warm] == [reply.prompt_tokens - 1 for reply in warm]
+        assert len(cluster.worker("ctx-0")["pids"]) == 4
+        assert_handed_off(cluster)

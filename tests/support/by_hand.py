@@ -30,9 +30,9 @@ class ByHand(Router, ExitStack):
         self.start_sidecar(name, env)
         self.start_worker(name, model, env, **config)
 
-    def start_worker(self, name, model=None, env=None, **config):
+    def start_worker(self, name, model=None, env=None, options=(), **config):
         role, index = name.split("-")
-        worker = Process(role, model or self.model, "--index", index, config=self.config | config, env=env)
+        worker = Process(role, model or self.model, "--index", index, *options, config=self.config | config, env=env)
         self._run(name, worker)
 
     def start_sidecar(self, name, env=None):

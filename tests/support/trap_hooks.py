@@ -48,7 +48,26 @@ def _install(role):
     runner.Runner.run, server._check = run, check
 
 
+def _install_in_rank(name):
+    """A rank other than 0 notes each pass that it begins, and stays busy in it for as long as it is told to."""
+    from kvbaton_engine.backends.native.model import NativeModel
+
+    real_run = NativeModel.run
+
+    def run(self, spans):
+        with (FOLDER / f"passes-of-{name}").open("a") as passes:
+            print([span.start for span in spans], file=passes)
+        while (FOLDER / f"slow-{name}").exists():
+            self._legs[0].run([(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans])
+            time.sleep(0.05)
+        real_run(self, spans)
+
+    NativeModel.run = run
+
+
 if __name__ == "sitecustomize":
     for name in ("ctx", "gen"):
         if {name, f"kvbaton_{name}"} & set(sys.orig_argv[:4]):
             _install(name)
+    if "kvbaton_engine.ranks" in sys.orig_argv[:4]:
+        _install_in_rank(sys.orig_argv[4])

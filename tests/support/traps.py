@@ -1,5 +1,6 @@
 """Stops a real worker in a chosen step, so that a fault strikes at that moment however slow the machine is."""
 
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,20 @@ class Traps:
         for role in roles or ("ctx", "gen"):
             for trap in self._folder.glob(f"{role}*"):
                 trap.unlink(missing_ok=True)
+
+    def passes(self, rank):
+        """For each pass that a rank such as `ctx-0.1` has begun, the positions at which its spans start."""
+        file = self._folder / f"passes-of-{rank}"
+        return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+    @contextmanager
+    def slowed(self, rank):
+        """The next pass of that rank lasts as long as the `with`."""
+        (trap := self._folder / f"slow-{rank}").touch()
+        try:
+            yield
+        finally:
+            trap.unlink()
 
     def catch_stream(self, router, prompt, act="hold", **fields):
         """Starts a stream that gen stops at its tenth token. Returns that gen's pid, and what reads to the end."""

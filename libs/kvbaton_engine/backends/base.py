@@ -84,7 +84,7 @@ class Logits(Protocol):
 class Links(Protocol):
     """A rank's way to the others. Each of `Ops`' calls of the same names becomes one of these, in every pass.
 
-    They take [row, column] on the rank's device, with any strides, and pass over a tensor that has no rows.
+    They take [row, column] on the rank's device, with any strides. A gather is made even if it has no rows.
     """
 
     @property

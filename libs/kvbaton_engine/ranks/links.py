@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -50,6 +50,7 @@ class TorchLinks:
             self.gather(row, row.repeat(1, size))
         if shard.stage < shard.stages - 1:
             self.send(row)
+        _calm_gloo()
 
     def gather(self, x: torch.Tensor | States, out: torch.Tensor | States) -> None:
         x, out = torch.as_tensor(x), torch.as_tensor(out)
@@ -59,7 +60,10 @@ class TorchLinks:
         part[:rows, : x.shape[1]] = x
         parts = x.new_empty(size, *part.shape)
         with _losing_a_rank():
-            dist.all_gather(list(parts), part, self._stage)
+            if x.is_cuda:
+                dist.all_gather(list(parts), part, self._stage)
+            else:  # gloo's own all-gather goes round a ring, and wakes three threads at each hop
+                dist.all_to_all_single(parts, part.expand_as(parts).contiguous(), group=self._stage)
         out.copy_(parts.transpose(0, 1).flatten(1)[:rows, :width])
 
     def send(self, x: torch.Tensor | States) -> None:
@@ -72,6 +76,14 @@ class TorchLinks:
         with _losing_a_rank():
             dist.recv(rows, self.shard.rank + self.shard.tensor_size)
         out.copy_(rows)
+
+
+def _calm_gloo() -> None:
+    """gloo's network thread spins on a lock. So it must not take the core from the holder whenever it wakes."""
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # a thread that has just ended
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager
