@@ -31,7 +31,7 @@ ctx:
   pod: &gpu
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-    # RDMA pins the memory that it registers.
+    # RDMA pins memory. This counts only for root: for user 10001, lift the container runtime's memlock limit instead.
     containerSecurityContext:
       capabilities: {add: [IPC_LOCK]}
     # For NCCL, between the ranks of one worker.

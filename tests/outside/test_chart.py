@@ -36,7 +36,9 @@ TEXT = {"type": "string"}
 TEXTS = {"type": "object", "additionalProperties": TEXT}
 # As much of the Prometheus Operator's kinds as the chart uses. The server refuses any other field.
 CUSTOM_KINDS = {
-    "ServiceMonitor": fields(selector=fields(matchLabels=TEXTS), endpoints=many(port=TEXT, interval=TEXT)),
+    "ServiceMonitor": fields(
+        jobLabel=TEXT, selector=fields(matchLabels=TEXTS), endpoints=many(port=TEXT, interval=TEXT)
+    ),
     "PrometheusRule": fields(
         groups=many(name=TEXT, rules=many(alert=TEXT, expr=TEXT, labels=TEXTS, annotations=TEXTS, **{"for": TEXT}))
     ),
@@ -199,6 +201,15 @@ def test_everything_on_shares_secrets_by_need_and_leaves_the_replicas_to_the_aut
     dashboard = objects["ConfigMap"]["kvbaton-dashboard"]["data"]["kvbaton.json"]
     assert json.loads(dashboard) == json.loads((CHART / "files/dashboard.json").read_bytes())
     assert objects["PrometheusRule"]["kvbaton"]["spec"] == yaml.safe_load((CHART / "files/rules.yaml").read_bytes())
+
+
+def test_numbers_may_come_as_text_and_defaults_may_be_nulled():
+    nulled = {"sidecar": {"resources": None}, "pod": {"env": None}, "ingress": {"annotations": None}}
+    scaled = {"gen": {"resources": None, "autoscaling": {"target": "0.5"}}}  # as `--set` gives it
+    objects = render(nulled | scaled | {"image": {"tag": 20261225}}, "production")
+    assert pod_of(objects, "gen")["containers"][0]["image"] == "kvbaton:20261225"
+    targets = [each["spec"]["metrics"][0]["pods"]["target"] for each in objects["HorizontalPodAutoscaler"].values()]
+    assert [target["averageValue"] for target in targets] == ["2048", "0.5"]
 
 
 def test_the_longest_release_name_gives_names_that_fit_and_differ():

@@ -28,6 +28,11 @@ labels:
   {{- include "kvbaton.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* A scalar as text. Helm's own way would write a million as 1e+06. */}}
+{{- define "kvbaton.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) -}}
+{{- end }}
+
 {{/* The worker roles that are on, separated by spaces. */}}
 {{- define "kvbaton.workers" -}}
 {{- ternary "ctx gen" "gen" .Values.ctx.enabled -}}

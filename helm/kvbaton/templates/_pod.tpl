@@ -23,9 +23,9 @@ selector:
 template:
   metadata:
     labels:
-      {{- merge (include "kvbaton.labels" . | fromYaml) $pod.labels | toYaml | nindent 6 }}
+      {{- merge (include "kvbaton.labels" . | fromYaml) ($pod.labels | default dict) | toYaml | nindent 6 }}
     annotations:
-      {{- merge (dict "checksum/config" (include "kvbaton.config" . | sha256sum)) $pod.annotations | toYaml | nindent 6 }}
+      {{- merge (dict "checksum/config" (include "kvbaton.config" . | sha256sum)) ($pod.annotations | default dict) | toYaml | nindent 6 }}
 {{- end }}
 
 {{/* A pod's spec, but for its containers. */}}
@@ -67,17 +67,17 @@ volumes:
 {{- define "kvbaton.container" -}}
 {{- $pod := include "kvbaton.pod" . | fromYaml -}}
 name: {{ .name }}
-image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+image: {{ .Values.image.tag | default .Chart.AppVersion | include "kvbaton.text" | print .Values.image.repository ":" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext: {{ toJson $pod.containerSecurityContext }}
 terminationMessagePolicy: FallbackToLogsOnError
 env:
   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-  {{- range $name, $value := mustMergeOverwrite (include "kvbaton.env" . | fromYaml) $pod.env }}
+  {{- range $name, $value := mustMergeOverwrite (include "kvbaton.env" . | fromYaml) ($pod.env | default dict) }}
   {{- if kindIs "map" $value }}
   - {{ merge (dict "name" $name) $value | toJson }}
   {{- else if not (kindIs "invalid" $value) }}
-  - {{ dict "name" $name "value" (kindIs "string" $value | ternary $value (toJson $value)) | toJson }}
+  - {{ dict "name" $name "value" (include "kvbaton.text" $value) | toJson }}
   {{- end }}
   {{- end }}
 volumeMounts:

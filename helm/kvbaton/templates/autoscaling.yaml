@@ -15,7 +15,7 @@ spec:
     - type: Pods
       pods:
         metric: {name: {{ get $metrics $role }}}
-        target: {type: AverageValue, averageValue: {{ toJson $scaling.target | quote }}}
+        target: {type: AverageValue, averageValue: {{ include "kvbaton.text" $scaling.target | quote }}}
   {{- with $scaling.behavior }}
   behavior: {{ toJson . }}
   {{- end }}

@@ -8,7 +8,7 @@ kind: Ingress
 metadata:
   {{- include "kvbaton.metadata" $ | nindent 2 }}
   annotations:
-    {{- merge (deepCopy .annotations) (dict "nginx.ingress.kubernetes.io/backend-protocol" $protocol) | toYaml | nindent 4 }}
+    {{- merge (.annotations | default dict | deepCopy) (dict "nginx.ingress.kubernetes.io/backend-protocol" $protocol) | toYaml | nindent 4 }}
 spec:
   {{- with .className }}
   ingressClassName: {{ quote . }}

@@ -13,6 +13,7 @@ kind: ServiceMonitor
 metadata:
   {{- merge (deepCopy $metadata) (pick . "labels") | toYaml | nindent 2 }}
 spec:
+  jobLabel: app.kubernetes.io/instance
   selector:
     matchLabels:
       {{- include "kvbaton.selector" $ | nindent 6 }}

@@ -34,7 +34,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 120
           {{- include "kvbaton.liveness" (add 8200 $rank) | nindent 10 }}
-          resources: {{ merge (deepCopy $.Values.sidecar.resources) (dict "limits" (pick ($resources.limits | default dict) "memory")) | toJson }}
+          resources: {{ merge ($.Values.sidecar.resources | default dict | deepCopy) (dict "limits" (pick ($resources.limits | default dict) "memory")) | toJson }}
         {{- end }}
       {{- end }}
       containers:
