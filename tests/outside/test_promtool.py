@@ -62,7 +62,7 @@ CASES = {
     "KvbatonPreempting": [{'preemptions_total{role="gen"}': f"0+{count}x30"} for count in (30, 1)],
     "KvbatonTransportFellBack": [
         {f'transport_info{{configured="{configured}",transport="{used}"}}': "1x30"}
-        for configured, used in (("nixl", "grpc"), ("nixl", "nixl"), ("grpc", "grpc"))
+        for configured, used in (("nixl", "grpc"), ("nixl", "nixl"), ("grpc", "grpc"), ("grpc", "grpc_staged"))
     ],
     "KvbatonSlowTransfers": [
         histogram("transfer_duration_seconds", 1, above, 'transport="nixl",') for above in (10, 2)
