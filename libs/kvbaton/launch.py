@@ -20,6 +20,8 @@ class WorkerLaunch:
     cores_fd: int | None = None
     health_port: int | None = None
     name: str = "worker"  # in logs
+    first_gpu: int = 0  # rank 0's. The others follow, and start again from 0 after the last.
+    ranks_on_host: int | None = None  # they share the GPUs; None if all the workers have as many as this one
 
 
 def split_address(address: str) -> tuple[str, int]:

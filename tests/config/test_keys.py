@@ -78,8 +78,15 @@ def test_other_spellings_mean_the_same(foreign, ours):
 
 
 def test_keys_with_no_effect_are_listed_once():
-    config = config_of("backend=pytorch", "context_servers.backend=trt", "cuda_graph_config={batch_sizes: [1]}")
-    assert config.ignored_keys == ("backend", "cuda_graph_config")
+    config = config_of("backend=pytorch", "context_servers.backend=trt", "build_config={max_beam_width: 1}")
+    assert config.ignored_keys == ("backend", "build_config")
+
+
+def test_a_null_cuda_graph_config_turns_graphs_off_where_a_section_does_not_ask_for_them():
+    config = config_of("cuda_graph_config=null", "generation_servers.cuda_graph_config.batch_sizes=[2]")
+    assert [config.section(role).cuda_graph_config.enabled for role in ("ctx", "gen")] == [False, True]
+    assert config_of(*as_overrides(config)) == config
+    assert config_of("use_cuda_graph=false") == config_of("cuda_graph_config=null") != config_of("cuda_graph_config={}")
 
 
 @pytest.mark.parametrize(

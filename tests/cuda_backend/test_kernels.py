@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.cuda.attention import TritonAttention
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
+from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.models.ops import HeadNorms
 from support.cuda import DEVICE, FP8, compile_function, stale_cache
 from support.native import assert_same_bits, noise
@@ -121,14 +123,18 @@ def test_an_fp8_cache_holds_scaled_saturated_values_and_attention_reads_them():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
-@pytest.mark.parametrize("fault", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_attend_to_it(fault, dtype):
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_attend_to_it(value, dtype):
     model, x = compile_function(attention_of(1, 1, 16), {}, stale_cache(320, dtype=dtype)), noise("qkv", 8, 48)
     sound = run(model, x)
-    x[5, -3] = fault
+    x[5, -3] = value
     spoilt = run(model, x)
     assert_same_bits(spoilt[:5], sound[:5])
     assert np.isnan(spoilt[5:]).all()
+
+
+def test_attention_passes_the_check_that_a_gpu_makes_at_start():
+    assert fault(TritonAttention, stale_cache(16, 16, head_dim=32, dtype=FP8), 2) is None
 
 
 def test_angles_are_as_precise_at_a_far_position():

@@ -5,10 +5,11 @@ from mmap import mmap
 from unittest import mock
 
 from kvbaton.config import WorkerConfig
+from kvbaton.gpu import Gpu
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_engine.backends.choice import choose, usable_gpus
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.grammar import GrammarEngine
-from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.worker.startup import build, draw_up
 
@@ -16,12 +17,16 @@ from kvbaton_engine.worker.startup import build, draw_up
 _vocabulary, _grammars = cache(Vocabulary.load), cache(GrammarEngine)
 
 
-def load_core(model, **keys):
+def load_core(model, on=None, **keys):
+    """On the backend that `on` makes from the config, or else on the one that the suite is run with."""
     with (
         mock.patch.object(Vocabulary, "load", _vocabulary),
         mock.patch(f"{draw_up.__module__}.GrammarEngine", _grammars),
     ):
         blueprint = draw_up(model, WorkerConfig(**keys))
+    backend = on(blueprint.config) if on else choose(blueprint.config) if usable_gpus() else NativeBackend(threads=1)
     memory = mmap(-1, pool_bytes(blueprint.layout))
     memory.write(b"\xff" * len(memory))  # NaN, so that reading what was never written shows
-    return build(blueprint, NativeBackend(threads=1), KvPool(blueprint.layout, memory), lambda _: None)
+    if gpu := backend.gpu(0):
+        memory = Gpu(gpu).allocate(len(memory))
+    return build(blueprint, backend, backend.kv_pool(blueprint.layout, memory), lambda _: None)

@@ -82,6 +82,8 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here instead.")] = None,
         socket: _Socket = None,
         workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
+        first_gpu: Annotated[int, typer.Option(min=0, help="The GPU of rank 0, which the other ranks follow.")] = 0,
+        ranks_on_host: Annotated[int | None, typer.Option(min=1, help="How many ranks share the GPUs.")] = None,
         health_port: _HealthPort = None,
         metrics_port: _MetricsPort = None,
         start_sidecars: Annotated[
@@ -108,7 +110,9 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
             address = listen or urls[index]
             host, port = _checked("--listen", address)
             meeting = socket or socket_path(str(port))
-            launch = WorkerLaunch(address, meeting, workers_on_host, cores_fd, health_port, name)
+            launch = WorkerLaunch(
+                address, meeting, workers_on_host, cores_fd, health_port, name, first_gpu, ranks_on_host
+            )
             tracing.start(role, name, config.otlp_config.otlp_traces_endpoint)
             main = start(config, launch)
             if start_sidecars:

@@ -9,6 +9,7 @@ import shlex
 import time
 from contextlib import ExitStack
 from functools import cache
+from itertools import accumulate
 
 from kvbaton.architecture import Architecture
 from kvbaton.cli.api import Api, LocalApi
@@ -96,10 +97,12 @@ def _children(config: ClusterConfig, cleanup: ExitStack) -> list[list[Child]]:
     cleanup.callback(os.close, cores)
 
     workers, sidecars = [], []
-    for role, index, url in places:
+    *first_gpus, ranks = accumulate((config.section(role).ranks for role, _, _ in places), initial=0)
+    for (role, index, url), first_gpu in zip(places, first_gpus, strict=True):
         name = f"{role}-{index}"
         socket = socket_path(f"{os.getpid()}-{name}")
         own = [f"--index={index}", f"--socket={socket}", f"--workers-on-host={len(places)}", f"--cores-fd={cores}"]
+        own += [f"--first-gpu={first_gpu}", f"--ranks-on-host={ranks}"]
         workers.append(Child(name, [*role_command(role), *own, *settings], descriptors=[cores]))
         sidecars += sidecar_children(name, url, socket, config.section(role).ranks, cleanup)
     return [[Child("router", [*role_command("router"), *settings])], workers, sidecars]

@@ -14,10 +14,13 @@ from kvbaton.setup_error import SetupError
 KeyPath = tuple[str, ...]
 
 SECTIONS = ("context_servers", "generation_servers")
+_GRAPHS_ON = "cuda_graph_config.enabled"
 ALIASES = {
+    "cuda_graph_config.padding_enabled": "cuda_graph_config.enable_padding",
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "speculative_config.prompt_lookup_num_tokens": "speculative_config.max_draft_len",
     "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
+    "use_cuda_graph": _GRAPHS_ON,
 }
 
 
@@ -76,6 +79,8 @@ def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
             written = (*prefix, str(key))
             path, name = base + written, ".".join(written)
             name = ALIASES.get(name, name)
+            if name == "cuda_graph_config" and value is None:  # TensorRT-LLM's way to turn them off
+                name, value = _GRAPHS_ON, False
             for lack in lacking(name):
                 if value is not None and lack.asks(value):
                     given = "" if isinstance(value, Mapping) else f" (got {value!r})"
@@ -114,6 +119,8 @@ def _unknown(name: str, known: list[str]) -> str:
 def _inherit(shared: _Level, own: _Level) -> _Level:
     if "speculative_config" in own:  # left empty, which turns off the drafter of the top level
         shared = {name: setting for name, setting in shared.items() if not name.startswith("speculative_config")}
+    if any(name.startswith("cuda_graph_config.") for name in own):  # asks for graphs, unless it says otherwise itself
+        shared = {name: setting for name, setting in shared.items() if name != _GRAPHS_ON}
     return {name: (path, value) for name, (path, value) in (shared | own).items() if value not in (None, {})}
 
 

@@ -75,6 +75,13 @@ class CacheTransceiverConfig(Section):
     kv_transfer_timeout_ms: _Count = 60_000
 
 
+class CudaGraphConfig(Section):
+    enabled: bool = True
+    batch_sizes: Annotated[tuple[_Count, ...], _ONE_OR_SEVERAL] = ()
+    max_batch_size: _Whole = 0
+    enable_padding: bool = True
+
+
 class SpeculativeConfig(Section):
     decoding_type: Annotated[
         Literal["NGram", "DraftTarget", "Eagle3"], _spelled("NGram", "DraftTarget", "Eagle3", Eagle="Eagle3")
@@ -111,6 +118,7 @@ class WorkerConfig(Section):
     decode_pace_ms: _Whole = 40
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
     quantization: Annotated[Literal["fp8"] | None, _spelled("fp8"), _UNSET_IF_OFF] = None
+    cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
     speculative_config: SpeculativeConfig | None = None

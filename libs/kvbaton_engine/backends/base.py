@@ -137,15 +137,14 @@ class Backend(Protocol):
         """As torch names it."""
 
     @property
-    def gpu(self) -> str:
-        """The UUID of the GPU on which the pool must lie; empty for the host's memory."""
-
-    @property
     def summary(self) -> str:
         """What runs the model, for the log. Like `name`, it is settled once the target is loaded."""
 
     def progress(self) -> int:
         """Rises all through a pass. Any thread may ask."""
+
+    def gpu(self, rank: int) -> str:
+        """Asked of rank 0: the UUID of the GPU on which a rank's pool must lie; empty for the host's memory."""
 
     def gpu_share(self, ranks_on_host: int) -> int | None:
         """The bytes of its GPU that a rank may take; None without one."""

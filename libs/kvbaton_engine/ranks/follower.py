@@ -8,7 +8,7 @@ from kvbaton.liveness import race
 from kvbaton.shared_memory import map_pool
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import Model
-from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.backends.choice import choose
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import TARGET
 from kvbaton_engine.ranks.links import TorchLinks
@@ -18,12 +18,11 @@ from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
 async def follow(worker: Connection) -> None:
     worker.send(RankStatus(os.getpid()))
     task: Assignment = worker.recv()
-    backend = NativeBackend(cores_fd=task.cores_fd)
-    layout = KvLayout.FromString(task.layout)
-    kv = KvPool(layout, map_pool(task.pool))
+    backend = await asyncio.to_thread(choose, task.config, task.gpu, task.cores_fd)
+    kv = backend.kv_pool(KvLayout.FromString(task.layout), map_pool(task.pool))
 
     def load() -> Model:
-        links = TorchLinks(task.shard, "cpu", task.rendezvous)
+        links = TorchLinks(task.shard, backend.device, task.rendezvous)
         cache = kv.regions[TARGET]
         return backend.load(
             task.folder, task.architecture, cache, task.step_tokens, lambda _: None, task.captured, links
@@ -32,7 +31,7 @@ async def follow(worker: Connection) -> None:
     async def report() -> None:
         told = None
         while True:
-            if told != (status := RankStatus(os.getpid(), True, backend.progress())):
+            if told != (status := RankStatus(os.getpid(), True, backend.progress(), backend.name)):
                 worker.send(told := status)
             await asyncio.sleep(task.report_s)
 

@@ -11,6 +11,7 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 
 from kvbaton.cli.supervisor import Child, Supervisor
+from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
 
@@ -55,8 +56,12 @@ class Ranks:
             self._children.append(Child(name, command, inherited))
         self._assigned.set()
 
-    async def loaded(self) -> None:
+    async def loaded(self, backend: str) -> None:
+        """Only rank 0's `backend` is in the fingerprint, so all must have come to the same."""
         await self._loaded.wait()
+        for rank, status in self._statuses.items():
+            if status.backend != backend:
+                raise SetupError(f"rank {rank} runs on {status.backend!r}, but rank 0 on {backend!r}")
 
     def tell(self, copies: Sequence[tuple[int, int]], spans: Sequence[Span]) -> None:
         """Queues a pass on every rank. Rank 0 must then run the same one, in the same turn. Any thread may call."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
+from kvbaton.config import WorkerConfig
 from kvbaton.split import Shard
 from kvbaton.v1.transfer_pb2 import GpuPool
 from kvbaton_engine.backends.base import Span
@@ -15,6 +16,8 @@ class Assignment:
     """The first message to a rank."""
 
     shard: Shard
+    config: WorkerConfig
+    gpu: int  # if the worker runs on them
     folder: Path
     architecture: Architecture
     layout: bytes  # a KvLayout
@@ -41,3 +44,4 @@ class RankStatus:
     pid: int
     loaded: bool = False
     progress: int = 0  # its backend's
+    backend: str = ""  # its name, once loaded

@@ -5,10 +5,13 @@ from pathlib import Path
 
 import psutil
 
+from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
 from kvbaton.setup_error import SetupError
 
-DEFAULT_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's would be
+HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is
+GPU_FRACTION = 0.9
+_GPU_OVERHEAD = 2 << 30  # the sidecar's CUDA context, NCCL's buffers, the graphs and the sampler's scratch
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -22,8 +25,27 @@ def free_memory() -> int:
     return int(free)
 
 
+def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weight_bytes: int) -> int:
+    """An estimate of the most that a rank takes of its GPU, beside the pool."""
+    embeddings = 2 * model.vocab_size * model.hidden_size
+    stages, tensor_size = config.pipeline_parallel_size, config.tensor_parallel_size
+    # A stage at either end holds a whole table of the vocabulary on top of its layers.
+    stage = weight_bytes if stages == 1 else weight_bytes * -(-model.layers // stages) // model.layers + embeddings
+    tokens = config.max_num_tokens + (0 if config.enable_chunked_prefill else max_seq_len)
+    layer = tokens * 4 * (8 * model.hidden_size + 2 * model.intermediate_size)
+    # Scoring a prompt takes logits for every token, and gathering them from several ranks takes copies.
+    logits = config.max_num_tokens * 4 * model.vocab_size * (1 if tensor_size == 1 else 4)
+    return stage // tensor_size + layer + logits + _GPU_OVERHEAD
+
+
 def pool_blocks(
-    config: WorkerConfig, max_seq_len: int, token_bytes: int, weight_bytes: int, free: int, workers: int
+    config: WorkerConfig,
+    max_seq_len: int,
+    token_bytes: int,
+    weight_bytes: int,
+    free: int,
+    workers: int,
+    fraction: float = HOST_FRACTION,
 ) -> int:
     """What is configured, or else this worker's share of the free memory, but no more than a full batch can use."""
     cache = config.kv_cache_config
@@ -32,13 +54,13 @@ def pool_blocks(
     if cache.max_tokens and not cache.free_gpu_memory_fraction:
         blocks = -(-cache.max_tokens // cache.tokens_per_block)
     else:
-        share = int(spare * (cache.free_gpu_memory_fraction or DEFAULT_FRACTION) / workers)
+        share = int(spare * (cache.free_gpu_memory_fraction or fraction) / workers)
         tokens = cache.max_tokens or config.max_batch_size * max_seq_len
         blocks = max(1, min(share // block_bytes, -(-tokens // cache.tokens_per_block)))
     if blocks * block_bytes > spare:
         advice = "lower kv_cache_config.max_tokens" if block_bytes <= spare else "choose a smaller model"
         raise SetupError(
-            f"too little memory: the weights take {weight_bytes / 1e9:.2f} GB and the KV pool "
+            f"too little memory: the model takes {weight_bytes / 1e9:.2f} GB and the KV pool "
             f"{blocks * block_bytes / 1e9:.2f} GB, but {free / 1e9:.2f} GB is free; {advice}"
         )
     return blocks

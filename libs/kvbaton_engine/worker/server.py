@@ -27,6 +27,7 @@ from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvbaton_engine.answer import Answer
+from kvbaton_engine.backends.choice import usable_gpus
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
@@ -50,6 +51,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._role_type = role_type
         self._config = config
         self._freeze_s = config.freeze_timeout_ms / 1000
+        usable_gpus()  # later than this, loading torch would have the worker taken for frozen
         self._ranks = Ranks(config.section(name).ranks, self._freeze_s)
         self._incarnation = secrets.token_hex(8)
         self._progress = ""  # of its start

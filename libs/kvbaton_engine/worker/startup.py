@@ -20,8 +20,8 @@ from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton.vocabulary import Vocabulary
-from kvbaton_engine.backends.base import Links
-from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.backends.base import Backend, Links
+from kvbaton_engine.backends.choice import choose
 from kvbaton_engine.blocks import BlockPool
 from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.drafters.speculation import Speculation
@@ -37,7 +37,7 @@ from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
 from kvbaton_engine.runner import Runner, Tell
 from kvbaton_engine.scheduler import Limits, Scheduler
-from kvbaton_engine.worker.memory import free_memory, pool_blocks
+from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
 from kvbaton_engine.worker.sidecar import Sidecar
 
 log = logging.getLogger(__name__)
@@ -93,18 +93,19 @@ async def start_up(
     config = cluster.section(role)
     report("fetching the model")
     folder = await asyncio.to_thread(fetch_model, cluster.model, cluster.revision)
-    blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host)
+    cores_fd = allocate(CORES_FILE_BYTES) if launch.cores_fd is None else launch.cores_fd
+    backend = await asyncio.to_thread(choose, config, launch.first_gpu, cores_fd)
+    gpu_share = backend.gpu_share(launch.ranks_on_host or launch.workers_on_host * config.ranks)
+    blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host, gpu_share)
     report("waiting for its sidecar")
     transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
     sidecars = await asyncio.gather(
         *(
-            Sidecar.connect(rank_socket(launch.sidecar_socket, rank), pool_bytes(layout), transport)
+            Sidecar.connect(rank_socket(launch.sidecar_socket, rank), pool_bytes(layout), transport, backend.gpu(rank))
             for rank, layout in enumerate(blueprint.layouts)
         )
     )
-    cores_fd = allocate(CORES_FILE_BYTES) if launch.cores_fd is None else launch.cores_fd
-    backend = NativeBackend(cores_fd=cores_fd)
-    kv = KvPool(blueprint.layout, sidecars[0].memory)
+    kv = backend.kv_pool(blueprint.layout, sidecars[0].memory)
     if config.ranks == 1:
         core = await asyncio.to_thread(build, blueprint, backend, kv, report)
         core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
@@ -114,16 +115,17 @@ async def start_up(
         report("starting its other ranks")
         with tempfile.TemporaryDirectory(prefix="kvbaton-ranks-") as meeting:
             rendezvous, report_s = Path(meeting, "store"), cluster.freeze_timeout_ms / 1000 / BEATS_PER_TIMEOUT
-            ranks.start(launch.name, _assignments(blueprint, sidecars, cores_fd, rendezvous, report_s))
-            links = await asyncio.to_thread(TorchLinks, blueprint.shards[0], "cpu", rendezvous)
+            ranks.start(
+                launch.name, _assignments(blueprint, sidecars, launch.first_gpu, cores_fd, rendezvous, report_s)
+            )
+            links = await asyncio.to_thread(TorchLinks, blueprint.shards[0], backend.device, rendezvous)
             core = await asyncio.to_thread(build, blueprint, backend, kv, report, links, ranks.tell)
             report("waiting for its other ranks to load their weights")
-            await ranks.loaded()
+            await ranks.loaded(backend.name)
         log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
     log.info(
-        "%s kernels on %d threads; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
-        backend.isa,
-        backend.threads,
+        "%s; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
+        backend.summary,
         blueprint.layout.blocks,
         blueprint.layout.tokens_per_block,
         sum(map(pool_bytes, blueprint.layouts)) / 1e9,
@@ -139,11 +141,13 @@ async def start_up(
 
 
 def _assignments(
-    blueprint: Blueprint, sidecars: Sequence[Sidecar], cores_fd: int, rendezvous: Path, report_s: float
+    blueprint: Blueprint, sidecars: Sequence[Sidecar], first_gpu: int, cores_fd: int, rendezvous: Path, report_s: float
 ) -> list[Assignment]:
     return [
         Assignment(
             shard=shard,
+            config=blueprint.config,
+            gpu=first_gpu + shard.rank,
             folder=blueprint.folder,
             architecture=blueprint.architecture,
             layout=blueprint.layouts[shard.rank].SerializeToString(),
@@ -169,7 +173,8 @@ def _lacks_head_kv(cluster: ClusterConfig) -> bool:
     return cluster.context_servers.num_instances > 0 and gen is not None and gen != ctx
 
 
-def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blueprint:
+def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None) -> Blueprint:
+    """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
     architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = config.max_seq_len or architecture.max_positions
@@ -186,10 +191,15 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
         draft = replace(drafter.region, element_bytes=element_bytes)
         areas = [[own, draft]] if drafter.in_target_blocks else [[own], [draft]]
     pools = [areas, *([[shape]] for shape in others)]
-    token_bytes = sum(shape.token_bytes for pool in pools for area in pool for shape in area)
+    token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
     checkpoint = Checkpoint(folder, architecture.quantization)
-    weight_bytes = held_bytes(checkpoint) + (drafter.weight_bytes if drafter else 0)
-    blocks = pool_blocks(config, max_seq_len, token_bytes, weight_bytes, free_memory(), workers_on_host)
+    weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
+    if gpu_share is None:
+        taken = weights + drafter_weights
+        blocks = pool_blocks(config, max_seq_len, sum(token_bytes), taken, free_memory(), workers_on_host)
+    else:
+        taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
+        blocks = pool_blocks(config, max_seq_len, max(token_bytes), taken, gpu_share, 1, GPU_FRACTION)
 
     return Blueprint(
         config=config,
@@ -217,7 +227,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1) -> Blu
 
 def build(
     blueprint: Blueprint,
-    backend: NativeBackend,
+    backend: Backend,
     kv: KvPool,
     report: Report,
     links: Links | None = None,

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,10 +56,10 @@ class CudaBackend:
         self._config, self._wanted, self._sizes = config, attention, graphs
         self._attention = ""  # the target's, once it is chosen
         self._capture: Capture = lambda action: action
-        self.gpu, self._card, self._chip = "", "Triton's interpreter", "interpreter"
-        if self._device.type == "cuda":
+        self._on_gpu, self._card, self._chip = self._device.type == "cuda", "Triton's interpreter", "interpreter"
+        if self._on_gpu:
             card = torch.cuda.get_device_properties(self._device)
-            self.gpu, self._card, self._chip = str(card.uuid), f"{device} ({card.name})", f"sm_{card.major}{card.minor}"
+            self._card, self._chip = f"{device} ({card.name})", f"sm_{card.major}{card.minor}"
             _check_capability((card.major, card.minor), config.kv_cache_config.dtype == "fp8", self._card)
             torch.cuda.set_device(self._device)
             self._capture = cuda_capture()
@@ -77,18 +78,26 @@ class CudaBackend:
     def progress(self) -> int:
         return self._pulse.count()
 
+    def gpu(self, rank: int) -> str:
+        if not self._on_gpu:
+            return ""
+        return str(torch.cuda.get_device_properties((self._device.index + rank) % torch.cuda.device_count()).uuid)
+
     def gpu_share(self, ranks_on_host: int) -> int | None:
         """Ranks that share a GPU start at any time, so each goes by its size, not by what the others have left."""
-        if not self.gpu:
+        if not self._on_gpu:
             return None
         free, total = torch.cuda.mem_get_info(self._device)
         return min(free, total // -(-ranks_on_host // torch.cuda.device_count()))
 
     def kv_pool(self, layout: KvLayout, memory: Any) -> CudaPool:
-        """`memory` has the CUDA array interface, or in the interpreter is a buffer."""
-        if not self.gpu:
+        """`memory` is a `GpuMemory`, or in the interpreter any buffer."""
+        if not self._on_gpu:
             return CudaPool(layout, torch.frombuffer(memory, dtype=torch.uint8))
-        return CudaPool(layout, torch.as_tensor(memory, device=self._device))
+        with current(self._device):
+            shared = torch.as_tensor(memory, device=self._device)
+        assert shared.data_ptr() == memory.address, "torch has copied the pool instead of sharing it"
+        return CudaPool(layout, shared)
 
     def load(
         self,
@@ -106,7 +115,7 @@ class CudaBackend:
         block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
         if kv.shape[1:4] + kv.shape[5:] != block:
             raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
-        if self.gpu:
+        if self._on_gpu:
             _check_capability(
                 torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
             )
@@ -159,13 +168,13 @@ class CudaBackend:
 
     def _proven_attention(self, batch: Batch, kv: torch.Tensor, heads: int) -> Attention:
         if self._wanted != "triton" and not (problem := _flashinfer_fault(kv, heads)):
-            self._attention = f"flashinfer {version('flashinfer-python')}"
+            self._attention = f"flashinfer {import_module('flashinfer').__version__}"
             return FlashInferAttention(batch, kv, heads)
         if self._wanted == "flashinfer":
             raise SetupError(f"KVBATON_ATTENTION is flashinfer, but {problem}")
         if self._wanted == "auto":
             log.warning("using Triton's attention instead of FlashInfer's: %s", problem)
-        if problem := fault(TritonAttention, kv, heads):
+        if self._on_gpu and (problem := fault(TritonAttention, kv, heads)):
             raise SetupError(f"Triton's attention is not exact on {self._card}: {problem}; set KVBATON_BACKEND=native")
         self._attention = "triton"
         return TritonAttention(batch, kv, heads)

@@ -46,7 +46,7 @@ class CudaLogits:
             return weights
         if _is_greedy(draw):
             weights[weights.argmax() + 1 :] = 0  # its ties
-        return (weights / weights.sum(dtype=np.float64)).astype(np.float32)
+        return np.asarray(weights / weights.sum(dtype=np.float64), np.float32)
 
     def score(self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
         _require_below(rows, len(self.tensor), "row")
@@ -61,7 +61,7 @@ class CudaLogits:
         ids = self._upload(np.array(tokens, np.int64)[:, None])
         if max(top):
             ids = torch.cat([ids, logits.sort(dim=1, descending=True, stable=True).indices[:, : max(top)]], 1)
-        peak, log_total = sampling.log_totals(logits).split(1, dim=1)
+        peak, log_total = sampling.log_totals(logits).chunk(2, dim=1)
         logprobs = (logits.gather(1, ids).double() - peak - log_total).float()
         scored = []
         for (own, *likeliest), count in zip(
@@ -96,7 +96,8 @@ class CudaLogits:
         mask_rows = np.full(len(rows), -1, np.int64)
         for row, (index, mask) in enumerate(given.items()):
             masks[row, : len(mask)], mask_rows[index] = mask[: masks.shape[1]], row
-        return sampling.masked_copy(self.tensor, *map(self._upload, (np.array(rows, np.int64), mask_rows, masks)))
+        sources = self._upload(np.array(rows, np.int64))
+        return sampling.masked_copy(self.tensor, sources, self._upload(mask_rows), self._upload(masks))
 
     def _settings(self, draw: Draw) -> tuple[float, ...]:
         s = draw.sampling

@@ -28,7 +28,7 @@ def fault(make: MakeAttention, kv: torch.Tensor, heads: int) -> str | None:
     def attend(spans: tuple[tuple[int, int], ...], page: int, heads: int, kv_heads: int) -> torch.Tensor:
         blocks = -(-_TOKENS // page)
         padded = torch.nn.functional.pad(stored[:, :kv_heads], (0, 0, 0, blocks * page - _TOKENS), value=torch.nan)
-        paged = padded.unflatten(2, (blocks, page)).permute(2, 0, 1, 3, 4).flip(0)  # so the table is not the identity
+        paged = torch.stack(padded.chunk(blocks, 2)[::-1])  # reversed, so that the table is not the identity
         cache = paged[:, None].contiguous().to(kv.dtype).to(kv.device)
         batch = Batch(cache, Room(_TOKENS, max(map(len, _PASSES)), _TOKENS))
         attention = make(batch, cache, heads)

@@ -30,7 +30,7 @@ class NativeBackend:
     divide the cores among themselves.
     """
 
-    name, device, gpu = "native", "cpu", ""
+    name, device = "native", "cpu"
     # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
     numerics = 1
 
@@ -43,6 +43,9 @@ class NativeBackend:
 
     def progress(self) -> int:
         return self.pool.progress
+
+    def gpu(self, rank: int) -> str:
+        return ""
 
     def gpu_share(self, ranks_on_host: int) -> None:
         return None

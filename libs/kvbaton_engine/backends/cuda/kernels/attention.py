@@ -63,7 +63,7 @@ def _attend(
     value_scale: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
-):
+) -> None:
     tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
     first, count, start, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
     lane, dim = tl.arange(0, _QUERIES), tl.arange(0, PADDED)[None, :]

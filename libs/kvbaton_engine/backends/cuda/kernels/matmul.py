@@ -58,7 +58,7 @@ def _matmul(
     INPUTS: tl.constexpr,
     BLOCK_SCALES: tl.constexpr,
     GATED: tl.constexpr,
-):
+) -> None:
     row = (tl.program_id(0) * _TILE + tl.arange(0, _TILE)).to(tl.int64)
     output = (tl.program_id(1) * _TILE + tl.arange(0, _TILE)).to(tl.int64)
     live_row, live_output = row < rows, output < OUTPUTS

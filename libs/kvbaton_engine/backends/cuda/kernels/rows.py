@@ -71,7 +71,7 @@ def store_kv(
 
 
 @triton.jit
-def _rms_norm(x: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr):
+def _rms_norm(x: tl.tensor, gain: tl.tensor, out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64) * WIDTH
     squares = tl.zeros((_LANES,), tl.float32)
     for start in range(0, WIDTH, _LANES):
@@ -94,7 +94,7 @@ def _angles(
     rows: tl.tensor,
     HALF: tl.constexpr,
     PADDED: tl.constexpr,
-):
+) -> None:
     row, pair = tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS), tl.arange(0, PADDED)
     position = tl.load(positions + row, row < rows, 0).to(tl.float64)
     turns = position[:, None] * tl.load(frequencies + pair, pair < HALF, 0.0)[None, :]
@@ -124,7 +124,7 @@ def _store_kv(
     eps: tl.tensor,
     HALF: tl.constexpr,
     PADDED: tl.constexpr,
-):
+) -> None:
     """One query head, or one KV head, of a few tokens. A head is held as its two halves, which the rotation pairs."""
     row = (tl.program_id(0) * _TOKENS + tl.arange(0, _TOKENS)).to(tl.int64)[:, None]
     head, pair = tl.program_id(1), tl.arange(0, PADDED)[None, :]
@@ -164,7 +164,7 @@ def _store_kv(
 
 
 @triton.jit
-def _put(at: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor):
+def _put(at: tl.tensor, values: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
     rounded = values.to(tl.bfloat16)
     if at.dtype.element_ty == tl.float8e4nv:
         tl.store(at, tl.div_rn(rounded.to(tl.float32), scale).to(tl.float8e4nv), mask)  # the conversion saturates

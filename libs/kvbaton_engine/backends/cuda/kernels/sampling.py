@@ -65,7 +65,7 @@ def _grid(logits: torch.Tensor) -> tuple[int, int]:
 @triton.jit
 def _masked_copy(
     logits: tl.tensor, rows: tl.tensor, mask_rows: tl.tensor, masks: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr
-):
+) -> None:
     draw, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SLICE + tl.arange(0, _SLICE)
     logit = tl.load(logits + tl.load(rows + draw) * VOCAB + token, token < VOCAB, 0.0)
     mask = tl.load(mask_rows + draw)
@@ -76,7 +76,7 @@ def _masked_copy(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _edit(logits: tl.tensor, edits: tl.tensor, count: tl.tensor):
+def _edit(logits: tl.tensor, edits: tl.tensor, count: tl.tensor) -> None:
     index = tl.program_id(0) * _SLICE + tl.arange(0, _SLICE)
     entry, live = edits + 4 * index, index < count
     at = logits + tl.load(entry, live, 0.0).to(tl.int64)
@@ -94,7 +94,7 @@ def _cut(
     settings: tl.tensor,
     last_kept: tl.tensor,
     VOCAB: tl.constexpr,
-):
+) -> None:
     row, draw = tl.program_id(0).to(tl.int64) * VOCAB, tl.load(draws + tl.program_id(0))
     scale, top_p = tl.load(settings + 4 * draw).to(tl.float32), tl.load(settings + 4 * draw + 2)
     kept, peak = tl.load(settings + 4 * draw + 1).to(tl.int32), tl.load(ranked + row)
@@ -114,7 +114,7 @@ def _cut(
 
 
 @triton.jit
-def _masses(ranked: tl.tensor, start: tl.tensor, end: tl.tensor, peak: tl.tensor, scale: tl.tensor):
+def _masses(ranked: tl.tensor, start: tl.tensor, end: tl.tensor, peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Weights are at most 1. As integers, they add up to the same in any order."""
     at = start + tl.arange(0, _SLICE)
     weight = tl.exp((tl.load(ranked + at, at < end, -float("inf")) - peak) * scale)
@@ -130,7 +130,7 @@ def _race(
     keys: tl.tensor,
     out: tl.tensor,
     VOCAB: tl.constexpr,
-):
+) -> None:
     """The argmax of logit plus Gumbel noise is that of weight / -ln(1 - u), for u uniform."""
     draw, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SLICE + tl.arange(0, _SLICE)
     speed = _weights(logits, peaks, settings, last_kept, draw, token, VOCAB).to(tl.float64)
@@ -150,7 +150,7 @@ def _race(
 @triton.jit
 def _weigh(
     logits: tl.tensor, peaks: tl.tensor, settings: tl.tensor, last_kept: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr
-):
+) -> None:
     draw, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SLICE + tl.arange(0, _SLICE)
     weights = _weights(logits, peaks, settings, last_kept, draw, token, VOCAB)
     tl.store(out + draw * VOCAB + token, weights, token < VOCAB)
@@ -165,7 +165,7 @@ def _weights(
     draw: tl.tensor,
     token: tl.tensor,
     VOCAB: tl.constexpr,
-):
+) -> tl.tensor:
     """Relative to the likeliest token, and 0 for those that a filter drops. A peak of NaN or -inf leaves all 0."""
     logit, peak = tl.load(logits + draw * VOCAB + token, token < VOCAB, -float("inf")), tl.load(peaks + draw)
     scale, min_p = tl.load(settings + 4 * draw).to(tl.float32), tl.load(settings + 4 * draw + 3).to(tl.float32)
@@ -177,7 +177,7 @@ def _weights(
 
 
 @triton.jit
-def _log_totals(logits: tl.tensor, peaks: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr):
+def _log_totals(logits: tl.tensor, peaks: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     peak, sums = tl.load(peaks + row), tl.zeros((_SLICE,), tl.float32)
     for start in range(0, VOCAB, _SLICE):
@@ -188,11 +188,11 @@ def _log_totals(logits: tl.tensor, peaks: tl.tensor, out: tl.tensor, VOCAB: tl.c
 
 
 @triton.jit
-def _limited(x: tl.tensor):
+def _limited(x: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, -_LOGIT_LIMIT), _LOGIT_LIMIT)
 
 
 @triton.jit
-def _unsigned_zero(x: tl.tensor):
+def _unsigned_zero(x: tl.tensor) -> tl.tensor:
     """-0 ties with 0, however a sort would place it."""
     return x + 0.0

@@ -1,0 +1,51 @@
+"""What Triton's compiler makes of the kernels for sm_90, as the backend launches them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LEAST_SHARED_MEMORY = 99 * 1024  # that a thread block may have on any GPU that the backend accepts
+
+
+@pytest.fixture(scope="module")
+def binaries(tmp_path_factory):
+    program = Path(__file__).parents[1] / "support/for_hopper.py"
+    settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
+    done = subprocess.run([sys.executable, "-P", program], env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def named(binaries, *names):
+    return [binary for binary in binaries["at start"] if binary["name"] in names]
+
+
+def test_every_kernel_compiles_and_fits_in_shared_memory(binaries):
+    model = {"_matmul", "_rms_norm", "_angles", "_store_kv", "_attend"}
+    sampler = {"_masked_copy", "_edit", "_cut", "_race", "_weigh", "_log_totals"}
+    assert {binary["name"] for binary in binaries["at start"]} == model | sampler
+    for binary in binaries["at start"]:
+        assert ".target sm_90" in binary["ptx"]
+        assert binary["shared"] <= LEAST_SHARED_MEMORY, binary["name"]
+
+
+def test_one_binary_serves_every_batch_and_block_size(binaries):
+    assert [binary["name"] for binary in binaries.get("for other batches", [])] == []
+
+
+def test_products_are_bf16_on_the_tensor_cores_and_summed_in_fp32(binaries):
+    for binary in named(binaries, "_matmul", "_attend"):
+        assert set(re.findall(r"wgmma\.mma_async\S*?k16\.(\S+)", binary["ptx"])) == {"f32.bf16.bf16"}
+
+
+def test_no_kernel_adds_atomically(binaries):
+    assert not [binary["name"] for binary in binaries["at start"] if re.search(r"\s(atom|red)\.", binary["ptx"])]
+
+
+def test_fp8_kv_is_rounded_to_nearest_and_saturated_as_the_interpreter_is_made_to(binaries):
+    assert any("cvt.rn.satfinite.e4m3x2.f32" in binary["ptx"] for binary in named(binaries, "_store_kv"))
