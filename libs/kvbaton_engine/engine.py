@@ -4,8 +4,8 @@ The scheduler and all that calls it live on the event loop. Only the runner work
 compute thread, and only it changes the answers that are in flight.
 
 With overlap, the next step is already queued on that thread when one ends. So its planning, and the retiring and
-sending of the last, all happen while the kernels run. What arrives meanwhile still joins it. A pipeline has one more
-step in flight for each of its other stages, which start on a step as soon as it is planned.
+sending of the last, all happen while the kernels run. What arrives meanwhile still joins it. A pipeline has a step
+in flight for each of its stages, and the first starts on a step as soon as it is planned.
 """
 
 import asyncio
@@ -49,7 +49,8 @@ class Engine:
         self.pacer: Pacer | None = None
         self._runner = runner
         self._pipelined = scheduler.limits.stages > 1
-        self._depth = scheduler.limits.stages + overlap
+        # One step more than a pipeline has stages would only cut its decodes into smaller groups.
+        self._depth = max(scheduler.limits.stages, 1 + overlap)
         self._steps: deque[_Step] = deque()  # in flight
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
         self._work = asyncio.Event()  # set when a step has run, and by whatever may make another possible
