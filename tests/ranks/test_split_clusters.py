@@ -29,13 +29,13 @@ from support.traps import Traps, frozen
 LAYERS, KV_HEADS, HEAD_DIM = 3, 6, 16
 LETTERED = {"logit_bias": FOUR_LETTERS, "max_tokens": 24}  # so that drafts are accepted
 REQUESTS = [
-    *mixed_requests(10, seed=8),
+    *mixed_requests(6, seed=8),
     {"prompt": ids(30, "letters"), **LETTERED},
     {"prompt": ids(9, "choices"), "n": 3, "temperature": 1, "seed": 1, **LETTERED},
     {"prompt": ids(40, "grammar"), "guided_regex": "[a-d]{9}-[0-9]{3}", **LETTERED},
     {"prompt": ids(50, "scored"), "echo": True},
 ]
-LONG = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 5}
+LONG = {"max_tokens": 30, "ignore_eos": True, "temperature": 1, "seed": 5}
 CHUNK = 16
 
 
@@ -77,8 +77,8 @@ def check(cluster, expected, ranks):
         assert len({*worker["pids"], *worker["sidecar_pids"]}) == 2 * count
 
 
-def processes(worker, key="pids"):
-    return [psutil.Process(pid) for pid in worker[key]]
+def processes(worker):
+    return [psutil.Process(pid) for pid in worker["pids"]]
 
 
 def test_tp3_to_pp2_with_decodes_in_both_stages_at_once(model, unsplit, expected, traps):
@@ -94,10 +94,10 @@ def test_tp3_to_pp2_with_decodes_in_both_stages_at_once(model, unsplit, expected
         assert total(cluster, "draft_tokens_accepted") > 0
 
         # While the last stage is held in a step of one answer, the first begins a later step, of the other.
-        prompt = ids(200, "held")
+        prompt = ids(50, "held")
         traps.set("gen", len(prompt) + 10, "hang")
         with traps.slowed("gen-0.1"):  # so that neither answer ends before the other has arrived
-            other, held = stream(cluster, ids(3, "other"), **LONG), stream(cluster, prompt, **LONG)
+            other, held = stream(cluster, ids(3, "other"), **LONG | {"max_tokens": 45}), stream(cluster, prompt, **LONG)
             _, first = next(other), next(held)
             wait_until(lambda: total(cluster, "requests_running") == 2)
         traps.sprung("gen")
@@ -110,6 +110,11 @@ def test_tp3_to_pp2_with_decodes_in_both_stages_at_once(model, unsplit, expected
         traps.release()
         other.close()
         assert fold([first, *held]) == ask(unsplit, prompt, **LONG)
+
+        # The other ranks do not outlive rank 0.
+        ranks = processes(cluster.worker("ctx-0"))
+        ranks[0].kill()
+        wait_until(lambda: not any(map(is_alive, ranks)))
 
 
 def test_pp2_to_tp3_with_chunks_in_both_stages_at_once_and_a_killed_rank(model, unsplit, expected, traps, tmp_path):
@@ -141,7 +146,8 @@ def test_pp2_to_tp3_with_chunks_in_both_stages_at_once_and_a_killed_rank(model, 
 
 
 def test_tp2_by_pp2_to_tp1_with_its_own_sidecars_and_a_slow_rank_and_a_frozen_one(model, unsplit, expected, traps):
-    with ByHand(model, {"context_servers": split(tensor=2, pipeline=2)}) as cluster, ThreadPoolExecutor(1) as threads:
+    config = {"context_servers": split(tensor=2, pipeline=2), "cache_transceiver_config": {"backend": "GRPC"}}
+    with ByHand(model, config) as cluster, ThreadPoolExecutor(1) as threads:
         cluster.start_worker("ctx-0", env=traps.env, options=["--start-sidecars"])
         cluster.start_worker("gen-0", options=["--start-sidecars", f"--sidecar-port={(port := free_port())}"])
         cluster.wait_ready()

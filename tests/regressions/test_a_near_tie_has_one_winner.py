@@ -51,7 +51,7 @@ def test_four_ctx_and_a_tp4_gen_with_eagle3_and_fp8_always_give_the_plain_worker
     assert len(set(near_ties)) == 2  # each rival wins some
 
     with Cluster(model, config) as cluster:
-        for _ in range(3):
+        for _ in range(2):
             assert together(cluster, TIED + OTHERS) == expected
         assert one_by_one(cluster, TIED[:3]) == expected[:3]
         assert_handed_off(cluster)

@@ -1,6 +1,7 @@
 """A worker's other ranks, as rank 0 sees them: it starts them, tells them each step, and ends when one does."""
 
 import asyncio
+import gc
 import os
 import pickle
 import socket
@@ -21,6 +22,7 @@ class Ranks:
         if count > 1:
             # Loading torch holds up every thread for seconds. Later than this, the worker would be taken for frozen.
             import_module("kvbaton_engine.ranks.links")
+            gc.freeze()  # or every full collection would walk all that torch has made
         self._supervisor = Supervisor(freeze_s)
         self._children: list[Child] = []
         self._connections: list[Connection] = []
