@@ -1,8 +1,10 @@
 """The supervisor, with children that misbehave in ways that the real roles should not."""
 
 import asyncio
+import os
 import re
 import sys
+import threading
 
 import psutil
 import pytest
@@ -47,3 +49,23 @@ def test_one_port_cannot_serve_two_purposes():
         port = ports.claim("127.0.0.1", 0, "--port")
         with pytest.raises(SetupError, match="--port and --grpc-port both name"):
             ports.claim("127.0.0.1", port, "--grpc-port")
+
+
+async def test_a_child_starts_while_another_thread_sets_variables():
+    over = threading.Event()
+
+    def churn():
+        names = [f"KVBATON_TEST_{number}" for number in range(500)]
+        while not over.is_set():
+            os.environ.update(dict.fromkeys(names, ""))
+            for name in names:
+                del os.environ[name]
+
+    churning = asyncio.create_task(asyncio.to_thread(churn))
+    try:
+        for _ in range(20):
+            with pytest.raises(SetupError, match="its exit status was 0"):
+                await Supervisor(60).run_as_one([Child("true", ["true"])])
+    finally:
+        over.set()
+        await churning

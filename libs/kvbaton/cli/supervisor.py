@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -97,6 +98,7 @@ class Supervisor:
                 running = subprocess.Popen(
                     [*child.command, "--lifeline", str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,
+                    env=_environment(),
                     pass_fds=(theirs.fileno(), *child.descriptors),
                     process_group=0,  # so that Ctrl-C reaches us alone, and a child that stops is not taken for a crash
                 )
@@ -134,6 +136,11 @@ class Supervisor:
         if await race(read(), hang()):
             return f"it was silent for {self._hang_s:g} seconds"
         return words.decode(errors="replace")
+
+
+def _environment() -> dict[str, str]:
+    """A copy. A child reads the original in place, and fails to start if another thread sets a variable meanwhile."""
+    return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
 
 
 def _describe(status: int) -> str:
