@@ -32,7 +32,9 @@ def set_defaults(*, loopback: bool) -> None:
     os.environ.setdefault("UCX_LOG_LEVEL", "error")
     os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
     os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
-    # UCX's cache would keep a peer's pool open for good, and so its VRAM from the worker that replaces it.
+    # This cache takes what it has not heard of for host memory, and hears of VRAM only if libcudart.so.12 can be found.
+    os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")
+    # This one would keep a peer's pool open for good, and so its VRAM from the worker that replaces it.
     os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
     os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or without NVLink, reads would go by the host
     if loopback:
