@@ -14,9 +14,14 @@ unexport PYTHONDONTWRITEBYTECODE
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/csrc -type f)
 IMAGE_INPUTS := $(BUILD_INPUTS) docker/Dockerfile docker/build-in-chroot.sh $(shell find libs services sidecar -name '*.py')
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+GPU_TESTS := tests/cuda_backend $(wildcard tests/gpu) tests/regressions tests/handoff tests/speculation
+GPU_TESTS += tests/eagle/test_handoff.py tests/ranks/test_split_clusters.py tests/failures/test_failover.py
+# A GPU's pool ends with its sidecar, so no worker outlives one there.
+GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
+.PHONY: test-gpu test-flashinfer
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -54,6 +59,19 @@ build/.image: $(IMAGE_INPUTS)
 ## Check the Compose files, and bring them up if there is a Docker engine. Needs docker-compose.
 test-containers: .venv/.installed-dev
 	$(BIN)/pytest -rs tests/outside/test_containers.py $(ARGS)
+
+## On a GPU: a benchmark, which also compiles the kernels, and then the exactness suite on the CUDA backend.
+test-gpu: .venv/.installed-gpu
+	$(BIN)/python benchmarks/cuda_backend.py $(if $(MODEL),"$(MODEL)")
+	KVBATON_BACKEND=cuda $(BIN)/pytest -rs $(GPU_TESTS) $(ARGS)
+
+## Check our FlashInfer calls against the source of the pinned release. Needs no GPU.
+test-flashinfer: .venv/.installed-dev build/flashinfer
+	$(BIN)/pytest tests/outside/test_flashinfer.py $(ARGS)
+
+build/flashinfer: pyproject.toml | .venv/.created
+	rm -rf $@
+	$(BIN)/pip download --no-deps --dest $@ $(shell grep -o 'flashinfer-python==[^"]*' pyproject.toml)
 
 ## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
 soak: .venv/.installed-dev
@@ -102,3 +120,7 @@ clean:
 .venv/.installed-dev: .venv/.created $(BUILD_INPUTS)
 	$(BIN)/pip install --no-compile --editable '.[dev,xgrammar]'
 	@touch $@ .venv/.installed
+
+.venv/.installed-gpu: .venv/.installed-dev
+	$(BIN)/pip install --no-compile --editable '.[dev,xgrammar,cuda]'
+	@touch $@

@@ -57,7 +57,8 @@ def test_any_arrangement_gives_the_plain_workers_bits(tiny, expected, arrangemen
     with Cluster(tiny, config, env) as cluster:
         check(cluster, expected)
         workers = cluster.workers()
-    assert {worker["transport"] for worker in workers} == {"grpc" if "gRPC" in arrangement else "nixl"}
+    transports = {worker["transport"].removesuffix("_staged") for worker in workers}  # as a GPU's may be
+    assert transports == {"grpc" if "gRPC" in arrangement else "nixl"}
     assert all(worker["tokens_generated"] for worker in workers)
 
 

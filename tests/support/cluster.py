@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 import yaml
 
 from kvbaton.cli.ports import Ports
@@ -206,7 +207,10 @@ class Cluster(Process, Router):
             greeting = r"kvbaton is serving (.*) on \d+ ctx.*\n +OpenAI API +(\S+)/v1\n +gRPC +(\S+)\n"
             self.model, self.url, self.grpc_address = self.wait_for_log(greeting).groups()
         except BaseException:
+            few_gpus = re.search("a worker of .* needs a GPU for each.*", self.log)
             self.__exit__(*sys.exc_info())
+            if few_gpus:
+                pytest.skip(few_gpus[0])
             raise
         return self
 

@@ -35,7 +35,8 @@ class GraphSizes:
     def for_pass(self, tokens: int) -> int:
         """The size of the graph that it takes; 0 for none."""
         at = bisect_left(self.rows, tokens)
-        return self.rows[at] if at < len(self.rows) and (self.padding or self.rows[at] == tokens) else 0
+        fits = tokens and at < len(self.rows) and (self.padding or self.rows[at] == tokens)
+        return self.rows[at] if fits else 0
 
 
 def cuda_capture() -> Capture:
