@@ -31,6 +31,7 @@ from kvbaton_engine.worker.cache_feed import NAMES_PER_MESSAGE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer
 HOST = "127.0.0.1"
+CORES = sorted(os.sched_getaffinity(0))
 
 
 class FakeFleet(worker_pb2_grpc.WorkerServiceServicer):
@@ -179,12 +180,11 @@ async def relayed(each: int = 1, cached_blocks: int = 0) -> AsyncIterator[Rig]:
         command = [sys.executable, "-m", "kvbaton", "router", str(folder)]
         command += [f"--set={key}={json.dumps(value)}" for key, value in keys.items()]
 
-        first, *others = cores = sorted(os.sched_getaffinity(0))
-        stack.callback(os.sched_setaffinity, 0, cores)
-        os.sched_setaffinity(0, [first])  # which the router inherits
+        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        os.sched_setaffinity(0, CORES[:1])  # which the router inherits
         router = stack.enter_context(subprocess.Popen(command, env=os.environ | {"KVBATON_LOG_LEVEL": "error"}))
         stack.callback(router.terminate)
-        os.sched_setaffinity(0, others or cores)
+        os.sched_setaffinity(0, CORES[1:] or CORES)
 
         def ready(worker: dict) -> bool:
             indexed = each == 1 or worker["role"] == "gen" or worker["blocks_indexed"] == cached_blocks

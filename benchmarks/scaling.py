@@ -14,8 +14,10 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from itertools import count
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
+from itertools import count, product
 from mmap import mmap
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +38,7 @@ from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.worker.startup import build, draw_up
 
 VOCAB, WIDTH, BLOCK = 49152, 16, 32
-STOPS = ["\n\nUser:", " the end of it"]  # the second often holds text back
+STOPS = ["\n\nUser:", "\nObservation:"]
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.2}
 
 
@@ -45,6 +47,10 @@ class Load(NamedTuple):
     prompt: int
     output: int
     cached_blocks: int = 0
+
+
+Measure = Callable[[Load], Awaitable[list[float]]]  # seconds of CPU time, for each part
+Prepare = Callable[[Load], AbstractAsyncContextManager[Measure]]
 
 
 class Case(NamedTuple):
@@ -71,7 +77,7 @@ def prompts(load: Load) -> list[list[int]]:
 
 
 async def time_router(rig: Rig, load: Load) -> list[float]:
-    cost = await rig.stream(prompts(load), load.output, stop=STOPS[:1], **PENALTIES)
+    cost = await rig.stream(prompts(load), load.output, stop=STOPS, **PENALTIES)
     return [cost.cpu_s]
 
 
@@ -145,50 +151,46 @@ def write_model(folder: Path) -> None:
     save_file(weights, folder / "model.safetensors")
 
 
-async def compare(case: Case, small: Load, parts: list[str], measure: Callable[[Load], Awaitable[list[float]]]) -> None:
+async def compare(case: Case, small: Load, parts: list[str], prepare: Prepare, rounds: int) -> None:
     large = small._replace(**{case.grown: 10 * getattr(small, case.grown)})
-    costs = [1e6 * np.array(await measure(load)) / case.units(load) for load in (small, large)]
+    async with prepare(small) as time_small, prepare(large) as time_large:
+        seconds = np.median([[await time_small(small), await time_large(large)] for _ in range(rounds)], axis=0)
+    costs = 1e6 * seconds / [[case.units(small)], [case.units(large)]]
     sizes = f"{case.grown} {getattr(small, case.grown)} to {getattr(large, case.grown)}"
     for part, before, after in zip(parts, *costs, strict=True):
         print(f"{part:15} {sizes:31} {case.per:13} {before:9.2f} {after:9.2f} {after / before:6.2f}", flush=True)
 
 
+@asynccontextmanager
+async def router(empty: Rig, load: Load) -> AsyncIterator[Measure]:
+    async with relayed(2, load.cached_blocks) if load.cached_blocks else nullcontext(empty) as rig:
+        yield partial(time_router, rig)
+
+
+@asynccontextmanager
+async def worker(folder: Path, extras: bool, load: Load) -> AsyncIterator[Measure]:
+    loaded = Worker(folder, load.cached_blocks, extras)
+    await loaded.time(Load(2, 64, 4))
+    yield loaded.time
+
+
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="?", choices=["router", "worker"])
-    parser.add_argument("--rounds", type=int, default=3, help="of which the median is taken")
+    parser.add_argument("--rounds", type=int, default=3, help="alternating, of which the median is taken")
     options = parser.parse_args()
-
-    async def median(measure: Callable[[], Awaitable[list[float]]]) -> list[float]:
-        return np.median([await measure() for _ in range(options.rounds)], axis=0)
 
     print(f"{'':15} {'what grows':31} {'CPU µs per':13} {'1x':>9} {'10x':>9} {'ratio':>6}")
     if options.only != "worker":
-
-        async def router(load: Load) -> list[float]:
-            if load.cached_blocks:
-                async with relayed(2, load.cached_blocks) as full:
-                    return await median(lambda: time_router(full, load))
-            return await median(lambda: time_router(rig, load))
-
         async with relayed(2) as rig:
             for case in CASES:
-                await compare(case, case.router, ["router"], router)
-
+                await compare(case, case.router, ["router"], partial(router, rig), options.rounds)
     if options.only != "router":
         NativeModel.forward = timed_forward
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["KVBATON_CACHE"] = folder
-            write_model(Path(folder))
-            for name, extras in (("worker", False), ("worker, extras", True)):
-
-                async def worker(load: Load, extras: bool = extras) -> list[float]:
-                    loaded = Worker(Path(folder), load.cached_blocks, extras)
-                    await loaded.time(Load(2, 64, 4))
-                    return await median(lambda: loaded.time(load))
-
-                for case in CASES:
-                    await compare(case, case.worker, [name, "  its model"], worker)
+        with tempfile.TemporaryDirectory() as os.environ["KVBATON_CACHE"]:
+            write_model(folder := Path(os.environ["KVBATON_CACHE"]))
+            for (name, extras), case in product((("worker", False), ("worker, extras", True)), CASES):
+                await compare(case, case.worker, [name, "  its model"], partial(worker, folder, extras), options.rounds)
 
 
 if __name__ == "__main__":
