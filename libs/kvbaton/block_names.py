@@ -9,6 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 Name = bytes
+Key = bytes  # a block's tokens, packed, and any that its name covers past its end
+TOKEN_BYTES = array("i").itemsize
+
+
+def pack(tokens: Sequence[int]) -> Key:
+    return array("i", tokens).tobytes()
 
 
 def root(scope: str) -> Name:
@@ -16,8 +22,8 @@ def root(scope: str) -> Name:
     return hashlib.blake2b(scope.encode(), digest_size=16, person=b"scope").digest()
 
 
-def chain(before: Name, tokens: Sequence[int]) -> Name:
-    return hashlib.blake2b(before + array("i", tokens).tobytes(), digest_size=16).digest()
+def chain(before: Name, key: Key) -> Name:
+    return hashlib.blake2b(before + key, digest_size=16).digest()
 
 
 class Blocking(NamedTuple):
@@ -28,8 +34,8 @@ class Blocking(NamedTuple):
 
     def names(self, tokens: Sequence[int], scope: str) -> list[Name]:
         """Those of the whole blocks."""
-        packed, name, names = array("i", tokens), root(scope), []
-        width = self.tokens_per_block + self.lookahead
-        for start in range(0, len(packed) - width + 1, self.tokens_per_block):
+        packed, name, names = pack(tokens), root(scope), []
+        step, width = self.tokens_per_block * TOKEN_BYTES, (self.tokens_per_block + self.lookahead) * TOKEN_BYTES
+        for start in range(0, len(packed) - width + 1, step):
             names.append(name := chain(name, packed[start : start + width]))
         return names

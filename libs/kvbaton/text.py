@@ -30,6 +30,9 @@ class TextStream:
             self._held += shown
             return self.flush()
 
+        if not self._stop_strings:
+            return self._decode(token)
+
         seen = len(self._held)
         text = self._held + self._decode(token)
         if self._count >= self._rules.min_tokens:
@@ -41,7 +44,7 @@ class TextStream:
                 self._decoder.reset()
                 return text[: start + length if self._rules.include_in_text else start]
 
-        safe = min((_start_of_prefix(text, stop) for stop in self._stop_strings), default=len(text))
+        safe = min(_start_of_prefix(text, stop) for stop in self._stop_strings)
         self._held = text[safe:]
         return text[:safe]
 

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from kvbaton.block_names import Name, chain, root
-from kvbaton_engine.siblings import Key, Siblings
+from kvbaton.block_names import TOKEN_BYTES, Key, Name, chain, pack, root
+from kvbaton_engine.siblings import Siblings
 
 
 @dataclass(eq=False)
@@ -98,7 +98,7 @@ class BlockPool:
             if not (full or tail):
                 break
             key = self._key(tokens, start, table.computed)
-            name = chain(table.prefixes[-1], key) if len(key) == size + self.lookahead else None
+            name = chain(table.prefixes[-1], key) if len(key) == (size + self.lookahead) * TOKEN_BYTES else None
             self._file(table.blocks[start // size], table.prefixes[-1], key, name)
             if name is None:
                 break
@@ -124,7 +124,7 @@ class BlockPool:
         return -(-tokens // self.tokens_per_block)
 
     def _key(self, tokens: Sequence[int], start: int, end: int) -> Key:
-        return tuple(tokens[start : min(start + self.tokens_per_block, end) + self.lookahead])
+        return pack(tokens[start : min(start + self.tokens_per_block, end) + self.lookahead])
 
     def _look_up(self, tokens: Sequence[int], scope: str, reuse: int) -> tuple[Table, int, int]:
         """A table of the whole blocks that match, not yet held; then the best next block, and its tokens that match."""
@@ -150,7 +150,7 @@ class BlockPool:
         table.computed += tokens
 
     def _file(self, block: int, prefix: Name, key: Key, name: Name | None) -> None:
-        if self._longest_match(prefix, key)[1] < len(key) - self.lookahead:  # else a twin serves as well
+        if self._longest_match(prefix, key)[1] < len(key) // TOKEN_BYTES - self.lookahead:  # else a twin serves as well
             self._unfile(block)
             self._filed[block] = prefix, key
             if prefix in self._children:
@@ -194,6 +194,7 @@ class BlockPool:
 
 
 def _common_length(a: Key, b: Key) -> int:
-    if a == b:
-        return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """In tokens."""
+    length = min(len(a), len(b))
+    differing_bits = (int.from_bytes(a[:length], "big") ^ int.from_bytes(b[:length], "big")).bit_length()
+    return (8 * length - differing_bits) // (8 * TOKEN_BYTES)

@@ -3,8 +3,9 @@
 from bisect import bisect_left, insort
 from operator import itemgetter
 
-Key = tuple[int, ...]  # a block's tokens, and the pool's `lookahead` more
-Entry = tuple[Key, int]  # and the block
+from kvbaton.block_names import Key
+
+Entry = tuple[Key, int]  # and its block
 
 LONGEST_RUN = 512
 

@@ -25,7 +25,7 @@ def common(a, b):
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-texts = st.lists(st.integers(0, 1), min_size=1, max_size=14)
+texts = st.lists(st.sampled_from([1, 257, 2]), min_size=1, max_size=14)
 
 
 @given(st.lists(texts, max_size=8), texts, st.integers(1, 5), st.integers(0, 1))

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from kvbaton_engine.siblings import Siblings
 
-keys = st.lists(st.integers(0, 2), max_size=3).map(tuple)
+keys = st.lists(st.integers(0, 2), max_size=3).map(bytes)
 
 
 @patch("kvbaton_engine.siblings.LONGEST_RUN", 2)
 @given(toggled=st.lists(keys, min_size=20, max_size=60))
 def test_runs_behave_as_one_sorted_list(toggled):
-    siblings, flat = Siblings(((1, 1, 1, 1), 0)), [((1, 1, 1, 1), 0)]
+    siblings, flat = Siblings((b"\1" * 4, 0)), [(b"\1" * 4, 0)]
     for key in toggled:
         at = bisect_left(flat, (key,))
         assert siblings.around(key) == flat[max(0, at - 1) : at + 1]

@@ -125,7 +125,9 @@ class Cluster(RuleBasedStateMachine):
             assert world.loop.now < 300, "a request hangs, or a pool does not come clean"
             world.loop.run_for(wait := wait * 1.5)
             self.each_block_has_one_owner()
-        assert not any(link.load for link in (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs()))
+        links = (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs())
+        assert not any(link.load or link.cache._expected for link in links)
+        assert world.dispatcher._pending == 0
 
         for client in world.clients:
             self.check(client)

@@ -48,7 +48,7 @@ class ChoiceReader:
         self._called = False
 
     def read(self, update: Update) -> Delta:
-        tokens, reason = update.tokens, update.finish_reason
+        tokens, reason = update.tokens[:], update.finish_reason
         text = "".join([self._text.push(token.id) for token in tokens])
         if reason:
             text += self._text.flush()

@@ -184,7 +184,7 @@ class Flight:
                 return
         if update.prompt:
             self.job.score_prompt = False
-        for token in update.tokens:
+        for token in update.tokens[:]:  # a list; protobuf's own iteration ends in an exception, which is slow
             choice.output.append(token.id)
         choice.usage.CopyFrom(update.usage)
         if update.finish_reason:
