@@ -67,7 +67,7 @@ def _install_in_rank(name):
 
 if __name__ == "sitecustomize":
     for name in ("ctx", "gen"):
-        if {name, f"kvbaton_{name}"} & set(sys.orig_argv[:4]):
+        if f"kvbaton_{name}" in sys.orig_argv[:4]:  # which `kvbaton ctx` and `kvbaton gen` become
             _install(name)
     if "kvbaton_engine.ranks" in sys.orig_argv[:4]:
         _install_in_rank(sys.orig_argv[4])
