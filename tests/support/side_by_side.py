@@ -7,15 +7,25 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
-# The longest units, in the order in which to start them.
-LONGEST = ("failures", "api", "eagle", "speculation", "simulation/test_any_schedule.py")
+# The longest units, in the order in which to start them. A file that is named here is a unit of its own.
+LONGEST = (
+    "failures",
+    "failures/test_failover.py",
+    "ranks/test_split_clusters.py",
+    "speculation",
+    "eagle",
+    "simulation/test_any_schedule.py",
+    "regressions/test_a_near_tie_has_one_winner.py",
+    "sidecar",
+)
 MOST_WORKERS = 6  # more would only wait for the longest unit
 
 
 def unit(file):
     """What goes to one worker: a file, or its whole folder if that has fixtures of its own to share."""
-    together = file.parent != TESTS and (file.parent / "conftest.py").exists()
-    return (file.parent if together else file).relative_to(TESTS).as_posix()
+    name, folder = file.relative_to(TESTS).as_posix(), file.parent
+    alone = name in LONGEST or folder == TESTS or not (folder / "conftest.py").exists()
+    return name if alone else folder.relative_to(TESTS).as_posix()
 
 
 def pytest_xdist_auto_num_workers():
