@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/csrc -type f)
 IMAGE_INPUTS := $(BUILD_INPUTS) docker/Dockerfile docker/build-in-chroot.sh $(shell find libs services sidecar -name '*.py')
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
-GPU_TESTS := tests/cuda_backend $(wildcard tests/gpu) tests/regressions tests/handoff tests/speculation
+GPU_TESTS := tests/cuda_backend tests/gpu tests/regressions tests/handoff tests/speculation
 GPU_TESTS += tests/eagle/test_handoff.py tests/ranks/test_split_clusters.py tests/failures/test_failover.py
 # A GPU's pool ends with its sidecar, so no worker outlives one there.
 GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'

@@ -157,10 +157,11 @@ def test_tp2_by_pp2_to_tp1_with_its_own_sidecars_and_a_slow_rank_and_a_frozen_on
         listening = {c.laddr.ip for rank in processes(ctx) for c in rank.net_connections() if c.status == "LISTEN"}
         assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
-        # The worker replaces a sidecar, under the pool that its rank goes on using.
-        os.kill(ctx["sidecar_pids"][3], signal.SIGKILL)
-        wait_until(lambda: cluster.worker("ctx-0")["sidecar_pids"] != ctx["sidecar_pids"], 120)
-        cluster.wait_ready()
+        # The worker replaces a sidecar, under the pool that its rank goes on using. One on a GPU would end with it.
+        if os.environ["KVBATON_BACKEND"] != "cuda":
+            os.kill(ctx["sidecar_pids"][3], signal.SIGKILL)
+            wait_until(lambda: cluster.worker("ctx-0")["sidecar_pids"] != ctx["sidecar_pids"], 120)
+            cluster.wait_ready()
 
         # Rank 0 waits for longer than freeze_timeout_ms, but another is at work.
         with traps.slowed("ctx-0.3"):
