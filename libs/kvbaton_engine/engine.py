@@ -142,6 +142,11 @@ class Engine:
             raise
         return reserved[0]
 
+    def map_in(self, blocks: Sequence[int]) -> None:
+        """Readies blocks that have arrived early, if there is nothing better to do."""
+        if not self._steps:
+            asyncio.get_running_loop().run_in_executor(self._thread, self._runner.kv.map_in, blocks)
+
     def start(self, incoming: Incoming, answer: Answer, proposal: Proposal) -> None:
         self.scheduler.start(incoming, answer, proposal)
         self._work.set()

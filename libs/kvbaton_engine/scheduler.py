@@ -36,6 +36,9 @@ class Limits:
     draft_slots: int = 0  # that a drafter may write past the tokens of a step
     max_drafts: int = 0  # in a proposal that is made here
     stages: int = 1  # of a pipeline, each of which wants a step to work on
+    # A long prompt that has the worker to itself ends on a chunk of this size, so that little of its KV is left to move
+    # when its first token is out. 0: it does not.
+    last_chunk: int = 0
 
 
 class Scheduler:
@@ -129,7 +132,7 @@ class Scheduler:
 
         prompts = self._prompts_in_turn([running for running in ready if running.gap > 1], prompts_in_flight)
         while budget > 0 and (next_up := next(prompts, None)):
-            tokens = min(next_up.gap, budget)
+            tokens = min(next_up.gap - self._held_back(next_up), budget)
             if tokens < next_up.gap and not self.limits.chunked_prefill and next_up.answer.prompt_scores is None:
                 if any(chunk.end - chunk.start > 1 for chunk in chunks):
                     break
@@ -167,6 +170,10 @@ class Scheduler:
         self.pool.publish(table, answer.tokens, tail=ends_prompt or not chunk.goes_on)
         if chunk.samples and running.siblings:
             self._fork(running)
+
+    def _held_back(self, running: Running) -> int:
+        alone = len(self._running) == 1 and not self._queue and self.limits.chunked_prefill
+        return self.limits.last_chunk if alone and running.gap > 2 * self.limits.last_chunk else 0
 
     def _longest(self, answer: Answer) -> int:
         return min(answer.max_length, self.limits.max_seq_len)

@@ -14,7 +14,7 @@ from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.layout import DRAFT, TARGET
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.scheduler import PATIENCE, Limits, Scheduler
 from support.toy import VOCABULARY, ToyLogits, ToyModel, reference, toy_answer, toy_job, toy_pool
 
 
@@ -39,6 +39,7 @@ class Rig:
         tell = self._tell if self.pipelined else None
         self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters, tell)
         self.updates = defaultdict(list)
+        self.tops_up = False
         self.depth, self.steps, self.ran = depth, deque(), 0
 
     def add(self, job, n=1):
@@ -47,6 +48,8 @@ class Rig:
         return answers
 
     def plan(self):
+        if self.tops_up and self.ran < len(self.steps):
+            self.scheduler.top_up(self.steps[-1])
         while len(self.steps) < self.depth and (chunks := self.scheduler.schedule()):
             self.steps.append(chunks)
             self.runner.announce(chunks)
@@ -120,11 +123,13 @@ requests = st.tuples(
             "chunked_prefill": st.booleans(),
             "block_reuse": st.booleans(),
             "partial_reuse": st.booleans(),
+            "last_chunk": st.sampled_from([0, 0, 1, 2]),
         }
     ),
 )
 def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, spare_blocks, eager, options):
     rig = Rig(blocks=-(-24 // size) + spare_blocks, size=size, **options)
+    rig.tops_up = rig.scheduler.limits.stages == 1
     kept = []
     for number, (prompt, max_tokens, n, pause, abort_after) in enumerate(traffic):
         answers = rig.add(toy_job(prompt, max_tokens, f"job-{number}", seed=number % 2), n)
@@ -152,6 +157,47 @@ def test_decodes_come_before_a_long_prompt():
     rig.step()
     rig.add(toy_job([3] * 20, 1))
     assert [sizes(rig.step()) for _ in range(4)] == [[1, 7], [1, 7], [1, 6], [1]]
+
+
+def test_short_prompts_pass_a_long_one_but_only_for_so_long():
+    rig, passed = Rig(max_num_tokens=4), 0
+    (long,) = rig.add(toy_job([1] * 12, 1))
+    while not long.finished:
+        (short,) = rig.add(toy_job([2] * 4, 1, cache_salt=str(rig.counters.prompt_tokens_computed)))
+        rig.step()
+        passed += short.finished
+    assert passed == PATIENCE * (12 - 4) // 4
+
+
+def test_a_prompt_is_as_short_as_its_uncached_part():
+    rig = Rig(max_num_tokens=4)
+    rig.add(toy_job([1] * 20, 1))
+    rig.drain()
+    rig.add(toy_job([2] * 8, 1))
+    (warm,) = rig.add(toy_job([1] * 20 + [3] * 4, 1))
+    assert [chunk.answer for chunk in rig.step()] == [warm]
+
+
+def test_what_arrives_joins_the_step_that_has_not_begun_as_far_as_it_fits():
+    rig = Rig(depth=2, max_num_tokens=8)
+    (early,) = rig.add(toy_job([1, 2], 9, eos=False))
+    rig.step()
+    rig.plan()
+    (late,) = rig.add(toy_job([3] * 20, 2, eos=False))
+    for _ in range(2):
+        rig.scheduler.top_up(rig.steps[-1])
+    assert [sizes(step) for step in rig.steps] == [[1], [1, 7]]
+    rig.drain()
+    assert [rig.output(answer) for answer in (early, late)] == [reference(early.job), reference(late.job)]
+
+
+def test_a_prompt_ends_on_a_short_chunk_only_if_nothing_waits():
+    rig = Rig(max_num_tokens=16, last_chunk=2)
+    rig.add(toy_job([1] * 26, 1))
+    assert [sizes(rig.step()) for _ in range(3)] == [[16], [8], [2]]
+    for token in (2, 3):
+        rig.add(toy_job([token] * 16, 1))
+    assert [sizes(rig.step()) for _ in range(3)] == [[16], [14], [2]]
 
 
 def test_without_chunking_a_prompt_is_one_step():

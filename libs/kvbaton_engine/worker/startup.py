@@ -43,6 +43,8 @@ from kvbaton_engine.worker.sidecar import Sidecar
 log = logging.getLogger(__name__)
 
 Report = Callable[[str], None]  # what start-up is doing, for people
+# Rows that take a CPU about as long as reading the weights does, so that a step of their own wastes little.
+LAST_CHUNK = 16
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,9 @@ async def start_up(
     backend = await asyncio.to_thread(choose, config, launch.first_gpu, cores_fd)
     gpu_share = backend.gpu_share(launch.ranks_on_host or launch.workers_on_host * config.ranks)
     blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host, gpu_share)
+    on_cpu = backend.gpu(0) is None
+    if on_cpu and role == "ctx" and cluster.schedule_style == "generation_first":
+        blueprint = replace(blueprint, limits=replace(blueprint.limits, last_chunk=LAST_CHUNK))
     report("waiting for its sidecar")
     transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
     sidecars = await asyncio.gather(
@@ -108,7 +113,7 @@ async def start_up(
     kv = backend.kv_pool(blueprint.layout, sidecars[0].memory)
     if config.ranks == 1:
         core = await asyncio.to_thread(build, blueprint, backend, kv, report)
-        core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
+        core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms) if on_cpu else None
     else:
         from kvbaton_engine.ranks.links import TorchLinks
 

@@ -79,7 +79,7 @@ class Takeover:
         return answer.report([handoff.first_token])
 
     async def _receive(self, offer: Offer, incoming: Incoming) -> Handoff:
-        table = incoming.table
+        table, size = incoming.table, self._core.layouts[0].tokens_per_block
         source = Placement([offer.layout, *(rank.layout for rank in offer.other_ranks)], offer.blocks)
         destination = Placement(self._core.layouts, table.blocks)
         have = {TARGET: table.computed}
@@ -88,7 +88,9 @@ class Takeover:
             have[DRAFT] = table.drafted
 
         while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
+            first = have[TARGET] // size
             await self._catch_up(offer, source, destination, have, message.chunk_ready)
+            self._core.engine.map_in(table.blocks[first : have[TARGET] // size])
         await self._catch_up(offer, source, destination, have, message.handoff.ready)
         if have[TARGET] != len(self._answer.tokens):
             raise HandoffBroken(f"ctx handed over KV for {have[TARGET]} tokens of {len(self._answer.tokens)}")

@@ -1,0 +1,62 @@
+"""Two workers' pacers on one real board, and a real engine that rests by them."""
+
+import asyncio
+import os
+
+import pytest
+
+from kvbaton.launch import CORES_FILE_BYTES
+from kvbaton.shared_memory import allocate
+from kvbaton.v1.worker_pb2 import Counters
+from kvbaton_engine import pacing
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.engine import Engine
+from kvbaton_engine.layout import TARGET
+from kvbaton_engine.pacing import Pacer
+from kvbaton_engine.runner import Runner
+from kvbaton_engine.scheduler import Limits, Scheduler
+from support.toy import ToyModel, reference, toy_answer, toy_job, toy_pool
+
+
+@pytest.fixture
+def board():
+    descriptor = allocate(CORES_FILE_BYTES)
+    yield descriptor
+    os.close(descriptor)
+
+
+def test_a_worker_gives_way_to_another_for_as_long_as_that_asks(board, monkeypatch):
+    ctx, gen, unpaced = Pacer(board, 40), Pacer(board, 40), Pacer(board, 0)
+    ctx.ask_for_way(True)
+    gen.ask_for_way(False)
+    assert [pacer.another_prefills for pacer in (ctx, gen, unpaced)] == [False, True, False]
+    ctx.ask_for_way(False)
+    assert not gen.another_prefills
+
+    monkeypatch.setattr(pacing, "ASKS_FOR_S", 0)  # as if it had died asking, long ago
+    ctx.ask_for_way(True)
+    assert not gen.another_prefills
+
+
+@pytest.mark.parametrize(("step_ms", "rest_ms"), [(3, 6), (25, 15), (40, 0), (90, 0)])
+def test_a_rest_is_bounded_by_the_step_and_by_the_pace(board, step_ms, rest_ms):
+    assert Pacer(board, 40).rest(step_ms / 1000) == pytest.approx(rest_ms / 1000)
+
+
+@pytest.mark.parametrize("asked", [True, False])
+async def test_an_engine_rests_after_its_decodes_only_when_asked(board, asked, monkeypatch):
+    monkeypatch.setattr(pacing, "ASKS_FOR_S", 600)
+    kv, _ = toy_pool(8, 4)
+    scheduler = Scheduler(BlockPool(8, 4), Limits(4, 16, 32), Counters())
+    engine = Engine(scheduler, Runner(ToyModel(kv.regions[TARGET]), kv, None, Counters()))
+    engine.pacer, rests, done = Pacer(board, 40), [], asyncio.Event()
+    engine.pacer.rest = lambda seconds: rests.append(seconds) or 0.001
+    Pacer(board, 40).ask_for_way(asked)
+
+    answer = toy_answer(toy_job([1], 6, eos=False))
+    engine.add([answer])
+    running = asyncio.create_task(engine.run(lambda updates: None, lambda _: scheduler.running or done.set()))
+    await done.wait()
+    running.cancel()
+    assert answer.tokens[1:] == reference(answer.job)
+    assert len(rests) == 6 * asked
