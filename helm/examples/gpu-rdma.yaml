@@ -29,6 +29,8 @@ ctx:
   # A surge needs a spare GPU. With two pods, one serves while the other is replaced.
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   pod: &gpu
+    env:
+      KVBATON_BACKEND: cuda  # so that a pod that sees no GPU fails, and does not serve on its CPU
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     # RDMA pins memory. This counts only for root: for user 10001, lift the container runtime's memlock limit instead.

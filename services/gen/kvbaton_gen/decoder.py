@@ -48,7 +48,8 @@ class Decoder(Role):
 
     def _channel_to(self, address: str) -> grpc.aio.Channel:
         """One that is dropped from here closes when its last user lets go of it."""
-        channel = self._ctx_channels[address] = self._ctx_channels.pop(address, None) or dial(address)
+        known = self._ctx_channels.pop(address, None)
+        channel = self._ctx_channels[address] = known or dial(address)
         if len(self._ctx_channels) > MOST_CHANNELS:
             del self._ctx_channels[next(iter(self._ctx_channels))]
         return channel
