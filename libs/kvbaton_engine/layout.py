@@ -135,7 +135,8 @@ class _Part:
         strips = strips[np.array(layers) - region.first_layer][..., np.array(heads) - region.first_head].ravel()
         starts = region.offset + self.blocks[positions // size] * region.block_stride
         starts += positions % size * region.head_bytes
-        return (starts[:, None] + strips * size * region.head_bytes).ravel()
+        offsets: NDArray[np.int64] = starts[:, None] + strips * size * region.head_bytes
+        return offsets.ravel()
 
 
 def _parts(placement: Placement, name: str) -> list[_Part]:

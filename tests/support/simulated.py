@@ -121,6 +121,7 @@ class Node:
             block_reuse=rng.random() < 0.8,
             draft_slots=2 * drafts,
             max_drafts=2 * drafts,
+            stages=rng.choice([1, 1, 1, 2, 3]),
         )
         drafter = drafts and DraftTarget(ToyModel(self.kv.regions[DRAFT], errs=True), 64, LONGEST, False)
         speculation = Speculation(drafter, 2, LONGEST, len(VOCABULARY)) if drafts else None

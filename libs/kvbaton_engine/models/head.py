@@ -167,8 +167,8 @@ class _HeadCheckpoint(Checkpoint):
 class _MappedTensor(StoredTensor):
     data: NDArray[np.uint8] = field(compare=False)
 
-    def read(self) -> NDArray[np.uint8]:
-        return self.data
+    def read(self, rows: range | None = None) -> NDArray[np.uint8]:
+        return self.data if rows is None else self.data.reshape(self.shape[0], -1)[rows.start : rows.stop].ravel()
 
 
 def _unpickle(path: Path) -> dict[str, StoredTensor]:

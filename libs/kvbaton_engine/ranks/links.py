@@ -35,12 +35,14 @@ class TorchLinks:
         with _losing_a_rank():
             dist.init_process_group(
                 "gloo" if device == "cpu" else "nccl",
-                store=dist.FileStore(str(rendezvous), ranks),
+                store=dist.FileStore(str(rendezvous), ranks),  # type: ignore[attr-defined]
                 rank=shard.rank,
                 world_size=ranks,
                 timeout=_PATIENCE,
             )
-            self._stage = dist.new_subgroups(size, timeout=_PATIENCE)[0] if 1 < size < ranks else None
+            self._stage = None  # the group of this rank's stage, where that is not all of them
+            if 1 < size < ranks:
+                self._stage, _ = dist.new_subgroups(size, timeout=_PATIENCE)  # type: ignore[no-untyped-call]
 
         # NCCL connects at first use, and that too needs the file.
         row = torch.zeros(1, 1, device=device)
