@@ -99,7 +99,7 @@ async def start_up(
     backend = await asyncio.to_thread(choose, config, launch.first_gpu, cores_fd)
     gpu_share = backend.gpu_share(launch.ranks_on_host or launch.workers_on_host * config.ranks)
     blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host, gpu_share)
-    on_cpu = backend.gpu(0) is None
+    on_cpu = not backend.gpu(0)
     if on_cpu and role == "ctx" and cluster.schedule_style == "generation_first":
         blueprint = replace(blueprint, limits=replace(blueprint.limits, last_chunk=LAST_CHUNK))
     report("waiting for its sidecar")
