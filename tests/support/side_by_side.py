@@ -1,5 +1,6 @@
 """A pytest plugin that shares the suite out among pytest-xdist's workers, so that they end together."""
 
+import gc
 import os
 from collections import Counter
 from pathlib import Path
@@ -16,6 +17,7 @@ LONGEST = (
     "eagle",
     "simulation/test_any_schedule.py",
     "regressions/test_a_near_tie_has_one_winner.py",
+    "regressions/test_transferred_tokens_are_not_cached_tokens.py",
     "sidecar",
 )
 MOST_WORKERS = 6  # more would only wait for the longest unit
@@ -46,6 +48,15 @@ def pytest_collection_modifyitems(config, items):
     order = [*LONGEST, *sorted(with_models), *sorted(units.values())]
     items.sort(key=lambda item: order.index(units[item.path]))
     return None
+
+
+def pytest_collection_finish():
+    """A search for garbage through torch and transformers is a pause long enough for a test to miss its moment."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports at exit that it has leaked
 
 
 def pytest_terminal_summary(terminalreporter, config):
