@@ -125,12 +125,15 @@ class Scheduler:
         # Decodes come first, then their drafts, then prompts: nobody's stream pauses for another's benefit.
         decoding = [running for running in ready if running.gap == 1][: min(budget, self._group_size())]
         budget -= len(decoding)
+        begun = [running for running in ready if running.gap > 1]
+        # But drafts, which may come to nothing, leave prompts a quarter. A full batch would else starve them.
+        kept = -(-budget // 4) if begun or isinstance(self._next_in_queue(), Waiting) else 0
         for running in decoding:
-            drafts = min(budget, self._drafts(running))
+            drafts = min(budget - kept, self._drafts(running))
             budget -= drafts
             chunks.append(self._chunk(running, 1, drafts))
 
-        prompts = self._prompts_in_turn([running for running in ready if running.gap > 1], prompts_in_flight)
+        prompts = self._prompts_in_turn(begun, prompts_in_flight)
         while budget > 0 and (next_up := next(prompts, None)):
             tokens = min(next_up.gap - self._held_back(next_up), budget)
             if tokens < next_up.gap and not self.limits.chunked_prefill and next_up.answer.prompt_scores is None:

@@ -159,6 +159,19 @@ def test_decodes_come_before_a_long_prompt():
     assert [sizes(rig.step()) for _ in range(4)] == [[1, 7], [1, 7], [1, 6], [1]]
 
 
+@pytest.mark.parametrize("drafter", ["ngram", "model"])
+def test_drafts_do_not_starve_a_prompt(drafter):
+    rig = Rig(drafter=drafter, depth=2, max_num_tokens=8)
+    early = [rig.add(toy_job([token], 50, eos=False))[0] for token in (1, 2)]
+    rig.step()
+    (late,) = rig.add(toy_job([3] * 8, 1))
+    while not late.finished:
+        rig.step()
+    assert not any(answer.finished for answer in early)
+    rig.drain()
+    assert all(rig.output(answer) == reference(answer.job) for answer in (*early, late))
+
+
 def test_short_prompts_pass_a_long_one_but_only_for_so_long():
     rig, passed = Rig(max_num_tokens=4), 0
     (long,) = rig.add(toy_job([1] * 12, 1))
