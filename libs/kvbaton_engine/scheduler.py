@@ -118,7 +118,7 @@ class Scheduler:
 
     def top_up(self, chunks: list[Chunk]) -> None:
         """Adds what fits to the latest step, which must not have begun."""
-        prompts_in_flight = [r.answer for r in self._running.values() if r.last and not r.decoding]
+        prompts_in_flight = [r for r in self._running.values() if r.last and not r.decoding]
         ready = self._make_room({chunk.answer for chunk in chunks})
         budget = max(0, self.limits.max_num_tokens - sum(chunk.rows for chunk in chunks))
 
@@ -260,15 +260,15 @@ class Scheduler:
             self._incoming.add(incoming)
             expected.on_reserved(incoming)
 
-    def _prompts_in_turn(self, begun: list[Running], in_flight: list[Answer]) -> Iterator[Running]:
+    def _prompts_in_turn(self, begun: list[Running], in_flight: list[Running]) -> Iterator[Running]:
         """Those that have begun, and among them the queue's. Each of those is admitted only when it is asked for."""
         for running in [*sorted(begun, key=turn), None]:
-            while admitted := self._admit(running, [*in_flight, *(each.answer for each in begun)]):
+            while admitted := self._admit(running, [*in_flight, *begun]):
                 yield admitted
             if running:
                 yield running
 
-    def _admit(self, before: Running | None, prefilling: Sequence[Answer]) -> Running | None:
+    def _admit(self, before: Running | None, prefilling: Sequence[Running]) -> Running | None:
         self._admit_expected()
         waiting = self._next_in_queue()
         if not isinstance(waiting, Waiting) or (before and turn(before) < turn(waiting)):
@@ -286,14 +286,16 @@ class Scheduler:
         self._running[answer] = Running(answer, waiting.age, table, waiting.siblings, waiting.forked, waiting.due)
         return self._running[answer]
 
-    def _would_repeat(self, answer: Answer, others: Sequence[Answer]) -> bool:
+    def _would_repeat(self, answer: Answer, others: Sequence[Running]) -> bool:
         """Whether the next block that it lacks is one that another answer is about to put in the cache."""
         scope, size = self._scope(answer.job), self.pool.tokens_per_block
-        kin = [other for other in others if other.tokens[:size] == answer.tokens[:size]]
-        if not (kin := [other for other in kin if self._scope(other.job) == scope]):
+        kin = [other for other in others if other.answer.tokens[:size] == answer.tokens[:size]]
+        if not (kin := [other for other in kin if self._scope(other.answer.job) == scope]):
             return False
         end = size + self._cached_blocks_end(answer)
-        return end <= answer.first_logits and any(other.tokens[:end] == answer.tokens[:end] for other in kin)
+        return end <= answer.first_logits and any(
+            other.table.computed < end and other.answer.tokens[:end] == answer.tokens[:end] for other in kin
+        )
 
     def _cached_blocks_end(self, answer: Answer) -> int:
         scope = self._scope(answer.job)

@@ -313,6 +313,16 @@ def test_a_prompt_waits_for_a_prefix_that_is_in_flight_and_for_no_other():
     assert kin.cached_tokens == 8
 
 
+def test_a_prompt_waits_no_longer_once_the_other_is_past_the_block_that_it_lacks():
+    rig = Rig(max_num_tokens=4)
+    rig.pool.lookahead = 1  # so their second blocks have different names
+    (long,) = rig.add(toy_job([1] * 8 + [2] * 40, 1))
+    rig.step()
+    (kin,) = rig.add(toy_job([1] * 8 + [3] * 2, 1))
+    assert [rig.step()[0].answer for _ in range(2)] == [long, kin]
+    assert kin.cached_tokens == 7
+
+
 def test_an_answer_that_waits_for_its_kv_is_in_no_step_and_starts_with_the_drafts_that_came():
     rig, reserved = Rig(drafter="model"), []
     waiting = toy_answer(toy_job([5] * 6, 9, eos=False))
