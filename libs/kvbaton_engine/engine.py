@@ -143,7 +143,7 @@ class Engine:
         return reserved[0]
 
     def map_in(self, blocks: Sequence[int]) -> None:
-        """Readies blocks that have arrived early, if there is nothing better to do."""
+        """Readies blocks that a transfer is to fill, if there is nothing better to do."""
         if not self._steps:
             asyncio.get_running_loop().run_in_executor(self._thread, self._runner.kv.map_in, blocks)
 

@@ -26,7 +26,7 @@ class KvPool:
             region[destination] = region[source]
 
     def map_in(self, blocks: Iterable[int]) -> None:
-        """Takes now the page faults that the first step would, on blocks that only a sidecar has written."""
+        """Takes now the page faults that a transfer and a step would, on blocks that were never used. It only reads."""
         for block in blocks:
             for region in self.regions.values():
                 region[block].reshape(-1)[:: PAGESIZE // region.itemsize].max()

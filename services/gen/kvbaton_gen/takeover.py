@@ -5,7 +5,7 @@ before then, the answer is still as the router sent it, and can simply be prefil
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer, TakeRequest, TakeResponse
+from kvbaton.v1.handoff_pb2 import Handoff, Offer, TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.answer import Answer
@@ -75,8 +75,10 @@ class Takeover:
             self._when_still(lambda: engine.abandon(incoming))
             raise
         self._core.counters.handoff_draft_tokens += len(handoff.proposal.tokens)
+        news = answer.report([handoff.first_token])
         engine.start(incoming, answer, Proposal.from_message(handoff.proposal).checked(len(self._core.vocabulary)))
-        return answer.report([handoff.first_token])
+        await asyncio.sleep(0)  # its step is launched before this stream is wound up
+        return news
 
     async def _receive(self, offer: Offer, incoming: Incoming) -> Handoff:
         table, size = incoming.table, self._core.layouts[0].tokens_per_block
@@ -88,10 +90,11 @@ class Takeover:
             have[DRAFT] = table.drafted
 
         while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
-            first = have[TARGET] // size
-            await self._catch_up(offer, source, destination, have, message.chunk_ready)
-            self._core.engine.map_in(table.blocks[first : have[TARGET] // size])
-        await self._catch_up(offer, source, destination, have, message.handoff.ready)
+            self._core.engine.map_in(table.blocks[have[TARGET] // size :])
+            # A whole block is one range and a part of one is hundreds, so that waits for its rest.
+            whole = {region: tokens - tokens % size for region, tokens in message.chunk_ready.tokens.items()}
+            await self._catch_up(offer, source, destination, have, whole)
+        await self._catch_up(offer, source, destination, have, message.handoff.ready.tokens)
         if have[TARGET] != len(self._answer.tokens):
             raise HandoffBroken(f"ctx handed over KV for {have[TARGET]} tokens of {len(self._answer.tokens)}")
 
@@ -102,12 +105,12 @@ class Takeover:
         return message.handoff
 
     async def _catch_up(
-        self, offer: Offer, source: Placement, destination: Placement, have: dict[str, int], ready: ChunkReady
+        self, offer: Offer, source: Placement, destination: Placement, have: dict[str, int], ready: Mapping[str, int]
     ) -> None:
-        if plan := plan_transfer(source, destination, {r: range(have[r], ready.tokens[r]) for r in have}):
+        if plan := plan_transfer(source, destination, {r: range(have[r], ready.get(r, 0)) for r in have}):
             await self._fetch(offer, plan)
         for region in have:
-            have[region] = max(have[region], ready.tokens[region])
+            have[region] = max(have[region], ready.get(region, 0))
 
     async def _fetch(self, offer: Offer, plan: dict[tuple[int, int], NDArray[np.int64]]) -> None:
         """Each rank's sidecar reads straight from those of ctx's ranks, all at once."""
