@@ -26,7 +26,8 @@ from kvbaton_engine import _native
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.worker.startup import build, draw_up
+from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.worker.core import build
 
 BATCH, STEPS = 32, 96
 

@@ -35,7 +35,8 @@ from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.backends.native.model import NativeModel
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.worker.startup import build, draw_up
+from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.worker.core import build
 
 VOCAB, WIDTH, BLOCK = 49152, 16, 32
 STOPS = ["\n\nUser:", "\nObservation:"]

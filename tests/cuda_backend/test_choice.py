@@ -14,8 +14,8 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends import choice, cuda
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
 from kvbaton_engine.layout import pool_bytes
+from kvbaton_engine.worker.blueprint import draw_up
 from kvbaton_engine.worker.memory import gpu_needs
-from kvbaton_engine.worker.startup import draw_up
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import held_bytes, kv_scales, read_fp8
 from kvbaton_engine.models.llama import llama
 from kvbaton_engine.training.module import TargetWeights
-from kvbaton_engine.worker.startup import draw_up
+from kvbaton_engine.worker.blueprint import draw_up
 from support.fp8 import FORMATS, QWEN, compressed_tensors, make_fp8_checkpoint, quantized
 from support.native import assert_same_bits, load_model
 from support.torch_ops import TorchOps

@@ -22,8 +22,8 @@ from kvbaton_engine.engine import Engine
 from kvbaton_engine.layout import DRAFT, TARGET
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.server import Worker
-from kvbaton_engine.worker.startup import Core
 from kvbaton_gen.decoder import Decoder
 from kvbaton_gen.service import GenService
 from kvbaton_router.dispatch import Dispatcher

@@ -11,7 +11,8 @@ from kvbaton_engine.backends.choice import choose, usable_gpus
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.worker.startup import build, draw_up
+from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.worker.core import build
 
 # These take far longer to make than all the rest of a tiny engine, so the engines of one model share them.
 _vocabulary, _grammars = cache(Vocabulary.load), cache(GrammarEngine)

@@ -22,7 +22,8 @@ from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.setup import DrafterPlan
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.worker.startup import build, draw_up
+from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.worker.core import build
 
 Messages = Sequence[tuple[str, str]]  # (role, content)
 

@@ -6,9 +6,9 @@ from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
-from kvbaton_engine.worker.startup import Core
 
 Submit = PrefillRequest.Submit | DecodeRequest.Submit
 

@@ -29,10 +29,11 @@ from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceS
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.choice import usable_gpus
 from kvbaton_engine.ranks.leader import Ranks
+from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
-from kvbaton_engine.worker.startup import Core, start_up
+from kvbaton_engine.worker.startup import start_up
 from kvbaton_engine.worker.telemetry import read_metrics
 
 log = logging.getLogger(__name__)

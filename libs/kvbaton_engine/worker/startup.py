@@ -1,92 +1,31 @@
-"""From a config to an engine that is ready to step."""
+"""A worker's start, in order: its model, its blueprint, its sidecars, its ranks and its weights."""
 
 import asyncio
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from kvbaton.architecture import Architecture
-from kvbaton.config import ClusterConfig, WorkerConfig
-from kvbaton.fingerprint import PROTOCOL, short_name
+from kvbaton.config import ClusterConfig
 from kvbaton.hub import fetch_model
 from kvbaton.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
 from kvbaton.liveness import BEATS_PER_TIMEOUT
-from kvbaton.setup_error import SetupError
 from kvbaton.shared_memory import allocate
-from kvbaton.split import Shard, shards
-from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
-from kvbaton.v1.worker_pb2 import Counters, Fingerprint
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_engine.backends.base import Backend, Links
 from kvbaton_engine.backends.choice import choose
-from kvbaton_engine.blocks import BlockPool
-from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
-from kvbaton_engine.drafters.speculation import Speculation
-from kvbaton_engine.drafters.width import AdaptiveWidth
-from kvbaton_engine.engine import Engine
-from kvbaton_engine.grammar import GrammarEngine
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import BF16_BYTES, DRAFT, FP8_BYTES, TARGET, RegionShape, lay_out, pool_bytes
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
+from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.pacing import Pacer
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
-from kvbaton_engine.runner import Runner, Tell
-from kvbaton_engine.scheduler import Limits, Scheduler
-from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
+from kvbaton_engine.worker.blueprint import Blueprint, draw_up
+from kvbaton_engine.worker.core import Core, Report, build
 from kvbaton_engine.worker.sidecar import Sidecar
 
 log = logging.getLogger(__name__)
 
-Report = Callable[[str], None]  # what start-up is doing, for people
 # Rows that take a CPU about as long as reading the weights does, so that a step of their own wastes little.
 LAST_CHUNK = 16
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that can be decided, or refused, before any weights are read."""
-
-    config: WorkerConfig
-    folder: Path
-    architecture: Architecture
-    vocabulary: Vocabulary
-    grammars: GrammarEngine
-    drafter: DrafterPlan | None
-    shards: Sequence[Shard]  # by rank
-    layouts: Sequence[KvLayout]  # by rank
-    kv_scales: str  # names those of an FP8 cache; empty for a bf16 one
-    limits: Limits
-
-    @property
-    def layout(self) -> KvLayout:
-        """Rank 0's, which alone has a drafter's KV."""
-        return self.layouts[0]
-
-    @property
-    def step_tokens(self) -> int:
-        return self.limits.max_num_tokens + (0 if self.limits.chunked_prefill else self.limits.max_seq_len)
-
-    @property
-    def captured(self) -> Sequence[int]:
-        return self.drafter.captured if self.drafter else ()
-
-
-@dataclass(frozen=True)
-class Core:
-    """A loaded worker of either role."""
-
-    engine: Engine
-    vocabulary: Vocabulary
-    grammars: GrammarEngine
-    layouts: Sequence[KvLayout]  # by rank
-    fingerprint: Fingerprint
-    counters: Counters
-    progress: Callable[[], int]  # rises all through a step
 
 
 async def start_up(
@@ -176,117 +115,3 @@ def _lacks_head_kv(cluster: ClusterConfig) -> bool:
         for section in (cluster.context_servers, cluster.generation_servers)
     )
     return cluster.context_servers.num_instances > 0 and gen is not None and gen != ctx
-
-
-def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None) -> Blueprint:
-    """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
-    architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
-    cache, speculative = config.kv_cache_config, config.speculative_config
-    max_seq_len = config.max_seq_len or architecture.max_positions
-    if max_seq_len > architecture.max_positions:
-        raise SetupError(f"max_seq_len {max_seq_len} is past the {architecture.max_positions} positions of the model")
-
-    split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
-    drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
-    element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
-    whole = replace(RegionShape.of(TARGET, architecture), element_bytes=element_bytes)
-    own, *others = (whole.cut(architecture, shard) for shard in split)
-    areas = [[own]]
-    if drafter and drafter.region:
-        draft = replace(drafter.region, element_bytes=element_bytes)
-        areas = [[own, draft]] if drafter.in_target_blocks else [[own], [draft]]
-    pools = [areas, *([[shape]] for shape in others)]
-    token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
-    checkpoint = Checkpoint(folder, architecture.quantization)
-    weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
-    if gpu_share is None:
-        taken = weights + drafter_weights
-        blocks = pool_blocks(config, max_seq_len, sum(token_bytes), taken, free_memory(), workers_on_host)
-    else:
-        taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
-        blocks = pool_blocks(config, max_seq_len, max(token_bytes), taken, gpu_share, 1, GPU_FRACTION)
-
-    return Blueprint(
-        config=config,
-        folder=folder,
-        architecture=architecture,
-        vocabulary=vocabulary,
-        grammars=GrammarEngine(config.guided_decoding_backend, vocabulary),
-        drafter=drafter,
-        shards=split,
-        layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],
-        kv_scales=kv_scales_name(checkpoint, architecture.layers) if cache.dtype == "fp8" else "",
-        limits=Limits(
-            max_batch_size=config.max_batch_size,
-            max_num_tokens=config.max_num_tokens,
-            max_seq_len=min(max_seq_len, blocks * cache.tokens_per_block),
-            chunked_prefill=config.enable_chunked_prefill,
-            block_reuse=cache.enable_block_reuse,
-            partial_reuse=cache.enable_partial_reuse,
-            draft_slots=speculative.max_draft_len if speculative and drafter and drafter.region else 0,
-            max_drafts=speculative.max_draft_len if speculative else 0,
-            stages=config.pipeline_parallel_size,
-        ),
-    )
-
-
-def build(
-    blueprint: Blueprint,
-    backend: Backend,
-    kv: KvPool,
-    report: Report,
-    links: Links | None = None,
-    tell: Tell | None = None,
-) -> Core:
-    """Loads rank 0. `links` and `tell` are its ways to any others."""
-    architecture, limits, layout = blueprint.architecture, blueprint.limits, blueprint.layout
-    step_tokens, captured = blueprint.step_tokens, blueprint.captured
-    lookahead = blueprint.drafter.lookahead if blueprint.drafter else 0
-    model = backend.load(
-        blueprint.folder,
-        architecture,
-        kv.regions[TARGET],
-        step_tokens,
-        lambda share: report(f"loading weights, {share:.0%}"),
-        captured,
-        links,
-    )
-    fingerprint = Fingerprint(
-        weights=model.digest,
-        tokenizer=blueprint.vocabulary.digest,
-        architecture=architecture.digest,
-        rope=str(architecture.rope),
-        quantization=architecture.quantization,
-        kv_dtype="fp8" if blueprint.kv_scales else "bfloat16",
-        kv_scales=blueprint.kv_scales,
-        backend=backend.name,
-        numerics=backend.numerics,
-        grammar_engine=blueprint.grammars.fingerprint,
-        protocol=PROTOCOL,
-    )
-    written_by = {TARGET: short_name(fingerprint)}
-
-    speculation = None
-    if blueprint.drafter and (speculative := blueprint.config.speculative_config):
-        report("loading the drafter")
-        # A drafter also sees the token that each of a step's answers has just gained.
-        drafter, written_by[DRAFT] = blueprint.drafter.load(backend, kv, step_tokens + limits.max_batch_size)
-        speculation = Speculation(
-            drafter,
-            speculative.max_draft_len,
-            limits.max_seq_len,
-            architecture.vocab_size,
-            speculative.use_rejection_sampling,
-            AdaptiveWidth(speculative.max_draft_len) if speculative.adaptive else None,
-            captured,
-        )
-    for region in (region for each in blueprint.layouts for region in each.regions):
-        region.fingerprint = written_by[region.name]
-
-    counters = Counters()
-    scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
-    runner = Runner(model, kv, speculation, counters, tell)
-    engine = Engine(scheduler, runner, not blueprint.config.disable_overlap_scheduler)
-    return Core(
-        engine, blueprint.vocabulary, blueprint.grammars, blueprint.layouts, fingerprint, counters, backend.progress
-    )

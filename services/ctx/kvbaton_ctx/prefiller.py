@@ -12,10 +12,10 @@ from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.layout import DRAFT, TARGET, block_ranges
+from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
-from kvbaton_engine.worker.startup import Core
 
 
 class Prefiller(Role):

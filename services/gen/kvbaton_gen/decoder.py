@@ -9,10 +9,10 @@ from kvbaton.rpc import dial
 from kvbaton.telemetry import tracing
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton_engine.answer import Answer
+from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
-from kvbaton_engine.worker.startup import Core
 from kvbaton_gen.takeover import HandoffBroken, Takeover
 
 log = logging.getLogger(__name__)

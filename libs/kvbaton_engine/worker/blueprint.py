@@ -1,0 +1,100 @@
+"""What a config and a checkpoint's headers make of a worker: its split, its pools and its limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kvbaton.architecture import Architecture
+from kvbaton.config import WorkerConfig
+from kvbaton.setup_error import SetupError
+from kvbaton.split import Shard, shards
+from kvbaton.v1.handoff_pb2 import KvLayout
+from kvbaton.vocabulary import Vocabulary
+from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
+from kvbaton_engine.grammar import GrammarEngine
+from kvbaton_engine.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
+from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
+from kvbaton_engine.scheduler import Limits
+from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that can be decided, or refused, before any weights are read."""
+
+    config: WorkerConfig
+    folder: Path
+    architecture: Architecture
+    vocabulary: Vocabulary
+    grammars: GrammarEngine
+    drafter: DrafterPlan | None
+    shards: Sequence[Shard]  # by rank
+    layouts: Sequence[KvLayout]  # by rank
+    kv_scales: str  # names those of an FP8 cache; empty for a bf16 one
+    limits: Limits
+
+    @property
+    def layout(self) -> KvLayout:
+        """Rank 0's, which alone has a drafter's KV."""
+        return self.layouts[0]
+
+    @property
+    def step_tokens(self) -> int:
+        return self.limits.max_num_tokens + (0 if self.limits.chunked_prefill else self.limits.max_seq_len)
+
+    @property
+    def captured(self) -> Sequence[int]:
+        return self.drafter.captured if self.drafter else ()
+
+
+def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None) -> Blueprint:
+    """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
+    architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
+    cache, speculative = config.kv_cache_config, config.speculative_config
+    max_seq_len = config.max_seq_len or architecture.max_positions
+    if max_seq_len > architecture.max_positions:
+        raise SetupError(f"max_seq_len {max_seq_len} is past the {architecture.max_positions} positions of the model")
+
+    split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
+    drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
+    element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
+    whole = replace(RegionShape.of(TARGET, architecture), element_bytes=element_bytes)
+    own, *others = (whole.cut(architecture, shard) for shard in split)
+    areas = [[own]]
+    if drafter and drafter.region:
+        draft = replace(drafter.region, element_bytes=element_bytes)
+        areas = [[own, draft]] if drafter.in_target_blocks else [[own], [draft]]
+    pools = [areas, *([[shape]] for shape in others)]
+    token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
+    checkpoint = Checkpoint(folder, architecture.quantization)
+    weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
+    if gpu_share is None:
+        taken = weights + drafter_weights
+        blocks = pool_blocks(config, max_seq_len, sum(token_bytes), taken, free_memory(), workers_on_host)
+    else:
+        taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
+        blocks = pool_blocks(config, max_seq_len, max(token_bytes), taken, gpu_share, 1, GPU_FRACTION)
+
+    return Blueprint(
+        config=config,
+        folder=folder,
+        architecture=architecture,
+        vocabulary=vocabulary,
+        grammars=GrammarEngine(config.guided_decoding_backend, vocabulary),
+        drafter=drafter,
+        shards=split,
+        layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],
+        kv_scales=kv_scales_name(checkpoint, architecture.layers) if cache.dtype == "fp8" else "",
+        limits=Limits(
+            max_batch_size=config.max_batch_size,
+            max_num_tokens=config.max_num_tokens,
+            max_seq_len=min(max_seq_len, blocks * cache.tokens_per_block),
+            chunked_prefill=config.enable_chunked_prefill,
+            block_reuse=cache.enable_block_reuse,
+            partial_reuse=cache.enable_partial_reuse,
+            draft_slots=speculative.max_draft_len if speculative and drafter and drafter.region else 0,
+            max_drafts=speculative.max_draft_len if speculative else 0,
+            stages=config.pipeline_parallel_size,
+        ),
+    )
