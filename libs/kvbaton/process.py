@@ -31,6 +31,9 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
     printed. When the other end closes, for whatever reason, this process ends too.
     """
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if os.getpid() == 1:  # as in a container, where Linux drops a signal that has no handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: os._exit(128 + number))
     # Read when numpy and tokenizers load. Their pools would only compete with the kernels' threads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
