@@ -19,6 +19,8 @@ class Prompt:
 
 def read_prompts(path: Path) -> list[Prompt]:
     """Each prompt once, in the file's order."""
+    if path.suffix.lower() in (".csv", ".tsv"):  # its header, quotes and other columns would pass for prompts
+        raise SetupError(f"{path} is a table; save its prompts as a .txt file with one on each line, or as JSONL")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -26,7 +28,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    jsonl = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or (lines and _is_record(lines[0][1]))
+    jsonl = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or (lines and _opens_json(lines[0][1]))
     prompts = []
     for number, line in lines:
         try:
@@ -36,10 +38,12 @@ def read_prompts(path: Path) -> list[Prompt]:
     return list(dict.fromkeys(prompts))
 
 
-def _is_record(line: str) -> bool:
-    with suppress(ValueError):
-        return isinstance(json.loads(line), dict)
-    return False
+def _opens_json(line: str) -> bool:
+    """Indented JSON and arrays of records count, so that they are refused and not taken for lines of text."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(line)
+        return isinstance(value[0] if value and isinstance(value, list) else value, dict)
+    return line in ("{", "[", "[{")
 
 
 def _parse(line: str) -> Prompt:
@@ -47,9 +51,11 @@ def _parse(line: str) -> Prompt:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON ({error.msg}, column {error.colno}); JSONL has one object on each line") from None
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
     key = next((key for key in _KEYS if record.get(key) is not None), None) if isinstance(record, dict) else None
     if key is None:
-        raise ValueError("should be an object with prompt, messages or turns")
+        raise ValueError("should be an object with prompt, messages or turns; JSONL has one on each line")
     value = record[key]
     if key == "prompt" and not isinstance(value, list):
         return Prompt((("user", _text(value, key)),))

@@ -56,6 +56,27 @@ def test_a_bad_line_is_named(tmp_path, line, message):
         read(tmp_path, f'{{"prompt": "a"}}\n\n{line}\n')
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("prompts.CSV", 'id,prompt\n1,"a, b"\n', "is a table"),
+        ("piped", json.dumps({"prompt": "a"}, indent=2), "piped:1: .*JSONL has one"),
+        ("piped", json.dumps([{"prompt": "a"}], indent=2), "piped:1: .*JSONL has one"),
+        ("piped", json.dumps([{"prompt": "a"}]), "piped:1: .*JSONL has one"),
+        ("prompts.jsonl", "[" * 100_000, "prompts.jsonl:1: is nested too deeply"),
+    ],
+    ids=["table", "indented", "indented array", "array", "deep"],
+)
+def test_another_format_is_not_taken_for_lines_of_text(tmp_path, name, content, message):
+    with pytest.raises(SetupError, match=message):
+        read(tmp_path, content, name)
+
+
+@pytest.mark.parametrize("text", ["[1, 2]", "[]", "{x} is what?", "[" * 100_000], ids=lambda text: text[:6])
+def test_text_may_begin_with_a_bracket(tmp_path, text):
+    assert read(tmp_path, text, "prompts.txt") == [Prompt((("user", text),))]
+
+
 def test_a_file_that_is_not_utf8_is_refused(tmp_path):
     with pytest.raises(SetupError, match="not UTF-8"):
         read(tmp_path, "a\nb".encode("utf-16"), "prompts.txt")
