@@ -113,6 +113,7 @@ def test_the_options_reach_the_request():
         ("--tpot-ms=0", "above 0"),
         ("--extra-body=[]", "a JSON object"),
         ('--extra-body={{"n":2}}', "cannot set n"),
+        ('--extra-body={{"max_completion_tokens":2}}', "cannot set max_completion_tokens"),
         ("--plot={0}/run.txt", "should end in"),
         ("--plot={0}/absent/run.png", "cannot write"),
     ],

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 N = TypeVar("N", int, float)
 
 _PROMPT_TOKENS, _LONG_TOKENS = "128", "600-1000"
-_OWN_FIELDS = ("messages", "prompt", "max_tokens", "stream", "n")
+_OWN_FIELDS = ("messages", "prompt", "max_tokens", "max_completion_tokens", "stream", "n")
 
 
 class Endpoint(StrEnum):
