@@ -63,6 +63,14 @@ async def test_workers_come_and_go_and_those_that_stay_keep_their_links(zone, ro
     assert after["127.0.0.2"] is before["127.0.0.2"] and not before["127.0.0.1"].listed
 
 
+async def test_the_log_says_once_which_address_has_which_id(zone, router, caplog):
+    with caplog.at_level("INFO"):
+        for zone["gen"] in (["127.0.0.2"], ["127.0.0.1", "127.0.0.2"]):
+            await router.gens()
+    found = [message for message in caplog.messages if message.startswith("found")]
+    assert found == ["found gen-0 at 127.0.0.2:1", "found gen-1 at 127.0.0.1:1"]
+
+
 @pytest.mark.parametrize(("error", "kept"), [(NO_SERVER, {"127.0.0.1", "127.0.0.2"}), (NO_SUCH_NAME, {"127.0.0.1"})])
 async def test_no_answer_drops_no_live_worker_and_is_logged_once(zone, router, caplog, error, kept):
     zone["gen"] = ["127.0.0.1", "127.0.0.2"]

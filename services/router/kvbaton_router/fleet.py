@@ -98,6 +98,8 @@ class Fleet:
             if address not in known:
                 freeze_s = self._config.freeze_timeout_ms / 1000
                 link = known[address] = kind(next(self._numbers[kind]), address, freeze_s, self._changed)
+                if address not in self._config.section(kind.role).urls:  # no other router need give it this id
+                    log.info("found %s at %s", link.id, address)
                 task = asyncio.create_task(link.keep_open())
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.remove)
