@@ -150,7 +150,7 @@ class Flight:
             attempt.needing_ctx.discard(choice.index)
             if not attempt.needing_ctx:
                 attempt.leave(attempt.ctx)
-        self._record(choice, update)
+        self._record(attempt, choice, update)
 
     def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> bool:
         if attempt.gen is None:
@@ -163,7 +163,7 @@ class Flight:
         if room > 1 + max(len(choice.output) for choice in attempt.choices.values()):
             attempt.job.stop.max_tokens = min(attempt.job.stop.max_tokens, room)
         attempt.sent_to_gen.update(indices)
-        attempt.weigh(attempt.gen, CHOICE * len(attempt.sent_to_gen))
+        self._weigh_gen(attempt)
         choices = [attempt.choices[index] for index in indices]
         attempt.gen.decode(self, attempt.job, choices, attempt.ctx.address if attempt.ctx else "")
         return True
@@ -175,7 +175,11 @@ class Flight:
         attempt.expected[gen] = gen.cache.expect(self.prompt)
         return gen
 
-    def _record(self, choice: Choice, update: Update) -> None:
+    def _weigh_gen(self, attempt: Attempt) -> None:
+        if attempt.gen:
+            attempt.weigh(attempt.gen, CHOICE * len(self.journal.keys() & attempt.sent_to_gen))
+
+    def _record(self, attempt: Attempt, choice: Choice, update: Update) -> None:
         """ctx and gen both report the first token; whichever comes first is passed on."""
         if repeated := len(choice.output) - update.offset:
             del update.tokens[:repeated]
@@ -189,6 +193,7 @@ class Flight:
         choice.usage.CopyFrom(update.usage)
         if update.finish_reason:
             del self.journal[choice.index]
+            self._weigh_gen(attempt)
         if not self.journal:
             self.stop()
         self._owner.on_update(self, update)
