@@ -43,6 +43,7 @@ def test_a_character_that_the_locale_lacks_is_escaped():
         (["serve", "--set", "prot=1"], "prot: unknown key; the nearest known one is port"),
         (["gen"], "generation_servers.urls has no entry 0"),
         (["ctx", "--listen", "8001"], "--listen should be host:port"),
+        (["bench", "--url", "http://me:secret@127.0.0.1:1"], "may not hold a user or password"),
         (["status", "--url", f"127.0.0.1:{free_port()}"], "start `kvbaton serve`, or give --url"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",

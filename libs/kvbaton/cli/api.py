@@ -20,6 +20,8 @@ _POST_TIMEOUT_S = 600.0
 class Api:
     def __init__(self, url: str) -> None:
         """`url` may be OpenAI's base URL, or just host:port."""
+        if "@" in url:  # errors and reports would repeat it
+            raise SetupError(f"--url may not hold a user or password; give a key in {API_KEY}")
         tls = client_tls()
         self.url = (url if "://" in url else f"{'https' if tls else 'http'}://{url}").rstrip("/").removesuffix("/v1")
         self.tls = (tls or Tls()).context() if self.url.lower().startswith("https:") else None
