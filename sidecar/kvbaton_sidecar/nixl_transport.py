@@ -6,9 +6,11 @@ On one host, it is cross-memory attach, or between GPUs CUDA IPC.
 import asyncio
 import importlib
 import os
+import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from mmap import PAGESIZE, mmap
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -17,6 +19,7 @@ from kvbaton.errors import Unavailable
 from kvbaton.gpu import Gpu
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint, SignedLease
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
+from kvbaton_sidecar.memory import HostMemory
 from kvbaton_sidecar.ranges import Column, Copies
 
 T = TypeVar("T")
@@ -61,10 +64,10 @@ class NixlAgent:
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = self._nixl.nixlAgent(name, config)
         self._agent.createBackend("UCX", {})
-        self.endpoint = NixlEndpoint(base_address=region.address, gpu=region.gpu.number if region.gpu else None)
-        rows = [(region.address, region.size, self.endpoint.gpu, "")]
-        self._agent.registerMem(self._nixl.nixlRegDList(self._kind(self.endpoint), rows))
+        self.endpoint = self._register(region)
         self.endpoint.agent_metadata = self._agent.getLocalMD()
+        self._scrap = HostMemory(mmap(-1, PAGESIZE))  # for `drain`
+        self._scrap_endpoint = self._register(self._scrap)
         # On one host a call copies the bytes before it returns, so none is made on the event loop. None waits for a
         # peer, so one thread serves them all.
         self._thread = ThreadPoolExecutor(1, "nixl", region.gpu.use if region.gpu else None)
@@ -89,13 +92,36 @@ class NixlAgent:
 
     def start_read(self, peer: bytes, theirs: NixlEndpoint, copies: Copies) -> int | None:
         """The handle of a transfer in flight; None if it is already done."""
-        local = self._descriptors(self.endpoint, copies.destinations, copies.lengths)
-        remote = self._descriptors(theirs, copies.sources, copies.lengths)
-        handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, peer)
-        return self._step(self._agent.postXferReq, handle)
+        return self._start_read(self.endpoint, peer, theirs, copies)
 
     def poll(self, handle: int) -> int | None:
         return self._step(self._agent.getXferStatus, handle)
+
+    def drain(self) -> None:
+        """Returns once UCX has done every copy that it had queued.
+
+        If a peer goes while a transfer is being posted, NIXL raises at once, and the reads that it had posted still
+        land. It runs UCX dry only to check on a transfer in flight. So here is one, from an agent made for the purpose.
+        """
+        other = NixlAgent(secrets.token_hex(16), self._scrap)
+        peer = self.add_peer(other.endpoint)
+        one_byte = Copies(*np.array([[0], [1], [1]], np.uint64))
+        handle = self._start_read(self._scrap_endpoint, peer, other.endpoint, one_byte)
+        while handle is not None:
+            handle = self.poll(handle)
+        self.remove_peer(peer)
+
+    def _register(self, region: Region) -> NixlEndpoint:
+        endpoint = NixlEndpoint(base_address=region.address, gpu=region.gpu.number if region.gpu else None)
+        rows = [(region.address, region.size, endpoint.gpu, "")]
+        self._agent.registerMem(self._nixl.nixlRegDList(self._kind(endpoint), rows))
+        return endpoint
+
+    def _start_read(self, ours: NixlEndpoint, peer: bytes, theirs: NixlEndpoint, copies: Copies) -> int | None:
+        local = self._descriptors(ours, copies.destinations, copies.lengths)
+        remote = self._descriptors(theirs, copies.sources, copies.lengths)
+        handle: int = self._agent.createXferReq(self._nixl.NIXL_READ, local, remote, peer)
+        return self._step(self._agent.postXferReq, handle)
 
     def _step(self, call: Callable[[int], object], handle: int) -> int | None:
         status = None
@@ -150,7 +176,14 @@ class NixlLink:
     def _start(self, copies: Copies) -> int | None:
         if self._peer is None:
             self._peer = self._agent.add_peer(self._endpoint)
-        return self._agent.start_read(self._peer, self._endpoint, copies)
+        try:
+            return self._agent.start_read(self._peer, self._endpoint, copies)
+        except Exception:
+            try:
+                self._agent.drain()
+            except Exception as error:
+                exit_to_stop_transfers(f"a failed transfer from {self._address} may still be landing ({error})")
+            raise
 
     def close(self) -> None:
         if self._peer is not None:

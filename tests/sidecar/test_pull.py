@@ -51,10 +51,10 @@ async def copies_all(source, destination):
     return response.transport
 
 
-async def in_flight(source, destination, timeout_ms=20_000, copies=500):
+async def in_flight(source, destination, timeout_ms=20_000, copies=500, ranges=WHOLE):
     """A pull whose first bytes have landed. It copies the pool over and over, so that a test can act meanwhile."""
     destination.bytes[:] = 0
-    call = destination.pull(source.source, WHOLE * copies, timeout_ms)
+    call = destination.pull(source.source, ranges * copies, timeout_ms)
     while not destination.bytes[0]:
         assert not call.done()
         await asyncio.sleep(0.002)
@@ -162,6 +162,17 @@ async def test_a_source_whose_worker_goes_in_flight_harms_neither_sidecar(start,
     (await source.attach(SIZE, transport)).fill(9)
     await asyncio.gather(call, return_exceptions=True)
     assert await nothing_lands(destination)
+    await copies_all(source, destination)
+
+
+@needs_nixl
+async def test_nothing_lands_after_a_source_goes_while_the_reads_are_still_being_posted(start):
+    source, destination = await attached(start(), start())
+    for _ in range(3):  # NIXL left reads queued in most such tries, not in all
+        call = await in_flight(source, destination, timeout_ms=60_000, copies=200_000, ranges=[(0, 0, 16_384)])
+        (await source.attach(SIZE, NIXL)).fill(9)
+        await asyncio.gather(call, return_exceptions=True)
+        assert await nothing_lands(destination)
     await copies_all(source, destination)
 
 
