@@ -77,6 +77,7 @@ class Target:
                 max_tokens=BATCH * 512, free_gpu_memory_fraction=0.4, enable_partial_reuse=False
             ),
             speculative_config=speculative,
+            disable_overlap_scheduler=True,  # `on_step` reads the answers and their states as its step left them
         )
         blueprint = draw_up(folder, config)
         blueprint = replace(blueprint, drafter=drafter or blueprint.drafter)
