@@ -36,6 +36,7 @@ class BlockPool:
         self.size = size
         self.tokens_per_block = tokens_per_block
         self.lookahead = lookahead
+        self.reached = 0  # the blocks from here on have never been used, and are taken in order
         self.watchers: list[Callable[[Name, bool], None]] = []  # told as a whole block is stored (True) or removed
         self._holders = [0] * size
         self._drafted = [0] * size  # tokens of each block that are valid in the drafter's region
@@ -178,6 +179,7 @@ class BlockPool:
         self._unfile(block)
         self._hold(block)
         self._drafted[block] = 0
+        self.reached = max(self.reached, block + 1)
         return block
 
     def _hold(self, block: int) -> None:

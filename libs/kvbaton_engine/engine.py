@@ -25,6 +25,7 @@ from kvbaton_engine.phases import Incoming
 from kvbaton_engine.proposal import Proposal
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduler import Scheduler
+from kvbaton_engine.warming import Warmer
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +48,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool = True) -> None:
         self.scheduler = scheduler
         self.pacer: Pacer | None = None
+        self.warmer: Warmer | None = None
         self._runner = runner
         self._pipelined = scheduler.limits.stages > 1
         # One step more than a pipeline has stages would only cut its decodes into smaller groups.
@@ -87,8 +89,11 @@ class Engine:
             if not (chunks := self.scheduler.schedule()):
                 break
             steps.append(self._launch(chunks))
+        prefilling = any(step.prefills for step in steps)
         if self.pacer:
-            self.pacer.ask_for_way(any(step.prefills for step in steps))
+            self.pacer.ask_for_way(prefilling)
+        if self.warmer:
+            self.warmer.allow(not prefilling)
 
     def _gives_way(self, step: _Step) -> bool:
         return self.pacer is not None and self.pacer.another_prefills and not step.prefills
@@ -141,11 +146,6 @@ class Engine:
                 self.abandon(incoming)
             raise
         return reserved[0]
-
-    def map_in(self, blocks: Sequence[int]) -> None:
-        """Readies blocks that a transfer is to fill, if there is nothing better to do."""
-        if not self._steps:
-            asyncio.get_running_loop().run_in_executor(self._thread, self._runner.kv.map_in, blocks)
 
     def start(self, incoming: Incoming, answer: Answer, proposal: Proposal) -> None:
         self.scheduler.start(incoming, answer, proposal)

@@ -1,7 +1,5 @@
 """A pool's memory, as the arrays that models read and write."""
 
-from collections.abc import Iterable
-from mmap import PAGESIZE
 from typing import Any
 
 import numpy as np
@@ -24,12 +22,6 @@ class KvPool:
     def copy(self, source: int, destination: int) -> None:
         for region in self.regions.values():
             region[destination] = region[source]
-
-    def map_in(self, blocks: Iterable[int]) -> None:
-        """Takes now the page faults that a transfer and a step would, on blocks that were never used. It only reads."""
-        for block in blocks:
-            for region in self.regions.values():
-                region[block].reshape(-1)[:: PAGESIZE // region.itemsize].max()
 
     def flush(self) -> None:
         """Returns once all writes have landed, so that a sidecar may read their blocks, or overwrite them."""

@@ -25,7 +25,7 @@ class Runner:
     ) -> None:
         self.speculation = speculation
         self._model = model
-        self.kv = kv
+        self._kv = kv
         self._counters = counters
         self._tell = tell
 
@@ -38,7 +38,7 @@ class Runner:
         """Computes the chunks, commits to their answers the tokens that follow, and notes in each what came of it."""
         began = time.perf_counter()
         for source, destination in self._copies(chunks):
-            self.kv.copy(source, destination)
+            self._kv.copy(source, destination)
 
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
         # Ranks move in step, so one of them cannot try a pass again without whoever broke it.
@@ -63,7 +63,7 @@ class Runner:
         scored = _score_tokens(sampling, logits)
         if self.speculation:
             self.speculation.observe(list(spans), time.perf_counter() - began)
-        self.kv.flush()
+        self._kv.flush()
         for verdict in spans:
             chunk = verdict.chunk
             chunk.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
@@ -75,10 +75,10 @@ class Runner:
         """Follows `run`, on a worker that has a drafter."""
         assert self.speculation
         self.speculation.draft(chunks)
-        self.kv.flush()
+        self._kv.flush()
 
     def _copies(self, chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
-        size = self.kv.tokens_per_block
+        size = self._kv.tokens_per_block
         return [(c.copy_from, c.table.blocks[c.start // size]) for c in chunks if c.copy_from is not None]
 
     def _hidden(self, spans: dict[Verdict, Span], layers: Sequence[int]) -> dict[Chunk, States]:

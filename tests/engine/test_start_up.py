@@ -17,5 +17,5 @@ async def test_a_cpu_ctx_shares_its_cores_and_ends_prompts_as_its_schedule_needs
     launch = WorkerLaunch(f"127.0.0.1:{port}", socket_path(str(port)))
     with Process("sidecar", launch.listen):
         core, _ = await start_up(config, "ctx", launch, Ranks(1, 5), lambda _: None)
-    assert core.engine.pacer is not None
+    assert core.engine.pacer and core.engine.warmer
     assert core.engine.scheduler.limits.last_chunk == last_chunk

@@ -18,6 +18,7 @@ from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.pacing import Pacer
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
+from kvbaton_engine.warming import Warmer
 from kvbaton_engine.worker.blueprint import Blueprint, draw_up
 from kvbaton_engine.worker.core import Core, Report, build
 from kvbaton_engine.worker.sidecar import Sidecar
@@ -52,7 +53,9 @@ async def start_up(
     kv = backend.kv_pool(blueprint.layout, sidecars[0].memory)
     if config.ranks == 1:
         core = await asyncio.to_thread(build, blueprint, backend, kv, report)
-        core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms) if on_cpu else None
+        if on_cpu:
+            core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
+            core.engine.warmer = Warmer(core.engine.scheduler.pool, kv)
     else:
         from kvbaton_engine.ranks.links import TorchLinks
 

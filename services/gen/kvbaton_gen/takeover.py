@@ -92,8 +92,6 @@ class Takeover:
         while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
             # A whole block is one range and a part of one is hundreds, so that waits for its rest.
             whole = {region: tokens - tokens % size for region, tokens in message.chunk_ready.tokens.items()}
-            and_the_next = 2 * whole.get(TARGET, 0) - have[TARGET] + size
-            self._core.engine.map_in(table.blocks[have[TARGET] // size : max(0, and_the_next) // size])
             await self._catch_up(offer, source, destination, have, whole)
         await self._catch_up(offer, source, destination, have, message.handoff.ready.tokens)
         if have[TARGET] != len(self._answer.tokens):

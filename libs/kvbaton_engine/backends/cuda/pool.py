@@ -1,7 +1,5 @@
 """A pool in the GPU's memory, as the tensors that models read and write."""
 
-from collections.abc import Iterable
-
 import torch
 
 from kvbaton.v1.handoff_pb2 import KvLayout
@@ -15,9 +13,6 @@ class CudaPool(KvPool):
         """`memory` is flat, in bytes."""
         self._device = memory.device
         super().__init__(layout, memory)
-
-    def map_in(self, blocks: Iterable[int]) -> None:
-        """A GPU's memory is mapped whole."""
 
     def flush(self) -> None:
         wait(self._device)

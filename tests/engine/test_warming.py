@@ -1,0 +1,35 @@
+"""The warmer on real shared memory, whose size on the host shows what it has touched."""
+
+import asyncio
+import os
+import sys
+from mmap import mmap
+
+import pytest
+
+from kvbaton.shared_memory import allocate
+from kvbaton_engine import warming
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.kv_pool import KvPool
+from kvbaton_engine.layout import TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.warming import Warmer
+
+BLOCK_BYTES = 2 << 20  # so that huge pages, where shared memory has them, count the same
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the pages of a memfd")
+@pytest.mark.parametrize(
+    ("used", "allowed", "warmed"),
+    [(0, True, 0), (1, False, 0), (1, True, 2), (4, True, 4), (8, True, 6), (15, True, 1)],
+)
+async def test_it_keeps_as_much_again_ready_within_its_bounds(used, allowed, warmed, monkeypatch):
+    monkeypatch.setattr(warming, "MOST_BYTES", 6 * BLOCK_BYTES)
+    layout = lay_out([[RegionShape(TARGET, layers=1, kv_heads=4, head_dim=128)]], 16, 1024)
+    descriptor, pool = allocate(pool_bytes(layout)), BlockPool(16, 1024)
+    warmer = Warmer(pool, KvPool(layout, mmap(descriptor, pool_bytes(layout))))
+    pool.open([1], scope="", reuse=0, partial=False, slots=1024 * used)
+    warmer.allow(allowed)
+    while warmer._working:
+        await asyncio.sleep(0.001)
+    assert os.fstat(descriptor).st_blocks * 512 == warmed * BLOCK_BYTES
+    os.close(descriptor)
