@@ -1,7 +1,7 @@
 """Takes the page faults of a pool in the host's memory a little before its blocks are needed.
 
 A first touch is slow, and in a virtual machine slower than the copy that it is for. Left to a transfer, it would fall
-between an answer's first two tokens.
+between an answer's first two tokens. A pool that has never been used is left alone.
 """
 
 import asyncio
@@ -11,8 +11,8 @@ from kvbaton_engine.blocks import BlockPool
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
 
-# It keeps ready as much again as has been used, within these bounds. A pool that was never used costs nothing.
-LEAST_TOKENS = 2048
+# What it keeps ready. More would take time from requests for pages that none may ever need.
+AHEAD_TOKENS = 2048
 MOST_BYTES = 256 << 20
 SLICE_BYTES = 4 << 20  # enough pages that numpy lets go of the GIL
 
@@ -21,7 +21,9 @@ class Warmer:
     def __init__(self, pool: BlockPool, kv: KvPool) -> None:
         self._pool = pool
         self._kv = kv
-        self._block_bytes = pool_bytes(kv.layout) // pool.size
+        block_bytes = pool_bytes(kv.layout) // pool.size
+        self._ahead = min(AHEAD_TOKENS // pool.tokens_per_block, MOST_BYTES // block_bytes)
+        self._slice = -(-SLICE_BYTES // block_bytes)
         self._warm = 0  # blocks
         self._allowed = self._working = False
 
@@ -29,10 +31,9 @@ class Warmer:
         """Says whether it may work now. It would gain a prefill nothing, as that takes its own faults as cheaply."""
         self._allowed = allowed
         pool = self._pool
-        ahead = min(max(pool.reached, LEAST_TOKENS // pool.tokens_per_block), MOST_BYTES // self._block_bytes)
         start = max(self._warm, pool.reached)
-        if allowed and not self._working and pool.reached and start < min(pool.reached + ahead, pool.size):
-            self._working, self._warm = True, start + -(-SLICE_BYTES // self._block_bytes)
+        if allowed and not self._working and pool.reached and start < min(pool.reached + self._ahead, pool.size):
+            self._working, self._warm = True, start + self._slice
             touching = asyncio.get_running_loop().run_in_executor(None, self._touch, slice(start, self._warm))
             touching.add_done_callback(self._go_on)
 

@@ -19,11 +19,12 @@ BLOCK_BYTES = 2 << 20  # so that huge pages, where shared memory has them, count
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts the pages of a memfd")
 @pytest.mark.parametrize(
-    ("used", "allowed", "warmed"),
-    [(0, True, 0), (1, False, 0), (1, True, 2), (4, True, 4), (8, True, 6), (15, True, 1)],
+    ("used", "allowed", "most", "warmed"),
+    [(0, True, 9, 0), (1, False, 9, 0), (1, True, 9, 4), (8, True, 2, 2), (15, True, 9, 1)],
 )
-async def test_it_keeps_as_much_again_ready_within_its_bounds(used, allowed, warmed, monkeypatch):
-    monkeypatch.setattr(warming, "MOST_BYTES", 6 * BLOCK_BYTES)
+async def test_it_keeps_the_next_blocks_ready_within_its_bounds(used, allowed, most, warmed, monkeypatch):
+    monkeypatch.setattr(warming, "AHEAD_TOKENS", 4 * 1024)
+    monkeypatch.setattr(warming, "MOST_BYTES", most * BLOCK_BYTES)
     layout = lay_out([[RegionShape(TARGET, layers=1, kv_heads=4, head_dim=128)]], 16, 1024)
     descriptor, pool = allocate(pool_bytes(layout)), BlockPool(16, 1024)
     warmer = Warmer(pool, KvPool(layout, mmap(descriptor, pool_bytes(layout))))
