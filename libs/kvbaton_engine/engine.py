@@ -138,6 +138,7 @@ class Engine:
             granted.set()
 
         self.scheduler.expect(answer, grant)
+        self._work.set()  # for the warmer, which then has the rest of the prefill to work in
         try:
             await granted.wait()
         except asyncio.CancelledError:

@@ -14,6 +14,7 @@ from kvbaton_engine.layout import pool_bytes
 # What it keeps ready. More would take time from requests for pages that none may ever need.
 AHEAD_TOKENS = 2048
 MOST_BYTES = 256 << 20
+AFTER_PREFILL_S = 0.25  # the handoff that follows one needs the cores
 SLICE_BYTES = 4 << 20  # enough pages that numpy lets go of the GIL
 
 
@@ -25,21 +26,32 @@ class Warmer:
         self._ahead = min(AHEAD_TOKENS // pool.tokens_per_block, MOST_BYTES // block_bytes)
         self._slice = -(-SLICE_BYTES // block_bytes)
         self._warm = 0  # blocks
-        self._allowed = self._working = False
+        self._allowed = False
+        self._task: asyncio.Task[None] | None = None
+        self._wait_s = 0.0
 
     def allow(self, allowed: bool) -> None:
         """Says whether it may work now. It would gain a prefill nothing, as that takes its own faults as cheaply."""
         self._allowed = allowed
+        if not allowed:
+            self._wait_s = AFTER_PREFILL_S
+        elif (self._task is None or self._task.done()) and self._next_blocks():
+            self._task = asyncio.create_task(self._work())
+
+    def _next_blocks(self) -> slice | None:
         pool = self._pool
         start = max(self._warm, pool.reached)
-        if allowed and not self._working and pool.reached and start < min(pool.reached + self._ahead, pool.size):
-            self._working, self._warm = True, start + self._slice
-            touching = asyncio.get_running_loop().run_in_executor(None, self._touch, slice(start, self._warm))
-            touching.add_done_callback(self._go_on)
+        wanted = pool.reached and start < min(pool.reached + self._ahead, pool.size)
+        return slice(start, start + self._slice) if wanted else None
 
-    def _go_on(self, touching: asyncio.Future[None]) -> None:
-        self._working = False
-        self.allow(self._allowed)
+    async def _work(self) -> None:
+        while self._allowed and (blocks := self._next_blocks()):
+            if wait_s := self._wait_s:
+                self._wait_s = 0
+                await asyncio.sleep(wait_s)
+            else:
+                self._warm = blocks.stop
+                await asyncio.to_thread(self._touch, blocks)
 
     def _touch(self, blocks: slice) -> None:
         """It only reads, so the blocks may come into use meanwhile."""

@@ -1,6 +1,5 @@
 """The warmer on real shared memory, whose size on the host shows what it has touched."""
 
-import asyncio
 import os
 import sys
 from mmap import mmap
@@ -29,8 +28,9 @@ async def test_it_keeps_the_next_blocks_ready_within_its_bounds(used, allowed, m
     descriptor, pool = allocate(pool_bytes(layout)), BlockPool(16, 1024)
     warmer = Warmer(pool, KvPool(layout, mmap(descriptor, pool_bytes(layout))))
     pool.open([1], scope="", reuse=0, partial=False, slots=1024 * used)
+    warmer.allow(False)
     warmer.allow(allowed)
-    while warmer._working:
-        await asyncio.sleep(0.001)
+    if warmer._task:
+        await warmer._task
     assert os.fstat(descriptor).st_blocks * 512 == warmed * BLOCK_BYTES
     os.close(descriptor)
