@@ -2,84 +2,12 @@
 // An FP8 panel has a chain for each block of inputs. Those are scaled, and then added in order.
 #pragma once
 
-#include "fp8.h"
-#include "simd.h"
+#include "tile.h"
 
 namespace kvbaton {
 namespace {
 
 constexpr Size kStreamAhead = 4096;  // bytes; enough to cover the latency of memory
-
-// sums[rows][kPanel] = x[rows][2 * pairs] * panel, or += if `resume`.
-struct Tile {
-  const bf16* x;
-  Size x_stride;
-  const void* panel;
-  Size pairs;
-  float* sums;
-  Size sums_stride;
-  bool resume = false;
-  // Prefetched meanwhile, at `ahead_step` bytes for each pair.
-  const char* ahead = nullptr;
-  Size ahead_step = 0;
-};
-
-KVBATON_INLINE void load_weights(const bf16* from, Words (&weights)[kTileVectors]) {
-  KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) weights[v] = load_once(from + 2 * v * kLanes);
-}
-
-KVBATON_INLINE void load_weights(const fp8* from, Words (&weights)[kTileVectors]) {
-  KVBATON_UNROLL for (int v = 0; v < kTileVectors; v += 2) {
-    const Widened both = widen(from + 2 * v * kLanes);
-    weights[v] = both.first, weights[v + 1] = both.second;
-  }
-}
-
-template <int rows, bool prefetch, class Element>
-void multiply_rows(const Tile& tile) {
-  for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
-    Floats sums[rows][kTileVectors];
-    float* out = tile.sums + column;
-    KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
-      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        sums[r][v] = tile.resume ? load(out + r * tile.sums_stride + v * kLanes) : Floats{};
-      }
-    }
-    // One pointer serves three rows, as there are too few registers for one each.
-    constexpr int kPointers = (rows + 2) / 3;
-    const Size stride = tile.x_stride, step = tile.ahead_step;
-    const bf16* x[kPointers];
-    KVBATON_UNROLL for (int i = 0; i < kPointers; ++i) x[i] = tile.x + 3 * i * stride;
-    const char* ahead = tile.ahead;
-    const Element* panel = static_cast<const Element*>(tile.panel) + 2 * column;
-    for (const Element* end = panel + tile.pairs * 2 * kPanel; panel != end; panel += 2 * kPanel) {
-      if (prefetch) {
-        __builtin_prefetch(ahead, 0, 2);
-        if (sizeof(Element) > 1) __builtin_prefetch(ahead + 64, 0, 2);
-        ahead += step;
-      }
-      Words weights[kTileVectors];
-      load_weights(panel, weights);
-      KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
-        Words pair = Words{} + load<uint32_t>(x[r / 3] + r % 3 * stride);
-        KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot(sums[r][v], weights[v], pair);
-      }
-      KVBATON_UNROLL for (int i = 0; i < kPointers; ++i) {
-        x[i] += 2;
-        asm("" : "+r"(x[i]));  // or the compiler derives a pointer for each row after all
-      }
-    }
-    KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
-      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) store(out + r * tile.sums_stride + v * kLanes, sums[r][v]);
-    }
-  }
-}
-
-template <bool prefetch, class Element = bf16, int most = kTileRows>
-KVBATON_INLINE void multiply_tile(Size rows, const Tile& tile) {
-  if (rows == most) return multiply_rows<most, prefetch, Element>(tile);
-  if constexpr (most > 1) multiply_tile<prefetch, Element, most - 1>(rows, tile);
-}
 
 // The same as `multiply_tile`, for an FP8 panel or its widened copy.
 template <class Element>

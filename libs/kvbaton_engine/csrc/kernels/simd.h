@@ -1,7 +1,7 @@
 // The vector type that the kernels are written over, and all that differs between instruction sets.
 //
 // Lanes never meet except in `Sum`, `largest` and `transpose`, whose results do not depend on the vector's width.
-// Only `dot` fuses a multiplication with an addition.
+// Only `dot` and `fused` round a multiplication and an addition as one.
 #pragma once
 
 #include <utility>
@@ -22,7 +22,7 @@ namespace {  // Each instruction set's copy must stay its own.
 #if defined(__AVX512BF16__)
 constexpr int kLanes = 16, kTileRows = 12, kTileVectors = 2;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 4, kTileVectors = 2;
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
 #else
 constexpr int kLanes = 4, kTileRows = 3, kTileVectors = 4;
 #endif
@@ -77,10 +77,16 @@ KVBATON_INLINE Floats store_bf16(bf16* to, Floats x) {
 }
 
 #if !defined(__AVX512BF16__)
+// The elements of pairs of bf16, as floats.
+KVBATON_INLINE Floats odd(Words pairs) { return (Floats)(pairs & 0xffff0000); }
+KVBATON_INLINE Floats even(Words pairs) { return (Floats)(pairs << 16); }
+
 // sum + a * b with one rounding, where a and b are bf16 values.
 KVBATON_INLINE Floats fused(Floats sum, Floats a, Floats b) {
 #if defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, sum);
+  sum = _mm256_fmadd_ps(a, b, sum);
+  asm volatile("" : "+x"(sum));  // or GCC reorders the loop of a full tile, which then spills
+  return sum;
 #elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
   KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
   return sum;
@@ -98,8 +104,7 @@ KVBATON_INLINE Floats dot(Floats sum, Words a, Words b) {
 #if defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #else
-  sum = fused(sum, (Floats)(a & 0xffff0000), (Floats)(b & 0xffff0000));
-  return fused(sum, (Floats)(a << 16), (Floats)(b << 16));
+  return fused(fused(sum, odd(a), odd(b)), even(a), even(b));
 #endif
 }
 
