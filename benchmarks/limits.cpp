@@ -1,4 +1,4 @@
-// What this machine can do at best, on all its cores: read memory, and multiply in bf16. It needs Linux and AVX-512 BF16.
+// What this machine can do at best, on all its cores: read memory, and multiply. It needs Linux and AVX2.
 //
 //   c++ -O3 -march=native -pthread benchmarks/limits.cpp -o build/limits && build/limits
 #include <immintrin.h>
@@ -12,8 +12,18 @@
 #include <vector>
 
 constexpr long kBytes = 1L << 30, kRounds = 20'000'000;
-constexpr int kSums = 24;  // independent, and so enough to hide the instruction's latency
 const int kThreads = std::thread::hardware_concurrency();
+
+// The sums are independent, and enough of them to hide the instruction's latency.
+#if defined(__AVX512BF16__)
+using Vector = __m512;
+constexpr int kSums = 24, kFlops = 64;
+#define MULTIPLY "vdpbf16ps"
+#else
+using Vector = __m256;
+constexpr int kSums = 12, kFlops = 16;
+#define MULTIPLY "vfmadd231ps"
+#endif
 
 template <class Work>
 double best_seconds(Work work) {
@@ -37,17 +47,17 @@ int main() {
     const long share = kBytes / kThreads / 64 * 64;
     for (const char *line = memory + thread * share, *end = line + share; line < end; line += 64) {
       __builtin_prefetch(line + 4096, 0, 2);
-      asm volatile("" : : "v"(_mm512_load_si512(line)));
+      asm volatile("" : : "v"(*reinterpret_cast<const Vector*>(line)));
     }
   });
   const double multiplying = best_seconds([&](int) {
-    const __m512bh pairs = (__m512bh)_mm512_load_si512(memory);
-    __m512 sums[kSums] = {};
+    const Vector factor = *reinterpret_cast<const Vector*>(memory);
+    Vector sums[kSums] = {};
     for (long round = 0; round < kRounds; ++round) {
 #pragma GCC unroll kSums
-      for (__m512& sum : sums) asm volatile("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(pairs));
+      for (Vector& sum : sums) asm volatile(MULTIPLY " %1, %1, %0" : "+v"(sum) : "v"(factor));
     }
   });
   std::printf("%d threads read %.1f GB/s, and multiply at %.0f GFLOP/s\n", kThreads, kBytes / reading / 1e9,
-              64.0 * kSums * kRounds * kThreads / multiplying / 1e9);
+              1.0 * kFlops * kSums * kRounds * kThreads / multiplying / 1e9);
 }
