@@ -30,6 +30,7 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
 endif()
 

@@ -19,6 +19,10 @@ const int kThreads = std::thread::hardware_concurrency();
 using Vector = __m512;
 constexpr int kSums = 24, kFlops = 64;
 #define MULTIPLY "vdpbf16ps"
+#elif defined(__AVX512F__)
+using Vector = __m512;
+constexpr int kSums = 24, kFlops = 32;
+#define MULTIPLY "vfmadd231ps"
 #else
 using Vector = __m256;
 constexpr int kSums = 12, kFlops = 16;

@@ -80,6 +80,6 @@ struct Kernels {
   float (*exponentiate)(const float* x, float peak, float scale, Size size, float* out);
 };
 
-extern const Kernels avx512_bf16_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels;
 
 }  // namespace kvbaton

@@ -33,7 +33,7 @@ constexpr Bytes kTable =
 
 // Gives the entry that the low four bits of `index` name, or 0 if its top bit is set.
 KVBATON_INLINE Bytes look_up(Bytes table, Bytes index) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)index);
 #else
   return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
@@ -57,7 +57,7 @@ KVBATON_INLINE Widened widen(const fp8* from) {
   const Bytes lower = ((Bytes)((Shorts)codes << 4) & 0xf0) ^ look_up(kTable<lower_fix>, special);
   const Bytes upper =
       look_up(kTable<upper_byte>, (Bytes)((Shorts)codes >> 4) & 0x0f) ^ look_up(kTable<upper_fix>, special);
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return {(Words)_mm512_unpacklo_epi8((__m512i)lower, (__m512i)upper),
           (Words)_mm512_unpackhi_epi8((__m512i)lower, (__m512i)upper)};
 #else

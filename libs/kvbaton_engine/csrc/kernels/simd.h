@@ -19,7 +19,7 @@ namespace kvbaton {
 namespace {  // Each instruction set's copy must stay its own.
 
 // A tile of kTileRows by kTileVectors sums fills the registers.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 12, kTileVectors = 2;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2;
@@ -83,7 +83,9 @@ KVBATON_INLINE Floats even(Words pairs) { return (Floats)(pairs << 16); }
 
 // sum + a * b with one rounding, where a and b are bf16 values.
 KVBATON_INLINE Floats fused(Floats sum, Floats a, Floats b) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
   sum = _mm256_fmadd_ps(a, b, sum);
   asm volatile("" : "+x"(sum));  // or GCC reorders the loop of a full tile, which then spills
   return sum;

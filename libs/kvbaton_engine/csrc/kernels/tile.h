@@ -99,7 +99,8 @@ template <int rows, bool prefetch, class Element>
 __attribute__((noinline)) void multiply_rows(const Tile& given) {
   const Tile tile = given;  // a copy, which the stores below cannot alias
   // Few rows take more columns, to have enough independent sums.
-  constexpr int kVectors = rows <= 2 ? 4 : kTileVectors, kSweeps = kPanel / (kVectors * kLanes);
+  constexpr int kVectors = rows <= 2 && 4 * kLanes <= kPanel ? 4 : kTileVectors;
+  constexpr int kSweeps = kPanel / (kVectors * kLanes);
   for (Size first = 0; first < tile.pairs; first += kApart) {
     const Size count = lesser(kApart, tile.pairs - first);
     alignas(64) float x[rows][2][kApart];
