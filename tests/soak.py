@@ -32,6 +32,8 @@ WORKERS = ["ctx-0", "ctx-1", "gen-0", "gen-1"]
 ELDERS = ["ctx-0", "gen-0"]
 FLAT_MEMORY, FLAT_DESCRIPTORS = 1.10, 4  # the most growth that counts as none: a ratio, and a number
 CONFIG = {
+    "freeze_timeout_ms": 5000,
+    "worker_wait_ms": 30_000,
     "context_servers": {"num_instances": 2, "max_num_tokens": 64},
     "generation_servers": {"num_instances": 2} | ngram(),
     # Too small to keep every prompt, so that prefills and transfers never die down.
@@ -121,7 +123,7 @@ class Soak:
             time.sleep(NAP_S)
             process.resume()
         else:
-            wait_until(lambda: not is_alive(process), 60, f"serve to end {victim}")
+            wait_until(lambda: not is_alive(process), f"serve to end {victim}")
         self._cluster.wait_whole()
 
     def _client(self, rng, over):

@@ -58,7 +58,7 @@ def locked(tiny, certificates, tls, tmp_path_factory):
         "schedule_style": "generation_first",
         "max_num_tokens": 4,
     }
-    cluster = Cluster(tiny, config | {"freeze_timeout_ms": 60_000}, env)
+    cluster = Cluster(tiny, config, env)
     with cluster, https(cluster, tls, authorization=f"Bearer {KEYS[0]}") as cluster.http:
         yield cluster
 
@@ -94,7 +94,7 @@ def test_a_lease_that_ends_under_a_pull_is_no_failed_handoff(locked):
         wait_until(lambda: total(locked, "tokens_generated", "ctx") > generated)
         sidecar.resume()
     assert reply.result().finish_reason == "stop"
-    locked.wait_for_log("the lease has ended", timeout=30)
+    locked.wait_for_log("the lease has ended")
     locked.wait_clean()
     assert total(locked, "handoffs_failed") == total(locked, "prompt_tokens_computed") == 0
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from kvbaton_router import limits
 from kvbaton_router.request import ChatRequest, CompletionRequest
+from support.answers import cut_short
 from support.cluster import wait_until
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
@@ -142,10 +143,9 @@ def test_a_token_outside_the_vocabulary_harms_no_other_request(api):
 @pytest.mark.parametrize("prompt", ["a", ["a", "b"]], ids=["one", "several"])
 def test_a_hang_up_frees_the_work(cluster, stream, prompt):
     body = json.dumps({"prompt": prompt, "max_tokens": 8000, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as connection:
+    with cut_short(cluster, 4000), socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as connection:
         connection.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        wait_until(lambda: cluster.worker("gen-0")["requests_running"], what="decoding to begin")
-    cluster.wait_clean(timeout=5)
+        wait_until(lambda: cluster.worker("gen-0")["requests_running"], "decoding to begin")
 
 
 KEYWORDS = (

@@ -251,7 +251,7 @@ def test_a_request_id_is_returned_or_made(api):
 def test_an_unknown_field_is_ignored_and_logged_once(cluster, api):
     for _ in range(2):
         api.whole("complete", max_tokens=1, best_of=1, user="u", **{"frob\nnicate": "a secret"})
-    cluster.wait_for_log("frob", timeout=10)
+    cluster.wait_for_log("frob")
     assert cluster.log.count(r"'frob\nnicate'") == 1
     assert "a secret" not in cluster.log
 

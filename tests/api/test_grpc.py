@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import kvbaton
 from kvbaton.client import Options
 from kvbaton.v1.inference_pb2 import GenerateRequest
+from support.answers import cut_short
 from support.cluster import wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -95,18 +96,17 @@ def test_a_refusal_has_its_status_and_names_the_field(client, options, status, p
 
 
 def test_a_deadline_frees_the_work(cluster, client):
-    with pytest.raises(kvbaton.RequestError) as late:
+    with cut_short(cluster, 4000), pytest.raises(kvbaton.RequestError) as late:
         client.generate(timeout=0.5, **ENDLESS)
     assert late.value.status is StatusCode.DEADLINE_EXCEEDED
-    cluster.wait_clean(timeout=5)
 
 
 def test_closing_a_stream_frees_the_work(cluster, client):
-    stream = client.stream(**ENDLESS)
-    next(stream), next(stream)
-    assert cluster.worker("gen-0")["blocks_in_use"]
-    stream.close()
-    cluster.wait_clean(timeout=5)
+    with cut_short(cluster, 4000):
+        stream = client.stream(**ENDLESS)
+        next(stream), next(stream)
+        assert cluster.worker("gen-0")["blocks_in_use"]
+        stream.close()
 
 
 async def test_the_async_client_answers_refuses_and_cancels(cluster, client):
@@ -120,8 +120,9 @@ async def test_the_async_client_answers_refuses_and_cancels(cluster, client):
 
         task = asyncio.create_task(other.generate(**ENDLESS))
         await asyncio.to_thread(wait_until, lambda: cluster.worker("gen-0")["requests_running"])
-        task.cancel()
-        await asyncio.to_thread(cluster.wait_clean, 5)
+        with cut_short(cluster, 4000):
+            task.cancel()
+            await asyncio.wait([task])
 
 
 def test_health_and_reflection_answer(cluster):

@@ -15,7 +15,7 @@ import pytest
 
 from kvbaton.hub import fetch_model
 from kvbaton.setup_error import SetupError
-from support.cluster import Process, free_port, run_kvbaton, wait_until
+from support.cluster import PATIENCE_S, Process, free_port, run_kvbaton, wait_until
 from support.mock_server import mock_server
 
 COMMITS = {"main": "a" * 40, "v2": "b" * 40}
@@ -121,9 +121,9 @@ def test_a_model_that_cannot_be_had_is_one_line_that_names_the_fix(hub, argument
 def test_ctrl_c_does_not_wait_for_a_download(hub):
     hub.delay = 600
     with Process("serve", "org/open", "--port=0", "--grpc-port=0", env=hub.env) as serve:
-        wait_until(lambda: hub.downloads, 120)
+        wait_until(lambda: hub.downloads)
         serve.popen.send_signal(signal.SIGINT)
-        assert (serve.popen.wait(30), serve.log) == (0, "")
+        assert (serve.popen.wait(PATIENCE_S), serve.log) == (0, "")
 
 
 def test_a_hub_that_is_down_is_one_line(hub):

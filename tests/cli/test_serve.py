@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from kvbaton.launch import socket_path
-from support.cluster import Cluster, Process, Router, free_port, is_alive, run_kvbaton, wait_until
+from support.cluster import PATIENCE_S, Cluster, Process, Router, free_port, is_alive, run_kvbaton, wait_until
 
 NO_CTX = {"context_servers": {"num_instances": 0}}
 
@@ -99,7 +99,7 @@ def test_a_killed_worker_or_sidecar_is_restarted_and_the_other_lives_on(served, 
         worker = served.worker("gen-0")
         return worker if worker["state"] == "ready" and worker[victim] not in ([], before[victim]) else None
 
-    after = wait_until(restarted, 120)
+    after = wait_until(restarted)
     assert (after["address"], after[survivor]) == (before["address"], before[survivor])
     assert complete(served, served.model) == answer
 
@@ -120,8 +120,10 @@ def test_nothing_is_left_behind(tiny, number):
         named = {mapped.path for process in family for mapped in process.memory_maps() if "/dev/shm/" in mapped.path}
 
         os.killpg(cluster.pid, number)  # as a terminal sends Ctrl-C
-        assert cluster.popen.wait(30) == (-number if number == signal.SIGKILL else 0)
-        wait_until(lambda: not any(map(is_alive, family)), 30 if number == signal.SIGKILL else 0, "the children's end")
+        assert cluster.popen.wait(PATIENCE_S) == (-number if number == signal.SIGKILL else 0)
+        if number == signal.SIGKILL:
+            wait_until(lambda: not any(map(is_alive, family)), "the children's end")
+        assert not any(map(is_alive, family))
         assert not sockets_of(cluster)
         assert not any(Path(path).exists() for path in named)
         alarms = "Traceback|ERROR" if number == signal.SIGKILL else "Traceback|ERROR|WARNING"
@@ -130,10 +132,10 @@ def test_nothing_is_left_behind(tiny, number):
 
 def test_children_that_are_still_loading_end_with_a_killed_serve(tiny):
     with Process("serve", tiny, "--port=0", "--grpc-port=0") as serve:
-        wait_until(lambda: len(serve.family()) == 6, 120)
+        wait_until(lambda: len(serve.family()) == 6)
         family = serve.family()
         serve.popen.kill()
-        wait_until(lambda: not any(map(is_alive, family)), 30, "the children's end")
+        wait_until(lambda: not any(map(is_alive, family)), "the children's end")
         assert "is serving" not in serve.log
         assert not sockets_of(serve)
 

@@ -37,7 +37,7 @@ def trained(learnable, tmp_path_factory):
     prompts.write_text("".join(f"What follows {number}?\n" for number in range(200)))
     command = ["train-draft", learnable, "--prompts", prompts, "--out", folder / "head", "--minutes"]
     with Process(*command, 10) as first:
-        wait_until(lambda: len(list(folder.glob("head/training/answers/*"))) > 20, 120, "answers")
+        wait_until(lambda: len(list(folder.glob("head/training/answers/*"))) > 20, "answers")
     assert "the same command resumes" in first.log
     result = run_kvbaton(*command, 0.1)
     assert result.returncode == 0, result.stderr

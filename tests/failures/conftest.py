@@ -40,7 +40,6 @@ class Pair(ByHand):
 
     def __init__(self, model, traps):
         config = {
-            "freeze_timeout_ms": 300_000,
             "kv_cache_config": {"max_tokens": 256, "tokens_per_block": 16},
             "context_servers": {"cache_transceiver_config": {"kv_transfer_timeout_ms": 3000}},  # the lease
         }

@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from kvbaton.client import Client, RequestError
 from support.answers import ask, assert_handed_off, body, ids
-from support.cluster import Cluster, wait_until
+from support.cluster import PATIENCE_S, Cluster, wait_until
 from support.traps import frozen
 
 
@@ -39,7 +39,7 @@ def test_a_deadline_is_kept(pair, hasty, traps, tiny_plain, background, fresh, p
         assert response.status_code == 504
         assert "request_timeout_ms" in response.json()["error"]["message"]
         with pytest.raises(RequestError) as failure:
-            by_grpc.result(60)
+            by_grpc.result(PATIENCE_S)
         assert failure.value.status is StatusCode.DEADLINE_EXCEEDED
         if phase == "in transfer":  # gen keeps its blocks for as long as bytes may land in them
             wait_until(lambda: not pair.worker("ctx-0")["blocks_in_use"])
@@ -47,7 +47,7 @@ def test_a_deadline_is_kept(pair, hasty, traps, tiny_plain, background, fresh, p
             wait_until(lambda: not any(worker["requests_waiting"] for worker in pair.workers()))
     traps.release()
     if phase == "queued":
-        assert ahead.result(60) == ask(tiny_plain, fresh(20))
+        assert ahead.result(PATIENCE_S) == ask(tiny_plain, fresh(20))
 
 
 def test_a_stream_that_runs_out_of_time_ends_with_an_error_event(pair, hasty, traps, fresh):

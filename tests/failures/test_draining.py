@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from support.answers import ask, body
-from support.cluster import Cluster, is_alive, wait_until
+from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
 from support.traps import grpc_health
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -22,7 +22,7 @@ def test_a_draining_worker_finishes_its_streams(pair, traps, tiny_plain, fresh):
     assert (grpc_health(address), grpc_health(address, "liveness")) == ("NOT_SERVING", "SERVING")
     traps.release()
     assert finish() == ask(tiny_plain, fresh(20), **LONG)
-    assert gen.wait(60) == 0
+    assert gen.wait(PATIENCE_S) == 0
 
 
 def test_streams_that_outlast_the_grace_period_move_and_it_costs_no_retry(pair, traps, tiny_plain, fresh):
@@ -32,7 +32,7 @@ def test_streams_that_outlast_the_grace_period_move_and_it_costs_no_retry(pair, 
         _, finish = traps.catch_stream(router, fresh(20), **LONG)
         gen = pair.processes["gen-0"].popen
         gen.terminate()
-        assert gen.wait(60) == 0
+        assert gen.wait(PATIENCE_S) == 0
         pair.start_worker("gen-0")
         assert finish() == ask(tiny_plain, fresh(20), **LONG)
 
@@ -47,7 +47,7 @@ def drain(process, router, traps, prompt):
     assert router.http.post("/v1/completions", json=body(prompt)).status_code == 503
     traps.release()
     reply = finish()
-    assert process.popen.wait(60) == 0
+    assert process.popen.wait(PATIENCE_S) == 0
     return reply
 
 
@@ -64,7 +64,7 @@ def test_a_router_whose_grace_period_ends_tells_its_clients(pair, traps, fresh):
         with router.http.stream("POST", "/v1/completions", json=body(fresh(20), stream=True, **LONG)) as cut:
             router.process.popen.terminate()
             assert "this router has shut down" in cut.read().decode()
-        assert router.process.popen.wait(60) == 0
+        assert router.process.popen.wait(PATIENCE_S) == 0
 
 
 def test_a_draining_serve_finishes_its_streams(tiny, traps, tiny_plain, fresh):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from support.answers import FOUR_LETTERS, ask, body, mixed_requests, one_by_one, total
-from support.cluster import Cluster, is_alive, wait_until
+from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
 from support.drafts import ngram
 from support.trap_hooks import DEADLY
 from support.traps import frozen, grpc_health, under_load
@@ -28,7 +28,7 @@ def clusters(tiny, session_traps):
         def get(style):
             config = {
                 "schedule_style": style,
-                "freeze_timeout_ms": 2000,
+                "freeze_timeout_ms": 3000,
                 "max_retries": 1,
                 "max_num_tokens": 32,
                 "generation_servers": {"num_instances": 2, "router": {"type": "round_robin"}} | ngram(),
@@ -56,7 +56,7 @@ def name_of(cluster, pid):
 
 
 def wait_for_news(cluster, old_log, pattern):
-    wait_until(lambda: re.search(pattern, cluster.log[len(old_log) :]), 60, f"{pattern!r} in the log")
+    wait_until(lambda: re.search(pattern, cluster.log[len(old_log) :]), f"{pattern!r} in the log")
 
 
 @twice
@@ -85,7 +85,7 @@ def test_answers_outlive_a_fault_in_mid_stream_and_mid_prefill(
             traps.release()
         else:
             traps.release("gen")
-        streamed, prefilled = finish(), prefilling.result(60)
+        streamed, prefilled = finish(), prefilling.result(PATIENCE_S)
 
     assert streamed == ask(tiny_plain, prompt, **SAMPLED)
     assert streamed.cached == 0
@@ -138,7 +138,7 @@ def test_children_that_stay_frozen_are_replaced(served, tiny_plain, fresh):
     victims = [served.child(name) for name in ("gen-0", "ctx-0 sidecar", "router")]
     for victim in victims:
         victim.suspend()
-    wait_until(lambda: not any(map(is_alive, victims)), 60)
+    wait_until(lambda: not any(map(is_alive, victims)))
     served.wait_whole()
     moved = total(served, "kv_bytes_received")
     assert ask(served, fresh(40)) == ask(tiny_plain, fresh(40))
@@ -157,7 +157,7 @@ def test_restarting_every_worker_in_turn_under_load_fails_no_request(served, tin
         for name in ("ctx-0", "gen-0", "gen-1"):
             worker = served.child(name)
             worker.terminate()
-            wait_until(lambda worker=worker: not is_alive(worker), 60)
+            wait_until(lambda worker=worker: not is_alive(worker))
             served.wait_whole()
             go_on()
     assert served.log[len(log) :].count("exit status was 0") == 3

@@ -8,7 +8,7 @@ from kvbaton.v1.job_pb2 import Choice, Job
 from kvbaton_router.link import GenLink
 from support.answers import ask, body, fold, mixed_requests, one_by_one, stream, together, total
 from support.checkpoints import make_checkpoint
-from support.cluster import Cluster, wait_until
+from support.cluster import PATIENCE_S, Cluster, wait_until
 from support.traps import grpc_health, under_load
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -48,7 +48,7 @@ def test_with_no_gen_a_request_waits_for_one_and_then_gets_503(pair, traps, tiny
         assert health(hasty) == [503, 200, "NOT_SERVING", "SERVING"]
     assert not patient.done()
     pair.start_worker("gen-0")
-    assert patient.result(60) == ask(tiny_plain, fresh(20))
+    assert patient.result(PATIENCE_S) == ask(tiny_plain, fresh(20))
 
 
 def test_an_edit_of_the_config_adds_a_worker_and_lets_another_finish(pair, traps, tiny_plain, fresh):
@@ -75,7 +75,7 @@ def test_two_routers_share_the_workers_and_a_dead_one_frees_its_work(pair, traps
         pair.wait_up("gen-0", other)
         pair.wait_up("ctx-0", other)
         theirs = background(together, other, requests)
-        assert together(pair, requests) == theirs.result(60) == one_by_one(tiny_plain, requests)
+        assert together(pair, requests) == theirs.result(PATIENCE_S) == one_by_one(tiny_plain, requests)
 
         decoded = total(pair, "tokens_generated")
         _, _reader = traps.catch_stream(other, fresh(20), max_tokens=200, ignore_eos=True)

@@ -8,7 +8,7 @@ import pytest
 
 from kvbaton.client import AsyncClient
 from support.answers import FOUR_LETTERS, ask, body, one_by_one, stream, together, total
-from support.cluster import wait_until
+from support.cluster import PATIENCE_S, wait_until
 from support.drafts import ngram
 from support.trap_hooks import UNWELCOME
 from support.traps import frozen
@@ -23,7 +23,7 @@ def stalled_source(pair):
     assert pair.worker("gen-0")["transport"] == "nixl"
     pair.wait_clean()
     with frozen(pair.pid("ctx-0 sidecar")):
-        yield lambda: wait_until(lambda: pair.worker("gen-0")["blocks_in_use"], what="the transfer to begin")
+        yield lambda: wait_until(lambda: pair.worker("gen-0")["blocks_in_use"], "the transfer to begin")
 
 
 async def test_waves_of_cancellations_leave_the_pools_clean(pair, tiny_plain, fresh):
@@ -58,7 +58,7 @@ def test_a_process_dies_in_mid_transfer(pair, tiny_plain, background, fresh, vic
         for victim in victims:
             pair.processes[victim].popen.kill()
             pair.processes[victim].popen.wait()
-    assert reply.result(60) == ask(tiny_plain, fresh(100))
+    assert reply.result(PATIENCE_S) == ask(tiny_plain, fresh(100))
     assert total(pair, "prompt_tokens_computed") >= computed + 100
 
 
@@ -69,7 +69,7 @@ def test_gen_dies_in_mid_transfer(pair, tiny_plain, background, fresh):
         pair.kill("gen-0")
         pair.wait_clean()
     pair.start_worker("gen-0")
-    assert reply.result(60) == ask(tiny_plain, fresh(100))
+    assert reply.result(PATIENCE_S) == ask(tiny_plain, fresh(100))
 
 
 def test_gen_refuses_after_the_prefill(pair, fresh):
@@ -87,7 +87,7 @@ def test_gen_stalls_past_its_lease_while_ctx_reuses_the_blocks(pair, tiny_plain,
         with frozen(pair.pid("gen-0")):
             # It needs no gen, and every block of ctx: it ends only once the lease has lapsed.
             assert ask(pair, fresh(250, "next"), max_tokens=1) == ask(tiny_plain, fresh(250, "next"), max_tokens=1)
-    assert reply.result(60) == ask(tiny_plain, fresh(200))
+    assert reply.result(PATIENCE_S) == ask(tiny_plain, fresh(200))
     assert total(pair, "handoffs_failed") == failed + 1
 
 
@@ -101,7 +101,7 @@ def test_an_aborted_transfer_cannot_land_in_the_next_request(pair, tiny_plain, b
         reply = background(ask, pair, fresh(200))
         wait_until(lambda: pair.worker("gen-0")["requests_waiting"] == 2)  # the transfer still counts
         assert pair.worker("gen-0")["blocks_in_use"] == held
-    assert reply.result(60) == ask(tiny_plain, fresh(200))
+    assert reply.result(PATIENCE_S) == ask(tiny_plain, fresh(200))
 
 
 def test_a_late_transfer_is_recomputed_and_counted(pair, tiny_plain, fresh):

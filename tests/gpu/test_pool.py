@@ -71,7 +71,7 @@ def test_a_worker_restarts_with_its_sidecar_and_hands_off_again(tiny, tiny_plain
             assert ask(cluster, before).choices == ask(tiny_plain, before).choices
             worker = psutil.Process(cluster.worker(name)["pids"][0])
             cluster.child(f"{name} sidecar").kill()
-            wait_until(lambda worker=worker: not is_alive(worker), 30, f"{name} to follow its sidecar")
+            wait_until(lambda worker=worker: not is_alive(worker), f"{name} to follow its sidecar")
             cluster.wait_whole()
         after = ids(70, "after")
         assert ask(cluster, after).choices == ask(tiny_plain, after).choices

@@ -24,12 +24,12 @@ from support.checkpoints import make_checkpoint
 from support.cluster import Cluster, wait_until
 from support.toy import toy_job
 
-LEASE_S = 1.5
+LEASE_S = 3
 
 
 @pytest.fixture(scope="module")
 def split(tiny):
-    config = {"max_num_tokens": 16, "cache_transceiver_config": {"kv_transfer_timeout_ms": int(LEASE_S * 1000)}}
+    config = {"max_num_tokens": 16, "cache_transceiver_config": {"kv_transfer_timeout_ms": 1000 * LEASE_S}}
     with Cluster(tiny, config) as cluster:
         yield cluster
 

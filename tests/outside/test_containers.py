@@ -92,13 +92,13 @@ def test_jaeger_gets_one_trace_across_all_four_services(urls):
         return {each["value"]["stringValue"] for each in attributes if each["key"] == "service.name"}
 
     expected = {f"kvbaton-{role}" for role in ("router", "ctx", "gen", "sidecar")}
-    wait_until(lambda: services() == expected, 60, "spans of every service")
+    wait_until(lambda: services() == expected, "spans of every service")
 
 
 @pytest.mark.timeout(3600)
 def test_prometheus_has_the_metrics_and_rules_and_grafana_the_dashboard(urls):
     api = f"{urls['prometheus']}/api/v1"
     query = 'kvbaton_kv_pool_usage_ratio{role="gen"}'
-    wait_until(lambda: get(f"{api}/query", query=query).get("data", {}).get("result"), 60, "a scrape")
+    wait_until(lambda: get(f"{api}/query", query=query).get("data", {}).get("result"), "a scrape")
     assert get(f"{api}/rules")["data"]["groups"]
-    wait_until(lambda: get(f"{urls['grafana']}/api/search", query="kvbaton"), 60, "the dashboard")
+    wait_until(lambda: get(f"{urls['grafana']}/api/search", query="kvbaton"), "the dashboard")

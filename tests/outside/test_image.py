@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from support.answers import ask, assert_handed_off
-from support.cluster import Cluster
+from support.cluster import PATIENCE_S, Cluster
 
 IMAGE = f"localhost/kvbaton:{version('kvbaton')}"
 
@@ -60,4 +60,4 @@ def test_it_serves_the_bits_of_a_plain_worker_outside_it(config, container, smol
         gen = cluster.child("gen-0")
         assert {*gen.uids(), *gen.gids()} == {10001}
         gen.parent().terminate()  # `kvbaton serve` itself, as an engine would
-        assert cluster.popen.wait(60) == 0
+        assert cluster.popen.wait(PATIENCE_S) == 0

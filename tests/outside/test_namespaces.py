@@ -10,7 +10,7 @@ import pytest
 from kvbaton.credentials import Tls
 from support.answers import ask, assert_handed_off, ids, mixed_requests, one_by_one, total
 from support.chart import render, selects
-from support.cluster import Cluster, Router, wait_until
+from support.cluster import PATIENCE_S, Cluster, Router, wait_until
 from support.network import NO_SUCH_NAME, SERVER_FAILURE, cut, own_network
 from support.pods import Node
 from support.traps import Traps, under_load
@@ -77,7 +77,7 @@ def showing_logs(node):
 def wait_for_workers(router, *pods):
     """Until the router has these and no others, all ready."""
     expected = {pod.address(8001): "ready" for pod in pods}
-    wait_until(lambda: {each["address"]: each["state"] for each in router.workers()} == expected, 120, expected)
+    wait_until(lambda: {each["address"]: each["state"] for each in router.workers()} == expected, expected)
 
 
 def worker_at(router, pod):
@@ -156,7 +156,7 @@ def test_an_outage_of_dns_drops_no_worker(node, router, reference, error, compla
     before, workers = len(log.log), [worker["id"] for worker in router.workers()]
     node.dns.error = error
     try:
-        wait_until(lambda: complaint in log.log[before:], 60)
+        wait_until(lambda: complaint in log.log[before:])
         assert ask(router, ids(40, error)) == ask(reference, ids(40, error))
         assert [worker["id"] for worker in router.workers()] == workers
     finally:
@@ -184,14 +184,14 @@ def test_a_link_that_is_cut_in_a_transfer_changes_no_answer_and_is_used_again(no
     before = worker_at(router, gen)
     with ThreadPoolExecutor() as threads, ctx.slowed("1mbit"):  # so the first prompt's KV needs four seconds
         sent, reply = ctx.bytes_sent(), threads.submit(ask, router, prompts[0])
-        wait_until(lambda: ctx.bytes_sent() > sent + 50_000, 60)
+        wait_until(lambda: ctx.bytes_sent() > sent + 50_000)
         with cut(ctx, gen):
             assert reply.result() == ask(reference, prompts[0])
             # Only its end stops NIXL's bytes from landing. The kubelet then starts another.
-            assert sidecar.popen.wait(60) == 1
+            assert sidecar.popen.wait(PATIENCE_S) == 1
             sidecar.start()
             assert ask(router, prompts[1]) == ask(reference, prompts[1])
-    wait_until(lambda: not worker_at(router, gen)["detail"], 120, "the new sidecar")
+    wait_until(lambda: not worker_at(router, gen)["detail"], "the new sidecar")
     assert ask(router, prompts[2]) == ask(reference, prompts[2])
     after = worker_at(router, gen)
     assert after["handoffs_failed"] - before["handoffs_failed"] == 2

@@ -87,7 +87,7 @@ def test_tp3_to_pp2_with_decodes_in_both_stages_at_once(model, unsplit, expected
         "context_servers": split(tensor=3, block=7),
         "generation_servers": split(pipeline=2, speculative_config=ngram),
     }
-    with Cluster(model, config | {"freeze_timeout_ms": 60_000}, traps.env) as cluster:
+    with Cluster(model, config, traps.env) as cluster:
         ask(cluster, ids(33, "bytes"))
         assert total(cluster, "kv_bytes_received") == 33 * LAYERS * 2 * KV_HEADS * HEAD_DIM * 2
         check(cluster, expected, ranks=[3, 2])
@@ -119,7 +119,7 @@ def test_tp3_to_pp2_with_decodes_in_both_stages_at_once(model, unsplit, expected
 
 def test_pp2_to_tp3_with_chunks_in_both_stages_at_once_and_a_killed_rank(model, unsplit, expected, traps, tmp_path):
     config = {"context_servers": split(pipeline=2), "generation_servers": split(tensor=3, block=5)}
-    config |= {"schedule_style": "generation_first", "freeze_timeout_ms": 60_000}
+    config |= {"schedule_style": "generation_first"}
     config |= eagle3(make_head(tmp_path / "head", captured=(0, 1, 2)))
     with Cluster(model, config, traps.env) as cluster, ThreadPoolExecutor(1) as threads:
         check(cluster, expected, ranks=[2, 3])
@@ -147,7 +147,7 @@ def test_pp2_to_tp3_with_chunks_in_both_stages_at_once_and_a_killed_rank(model, 
 
 def test_tp2_by_pp2_to_tp1_with_its_own_sidecars_and_a_slow_rank_and_a_frozen_one(model, unsplit, expected, traps):
     config = {"context_servers": split(tensor=2, pipeline=2), "cache_transceiver_config": {"backend": "GRPC"}}
-    with ByHand(model, config) as cluster, ThreadPoolExecutor(1) as threads:
+    with ByHand(model, config | {"freeze_timeout_ms": 5000}) as cluster, ThreadPoolExecutor(1) as threads:
         cluster.start_worker("ctx-0", env=traps.env, options=["--start-sidecars"])
         cluster.start_worker("gen-0", options=["--start-sidecars", f"--sidecar-port={(port := free_port())}"])
         cluster.wait_ready()
@@ -160,7 +160,7 @@ def test_tp2_by_pp2_to_tp1_with_its_own_sidecars_and_a_slow_rank_and_a_frozen_on
         # The worker replaces a sidecar, under the pool that its rank goes on using. One on a GPU would end with it.
         if os.environ["KVBATON_BACKEND"] != "cuda":
             os.kill(ctx["sidecar_pids"][3], signal.SIGKILL)
-            wait_until(lambda: cluster.worker("ctx-0")["sidecar_pids"] != ctx["sidecar_pids"], 120)
+            wait_until(lambda: cluster.worker("ctx-0")["sidecar_pids"] != ctx["sidecar_pids"])
             cluster.wait_ready()
 
         # Rank 0 waits for longer than freeze_timeout_ms, but another is at work.

@@ -191,7 +191,7 @@ async def test_a_source_that_is_already_frozen_only_times_out(start, transport, 
 async def test_a_source_frozen_in_flight_blocks_no_other_and_lands_nothing_late(start, transport, env):
     source, other, destination = await attached(start(**env), start(**env), start(**env), transport=transport)
     await copies_all(other, destination)
-    call = await in_flight(source, destination, timeout_ms=1500)
+    call = await in_flight(source, destination, timeout_ms=3000)
     source.freeze()
     await destination.pull(other.source, WHOLE)
     assert not call.done()

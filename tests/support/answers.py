@@ -3,6 +3,7 @@
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 # With this bias a random model writes in four letters (a, b, c, d), so its text repeats and can be matched.
@@ -128,6 +129,15 @@ def mixed_requests(count, seed, max_tokens=12, longest=90):
 
 def total(router, counter, role="gen"):
     return sum(worker[counter] for worker in router.workers() if worker["role"] == role)
+
+
+@contextmanager
+def cut_short(router, tokens):
+    """What is begun within must end, and free its blocks, before gen has decoded that many tokens."""
+    decoded = total(router, "tokens_generated")
+    yield
+    router.wait_clean()
+    assert total(router, "tokens_generated") - decoded < tokens
 
 
 def assert_handed_off(router):

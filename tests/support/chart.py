@@ -124,7 +124,7 @@ class ApiServer(ExitStack):
             with suppress(httpx.TransportError):
                 return self.http.get("/readyz").is_success
 
-        wait_until(ready, 240, "the API server")
+        wait_until(ready, "the API server")
 
     def _run(self, program, **flags):
         command = [program, *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]

@@ -19,17 +19,19 @@ import yaml
 from kvbaton.cli.ports import Ports
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
-START_TIMEOUT_S = 240
+PATIENCE_S = 240  # for what must happen: it is there to end a test that hangs, and never to time one
+# A busy machine can take longer than the defaults allow over a restart, or over what a test does to a frozen process.
+PATIENT = {"worker_wait_ms": 1000 * PATIENCE_S, "freeze_timeout_ms": 1000 * PATIENCE_S}
 
 _running = []
 _ports = Ports()
 
 
-def wait_until(condition, timeout=30, what=None):
+def wait_until(condition, what=None):
     """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what or condition}"
+        assert time.monotonic() < deadline, f"waited {PATIENCE_S} s for {what or condition}"
         time.sleep(0.05)
     return value
 
@@ -54,7 +56,7 @@ def run_kvbaton(*arguments, env=None, input=None):
         input=input,
         capture_output=True,
         text=True,
-        timeout=START_TIMEOUT_S,
+        timeout=PATIENCE_S,
     )
 
 
@@ -132,14 +134,14 @@ class Process:
         process = psutil.Process(self.pid)
         return [process, *process.children(recursive=True)]
 
-    def wait_for_log(self, pattern, timeout=START_TIMEOUT_S):
+    def wait_for_log(self, pattern):
         def found():
             ended = self.popen.poll() is not None
             match = re.search(pattern, self.log)
             assert match or not ended, f"kvbaton {self.arguments[0]} ended with {self.popen.returncode}:\n{self.log}"
             return match
 
-        return wait_until(found, timeout, f"{pattern!r} in the log")
+        return wait_until(found, f"{pattern!r} in the log")
 
 
 class Router:
@@ -150,13 +152,13 @@ class Router:
 
     @cached_property
     def http(self):
-        return httpx.Client(base_url=self.url, timeout=START_TIMEOUT_S, trust_env=False)
+        return httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
 
     @cached_property
     def openai(self):
         from openai import OpenAI  # slow to import, and many tests do without
 
-        return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=START_TIMEOUT_S)
+        return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S)
 
     def workers(self):
         return self.http.get("/cluster_info").raise_for_status().json()["workers"]
@@ -172,17 +174,17 @@ class Router:
                 worker = self.worker(name)
                 return worker if all(want in str(worker[key]) for key, want in fields.items()) else None
 
-        return wait_until(matches, 120, f"{name} to show {fields}")
+        return wait_until(matches, f"{name} to show {fields}")
 
-    def wait_ready(self, timeout=START_TIMEOUT_S):
+    def wait_ready(self):
         def ready():
             with suppress(httpx.TransportError):
                 return all(worker["state"] == "ready" for worker in self.workers())
 
-        wait_until(ready, timeout, "every worker to be ready")
+        wait_until(ready, "every worker to be ready")
 
-    def wait_clean(self, timeout=15):
-        """Waits until no worker has a block in use."""
+    def wait_clean(self, timeout=45):
+        """Waits until no worker has a block in use, but not so long that a forgotten lease would lapse."""
         deadline = time.monotonic() + timeout
         while held := {worker["id"]: worker["blocks_in_use"] for worker in self.workers() if worker["blocks_in_use"]}:
             assert time.monotonic() < deadline, f"blocks still in use after {timeout} s: {held}"
@@ -198,7 +200,7 @@ class Cluster(Process, Router):
     def __init__(self, model, config=None, env=None):
         # Many clusters run side by side, so by default none sizes its pools by the memory that is free.
         pool = (config or {}).get("kv_cache_config") or {}
-        config = (config or {}) | {"kv_cache_config": {"max_tokens": 16384} | pool}
+        config = PATIENT | (config or {}) | {"kv_cache_config": {"max_tokens": 16384} | pool}
         super().__init__("serve", model, "--port=0", "--grpc-port=0", config=config, env=env)
 
     def __enter__(self):
@@ -232,4 +234,4 @@ class Cluster(Process, Router):
                     for w in self.workers()
                 )
 
-        wait_until(whole, START_TIMEOUT_S, "every worker and sidecar to be back")
+        wait_until(whole, "every worker and sidecar to be back")

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from support.chart import selects
-from support.cluster import KVBATON, START_TIMEOUT_S, wait_until
+from support.cluster import KVBATON, PATIENCE_S, wait_until
 from support.network import Host, NameServer
 
 DOMAIN = "default.svc.cluster.local"
@@ -80,7 +80,7 @@ class Node(ExitStack):
     def helm_test(self):
         pod = self.create(self.objects["Pod"]["kvbaton-test"])
         pod.start_main()
-        assert pod.main.popen.wait(START_TIMEOUT_S) == 0, pod.main.log
+        assert pod.main.popen.wait(PATIENCE_S) == 0, pod.main.log
         return pod.main.log
 
     def health(self, address, service):
@@ -171,7 +171,7 @@ class Container:
         return self._pod.node.health(self._pod.address(check["port"]), check.get("service", "")) == "SERVING"
 
     def wait_for(self, probe):
-        wait_until(lambda: self.passes(probe), START_TIMEOUT_S, f"the {probe} of {self.name}")
+        wait_until(lambda: self.passes(probe), f"the {probe} of {self.name}")
 
     def _value(self, variable):
         match variable:

@@ -94,7 +94,7 @@ class Collector(ExitStack):
             spans = sorted((span for span in self.spans if span.trace_id == trace_id), key=lambda s: s.nanoseconds)
             return all([span.title for span in spans].count(t) >= list(titles).count(t) for t in titles) and spans
 
-        return wait_until(arrived, 60, f"the spans {titles}")
+        return wait_until(arrived, f"the spans {titles}")
 
 
 def _plain(attributes):
@@ -146,7 +146,7 @@ def records(process):
 
 
 def record(process, request_id):
-    [found] = wait_until(lambda: [each for each in records(process) if each["request_id"] == request_id], 60)
+    [found] = wait_until(lambda: [each for each in records(process) if each["request_id"] == request_id])
     return found
 
 

@@ -35,7 +35,7 @@ class Traps:
 
     def sprung(self, role):
         """Waits for a worker to be caught, and returns its pid."""
-        [trap] = wait_until(lambda: list(self._folder.glob(f"{role}.*")), 60, f"a {role} worker to reach the trap")
+        [trap] = wait_until(lambda: list(self._folder.glob(f"{role}.*")), f"a {role} worker to reach the trap")
         return int(trap.suffix[1:])
 
     def release(self, *roles):
@@ -97,7 +97,7 @@ def under_load(work, clients=3):
 
     def go_on():
         goal = len(done) + 10
-        wait_until(lambda: len(done) >= goal or any(each.done() for each in running), 120, "ten more answers")
+        wait_until(lambda: len(done) >= goal or any(each.done() for each in running), "ten more answers")
 
     with ThreadPoolExecutor(clients) as threads:
         running = [threads.submit(client) for _ in range(clients)]

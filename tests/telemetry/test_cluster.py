@@ -27,8 +27,6 @@ KEY = "of-the-telemetry-tests"
 CALLER = "00f067aa0ba902b7"
 CONFIG = {
     "served_model_name": "tiny",
-    "freeze_timeout_ms": 300_000,
-    "worker_wait_ms": 300_000,
     "max_num_tokens": 32,
     "speculative_config": {"decoding_type": "NGram", "adaptive": False},
 }
@@ -106,7 +104,7 @@ def scrape(cluster):
         metrics = Metrics(cluster.url)
         return metrics("process_up") == 5 and not metrics("requests_in_flight") and metrics
 
-    return wait_until(whole, 120, "every process to answer")
+    return wait_until(whole, "every process to answer")
 
 
 def growth(cluster):
