@@ -158,7 +158,7 @@ def simulated(monkeypatch, caplog):
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000)  # a world is all cycles, and most of the time would go on looking for them
     monkeypatch.setattr(Cluster, "patch", monkeypatch)
-    monkeypatch.setattr("kvbaton_router.dispatch.BACKLOG", 3)  # so that slow readers are paused
+    monkeypatch.setattr("kvbaton_router.run.BACKLOG", 3)  # so that slow readers are paused
     yield
     gc.set_threshold(*thresholds)
     assert caplog.get_records("call") == []

@@ -13,10 +13,11 @@ from kvbaton.fingerprint import short_name
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.deltas import ChoiceReader, Delta
-from kvbaton_router.dispatch import Dispatcher, Run
+from kvbaton_router.dispatch import Dispatcher
 from kvbaton_router.planner import Plan, Planner
 from kvbaton_router.record import Record
 from kvbaton_router.request import ChatRequest, CompletionRequest
+from kvbaton_router.run import Run
 
 _NOTHING = Usage()
 
