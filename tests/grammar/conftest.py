@@ -10,7 +10,7 @@ import pytest
 
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.vocabulary import Vocabulary
-from kvbaton_engine.grammar import GrammarEngine
+from kvbaton_engine.grammar.compiler import GrammarCompiler
 
 CLOSING = re.compile(rb'["\]},:]+')
 
@@ -18,15 +18,15 @@ CLOSING = re.compile(rb'["\]},:]+')
 class Bench:
     def __init__(self, name, vocabulary):
         self.name, self.vocabulary = name, vocabulary
-        self.engine = GrammarEngine(name, vocabulary)
+        self.compiler = GrammarCompiler(name, vocabulary)
         self.id_of = {text: i for i, text in enumerate(vocabulary.token_bytes)}
         self.closing = np.array([bool(CLOSING.fullmatch(text)) for text in vocabulary.token_bytes])
         self.short = np.array([len(text) == 1 for text in vocabulary.token_bytes])
 
-    async def compile(self, schema=None, **fields):
+    def compile(self, schema=None, **fields):
         if schema is not None:
             fields["json_schema"] = json.dumps(schema)
-        return await self.engine.compile(Grammar(**fields))
+        return self.compiler.compile(Grammar(**fields))
 
     @staticmethod
     def ids(matcher):

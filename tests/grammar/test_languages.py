@@ -25,10 +25,10 @@ def random_regex(rng, depth):
     return rng.choice([left + right, f"({left}|{right})", f"({left}){rng.choice(['*', '+', '?', '{1,2}'])}{right}"])
 
 
-async def test_a_regex_allows_just_what_python_matches(spelled):
+def test_a_regex_allows_just_what_python_matches(spelled):
     rng = random.Random(0)
     for regex in (random_regex(rng, 4) for _ in range(30)):
-        compiled = await spelled.compile(regex=regex)
+        compiled = spelled.compile(regex=regex)
         assert [w for w in WORDS if spelled.accepts(compiled, w)] == [w for w in WORDS if re.fullmatch(regex, w)], regex
 
 
@@ -53,8 +53,8 @@ CHOICES = ['say "hi"', "a\\b/c", "two\nlines", "日本語 🙂", "a|b.*", "<eos>
         ({"ebnf": 'root ::= word "s" | "x" stuck\nword ::= [a-z]+\nstuck ::= "1" stuck'}, ["cats"], ["cat", "x1"]),
     ],
 )
-async def test_texts_are_allowed_as_written(spelled, fields, good, bad):
-    compiled = await spelled.compile(**fields)
+def test_texts_are_allowed_as_written(spelled, fields, good, bad):
+    compiled = spelled.compile(**fields)
     assert [text for text in good + bad if spelled.accepts(compiled, text)] == good
 
 
@@ -80,6 +80,6 @@ async def test_texts_are_allowed_as_written(spelled, fields, good, bad):
         ({"ebnf": "root ::= r0 " + "".join(f"r{i} ::= {'(x ' * 25}r{i + 1}{')?' * 25} " for i in range(99))}, "deep"),
     ],
 )
-async def test_a_bad_grammar_is_refused_with_the_reason(spelled, fields, reason):
+def test_a_bad_grammar_is_refused_with_the_reason(spelled, fields, reason):
     with pytest.raises(InvalidRequest, match=reason):
-        await spelled.compile(**fields)
+        spelled.compile(**fields)

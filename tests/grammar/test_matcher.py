@@ -1,14 +1,12 @@
-import asyncio
 import importlib.metadata
 import json
-import threading
 
 import numpy as np
 import pytest
 
 from kvbaton.errors import RequestError
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.grammar import GrammarEngine, engine
+from kvbaton_engine.grammar.compiler import fingerprint
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "number"}}, "required": ["a", "b"]}
 THINK_END, OVERSHOOTS, EOS, SPECIAL, PADDING = 256, {257, 258}, {259, 260}, 261, {262, 263}
@@ -21,10 +19,10 @@ def after(compiled, tokens):
     return matcher
 
 
-async def test_a_resume_gives_the_same_masks(real):
-    compiled = await real.compile(SCHEMA, start_after="</think>")
+def test_a_resume_gives_the_same_masks(real):
+    compiled = real.compile(SCHEMA, start_after="</think>")
     thought = real.vocabulary.tokenizer.encode("Hm </th, so.</think>\n").ids
-    answer = real.walk(await real.compile(SCHEMA), seed=0)
+    answer = real.walk(real.compile(SCHEMA), seed=0)
     tokens, stepping = thought + answer, compiled.matcher()
     for count, token in enumerate(tokens):
         assert np.array_equal(stepping.allowed(), after(compiled, tokens[:count]).allowed())
@@ -34,14 +32,14 @@ async def test_a_resume_gives_the_same_masks(real):
 
 
 @pytest.mark.parametrize("chars", ["[^,]", "[a-z\u4e00-\u9fff]", r"[\s\S]"])
-async def test_masks_are_right_under_a_long_count(real, chars):
-    counted, endless = await real.compile(regex=chars + "{1,255}"), await real.compile(regex=chars + "+")
+def test_masks_are_right_under_a_long_count(real, chars):
+    counted, endless = real.compile(regex=chars + "{1,255}"), real.compile(regex=chars + "+")
     text = [real.id_of[b"a"]] * 3
     assert np.array_equal(after(counted, text).allowed(), after(endless, text).allowed())
 
 
-async def test_only_text_is_allowed_inside_and_only_eos_at_the_end(spelled):
-    matcher = (await spelled.compile(regex="[^!]*!")).matcher()
+def test_only_text_is_allowed_inside_and_only_eos_at_the_end(spelled):
+    matcher = spelled.compile(regex="[^!]*!").matcher()
     assert len(matcher.allowed()) == 9 and matcher.allowed() is matcher.allowed()
     assert max(spelled.ids(matcher)) == 258
     matcher.advance(ord("!"))
@@ -49,15 +47,23 @@ async def test_only_text_is_allowed_inside_and_only_eos_at_the_end(spelled):
 
 
 @pytest.mark.parametrize("token", [ord("b"), SPECIAL, *EOS, *PADDING, -1, 264])
-async def test_a_forbidden_token_raises_and_harms_no_other_matcher(spelled, token):
-    compiled = await spelled.compile(regex="a?")
+def test_a_forbidden_token_raises_and_harms_no_other_matcher(spelled, token):
+    compiled = spelled.compile(regex="a?")
     with pytest.raises(RequestError, match="does not allow"):
         compiled.matcher().advance(token)
     assert spelled.accepts(compiled, "a")
 
 
-async def test_text_is_free_until_the_marker_but_cannot_end_or_overshoot(spelled):
-    compiled = await spelled.compile(regex="x", start_after="</think>")
+def test_a_fork_goes_its_own_way(spelled):
+    matcher = after(spelled.compile(regex="a(bx|cy)"), b"a")
+    fork = matcher.fork()
+    fork.advance(ord("b"))
+    matcher.advance(ord("c"))
+    assert (list(spelled.ids(fork)), list(spelled.ids(matcher))) == ([ord("x")], [ord("y")])
+
+
+def test_text_is_free_until_the_marker_but_cannot_end_or_overshoot(spelled):
+    compiled = spelled.compile(regex="x", start_after="</think>")
     everything = set(range(264))
     assert set(spelled.ids(compiled.matcher())) == everything - EOS
     assert set(spelled.ids(after(compiled, b"</thin"))) == everything - EOS - PADDING - {SPECIAL, 258}
@@ -66,41 +72,13 @@ async def test_text_is_free_until_the_marker_but_cannot_end_or_overshoot(spelled
         assert list(spelled.ids(after(compiled, thought))) == [ord("x")]
 
 
-async def test_a_little_whitespace_may_part_the_marker_from_json(spelled):
-    compiled = await spelled.compile({"type": "null"}, start_after="</think>")
+def test_a_little_whitespace_may_part_the_marker_from_json(spelled):
+    compiled = spelled.compile({"type": "null"}, start_after="</think>")
     assert spelled.accepts(compiled, "</think>null") and spelled.accepts(compiled, "</think>\n\nnull")
     assert not spelled.accepts(compiled, "</think>" + " " * 5 + "null")
 
 
-async def test_a_slow_compilation_is_shared_and_holds_up_no_other(spelled, monkeypatch):
-    release, compiled, parse = threading.Event(), [], engine.parse_regex
-
-    def slow_parse(source):
-        compiled.append(source)
-        if source == "slow":
-            release.wait(30)
-        return parse(source)
-
-    monkeypatch.setattr(engine, "parse_regex", slow_parse)
-    first, second = (asyncio.create_task(spelled.compile(regex="slow")) for _ in range(2))
-    await spelled.compile(regex="quick")
-    first.cancel()
-    assert not second.done()
-    release.set()
-    assert await second is await spelled.compile(regex="slow")
-    assert sorted(compiled) == ["quick", "slow"]
-
-
-async def test_the_cache_drops_the_least_recently_used(spelled, monkeypatch):
-    monkeypatch.setattr(engine, "_CACHED_GRAMMARS", 2)
-    kept, dropped = await spelled.compile(regex="kept"), await spelled.compile(regex="dropped")
-    await spelled.compile(regex="kept")
-    await spelled.compile(regex="new")
-    assert await spelled.compile(regex="kept") is kept
-    assert await spelled.compile(regex="dropped") is not dropped
-
-
-def test_a_missing_engine_names_the_extra(vocabulary, monkeypatch):
+def test_a_missing_engine_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: importlib.metadata.distribution("absent"))
     with pytest.raises(SetupError, match=r"kvbaton\[xgrammar\]"):
-        GrammarEngine("xgrammar", vocabulary)
+        fingerprint("xgrammar")

@@ -4,8 +4,6 @@ import jsonschema
 import pytest
 
 from kvbaton.errors import InvalidRequest
-from kvbaton.v1.common_pb2 import Grammar
-from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_router.parsers import tool_grammar
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
@@ -13,11 +11,6 @@ INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"
 
 def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-def chain(length):
-    links = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
-    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": NULL}}
 
 
 TOOLS = {
@@ -61,8 +54,8 @@ SCHEMAS = {
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
-async def test_every_answer_that_ends_validates(real, name):
-    compiled = await real.compile(SCHEMAS[name])
+def test_every_answer_that_ends_validates(real, name):
+    compiled = real.compile(SCHEMAS[name])
     answers = [tokens for seed in range(8) if (tokens := real.walk(compiled, seed)) is not None]
     assert answers
     for tokens in answers:
@@ -91,8 +84,8 @@ async def test_every_answer_that_ends_validates(real, name):
         (record(a=NULL) | {"x-guidance": {"whitespace_pattern": "x*"}}, ['{"a": null}'], ['{x"a": null}']),
     ],
 )
-async def test_the_edges_of_a_schema_hold(spelled, schema, good, bad):
-    compiled = await spelled.compile(schema)
+def test_the_edges_of_a_schema_hold(spelled, schema, good, bad):
+    compiled = spelled.compile(schema)
     assert [text for text in good + bad if spelled.accepts(compiled, text)] == good
 
 
@@ -126,9 +119,9 @@ async def test_the_edges_of_a_schema_hold(spelled, schema, good, bad):
         ({"description": "x" * 2**20}, "over the limit"),
     ],
 )
-async def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reason):
+def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reason):
     with pytest.raises(InvalidRequest, match=reason):
-        await spelled.compile(schema)
+        spelled.compile(schema)
 
 
 @pytest.mark.parametrize(
@@ -140,15 +133,10 @@ async def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reaso
         ("llguidance", "pattern", {"pattern": "^a\x7fb$"}, '"a\x7fb"', '"ab"'),
     ],
 )
-async def test_what_only_one_engine_can_do_is_refused_on_the_other(spelled, lacking, keyword, schema, good, bad):
+def test_what_only_one_engine_can_do_is_refused_on_the_other(spelled, lacking, keyword, schema, good, bad):
     if spelled.name == lacking:
         with pytest.raises(InvalidRequest, match=f'"{keyword}"'):
-            await spelled.compile(schema)
+            spelled.compile(schema)
     else:
-        compiled = await spelled.compile(schema)
+        compiled = spelled.compile(schema)
         assert spelled.accepts(compiled, good) and not spelled.accepts(compiled, bad)
-
-
-async def test_a_long_chain_of_references_does_not_overflow_the_stack(vocabulary):
-    compiled = await GrammarEngine("llguidance", vocabulary).compile(Grammar(json_schema=json.dumps(chain(4_900))))
-    assert compiled.matcher().allowed().any()

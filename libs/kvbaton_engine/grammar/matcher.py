@@ -1,6 +1,7 @@
 """Follows one choice through its grammar, with the rules about special tokens and `start_after` that engines share."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -96,7 +97,13 @@ class Matcher:
         self._marker_state = 0
         self._mask: Mask | None = None
 
-    def allowed(self) -> Mask | None:
+    def fork(self) -> "Matcher":
+        """An independent copy."""
+        fork = copy(self)
+        fork._automaton = self._automaton.fork()
+        return fork
+
+    def allowed(self) -> Mask:
         """The tokens that may come next. Not to be changed, and valid until `advance`."""
         if self._marker is not None:
             return self._marker.masks[self._marker_state]
