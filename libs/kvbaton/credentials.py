@@ -14,6 +14,7 @@ from kvbaton.setup_error import SetupError
 
 API_KEY = "KVBATON_API_KEY"
 CLUSTER_SECRET = "KVBATON_CLUSTER_SECRET"
+ALLOW_ANONYMOUS = "KVBATON_ALLOW_ANONYMOUS"
 
 
 class Keys:

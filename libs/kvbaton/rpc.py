@@ -15,7 +15,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
+from kvbaton.credentials import ALLOW_ANONYMOUS, API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
 from kvbaton.launch import split_address
 from kvbaton.setup_error import SetupError
 
@@ -50,6 +50,19 @@ class Access:
     request_bytes: int = _MESSAGE_BYTES
     on_refusal: Callable[[str, Mapping[str, Any]], None] = lambda method, metadata: None
 
+    def is_open_at(self, host: str) -> bool:
+        """Whether a server that listened at `host` would take calls from anyone on the network."""
+        return not (self.keys or (self.tls and self.tls.ca) or _is_loopback(host))
+
+    def check_host(self, host: str) -> None:
+        """Refuses to open a server to the network by oversight. Call it before any port is bound."""
+        if os.environ.get(ALLOW_ANONYMOUS) != "1" and self.is_open_at(host):
+            raise SetupError(
+                f"anyone who can reach {host} could use this server. Make a key with "
+                f"`export {self.variable}=$(openssl rand -hex 32)`, and give the same one to all that call it. "
+                f"To serve without one, set {ALLOW_ANONYMOUS}=1"
+            )
+
 
 @cache
 def cluster_access() -> Access:
@@ -57,13 +70,16 @@ def cluster_access() -> Access:
     return Access(CLUSTER_SECRET, Keys.read(CLUSTER_SECRET), cluster_tls(), refusal)
 
 
-def public_access(request_bytes: int) -> Access:
+def public_access(request_bytes: int = _MESSAGE_BYTES) -> Access:
     refusal = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
     return Access(API_KEY, Keys.read(API_KEY), server_tls(), refusal, request_bytes)
 
 
-def is_loopback(host: str) -> bool:
-    return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+def _is_loopback(host: str) -> bool:
+    try:
+        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):
+        raise SetupError(f"cannot listen on {host}: it is not an address of this host") from None
 
 
 def join_address(host: str, port: int) -> str:
@@ -172,7 +188,7 @@ async def listen(
         servers.append(probed := grpc.aio.server(options=[_OWN_PORT]))
         health_pb2_grpc.add_HealthServicer_to_server(checks, probed)
         _add_port(probed, host, health_port, None)
-    if not (access.keys or (access.tls and access.tls.ca) or is_loopback(host)):
+    if access.is_open_at(host):
         log.warning("anyone who can reach %s can use this server: set %s", host, access.variable)
     listener = Listener(port, server, checks, tuple(services))
     await checks.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)

@@ -1,10 +1,13 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from kvbaton.credentials import API_KEY, Keys, Tls, cluster_tls, server_tls
+from kvbaton import rpc
+from kvbaton.credentials import ALLOW_ANONYMOUS, API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
 from kvbaton.setup_error import SetupError
+from support.cluster import KVBATON, PATIENCE_S, Process
 
 
 @pytest.mark.parametrize("saved", [b"one\ntwo", b"one\r\ntwo\r\n", b"\xef\xbb\xbfone\n\n two \n\n", b"\none\rtwo\r"])
@@ -69,30 +72,47 @@ def test_pem_files_may_have_a_bom_and_crlf(tmp_path, certificates):
     assert saved.pem() == clean.pem()
 
 
-LISTEN = """
-import asyncio, os
-from kvbaton import rpc
-
-async def main():
-    for host, keyed in (("0.0.0.0", False), ("127.0.0.1", False), ("0.0.0.0", True)):
-        os.environ.pop("KVBATON_CLUSTER_SECRET", None)
-        if keyed:
-            os.environ.update(KVBATON_API_KEY="a", KVBATON_CLUSTER_SECRET="b")
-        rpc.cluster_access.cache_clear()
-        for access in (rpc.public_access(1024), None):
-            async with rpc.listen(f"{host}:0", {}, access):
-                pass
-
-asyncio.run(main())
-"""
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_beyond_loopback_a_server_needs_a_key_or_mutual_tls_or_leave(host, certificates, monkeypatch):
+    keyless, server = rpc.public_access(), certificates["server"]
+    for access in (replace(keyless, keys=Keys(["a"])), replace(keyless, tls=server)):
+        access.check_host(host)
+    for loopback in ("127.0.0.1", "127.0.0.2", "::1", "localhost"):
+        keyless.check_host(loopback)
+    monkeypatch.setenv(ALLOW_ANONYMOUS, "0")
+    for access in (keyless, replace(keyless, tls=replace(server, ca=None))):
+        with pytest.raises(SetupError, match=f"export {API_KEY}=.*{ALLOW_ANONYMOUS}=1"):
+            access.check_host(host)
+    monkeypatch.setenv(ALLOW_ANONYMOUS, "1")
+    keyless.check_host(host)
 
 
-def test_a_public_address_with_no_key_or_secret_gets_a_warning():
-    alone = ["unshare", "--map-root-user", "--net"]  # where nothing can reach 0.0.0.0
-    if sys.platform != "linux" or subprocess.run([*alone, "true"], capture_output=True).returncode:
+@pytest.fixture
+def alone(monkeypatch):
+    """What runs a command with no secret, in a network namespace where nothing can reach 0.0.0.0."""
+    unshare = ["unshare", "--map-root-user", "--net"]
+    if sys.platform != "linux" or subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("needs a network namespace")
-    said = subprocess.run([*alone, sys.executable, "-c", LISTEN], capture_output=True, text=True, check=True).stderr
-    assert [line for line in said.splitlines() if "anyone" in line] == [
-        f"anyone who can reach 0.0.0.0 can use this server: set {variable}"
-        for variable in ("KVBATON_API_KEY", "KVBATON_CLUSTER_SECRET")
-    ]
+    monkeypatch.delenv(CLUSTER_SECRET)
+    monkeypatch.setattr(Process, "command", [*unshare, *KVBATON])
+
+
+@pytest.mark.parametrize(
+    ("command", "variable"),
+    [
+        ("serve no/model --host 0.0.0.0", API_KEY),
+        ("router no/model --host ::", API_KEY),
+        ("gen no/model --listen 0.0.0.0:9000", CLUSTER_SECRET),
+        ("sidecar 127.0.0.1:9000 --host 0.0.0.0", CLUSTER_SECRET),
+    ],
+)
+def test_no_process_starts_open_to_the_network(alone, command, variable):
+    with Process(*command.split()) as process:
+        assert process.popen.wait(PATIENCE_S) == 1
+        [line] = process.log.splitlines()
+    assert f"export {variable}=" in line
+
+
+def test_one_that_is_allowed_to_warns(alone, tmp_path):
+    with Process("sidecar", "0.0.0.0:9000", "--socket", tmp_path / "s", env={ALLOW_ANONYMOUS: "1"}) as process:
+        process.wait_for_log(f"WARNING.*anyone who can reach 0.0.0.0 can use this server: set {CLUSTER_SECRET}")

@@ -60,9 +60,11 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, 
             return load_config(file, overrides or (), **options)
 
         def begin() -> process.Main:
+            from kvbaton.rpc import public_access
             from kvbaton.telemetry.service import observed
 
             config = read_config(file, overrides, **options)
+            public_access().check_host(config.hostname)
             tracing.start("router", "router", config.otlp_config.otlp_traces_endpoint)
             # A pipe, such as `-c <(...)`, can be read only once.
             main = start(config, reread if file and file.is_file() else None, health_port)
@@ -99,6 +101,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         name = f"{role}-{index}"
 
         def begin() -> process.Main:
+            from kvbaton.rpc import cluster_access
             from kvbaton.telemetry.service import observed
 
             if sidecar_port and not start_sidecars:
@@ -109,6 +112,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
                 raise SetupError(f"{_SECTIONS[role]}.urls has no entry {index}: add one, or give --listen HOST:PORT")
             address = listen or urls[index]
             host, port = _checked("--listen", address)
+            cluster_access().check_host(host)
             meeting = socket or socket_path(str(port))
             launch = WorkerLaunch(
                 address, meeting, workers_on_host, cores_fd, health_port, name, first_gpu, ranks_on_host
@@ -141,9 +145,11 @@ def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None
         lifeline: _Descriptor = None,
     ) -> None:
         def begin() -> process.Main:
+            from kvbaton.rpc import cluster_access
             from kvbaton.telemetry.service import observed
 
             worker_host, worker_port = _checked("WORKER", worker)
+            cluster_access().check_host(host or worker_host)
             meeting = rank_socket(socket or socket_path(str(worker_port)), rank)
             tracing.start("sidecar", name)
             main = start(meeting, host or worker_host, port, health_port)

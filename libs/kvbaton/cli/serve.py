@@ -20,10 +20,10 @@ from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
 from kvbaton.config.source import as_overrides
-from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls, cluster_tls, server_tls
+from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls, cluster_tls
 from kvbaton.hub import fetch_model
 from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path, split_address
-from kvbaton.rpc import join_address
+from kvbaton.rpc import join_address, public_access
 from kvbaton.setup_error import SetupError
 from kvbaton.shared_memory import allocate
 from kvbaton.telemetry import family
@@ -36,7 +36,8 @@ _PROGRESS_EVERY_S = 1.0
 
 async def serve(config: ClusterConfig) -> None:
     """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
-    tls = server_tls()
+    access = public_access()
+    access.check_host(config.hostname)
     cluster_tls()  # a bad file is reported once, not by every child
     if not Keys.read(CLUSTER_SECRET):
         os.environ[CLUSTER_SECRET] = secrets.token_urlsafe(32)  # the children inherit it
@@ -50,7 +51,7 @@ async def serve(config: ClusterConfig) -> None:
 
         async def until_ready() -> None:
             await _wait_for_workers(api)
-            print(_greeting(config, tls), flush=True)
+            print(_greeting(config, access.tls), flush=True)
 
         supervisor = Supervisor(config.freeze_timeout_ms / 1000, config.drain_timeout_ms / 1000)
         await supervisor.run(_children(config, cleanup), until_ready)
