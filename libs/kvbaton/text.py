@@ -5,63 +5,94 @@ to show, so the two cannot disagree.
 """
 
 import codecs
+from bisect import bisect_right
+from collections.abc import Iterable
 
 from kvbaton.v1.job_pb2 import StopRules
 from kvbaton.vocabulary import Vocabulary
 
 
-class TextStream:
+class TextRules:
+    """StopRules, prepared once for all the choices that follow them. It never changes."""
+
     def __init__(self, vocabulary: Vocabulary, rules: StopRules) -> None:
-        self._vocabulary = vocabulary
+        self.token_bytes = vocabulary.token_bytes
+        self.hidden_ids = vocabulary.special_ids if rules.skip_special_tokens else frozenset()
+        self.stop_ids = frozenset(rules.token_ids)
+        self.stop_strings = _StopStrings(rules.strings) if rules.strings else None
+        self.min_tokens = rules.min_tokens
+        self.include_stop = rules.include_in_text
+
+
+class TextStream:
+    """One choice's text."""
+
+    def __init__(self, rules: TextRules) -> None:
         self._rules = rules
-        self._stop_ids = frozenset(rules.token_ids)
-        self._stop_strings = tuple(rules.strings)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._count = 0
-        self._held = ""  # text that may be the start of a stop string
+        self._held = b""  # whole characters that may be the start of a stop string
         self.stopped_by: int | str | None = None  # the stop token or stop string, once there is one
 
     def push(self, token: int) -> str:
         """Takes the next token of the output, and returns the text that has become safe to show."""
+        rules = self._rules
         self._count += 1
-        if token in self._stop_ids:
+        if token in rules.stop_ids:
             self.stopped_by = token
-            shown = self._decode(token) if self._rules.include_in_text else ""
-            self._held += shown
+            if rules.include_stop:
+                self._held += self._decode(token).encode()
             return self.flush()
 
-        if not self._stop_strings:
+        if rules.stop_strings is None:
             return self._decode(token)
 
-        seen = len(self._held)
-        text = self._held + self._decode(token)
-        if self._count >= self._rules.min_tokens:
-            # Only matches that end in the new text count: an older one came before min_tokens.
-            found = [(text.find(stop, max(0, seen - len(stop) + 1)), len(stop)) for stop in self._stop_strings]
-            if matches := [match for match in found if match[0] >= 0]:
-                start, length = min(matches)
-                self.stopped_by, self._held = text[start : start + length], ""
-                self._decoder.reset()
-                return text[: start + length if self._rules.include_in_text else start]
+        text = self._held + self._decode(token).encode()
+        # Only matches that end in the new text count: an older one came before min_tokens.
+        if self._count >= rules.min_tokens and (match := rules.stop_strings.first_match(text, len(self._held))):
+            start, end = match
+            self.stopped_by, self._held = text[start:end].decode(), b""
+            self._decoder.reset()
+            return text[: end if rules.include_stop else start].decode()
 
-        safe = min(_start_of_prefix(text, stop) for stop in self._stop_strings)
+        safe = rules.stop_strings.start_of_partial_match(text)
         self._held = text[safe:]
-        return text[:safe]
+        return text[:safe].decode()
 
     def flush(self) -> str:
         """Releases what is held back, once the output has ended."""
-        text, self._held = self._held + self._decoder.decode(b"", final=True), ""
+        text, self._held = self._held.decode() + self._decoder.decode(b"", final=True), b""
         return text
 
     def _decode(self, token: int) -> str:
-        if self._rules.skip_special_tokens and token in self._vocabulary.special_ids:
-            return ""
-        return self._decoder.decode(self._vocabulary.token_bytes[token])
+        return "" if token in self._rules.hidden_ids else self._decoder.decode(self._rules.token_bytes[token])
 
 
-def _start_of_prefix(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could still grow into `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+class _StopStrings:
+    """Finds stop strings in one pass: each byte of the output is tried once as an end, and rejected once as a start.
+
+    A sorted list stands in for a trie, since it takes no time to build. The strings are in UTF-8, which compares by
+    `memcmp` whatever the characters, and in which a match cannot begin or end inside a character.
+    """
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._sorted = tuple(sorted(string.encode() for string in strings))
+        self._first_bytes = frozenset(stop[0] for stop in self._sorted)
+
+    def first_match(self, text: bytes, seen: int) -> tuple[int, int] | None:
+        """The span of the earliest, and then the shortest, match that ends past the first `seen` bytes."""
+        for end in range(seen + 1, len(text) + 1):
+            if text.endswith(self._sorted, 0, end):
+                found = ((text.find(stop, max(0, end - len(stop))), len(stop)) for stop in self._sorted)
+                return min((start, start + length) for start, length in found if start >= 0)
+        return None
+
+    def start_of_partial_match(self, text: bytes) -> int:
+        """Where the longest end of `text` that could still grow into a stop string begins."""
+        for start, byte in enumerate(text):
+            if byte in self._first_bytes:
+                tail = text[start:]
+                after = bisect_right(self._sorted, tail)  # the strings that continue `tail` sort right after it
+                if after < len(self._sorted) and self._sorted[after].startswith(tail):
+                    return start
+        return len(text)

@@ -1,6 +1,6 @@
 """One choice of a job, and the only way for a token to enter it."""
 
-from kvbaton.text import TextStream
+from kvbaton.text import TextRules, TextStream
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, Usage
 from kvbaton.v1.job_pb2 import Choice, Job, Token, Update
 from kvbaton.vocabulary import Vocabulary
@@ -34,7 +34,7 @@ class Answer:
         self._eos_ids = vocabulary.eos_ids
         self._stop_ids = tuple(job.stop.token_ids)
         self._min_length = self.prompt_length + job.stop.min_tokens
-        self._text = TextStream(vocabulary, job.stop) if job.stop.strings else None
+        self._text = TextStream(TextRules(vocabulary, job.stop)) if job.stop.strings else None
         penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
         self._seen = Seen(self.tokens) if penalised else None
 

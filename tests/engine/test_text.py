@@ -1,11 +1,12 @@
 import json
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from kvbaton.text import TextStream
+from kvbaton.text import TextRules, TextStream
 from kvbaton.v1.job_pb2 import StopRules
 from kvbaton.vocabulary import Vocabulary
 
@@ -16,7 +17,7 @@ def vocabulary(smol):
 
 
 def read(vocabulary, tokens, **rules):
-    stream, text = TextStream(vocabulary, StopRules(**rules)), ""
+    stream, text = TextStream(TextRules(vocabulary, StopRules(**rules))), ""
     for token in tokens:
         text += stream.push(token)
         if stream.stopped_by is not None:
@@ -57,7 +58,7 @@ def test_a_stop_string_ends_the_text_however_tokens_cut_it(texts, stop, include)
 
 def test_only_what_may_begin_a_stop_string_is_held_back():
     vocabulary, tokens = pieces("say E", "N", "T", "!")
-    stream = TextStream(vocabulary, StopRules(strings=["END"]))
+    stream = TextStream(TextRules(vocabulary, StopRules(strings=["END"])))
     assert [stream.push(token) for token in tokens] == ["say ", "", "ENT", "!"]
 
 
@@ -72,3 +73,20 @@ def test_stop_strings_wait_for_min_tokens():
 def test_a_stop_token_is_shown_only_on_request():
     assert read(*pieces("a", "b", "c"), token_ids=[1]) == ("a", 1)
     assert read(*pieces("a", "b", "c"), token_ids=[1], include_in_text=True) == ("ab", 1)
+
+
+def test_stop_strings_that_nearly_match_take_no_more_steps_than_a_short_one():
+    def steps(stops, length):
+        vocabulary, _ = pieces("a", "c")
+        calls = []
+        sys.setprofile(lambda *_: calls.append(None))
+        try:
+            text, stopped_by = read(vocabulary, ([0] * 1100 + [1]) * length, strings=stops)
+        finally:
+            sys.setprofile(None)
+        assert (text, stopped_by) == (("a" * 1100 + "c") * length, None)
+        return len(calls)
+
+    nearly = ["a" * (512 + i) + "b" + "a" * (511 - i) for i in range(64)]
+    assert steps(nearly, 1) < 1.1 * steps(["ab"], 1)
+    assert steps(nearly, 4) < 4.1 * steps(nearly, 1)

@@ -4,10 +4,9 @@ import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from kvbaton.text import TextStream
+from kvbaton.text import TextRules, TextStream
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason, Usage
-from kvbaton.v1.job_pb2 import StopRules, Token, Update
-from kvbaton.vocabulary import Vocabulary
+from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton_router.parsers import CallArguments, CallStart, Content, OutputParser, Piece, Thought
 from kvbaton_router.planner import Plan
 
@@ -39,9 +38,9 @@ class Delta:
 
 
 class ChoiceReader:
-    def __init__(self, index: int, plan: Plan, rules: StopRules, vocabulary: Vocabulary) -> None:
+    def __init__(self, index: int, plan: Plan, rules: TextRules) -> None:
         self._index = index
-        self._text = TextStream(vocabulary, rules)
+        self._text = TextStream(rules)
         self._parser = OutputParser(plan.tool_format, plan.reasoning) if plan.tool_format or plan.reasoning else None
         self._parallel = plan.parallel_tool_calls
         self._first = True

@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from kvbaton.errors import RequestError
 from kvbaton.fingerprint import short_name
+from kvbaton.text import TextRules
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.deltas import ChoiceReader, Delta
@@ -69,6 +70,7 @@ class Generation:
         self._planner = planner
         self._record = record
         self._unfinished = len(plan.jobs) * plan.n
+        self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop)  # the jobs differ only in max_tokens
         self._readers: dict[int, ChoiceReader] = {}
         self._total = Usage()
         self._added: dict[int, Usage] = {}  # each choice's part of that
@@ -91,7 +93,7 @@ class Generation:
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
-            reader = self._readers[index] = ChoiceReader(index, plan, plan.jobs[number].stop, self._planner.vocabulary)
+            reader = self._readers[index] = ChoiceReader(index, plan, self._text_rules)
         delta = reader.read(update)
         if delta.first and plan.echoes:
             delta.echo = plan.echoes[number]
