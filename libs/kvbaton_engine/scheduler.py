@@ -18,6 +18,7 @@ from kvbaton.v1.job_pb2 import Job
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool, Table
+from kvbaton_engine.cache_hits import CacheHits
 from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.phases import Expected, Incoming, Queue, Running, Waiting, turn
 from kvbaton_engine.proposal import Proposal
@@ -48,6 +49,7 @@ class Scheduler:
         # For whoever has a clock: an answer has joined the "queue", or has left it to "prefill" or to "pull".
         self.on_move: Callable[[Answer, str], None] = lambda answer, phase: None
         self._counters = counters
+        self._hits = CacheHits()
         self._ages = count()
         self._rows_planned = 0
         self._queue = Queue()
@@ -90,6 +92,7 @@ class Scheduler:
     def start(self, incoming: Incoming, answer: Answer, proposal: Proposal) -> None:
         """The KV has arrived and is sound."""
         self._incoming.remove(incoming)
+        self._hits.count(answer.job, answer.cached_tokens or 0)  # as ctx counted them
         self.pool.publish(incoming.table, answer.tokens, tail=True)
         self._running[answer] = Running(answer, incoming.age, incoming.table, proposal=proposal, decoding=True)
 
@@ -280,7 +283,7 @@ class Scheduler:
         if table is None:
             return None
         if answer.cached_tokens is None:
-            answer.cached_tokens = min(table.computed, answer.prompt_length - 1)
+            answer.cached_tokens = self._hits.count(answer.job, min(table.computed, answer.prompt_length - 1))
         self._queue.discard(answer)
         self.on_move(answer, "prefill")
         self._running[answer] = Running(answer, waiting.age, table, waiting.siblings, waiting.forked, waiting.due)

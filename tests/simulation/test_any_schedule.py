@@ -56,6 +56,7 @@ class Cluster(RuleBasedStateMachine):
                         prompt,
                         rng.choice([0, 1, 2, LONGEST - len(prompt), LONGEST - len(prompt)]),
                         seed=rng.randrange(3),
+                        cache_salt=rng.choice(["", "", "", f"its own {rng.random()}"]),
                     )
                 )
             self.world.submit(jobs, n=rng.choice([1, 1, 1, 2]), pause=rng.choice([0, 0, 0, 0.03]))
@@ -148,6 +149,7 @@ class Cluster(RuleBasedStateMachine):
         assert sorted(ending[:2] for ending in client.endings) == sorted(expected)
         for number, choice, usage in client.endings:
             assert usage.cached_tokens < usage.prompt_tokens == len(client.jobs[number].prompt)
+            assert not (usage.cached_tokens and client.jobs[number].cache_salt), "it counts its own work as cached"
             assert usage.completion_tokens == len(expected[number, choice])
         assert len(client.cached_counts) == len(client.jobs)
 

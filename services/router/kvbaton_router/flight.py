@@ -72,6 +72,7 @@ class Attempt:
 class Flight:
     def __init__(self, owner: Owner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
         self.job = job
+        self._lineage = secrets.token_hex(16)
         self.prompt = Prompt(job)
         self.journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
         self._owner = owner
@@ -79,12 +80,12 @@ class Flight:
         self._config = config
         self._attempt: Attempt | None = None
         self._retries = 0
-        self._cached_tokens: int | None = None  # as the first prefill counted them; a second would find the first's
+        self._cached_tokens: int | None = None  # as the first prefill to finish counted them
 
     def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
         """Begins an attempt. gen does the prefill itself if it is among the `local`, or if no ctx can take it."""
         job = copy(self.job)
-        job.id = secrets.token_hex(16)
+        job.id, job.lineage = secrets.token_hex(16), self._lineage
         self._owner.record.launched(job)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
         choices = list(attempt.choices)
