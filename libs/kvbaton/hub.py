@@ -21,12 +21,15 @@ _SMALL_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
 ]
 # Repositories often hold the same weights several times over: ONNX, GGUF, the publisher's own format.
 _WEIGHT_FILES = ["model*.safetensors"]
+_HEAD_FILES = ["pytorch_model.bin"]  # all that the original authors of EAGLE-3 publish
+MODEL_FILES = _SMALL_FILES + _WEIGHT_FILES + _HEAD_FILES
 
 
 def fetch_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -39,7 +42,7 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool = True
             raise SetupError(f"there is no folder {model}")
         folder = _download(model, revision, _SMALL_FILES + _WEIGHT_FILES * weights)
         if weights and not any(folder.glob("*.safetensors")) and _is_eagle3_head(folder):
-            folder = _download(model, revision, ["pytorch_model.bin"])  # all that the original authors publish
+            folder = _download(model, revision, _HEAD_FILES)
     if not (folder / "config.json").is_file():
         raise SetupError(f"{model} has no config.json; give a model in the Hugging Face format")
     return folder.absolute()

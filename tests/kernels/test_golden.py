@@ -9,8 +9,9 @@ import pytest
 from kvbaton.architecture import Architecture, Llama3Scaling, Rope
 from kvbaton.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.backends.native import NativeBackend, packing
 from kvbaton_engine.backends.native.recorder import Recorder
+from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import narrow
 from kvbaton_engine.models.llama import llama
 from support.native import INSTRUCTION_SETS, backend, compile_function, draw, noise, save_weights, stale_cache
@@ -18,6 +19,7 @@ from support.native import INSTRUCTION_SETS, backend, compile_function, draw, no
 # Never edit an entry. If a change is meant to move bits, raise NativeBackend.numerics and add one.
 DIGESTS = {1: "f14e7c607ca3a4d7"}
 FP8_DIGESTS = {1: "292ed8e5d4db3ef1"}
+PACKINGS = {1: ["a53621537724e489", "64df07ad7ac5d415"]}  # likewise, by packing.VERSION
 
 ARCH = Architecture(
     family="qwen3",
@@ -94,3 +96,14 @@ def test_so_do_the_bits_of_fp8(isa, tmp_path):
     logits = model.forward([Span([i * i % arch.vocab_size for i in range(60)], 0, range(2), 60)]).values
     assert np.isfinite(logits).all()
     assert hashlib.sha256(logits.tobytes() + kv.tobytes()).hexdigest()[:16] == FP8_DIGESTS.get(NativeBackend.numerics)
+
+
+def test_packed_bytes_move_only_with_the_packing_version(tmp_path):
+    """Or a file that an older build packed would pass for this one's."""
+    save_weights(weights(), tmp_path)
+    digests = []
+    for checkpoint in (Checkpoint(tmp_path), Checkpoint(tmp_path, AT_LOAD)):
+        llama(recorder := Recorder(ARCH.kv_heads * ARCH.head_dim, checkpoint=checkpoint), ARCH)
+        packed = b"".join(array.tobytes() for weight in recorder.weights() for array in weight.pack(checkpoint))
+        digests.append(hashlib.sha256(packed).hexdigest()[:16])
+    assert digests == PACKINGS.get(packing.VERSION)

@@ -1,7 +1,7 @@
 """From `speculative_config` to a drafter, in two steps: the pool must be laid out before a model can be loaded."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
@@ -19,6 +19,7 @@ from kvbaton_engine.layout import DRAFT, RegionShape
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import held_bytes
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.stamps import FolderStamp
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class DrafterPlan:
     region: RegionShape | None = None
     in_target_blocks: bool = False  # the region is one more layer of them, and not an area of its own
     captured: tuple[int, ...] = ()  # the target's layers whose inputs it reads
+    files: FolderStamp | None = None  # its own, as they were before any was read
 
     @property
     def lookahead(self) -> int:
@@ -41,9 +43,12 @@ def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary
         return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size), ""))
     assert config.speculative_model is not None
     folder = fetch_model(config.speculative_model)
+    files = FolderStamp(folder)
     if config.decoding_type == "Eagle3":
-        return _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture))
-    return _plan_draft_target(config, folder, vocabulary)
+        plan = _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture))
+    else:
+        plan = _plan_draft_target(config, folder, vocabulary)
+    return replace(plan, files=files)
 
 
 def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:

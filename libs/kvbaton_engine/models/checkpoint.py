@@ -7,34 +7,77 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from kvbaton.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import read_json
+from kvbaton_engine.models.stamps import FileChanged, Stamp
 
 _FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_PIECE = 4 << 20  # bytes of a tensor under one checksum, so that a rank can verify its rows without reading the rest
+_DIGEST_LENGTH = 32
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
+    file: Stamp
     dtype: str
     shape: tuple[int, ...]
     offset: int  # bytes, from the start of the file
     size: int
+    checksums: tuple[int, ...] = ()  # of each of its pieces, once they are known
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
+    def pieces(self) -> range:
+        """Where each begins."""
+        return range(0, self.size, _PIECE)
 
     def read(self, rows: range | None = None) -> NDArray[np.uint8]:
-        """All its bytes, or only those of some rows."""
-        if rows is None:
-            return np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
-        row_bytes = self.size // self.shape[0]
-        return np.fromfile(self.path, np.uint8, len(rows) * row_bytes, offset=self.offset + rows.start * row_bytes)
+        """All its bytes, or only those of some rows. Raises `FileChanged` rather than give another version's."""
+        start, stop = 0, self.size
+        if rows is not None:
+            start, stop = (row * self.size // self.shape[0] for row in (rows.start, rows.stop))
+        first, last = start // _PIECE, math.ceil(stop / _PIECE)
+        data = self._bytes(first * _PIECE, min(last * _PIECE, self.size))
+        if self.checksums and _checksums(data) != self.checksums[first:last]:
+            raise FileChanged(self.path)
+        return data[start - first * _PIECE : stop - first * _PIECE]
+
+    def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        with self.file.open() as file:
+            return np.fromfile(file, np.uint8, stop - start, offset=self.offset + start)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one reading of a whole checkpoint found."""
+
+    digest: str  # names the tensors by their contents, however they are spread over files
+    checksums: tuple[int, ...]  # of each piece of each tensor, in the order of their names
+
+    @staticmethod
+    def size(checkpoint: "Checkpoint") -> int:
+        """Of `to_bytes`."""
+        return _DIGEST_LENGTH + 8 * sum(len(tensor.pieces) for tensor in checkpoint.tensors.values())
+
+    def to_bytes(self) -> bytes:
+        return self.digest.encode() + np.array(self.checksums, "<u8").tobytes()
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Contents":
+        return Contents(data[:_DIGEST_LENGTH].decode(), tuple(np.frombuffer(data[_DIGEST_LENGTH:], "<u8").tolist()))
 
 
 class Checkpoint:
@@ -44,8 +87,13 @@ class Checkpoint:
         """`quantization` is the architecture's."""
         self.folder = folder
         self.convert = quantization == AT_LOAD
-        self.files = _files(folder)
-        self.tensors = {name: tensor for path in self.files for name, tensor in _read_header(path).items()}
+        self.tensors = {name: tensor for path in _files(folder) for name, tensor in _read_header(path).items()}
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        """The versions of the files that its tensors are read from, by whichever links the folder leads to them."""
+        files = dict.fromkeys(tensor.file for tensor in self.tensors.values())
+        return [replace(stamp, path=stamp.path.resolve()) for stamp in files]
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
         tensor = self.tensors.get(name)
@@ -75,23 +123,31 @@ class Checkpoint:
             values = (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32, copy=False).reshape(tensor.shape)
 
-    def stamp(self) -> str:
-        """Changes when a file does, and costs no reading."""
-        stats = [(path.resolve(), path.stat()) for path in self.files]
-        # ctime also catches a copy that kept its source's mtime.
-        marks = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-        return hashlib.sha256(repr(marks).encode()).hexdigest()[:32]
-
-    def digest(self, progress: Callable[[float], None]) -> str:
-        """Names the tensors by their contents, however they are spread over files."""
+    def contents(self, progress: Callable[[float], None]) -> Contents:
+        """Reads every tensor."""
+        for stamp in self.stamps:
+            stamp.wait_until_distinct()
         digest = hashlib.sha256()
+        checksums: list[int] = []
         done, total = 0, sum(tensor.size for tensor in self.tensors.values())
         for name, tensor in sorted(self.tensors.items()):
+            data = tensor.read()
             digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-            digest.update(tensor.read().data)
+            digest.update(data.data)
+            checksums += _checksums(data)
             done += tensor.size
             progress(done / max(total, 1))
-        return digest.hexdigest()[:32]
+        return Contents(digest.hexdigest()[:_DIGEST_LENGTH], tuple(checksums))
+
+    def expect(self, contents: Contents) -> None:
+        """Has each later read fail unless it finds these contents. A stamp can miss a write that was under way."""
+        checksums = iter(contents.checksums)
+        for name, tensor in sorted(self.tensors.items()):
+            self.tensors[name] = replace(tensor, checksums=tuple(islice(checksums, len(tensor.pieces))))
+
+
+def _checksums(data: NDArray[np.uint8]) -> tuple[int, ...]:
+    return tuple(xxh3_64_intdigest(data[start : start + _PIECE].data) for start in range(0, len(data), _PIECE))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -108,20 +164,20 @@ def _files(folder: Path) -> list[Path]:
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
+        stamp = Stamp.of(path)
+        with stamp.open() as file:
             start = 8 + int.from_bytes(file.read(8), "little")
-            if start > size:
+            if start > stamp.size:
                 raise SetupError(f"{path} is truncated, or is not a safetensors file; download it again")
             header = json.loads(file.read(start - 8))
         tensors = {}
         for name, entry in header.items():
             if name != "__metadata__":
                 first, last = map(int, entry["data_offsets"])
-                if not 0 <= first <= last <= size - start:
+                if not 0 <= first <= last <= stamp.size - start:
                     raise SetupError(f"{path} is truncated: it lacks the bytes of {name}; download it again")
                 tensors[name] = StoredTensor(
-                    path, str(entry["dtype"]), tuple(entry["shape"]), start + first, last - first
+                    stamp, str(entry["dtype"]), tuple(entry["shape"]), start + first, last - first
                 )
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None

@@ -17,6 +17,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import read_json
 from kvbaton_engine.models.checkpoint import Checkpoint, StoredTensor
 from kvbaton_engine.models.llama import EMBEDDING
+from kvbaton_engine.models.stamps import Stamp
 
 # The logit of a token that the head lacks. It is finite because the sampler takes any other row for a fault.
 ABSENT = -1e30
@@ -155,25 +156,26 @@ class _HeadCheckpoint(Checkpoint):
         if any(folder.glob("model*.safetensors")) or not pickled.is_file():
             super().__init__(folder)
         else:
-            self.folder, self.files, self.tensors = folder, [pickled], _unpickle(pickled)
+            self.folder, self.tensors = folder, _unpickle(pickled)
 
     def borrow(self, target: Checkpoint, name: str) -> None:
         if tensor := target.tensors.get(name):
             self.tensors[name] = tensor
-            self.files.append(tensor.path)
 
 
 @dataclass(frozen=True)
 class _MappedTensor(StoredTensor):
-    data: NDArray[np.uint8] = field(compare=False)
+    data: NDArray[np.uint8] = field(compare=False, kw_only=True)
 
-    def read(self, rows: range | None = None) -> NDArray[np.uint8]:
-        return self.data if rows is None else self.data.reshape(self.shape[0], -1)[rows.start : rows.stop].ravel()
+    def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        with self.file.open():
+            return self.data[start:stop].copy()
 
 
 def _unpickle(path: Path) -> dict[str, StoredTensor]:
     import torch  # takes seconds, and nothing else on a CPU worker needs it
 
+    stamp = Stamp.of(path)
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         flat = {name: tensor.detach().reshape(-1).view(torch.uint8).numpy() for name, tensor in state.items()}
@@ -181,6 +183,6 @@ def _unpickle(path: Path) -> dict[str, StoredTensor]:
         raise SetupError(f"{path.name} is damaged, or holds more than tensors by name") from None
     names = {torch.bfloat16: "BF16", torch.half: "F16", torch.float: "F32", torch.long: "I64", torch.int: "I32"}
     return {
-        name: _MappedTensor(path, names.get(t.dtype, str(t.dtype)), tuple(t.shape), 0, flat[name].size, flat[name])
+        name: _MappedTensor(stamp, names.get(t.dtype, str(t.dtype)), tuple(t.shape), 0, t.nbytes, data=flat[name])
         for name, t in state.items()
     }

@@ -31,7 +31,7 @@ async def follow(worker: Connection) -> None:
     async def report() -> None:
         told = None
         while True:
-            if told != (status := RankStatus(os.getpid(), True, backend.progress(), backend.name)):
+            if told != (status := RankStatus(os.getpid(), True, backend.progress(), backend.name, model.digest)):
                 worker.send(told := status)
             await asyncio.sleep(task.report_s)
 

@@ -58,12 +58,14 @@ class Ranks:
             self._children.append(Child(name, command, inherited))
         self._assigned.set()
 
-    async def loaded(self, backend: str) -> None:
-        """Only rank 0's `backend` is in the fingerprint, so all must have come to the same."""
+    async def loaded(self, backend: str, weights: str) -> None:
+        """Only rank 0's `backend` and `weights` are in the fingerprint, so all must have come to the same."""
         await self._loaded.wait()
         for rank, status in self._statuses.items():
             if status.backend != backend:
                 raise SetupError(f"rank {rank} runs on {status.backend!r}, but rank 0 on {backend!r}")
+            if status.weights != weights:
+                raise SetupError(f"the checkpoint changed while it was being loaded: ranks 0 and {rank} differ")
 
     def tell(self, copies: Sequence[tuple[int, int]], spans: Sequence[Span]) -> None:
         """Queues a pass on every rank. Rank 0 must then run the same one, in the same turn. Any thread may call."""

@@ -45,3 +45,4 @@ class RankStatus:
     loaded: bool = False
     progress: int = 0  # its backend's
     backend: str = ""  # its name, once loaded
+    weights: str = ""  # their digest, once loaded

@@ -47,7 +47,7 @@ def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, devic
 
     measuring_s = min(MEASURING_SHARE * seconds, MOST_MEASURING_S)
     with _claimed(out) as work:
-        ledger = Ledger(Checkpoint(folder).digest(lambda _: None), digest([prompts, held_out]))
+        ledger = Ledger(Checkpoint(folder).contents(lambda _: None).digest, digest([prompts, held_out]))
         ledger = ledger.resume(work / "ledger.json")
         corpus = Corpus(work / "answers")
         if corpus.samples:

@@ -15,6 +15,7 @@ from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_engine.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
+from kvbaton_engine.models.stamps import FolderStamp
 from kvbaton_engine.scheduler import Limits
 from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
 
@@ -25,6 +26,7 @@ class Blueprint:
 
     config: WorkerConfig
     folder: Path
+    files: FolderStamp  # as they were before any was read
     architecture: Architecture
     vocabulary: Vocabulary
     grammars: GrammarEngine
@@ -47,9 +49,16 @@ class Blueprint:
     def captured(self) -> Sequence[int]:
         return self.drafter.captured if self.drafter else ()
 
+    def check_files_unchanged(self) -> None:
+        """For when all is loaded: the config, the tokenizer and the weights must be those of one model."""
+        self.files.check_unchanged()
+        if self.drafter and self.drafter.files:
+            self.drafter.files.check_unchanged()
+
 
 def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None) -> Blueprint:
     """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
+    files = FolderStamp(folder)
     architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = config.max_seq_len or architecture.max_positions
@@ -79,6 +88,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_sh
     return Blueprint(
         config=config,
         folder=folder,
+        files=files,
         architecture=architecture,
         vocabulary=vocabulary,
         grammars=GrammarEngine(config.guided_decoding_backend, vocabulary),

@@ -68,8 +68,9 @@ async def start_up(
             links = await asyncio.to_thread(TorchLinks, blueprint.shards[0], backend.device, rendezvous)
             core = await asyncio.to_thread(build, blueprint, backend, kv, report, links, ranks.tell)
             report("waiting for its other ranks to load their weights")
-            await ranks.loaded(backend.name)
+            await ranks.loaded(backend.name, core.fingerprint.weights)
         log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
+    await asyncio.to_thread(blueprint.check_files_unchanged)
     log.info(
         "%s; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
         backend.summary,

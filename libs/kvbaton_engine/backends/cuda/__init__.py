@@ -29,7 +29,7 @@ from kvbaton_engine.backends.cuda.ops import CudaOps
 from kvbaton_engine.backends.cuda.pool import CudaPool
 from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.backends.cuda.weights import Weights
-from kvbaton_engine.backends.disk_cache import cache_folder, kept_digest
+from kvbaton_engine.backends.disk_cache import identified
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.fp8 import held_bytes
@@ -120,14 +120,13 @@ class CudaBackend:
                 torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
             )
         checkpoint = Checkpoint(folder, architecture.quantization)
-        digest = _digest(checkpoint, lambda share: progress(_HASHING_SHARE * share))
         expected = held_bytes(checkpoint) / (shard.tensor_size * shard.stages)
 
         def on_read(loaded: int) -> None:
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * min(1, loaded / expected))
 
         function = partial(llama, arch=architecture, capture=capture, shard=shard)
-        with current(self._device):
+        with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, current(self._device):
             weights = Weights(checkpoint, self._device, on_read)
             model = self.compile(function, weights, kv, max_tokens, digest, links, layers.start)
             if shard.stages == 1:  # a stage's sends wait on its neighbour, which a capture cannot do
@@ -139,8 +138,8 @@ class CudaBackend:
         return model
 
     def load_head(self, head: Head, kv: torch.Tensor, max_tokens: int) -> CudaHead:
-        weights, digest = Weights(head.checkpoint, self._device), _digest(head.checkpoint, lambda _: None)
-        with current(self._device):
+        weights = Weights(head.checkpoint, self._device)
+        with identified(head.checkpoint, lambda _: None) as digest, current(self._device):
             fusing = self.compile(partial(fuse, head=head), weights, kv, max_tokens, digest)
             layer = self.compile(partial(eagle3, head=head), weights, kv, max_tokens, digest)
             layer.capture(self._sizes, self._capture)
@@ -178,13 +177,6 @@ class CudaBackend:
             raise SetupError(f"Triton's attention is not exact on {self._card}: {problem}; set KVBATON_BACKEND=native")
         self._attention = "triton"
         return TritonAttention(batch, kv, heads)
-
-
-def _digest(checkpoint: Checkpoint, progress: Callable[[float], None]) -> str:
-    try:
-        return kept_digest(checkpoint, progress)
-    except OSError as error:
-        raise SetupError(f"cannot write to {cache_folder()} ({error}); set KVBATON_CACHE to another folder") from None
 
 
 def _flashinfer_fault(kv: torch.Tensor, heads: int) -> str | None:

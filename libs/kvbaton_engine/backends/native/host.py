@@ -1,7 +1,6 @@
 """What the native backend asks of the operating system. All of it is Linux's, and has a plain answer elsewhere."""
 
 import math
-import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -9,12 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 
 HUGE_PAGE = 2 << 20
-
-
-def prefer_huge_pages(memory: mmap.mmap) -> None:
-    if sys.platform == "linux":
-        with suppress(OSError):  # a kernel built without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

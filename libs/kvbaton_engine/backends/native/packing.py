@@ -17,8 +17,6 @@ from kvbaton_engine.models.fp8 import joint_block, read_fp8
 # Raise it when the same weights would be packed differently.
 VERSION = 1
 
-Memory = mmap | bytes
-
 
 @dataclass(frozen=True)
 class Weight:
@@ -59,7 +57,7 @@ class Weight:
         pairs = rows.view(np.uint32)
         return [pairs[:, 0] << 16 if self.inputs is None else _in_panels(pairs)]
 
-    def view(self, memory: Memory, offset: int) -> Any:
+    def view(self, memory: mmap, offset: int) -> Any:
         """As a program takes it."""
         return np.ndarray(self.shape, np.float32 if self.inputs is None else np.uint16, memory, offset)
 
@@ -95,7 +93,7 @@ class Fp8Weight(Weight):
         pairs = self._joined([part.bits for part in parts], 2).view(np.uint16)
         return [_in_panels(pairs), _in_panels(self._joined([part.scales for part in parts], 1))]
 
-    def view(self, memory: Memory, offset: int) -> Any:
+    def view(self, memory: mmap, offset: int) -> Any:
         bits = np.ndarray(self.shape, np.uint8, memory, offset)
         return bits, np.ndarray(self._scales_shape, np.float32, memory, offset + bits.size).ravel(), self.block
 

@@ -1,17 +1,13 @@
 """Packed weights on disk: written once, and mapped by every worker on the host, which thus share one copy in memory."""
 
-import hashlib
-import mmap
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, BinaryIO
 
-import numpy as np
-
-from kvbaton.setup_error import SetupError
-from kvbaton_engine.backends.disk_cache import cache_folder, ensure, kept_digest
+from kvbaton_engine._native import PANEL
+from kvbaton_engine.backends.disk_cache import entry_path, identified, map_entry, weights_limit
 from kvbaton_engine.backends.native import packing
-from kvbaton_engine.backends.native.host import HUGE_PAGE, prefer_huge_pages
+from kvbaton_engine.backends.native.host import HUGE_PAGE
 from kvbaton_engine.backends.native.packing import Weight
 from kvbaton_engine.models.checkpoint import Checkpoint
 
@@ -26,8 +22,6 @@ def load_weights(
         weight.check(checkpoint)
     # Each size is a multiple of a cache line, so each weight begins on one.
     *offsets, size = accumulate((weight.size for weight in weights), initial=0)
-    layout = hashlib.sha256(repr(list(weights)).encode()).hexdigest()[:16]
-    folder = cache_folder()
 
     def write_weights(file: BinaryIO) -> None:
         # The page cache gives huge pages only to writes that cover them whole.
@@ -41,18 +35,8 @@ def load_weights(
             pending = pending[whole:]
         file.write(pending)
 
-    try:
-        digest = kept_digest(checkpoint, lambda share: progress(_HASHING_SHARE * share))
-        with ensure(folder / f"{digest}-{layout}-v{packing.VERSION}.weights", size, write_weights).open("rb") as file:
-            memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
-    except OSError as error:
-        raise SetupError(
-            f"cannot keep packed weights in {folder} ({error}); "
-            f"set KVBATON_CACHE to a writable folder with {size / 1e9:.1f} GB free"
-        ) from None
-    if isinstance(memory, mmap.mmap):
-        prefer_huge_pages(memory)
-    # Touching each page now spares the first request the faults.
-    np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE].sum()
+    with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest:
+        path = entry_path((digest, list(weights), PANEL, packing.VERSION), ".weights")
+        memory = map_entry(path, size, write_weights, weights_limit())
     progress(1.0)
     return digest, {w: w.view(memory, at) for w, at in zip(weights, offsets, strict=True)}
