@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from kvbaton.json_file import read_json
 from kvbaton.quantization import AT_LOAD, declared, declared_beside
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import read_json
 
 _FAMILIES = {"LlamaForCausalLM": "llama", "Qwen2ForCausalLM": "qwen2", "Qwen3ForCausalLM": "qwen3"}
 

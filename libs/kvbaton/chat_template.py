@@ -13,10 +13,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvbaton.errors import InvalidRequest
+from kvbaton.json_file import read_json
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import read_json
-
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+from kvbaton.tokenizer import named_tokens
 
 
 class ChatTemplate:
@@ -37,9 +36,7 @@ class ChatTemplate:
     @staticmethod
     def load(folder: Path, override: str | None = None) -> "ChatTemplate":
         """`override` is a template, or the path of one, to use in place of the model's."""
-        settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        tokens = {name: token for name in _SPECIAL_TOKENS if (token := settings.get(name))}
-        spelled = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+        settings, spelled = read_json(folder / "tokenizer_config.json"), named_tokens(folder)
         if override:
             return ChatTemplate.given(override, spelled)
 

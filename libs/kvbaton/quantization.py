@@ -7,8 +7,8 @@ were left alone: each tensor's own type says that.
 from pathlib import Path
 from typing import Any
 
+from kvbaton.json_file import read_json
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import read_json
 
 AT_LOAD = "fp8 at load"
 BLOCK = 128  # outputs and inputs that share a scale, in a checkpoint with block scales

@@ -1,7 +1,6 @@
 """A model's tokens, as the router and the workers both need them."""
 
 import hashlib
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvbaton.setup_error import SetupError
+from kvbaton.json_file import read_json
+from kvbaton.tokenizer import SPACE, is_byte_level, load_tokenizer, named_tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,24 +27,17 @@ class Vocabulary:
 
     @staticmethod
     def load(folder: Path) -> "Vocabulary":
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise SetupError(f"{folder} has no tokenizer.json")
-        try:
-            tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise SetupError(f"{path} is not a tokenizer: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-
-        config = read_json(folder / "config.json")
+        tokenizer, config = load_tokenizer(folder), read_json(folder / "config.json")
         added = tokenizer.get_added_tokens_decoder()
-        byte_level = tokenizer.decoder is not None and b'"ByteLevel"' in tokenizer.decoder.__getstate__()
-        spell = _byte_level_bytes if byte_level else _sentencepiece_bytes
-        token_bytes = tuple(
-            added[i].content.encode() if i in added else spell(tokenizer.id_to_token(i) or "")
-            for i in range(config.get("vocab_size") or tokenizer.get_vocab_size())
-        )
+        spell = _byte_level_bytes if is_byte_level(tokenizer) else _sentencepiece_bytes
+
+        def bytes_of(i: int) -> bytes:
+            if i not in added:
+                return spell(tokenizer.id_to_token(i) or "")
+            # An added token is matched as plain text, so in a byte-level vocabulary its "é" is no stand-in for a byte.
+            return added[i].content.encode() if spell is _byte_level_bytes else spell(added[i].content)
+
+        token_bytes = tuple(map(bytes_of, range(config.get("vocab_size") or tokenizer.get_vocab_size())))
         eos_ids = _eos_ids(folder, config, tokenizer)
         return Vocabulary(
             tokenizer=tokenizer,
@@ -55,27 +48,14 @@ class Vocabulary:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """One of a model's settings files; empty if the model has no such file."""
-    if not path.is_file():
-        return {}
-    try:
-        settings = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise SetupError(f"{path} must hold a JSON object")
-    return settings
-
-
 def _eos_ids(folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> tuple[int, ...]:
     """Models name their end tokens in three files, and often name different ones in each."""
     ids: list[int | None] = []
     for settings in (read_json(folder / "generation_config.json"), config):
         named = settings.get("eos_token_id")
         ids += named if isinstance(named, list) else [named]
-    if token := read_json(folder / "tokenizer_config.json").get("eos_token"):
-        ids.append(tokenizer.token_to_id(token["content"] if isinstance(token, dict) else token))
+    if token := named_tokens(folder).get("eos_token"):
+        ids.append(tokenizer.token_to_id(token))
     return tuple(dict.fromkeys(i for i in ids if i is not None))
 
 
@@ -91,4 +71,4 @@ def _byte_level_bytes(piece: str) -> bytes:
 def _sentencepiece_bytes(piece: str) -> bytes:
     if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
         return bytes.fromhex(fallback[1])
-    return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+    return piece.replace(SPACE, " ").encode()

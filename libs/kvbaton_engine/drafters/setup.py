@@ -62,10 +62,12 @@ def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
 
 def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
     architecture = Architecture.load(folder)
-    # Models of one family may pad their embeddings to different sizes; the padding reads as nothing.
+    # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
+    # which otherwise reads as nothing.
     ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes
     shared = min(len(ours), len(theirs))
-    if ours[:shared] != theirs[:shared] or any(ours[shared:]) or any(theirs[shared:]):
+    clash = any(a and b and a != b for a, b in zip(ours, theirs, strict=False))
+    if clash or any(ours[shared:]) or any(theirs[shared:]):
         raise SetupError(f"speculative_model {config.speculative_model} does not have the target's vocabulary")
 
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:

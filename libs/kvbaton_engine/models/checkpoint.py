@@ -16,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from kvbaton.json_file import read_json
 from kvbaton.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import read_json
 from kvbaton_engine.models.stamps import FileChanged, Stamp
 
 _FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.architecture import Architecture
+from kvbaton.json_file import read_json
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import read_json
 from kvbaton_engine.models.checkpoint import Checkpoint, StoredTensor
 from kvbaton_engine.models.llama import EMBEDDING
 from kvbaton_engine.models.stamps import Stamp

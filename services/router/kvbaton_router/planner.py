@@ -15,10 +15,11 @@ from pydantic import ValidationError
 from kvbaton.chat_template import ChatTemplate
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import InvalidRequest, RequestError
+from kvbaton.json_file import read_json
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.v1.job_pb2 import Job, Sampling, StopRules
-from kvbaton.vocabulary import Vocabulary, read_json
+from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits, parsers
 from kvbaton_router.parsers import Reasoning, ToolFormat
 from kvbaton_router.prompts import Prompter
