@@ -29,7 +29,6 @@ def clusters(tiny, session_traps):
             config = {
                 "schedule_style": style,
                 "freeze_timeout_ms": 3000,
-                "max_retries": 1,
                 "max_num_tokens": 32,
                 "generation_servers": {"num_instances": 2, "router": {"type": "round_robin"}} | ngram(),
             }
@@ -123,14 +122,30 @@ def test_a_worker_whose_step_loop_stops_is_replaced(served, traps, tiny_plain, f
 
 
 @once
-def test_max_retries_stops_a_request_that_kills_workers(served, tiny_plain, fresh):
-    log = served.log
-    response = served.http.post("/v1/completions", json=body([DEADLY, *fresh(9)]))
+def test_a_request_that_kills_workers_fails_alone_and_is_not_let_in_again(served, traps, tiny_plain, background, fresh):
+    log, deadly = served.log, body([DEADLY, *fresh(9)])
+    long = SAMPLED | {"max_tokens": 200}
+    with frozen(served.pid):  # with one gen left, every request meets the deadly one
+        served.child("gen-1").kill()
+        served.wait_for("gen-1", state="down")
+        _, finish = traps.catch_stream(served, fresh(20), **long)
+        others = [background(ask, served, fresh(20, name), **long) for name in "abc"]
+        guilty = background(served.http.post, "/v1/completions", json=deadly)
+        wait_until(lambda: sum(served.worker("gen-0")[f"requests_{now}"] for now in ("waiting", "running")) == 5)
+        traps.release()
+        served.wait_for("gen-0", state="down")
+
+    response = guilty.result(PATIENCE_S)
     assert response.status_code == 503
     assert "max_retries" in response.json()["error"]["message"]
-    assert ask(served, fresh(9)) == ask(tiny_plain, fresh(9))
+    assert finish() == ask(tiny_plain, fresh(20), **long)
+    for name, other in zip("abc", others, strict=True):
+        assert other.result(PATIENCE_S) == ask(tiny_plain, fresh(20, name), **long)
+
+    repeat = served.http.post("/v1/completions", json=deadly)
+    assert (repeat.status_code, "is refused for" in repeat.text) == (503, True)
     served.wait_whole()
-    assert served.log[len(log) :].count("exit status was 70") == 2
+    assert served.log[len(log) :].count("exit status was 70") == 3
 
 
 @once

@@ -3,8 +3,6 @@
 A failure prints the steps that led to it. They replay exactly, as all chance comes from the seed among them.
 """
 
-import gc
-import logging
 from collections import Counter
 
 import pytest
@@ -33,12 +31,11 @@ class Cluster(RuleBasedStateMachine):
         seed=st.integers(0, 2**32),
         style=st.sampled_from(["context_first", "generation_first"]),
         local=st.sampled_from([None, None, {"max_local_prefill_length": 2}]),
+        max_retries=st.sampled_from([1, 1000]),  # with 1, each fault puts its requests on trial
     )
-    def start(self, seed, style, local):
-        self.world = World(seed, schedule_style=style, conditional_disagg_config=local)
-        for module in ("kvbaton_router.link", "kvbaton_gen.decoder"):
-            self.patch.setattr(f"{module}.dial", self.world.network.dial)
-        self.world.start()
+    def start(self, seed, style, local, max_retries):
+        self.world = World(seed, schedule_style=style, conditional_disagg_config=local, max_retries=max_retries)
+        self.world.start(self.patch)
         self.world.loop.run_for(0.05)
         self.ask(2, 0.01)
 
@@ -103,10 +100,7 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def each_block_has_one_owner(self):
-        assert not self.world.faults, self.world.faults
-        for node in self.world.living():
-            assert not node.life.done(), node.life.exception()
-            node.check_ownership()
+        self.world.check_ownership()
 
     def teardown(self):
         if self.world:
@@ -116,16 +110,8 @@ class Cluster(RuleBasedStateMachine):
                 self.world.close()
 
     def settle(self):
-        world, wait = self.world, 0.05
-
-        def busy():
-            held = any(node.pool.in_use or node.scheduler.waiting or node.worker._tickets for node in world.living())
-            return held or not all(client.task.done() for client in world.clients)
-
-        while busy():
-            assert world.loop.now < 300, "a request hangs, or a pool does not come clean"
-            world.loop.run_for(wait := wait * 1.5)
-            self.each_block_has_one_owner()
+        world = self.world
+        world.settle()
         links = (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs())
         assert not any(link.load or link.cache._expected for link in links)
         assert world.dispatcher._pending == 0
@@ -137,11 +123,13 @@ class Cluster(RuleBasedStateMachine):
         seen["schedules"] += 1
 
     def check(self, client):
-        assert client.error is None
         expected = {
             (i, choice): reference(job, choice) for i, job in enumerate(client.jobs) for choice in range(client.n)
         }
-        if client.task.cancelled():
+        if client.error:  # a second fault struck while it was on trial, which nothing can tell from its own
+            assert self.world.config.max_retries == 1
+            assert "only this request" in client.error.message
+        if client.error or client.task.cancelled():
             assert all(output == expected[key][: len(output)] for key, output in client.outputs.items())
             return
         client.task.result()
@@ -155,15 +143,9 @@ class Cluster(RuleBasedStateMachine):
 
 
 @pytest.fixture(autouse=True)
-def simulated(monkeypatch, caplog):
-    caplog.set_level(logging.ERROR)
-    thresholds = gc.get_threshold()
-    gc.set_threshold(50_000)  # a world is all cycles, and most of the time would go on looking for them
+def simulated(monkeypatch):
     monkeypatch.setattr(Cluster, "patch", monkeypatch)
     monkeypatch.setattr("kvbaton_router.run.BACKLOG", 3)  # so that slow readers are paused
-    yield
-    gc.set_threshold(*thresholds)
-    assert caplog.get_records("call") == []
 
 
 def test_no_schedule_leaks_a_block_or_changes_a_token():
@@ -177,7 +159,7 @@ def test_no_schedule_leaks_a_block_or_changes_a_token():
 def test_a_schedule_replays_exactly(seed):
     def play():
         cluster = Cluster()
-        cluster.start(seed, "generation_first", None)
+        cluster.start(seed, "generation_first", None, 1)
         cluster.spoil_transfers(0.015)
         cluster.replace_router(0.015)
         cluster.ask(2, 0.015)

@@ -29,11 +29,12 @@ from kvbaton_gen.service import GenService
 from kvbaton_router.dispatch import Dispatcher
 from kvbaton_router.fleet import Fleet
 from support.toy import VOCABULARY, ToyModel, toy_pool
-from support.virtual import Host, Network, VirtualLoop, rpc_error
+from support.virtual import Hang, Host, Network, VirtualLoop, rpc_error
 
 WORKERS = ("ctx:1", "ctx:2", "gen:1", "gen:2")
 LONGEST = 14  # prompt and output; the smallest pool holds just that
 TRANSFER_TIMEOUT_S = 1
+HANG_S = 3  # until a hung worker ends itself
 
 
 class WatchedPool(BlockPool):
@@ -68,6 +69,24 @@ class WatchedScheduler(Scheduler):
     def retire(self, chunks):
         assert self.steps.pop(0) is chunks
         return super().retire(chunks)
+
+
+class VulnerableRunner(Runner):
+    """Crashes or hangs its worker on a chunk that the world holds `harmful`."""
+
+    def __init__(self, world, node, *arguments):
+        super().__init__(*arguments)
+        self._world, self._node = world, node
+
+    def run(self, chunks):
+        world, host = self._world, self._node.host
+        if host.alive and any(world.harmful(host.name[:3], chunk) for chunk in chunks):
+            world.harmed.append(host.name)
+            if world.harm == "hang":
+                world.loop.call_later(HANG_S, world.crash, host.name, world.downtime, context=world.outside.context)
+                raise Hang
+            world.crash(host.name, world.downtime)
+        super().run(chunks)
 
 
 class SimulatedSidecar:
@@ -126,7 +145,7 @@ class Node:
         drafter = drafts and DraftTarget(ToyModel(self.kv.regions[DRAFT], errs=True), 64, LONGEST, False)
         speculation = Speculation(drafter, 2, LONGEST, len(VOCABULARY)) if drafts else None
         self.scheduler = WatchedScheduler(self.pool, limits, self.counters)
-        runner = Runner(ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters)
+        runner = VulnerableRunner(world, self, ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters)
         engine = Engine(self.scheduler, runner, overlap=rng.random() < 0.7)
         fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
         core = Core(engine, VOCABULARY, None, [self.kv.layout], fingerprint, self.counters, world.loop.time)
@@ -195,22 +214,27 @@ class World:
         self.outside = Host(self.loop, "outside")  # never frozen, never killed
         self.nodes, self.clients, self.trace, self.faults = [], [], [], []
         self.bad_transfers = False
+        self.harmful = lambda role, chunk: False
+        self.harm, self.downtime, self.harmed = "crash", 1, []
+        self.routers = []
         self.loop.set_exception_handler(lambda loop, context: self.faults.append(context))
 
-    def start(self):
+    def start(self, monkeypatch):
+        for module in ("kvbaton_router.link", "kvbaton_gen.decoder"):
+            monkeypatch.setattr(f"{module}.dial", self.network.dial)
         self.current = {}
         for address in WORKERS:
             self._start_worker(address)
-        self._start_router()
-        self.loop.run_for(0)
+        self.start_router()
 
     def living(self):
         return [node for node in self.current.values() if node.host.alive]
 
-    def submit(self, jobs, n, pause):
+    def submit(self, jobs, n=1, pause=0):
         client = Client(jobs, n)
-        client.task = self.router.spawn(self._read(client, pause))
+        client.task = self.router.spawn(self._read(self.dispatcher, client, pause))
         self.clients.append(client)
+        return client
 
     def crash(self, address, downtime):
         if (node := self.current[address]).host.alive:
@@ -227,11 +251,44 @@ class World:
 
     def crash_router(self):
         self._kill(self.router, self._routing, *(client.task for client in self.clients))
-        self._start_router()
+        self.start_router()
+
+    def start_router(self):
+        """Later requests go to this one."""
+
+        async def route(fleet):
+            async with fleet:
+                await asyncio.Event().wait()
+
+        self.router = Host(self.loop, "router")
+        self.routers.append(self.router)
+        self.dispatcher = Dispatcher(Fleet(self.config, VOCABULARY), self.config)
+        self._routing = self.router.spawn(route(self.dispatcher.fleet))
         self.loop.run_for(0)
 
+    def check_ownership(self):
+        assert not self.faults, self.faults
+        for node in self.living():
+            assert not node.life.done(), node.life.exception()
+            node.check_ownership()
+
+    def settle(self):
+        """Runs until every request has ended, and every worker is free."""
+
+        def busy():
+            return not all(client.task.done() for client in self.clients) or any(
+                node.pool.in_use or node.scheduler.waiting or node.worker._tickets or node.worker._reservations
+                for node in self.living()
+            )
+
+        wait, deadline = 0.05, self.loop.now + 300
+        while busy():
+            assert self.loop.now < deadline, "a request hangs, or a pool does not come clean"
+            self.loop.run_for(wait := wait * 1.5)
+            self.check_ownership()
+
     def close(self):
-        for host in (self.router, *(node.host for node in self.nodes)):
+        for host in (*self.routers, *(node.host for node in self.nodes)):
             host.alive, host.thaws_at = False, 0
         for _ in range(2):  # a task may start another as it ends
             for task in self.loop.tasks:
@@ -249,18 +306,9 @@ class World:
         self.current[address] = Node(self, address)
         self.nodes.append(self.current[address])
 
-    def _start_router(self):
-        async def route():
-            async with self.dispatcher.fleet:
-                await asyncio.Event().wait()
-
-        self.router = Host(self.loop, "router")
-        self.dispatcher = Dispatcher(Fleet(self.config, VOCABULARY), self.config)
-        self._routing = self.router.spawn(route())
-
-    async def _read(self, client, pause):
+    async def _read(self, dispatcher, client, pause):
         try:
-            async with self.dispatcher.run(client.jobs, client.n) as run:
+            async with dispatcher.run(client.jobs, client.n) as run:
                 async for number, update in run:
                     output = client.outputs.setdefault((number, update.choice), [])
                     assert update.offset == len(output)

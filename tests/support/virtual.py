@@ -13,6 +13,10 @@ HOST = contextvars.ContextVar("host", default=None)
 PING_TIMEOUT_S = 20
 
 
+class Hang(Exception):
+    """Raised by a call in an executor, to say that it never returns."""
+
+
 class Host:
     """One process. Whatever is scheduled from its tasks belongs to it."""
 
@@ -56,6 +60,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         super().__init__()
         self.now, self._rng, self._selector = 0.0, rng, self
         self._busy_until = {}
+        self._hung = set()
         self._ready = ReadyQueue(self)
         self.tasks = []
 
@@ -87,8 +92,14 @@ class VirtualLoop(asyncio.BaseEventLoop):
         ends = self._busy_until[executor] = begins + self._rng.random() / 200
 
         def compute():
-            function(*args)
-            self.call_at(ends, lambda: done.done() or done.set_result(None))
+            if executor in self._hung:
+                return
+            try:
+                function(*args)
+            except Hang:
+                self._hung.add(executor)
+            else:
+                self.call_at(ends, lambda: done.done() or done.set_result(None))
 
         self.call_at(begins, compute)
         return done

@@ -56,24 +56,28 @@ class DecodeRequest(_message.Message):
     SUBMIT_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     WATCH_CACHE_FIELD_NUMBER: _builtins.int
+    RESERVE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submit(self) -> Global___DecodeRequest.Submit: ...
     @_builtins.property
     def cancel(self) -> _job_pb2.Cancel: ...
     @_builtins.property
     def watch_cache(self) -> _cache_pb2.WatchCache: ...
+    @_builtins.property
+    def reserve(self) -> _job_pb2.Reserve: ...
     def __init__(
         self,
         *,
         submit: Global___DecodeRequest.Submit | None = ...,
         cancel: _job_pb2.Cancel | None = ...,
         watch_cache: _cache_pb2.WatchCache | None = ...,
+        reserve: _job_pb2.Reserve | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "reserve", b"reserve", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "reserve", b"reserve", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "cancel", "watch_cache"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "cancel", "watch_cache", "reserve"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 

@@ -327,6 +327,8 @@ class Update(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    RESERVED_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     choice: _builtins.int
     offset: _builtins.int
@@ -334,6 +336,10 @@ class Update(_message.Message):
     finish_reason: _common_pb2.FinishReason.ValueType
     queue_seconds: _builtins.float
     """With a worker's first token of a job: how long the job waited in its queue."""
+    evicted: _builtins.bool
+    """The whole job has ended here, through no fault, because the worker is reserved for another."""
+    reserved: _builtins.bool
+    """The answer to a Reserve: the worker is idle, and the job may be submitted."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
@@ -360,10 +366,12 @@ class Update(_message.Message):
         prompt: _abc.Iterable[Global___Token] | None = ...,
         failure: Global___Failure | None = ...,
         queue_seconds: _builtins.float = ...,
+        evicted: _builtins.bool = ...,
+        reserved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "offset", b"offset", "prompt", b"prompt", "queue_seconds", b"queue_seconds", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "evicted", b"evicted", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "offset", b"offset", "prompt", b"prompt", "queue_seconds", b"queue_seconds", "reserved", b"reserved", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -399,6 +407,29 @@ class Failure(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
+
+@_typing.final
+class Reserve(_message.Message):
+    """Asks for the whole worker for a job that is still to be submitted, until that job's Cancel or the end of the stream.
+    Reservations take turns. While there is any, the worker evicts every other job, whichever router sent it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reserve: _TypeAlias = Reserve  # noqa: Y015
 
 @_typing.final
 class Cancel(_message.Message):

@@ -26,15 +26,15 @@ from kvbaton.v1 import job_pb2 as kvbaton_dot_v1_dot_job__pb2
 from kvbaton.v1 import transfer_pb2 as kvbaton_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/worker.proto\x12\nkvbaton.v1\x1a\x14kvbaton/v1/job.proto\x1a\x19kvbaton/v1/transfer.proto\"\x12\n\x10GetStatusRequest\"=\n\x11GetStatusResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\"2\n\x12\x43ountCachedRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\"%\n\x13\x43ountCachedResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"\xdd\x01\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\x0c\n\x04rope\x18\x04 \x01(\t\x12\x10\n\x08kv_dtype\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x10\n\x08numerics\x18\x07 \x01(\r\x12\x16\n\x0egrammar_engine\x18\x08 \x01(\t\x12\x10\n\x08protocol\x18\t \x01(\r\x12\x14\n\x0cquantization\x18\n \x01(\t\x12\x11\n\tkv_scales\x18\x0b \x01(\t\"\xf5\x02\n\x0cWorkerStatus\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.kvbaton.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.Fingerprint\x12\x13\n\x0bmax_seq_len\x18\x05 \x01(\r\x12\x0c\n\x04pids\x18\x06 \x03(\r\x12\x14\n\x0csidecar_pids\x18\x07 \x03(\r\x12(\n\ttransport\x18\x08 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x14\n\x0c\x62locks_total\x18\t \x01(\r\x12\x15\n\rblocks_in_use\x18\n \x01(\r\x12\x18\n\x10requests_waiting\x18\x0b \x01(\r\x12\x18\n\x10requests_running\x18\x0c \x01(\r\x12&\n\x08\x63ounters\x18\r \x01(\x0b\x32\x14.kvbaton.v1.Counters\"\xe9\x01\n\x08\x43ounters\x12\x1e\n\x16prompt_tokens_computed\x18\x01 \x01(\x04\x12\x18\n\x10tokens_generated\x18\x02 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x04 \x01(\x04\x12\x17\n\x0fhandoffs_failed\x18\x05 \x01(\x04\x12\x1c\n\x14handoff_draft_tokens\x18\x06 \x01(\x04\x12\x1d\n\x15\x64raft_tokens_proposed\x18\x07 \x01(\x04\x12\x1d\n\x15\x64raft_tokens_accepted\x18\x08 \x01(\x04*\x90\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x15\n\x11WORKER_STATE_DOWN\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x32\xa9\x01\n\rWorkerService\x12H\n\tGetStatus\x12\x1c.kvbaton.v1.GetStatusRequest\x1a\x1d.kvbaton.v1.GetStatusResponse\x12N\n\x0b\x43ountCached\x12\x1e.kvbaton.v1.CountCachedRequest\x1a\x1f.kvbaton.v1.CountCachedResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/worker.proto\x12\nkvbaton.v1\x1a\x14kvbaton/v1/job.proto\x1a\x19kvbaton/v1/transfer.proto\"\x12\n\x10GetStatusRequest\"=\n\x11GetStatusResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\"2\n\x12\x43ountCachedRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\"%\n\x13\x43ountCachedResponse\x12\x0e\n\x06tokens\x18\x01 \x01(\r\"\xdd\x01\n\x0b\x46ingerprint\x12\x0f\n\x07weights\x18\x01 \x01(\t\x12\x11\n\ttokenizer\x18\x02 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x03 \x01(\t\x12\x0c\n\x04rope\x18\x04 \x01(\t\x12\x10\n\x08kv_dtype\x18\x05 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x06 \x01(\t\x12\x10\n\x08numerics\x18\x07 \x01(\r\x12\x16\n\x0egrammar_engine\x18\x08 \x01(\t\x12\x10\n\x08protocol\x18\t \x01(\r\x12\x14\n\x0cquantization\x18\n \x01(\t\x12\x11\n\tkv_scales\x18\x0b \x01(\t\"\x87\x03\n\x0cWorkerStatus\x12&\n\x05state\x18\x01 \x01(\x0e\x32\x17.kvbaton.v1.WorkerState\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\t\x12,\n\x0b\x66ingerprint\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.Fingerprint\x12\x13\n\x0bmax_seq_len\x18\x05 \x01(\r\x12\x0c\n\x04pids\x18\x06 \x03(\r\x12\x14\n\x0csidecar_pids\x18\x07 \x03(\r\x12(\n\ttransport\x18\x08 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x14\n\x0c\x62locks_total\x18\t \x01(\r\x12\x15\n\rblocks_in_use\x18\n \x01(\r\x12\x18\n\x10requests_waiting\x18\x0b \x01(\r\x12\x18\n\x10requests_running\x18\x0c \x01(\r\x12&\n\x08\x63ounters\x18\r \x01(\x0b\x32\x14.kvbaton.v1.Counters\x12\x10\n\x08reserved\x18\x0e \x01(\x08\"\xe9\x01\n\x08\x43ounters\x12\x1e\n\x16prompt_tokens_computed\x18\x01 \x01(\x04\x12\x18\n\x10tokens_generated\x18\x02 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x04\x12\x19\n\x11kv_bytes_received\x18\x04 \x01(\x04\x12\x17\n\x0fhandoffs_failed\x18\x05 \x01(\x04\x12\x1c\n\x14handoff_draft_tokens\x18\x06 \x01(\x04\x12\x1d\n\x15\x64raft_tokens_proposed\x18\x07 \x01(\x04\x12\x1d\n\x15\x64raft_tokens_accepted\x18\x08 \x01(\x04*\x90\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x15\n\x11WORKER_STATE_DOWN\x10\x03\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x04\x32\xa9\x01\n\rWorkerService\x12H\n\tGetStatus\x12\x1c.kvbaton.v1.GetStatusRequest\x1a\x1d.kvbaton.v1.GetStatusResponse\x12N\n\x0b\x43ountCached\x12\x1e.kvbaton.v1.CountCachedRequest\x1a\x1f.kvbaton.v1.CountCachedResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WORKERSTATE']._serialized_start=1099
-  _globals['_WORKERSTATE']._serialized_end=1243
+  _globals['_WORKERSTATE']._serialized_start=1117
+  _globals['_WORKERSTATE']._serialized_end=1261
   _globals['_GETSTATUSREQUEST']._serialized_start=88
   _globals['_GETSTATUSREQUEST']._serialized_end=106
   _globals['_GETSTATUSRESPONSE']._serialized_start=108
@@ -46,9 +46,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINGERPRINT']._serialized_start=263
   _globals['_FINGERPRINT']._serialized_end=484
   _globals['_WORKERSTATUS']._serialized_start=487
-  _globals['_WORKERSTATUS']._serialized_end=860
-  _globals['_COUNTERS']._serialized_start=863
-  _globals['_COUNTERS']._serialized_end=1096
-  _globals['_WORKERSERVICE']._serialized_start=1246
-  _globals['_WORKERSERVICE']._serialized_end=1415
+  _globals['_WORKERSTATUS']._serialized_end=878
+  _globals['_COUNTERS']._serialized_start=881
+  _globals['_COUNTERS']._serialized_end=1114
+  _globals['_WORKERSERVICE']._serialized_start=1264
+  _globals['_WORKERSERVICE']._serialized_end=1433
 # @@protoc_insertion_point(module_scope)

@@ -30,6 +30,7 @@ from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.choice import usable_gpus
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.worker.core import Core
+from kvbaton_engine.worker.reservations import Reservations
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
@@ -60,6 +61,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._changed = asyncio.Event()
         self._sessions: list[Session] = []
         self._tickets: dict[str, Ticket] = {}
+        self._reservations = Reservations(self._evict_all, self._announce)
 
     async def serve(self, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> None:
         """Runs until it is cancelled or has drained.
@@ -130,9 +132,14 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         async for request in requests:
             if request.HasField("cancel"):
                 self._end(request.cancel.job_id)
+                self._reservations.cancel(request.cancel.job_id)
+            elif isinstance(request, DecodeRequest) and request.HasField("reserve"):
+                self._reservations.add(request.reserve.job_id, session)
             elif request.HasField("watch_cache") and self.role:
                 scheduler = self.role.core.engine.scheduler
                 session.watch(scheduler.pool if request.watch_cache.on and scheduler.limits.block_reuse else None)
+            elif not self._reservations.admits(request.submit.job.id):
+                session.send(Update(job_id=request.submit.job.id, evicted=True))
             elif request.submit.choices:
                 job = request.submit.job
                 ticket = self._tickets.setdefault(job.id, Ticket(job, session, self._name))
@@ -169,8 +176,21 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             if self.role:
                 self.role.end(ticket)
 
+    async def _evict_all(self) -> None:
+        """The routers hear of it only after the last step. If that step hangs, its jobs must count as lost."""
+        evicted = list(self._tickets.values())
+        for ticket in evicted:
+            self._end(ticket.job.id)
+        try:
+            while self.role and self.role.core.engine.stepping:
+                await asyncio.sleep(0.005)
+        finally:
+            for ticket in evicted:
+                ticket.session.send(Update(job_id=ticket.job.id, evicted=True))
+
     def _close(self, session: Session) -> None:
         session.close()
+        self._reservations.cancel_all(session)
         self._sessions.remove(session)
         for ticket in [ticket for ticket in self._tickets.values() if ticket.session is session]:
             self._end(ticket.job.id)
@@ -242,6 +262,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 requests_waiting=scheduler.waiting,
                 requests_running=scheduler.running,
                 counters=core.counters,
+                reserved=bool(self._reservations),
             )
         )
         return status

@@ -14,6 +14,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint, WorkerState, WorkerStatus
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_router.blame import Culprits
 from kvbaton_router.link import CtxLink, GenLink, Link
 from kvbaton_router.routing import POLICIES
 
@@ -29,6 +30,7 @@ class Fleet:
             raise SetupError("a router needs generation_servers.urls or .dns, to know where its workers are")
         self._required = Fingerprint(tokenizer=vocabulary.digest, protocol=PROTOCOL)
         self.ctx_policy, self.gen_policy = POLICIES[ctx.router.type](), POLICIES[gen.router.type]()
+        self.culprits = Culprits()
         self._config = config
         self._ctx: list[CtxLink] = []
         self._gen: list[GenLink] = []
@@ -68,6 +70,10 @@ class Fleet:
 
     def gens(self, fingerprint: Fingerprint | None = None) -> list[GenLink]:
         return [link for link in self._gen if self._serves(link, fingerprint)]
+
+    def open_gens(self, fingerprint: Fingerprint) -> list[GenLink]:
+        """Those that are not reserved for a job on trial."""
+        return [link for link in self.gens(fingerprint) if not link.status.reserved]
 
     def ctxs(self, fingerprint: Fingerprint | None = None) -> list[CtxLink]:
         return [link for link in self._ctx if self._serves(link, fingerprint)]

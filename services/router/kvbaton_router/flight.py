@@ -5,6 +5,7 @@ resume are the same call, and the workers' exactness makes the seam invisible.
 """
 
 import logging
+import math
 import secrets
 from collections.abc import Sequence
 from copy import copy
@@ -19,10 +20,11 @@ from kvbaton.errors import RequestError, Unavailable
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
+from kvbaton_router.blame import Suspicion
 from kvbaton_router.cache_index import Prompt
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.link import CtxLink, GenLink, Link
-from kvbaton_router.record import Record
+from kvbaton_router.record import Cause, Record
 from kvbaton_router.routing import CHOICE, PULLED_TOKEN
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Attempt:
     needing_ctx: set[int] = field(default_factory=set)  # until gen has spoken for them, or they have ended
     loads: dict[Link, int] = field(default_factory=dict)
     expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # in each one's cache
+    trial_updates: int | None = None  # from when it has its gen to itself: how many more will clear it
 
     def weigh(self, link: Link, load: int) -> None:
         link.load += load - self.loads.get(link, 0)
@@ -75,15 +78,20 @@ class Flight:
         self._lineage = secrets.token_hex(16)
         self.prompt = Prompt(job)
         self.journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
+        self.suspicion = Suspicion(config.max_retries)
         self._owner = owner
         self._fleet = fleet
         self._config = config
         self._attempt: Attempt | None = None
-        self._retries = 0
         self._cached_tokens: int | None = None  # as the first prefill to finish counted them
 
     def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
         """Begins an attempt. gen does the prefill itself if it is among the `local`, or if no ctx can take it."""
+        if ban := self._fleet.culprits.find(self.job):
+            if ban.seconds_left:
+                self._refuse(ban.seconds_left)
+                return
+            self.suspicion.trial_due = True
         job = copy(self.job)
         job.id, job.lineage = secrets.token_hex(16), self._lineage
         self._owner.record.launched(job)
@@ -91,7 +99,12 @@ class Flight:
         choices = list(attempt.choices)
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
 
-        if gens := [link for link in self._fleet.gens(fingerprint) if link in local]:
+        if self.suspicion.trial_due:
+            self._ask_for_trial(attempt)
+            return
+        if self.suspicion.trials_passed:  # which cleared it on gen alone: it may be ctx that it ends
+            local = self._fleet.gens(fingerprint)
+        if gens := [link for link in self._fleet.open_gens(fingerprint) if link in local]:
             attempt.gen = self._pick_gen(attempt, gens)
         elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
             attempt.ctx = self._fleet.ctx_policy.pick(ctxs, self.prompt)
@@ -101,6 +114,8 @@ class Flight:
             attempt.ctx.prefill(self, job, list(attempt.choices.values()))
             # One token needs no gen. A prompt's scores come only from ctx, and must come before gen's tokens.
             if self._config.schedule_style == "context_first" or job.stop.max_tokens <= 1 or job.score_prompt:
+                return
+            if self.suspicion.lost_on:  # if it ended ctx, a gen that was waiting for it would compute the prompt too
                 return
         self._send_to_gen(attempt, choices)
 
@@ -117,23 +132,65 @@ class Flight:
             self._owner.on_grounded(self)
 
     def on_update(self, link: Link, update: Update) -> None:
-        attempt, choice = self._attempt, self.journal.get(update.choice)
-        if attempt is None or choice is None:
+        if (attempt := self._attempt) is None:
             return
-        if update.HasField("failure"):
-            self._retry(RequestError.from_failure(update.failure))
+        if update.reserved:
+            self._begin_trial(attempt)
+        elif update.evicted:
+            self._move("trial")
+        elif (choice := self.journal.get(update.choice)) is None:
+            return
+        elif update.HasField("failure"):
+            self._retry(link, RequestError.from_failure(update.failure))
         elif not update.tokens and not update.finish_reason:
             self._owner.on_accepted(self)
         elif update.finish_reason == FINISH_REASON_LENGTH and update.usage.completion_tokens < self.job.stop.max_tokens:
-            self._retry(Unavailable(f"the answer has outgrown {link.id}"))
+            self._move(Unavailable(f"the answer has outgrown {link.id}"))  # to a larger gen, or to be refused
         else:
             self._advance(attempt, link, choice, update)
+            self._follow_trial(attempt)
 
     def on_lost(self, link: Link, planned: bool) -> None:
         if planned:
-            self._move(None)
+            self._move("drain")
+            return
+        if self._on_trial:
+            ban = self._fleet.culprits.ban(self.job)
+            request = self._owner.record.id
+            log.error(
+                "%s was lost with only request %s on it; repeats are refused for %d s", link.id, request, ban.seconds
+            )
+        self._retry(link, Unavailable(f"{link.id} was lost"))
+
+    @property
+    def _on_trial(self) -> bool:
+        return self._attempt is not None and self._attempt.trial_updates is not None
+
+    def _refuse(self, seconds: float) -> None:
+        message = f"a worker was lost while it ran only this request, which is refused for {math.ceil(seconds)} s more"
+        self._owner.on_failed(Unavailable(message))
+
+    def _ask_for_trial(self, attempt: Attempt) -> None:
+        """A gen that has failed this job may be broken itself. Among the others, trials keep to as few as they can."""
+        if gens := self._roomy(self._fleet.gens(attempt.fingerprint)):
+            lost_on = self.suspicion.lost_on
+            attempt.gen = min(gens, key=lambda link: (link in lost_on, not link.status.reserved, link.load))
+            attempt.gen.reserve(self, attempt.job.id)
         else:
-            self._retry(Unavailable(f"{link.id} was lost"))
+            self.ground()
+
+    def _begin_trial(self, attempt: Attempt) -> None:
+        attempt.trial_updates = self.suspicion.trial_steps * len(attempt.choices)
+        self._send_to_gen(attempt, list(attempt.choices))
+
+    def _follow_trial(self, attempt: Attempt) -> None:
+        if attempt.trial_updates is None:
+            return
+        attempt.trial_updates -= 1
+        if not attempt.trial_updates or not self.journal:
+            self.suspicion.clear()
+            self._fleet.culprits.pardon(self.job)
+            self._move("trial")
 
     def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
         self._owner.record.heard(link, update)
@@ -155,7 +212,7 @@ class Flight:
 
     def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> bool:
         if attempt.gen is None:
-            if not (gens := self._fleet.gens(attempt.fingerprint)):
+            if not (gens := self._fleet.open_gens(attempt.fingerprint)):
                 self.ground()
                 return False
             attempt.gen = self._pick_gen(attempt, gens)
@@ -170,11 +227,14 @@ class Flight:
         return True
 
     def _pick_gen(self, attempt: Attempt, gens: list[GenLink]) -> GenLink:
-        longest = len(self.job.prompt) + self.job.stop.max_tokens
-        roomy = [link for link in gens if link.status.max_seq_len >= longest]
-        gen = self._fleet.gen_policy.pick(roomy or gens, self.prompt, PULLED_TOKEN if attempt.ctx else 1)
+        gen = self._fleet.gen_policy.pick(self._roomy(gens), self.prompt, PULLED_TOKEN if attempt.ctx else 1)
         attempt.expected[gen] = gen.cache.expect(self.prompt)
         return gen
+
+    def _roomy(self, gens: list[GenLink]) -> list[GenLink]:
+        """Those that can hold the whole answer, if any can."""
+        longest = len(self.job.prompt) + self.job.stop.max_tokens
+        return [link for link in gens if link.status.max_seq_len >= longest] or gens
 
     def _weigh_gen(self, attempt: Attempt) -> None:
         if attempt.gen:
@@ -199,19 +259,20 @@ class Flight:
             self.stop()
         self._owner.on_update(self, update)
 
-    def _retry(self, error: RequestError) -> None:
-        """Moves are counted, so that a request which kills workers cannot kill them all."""
-        if error.status is not StatusCode.UNAVAILABLE:
+    def _retry(self, link: Link, error: RequestError) -> None:
+        """Only a job that had the worker to itself is failed for that worker's fault."""
+        if error.status is not StatusCode.UNAVAILABLE or not self._config.max_retries:
             self._owner.on_failed(error)
-        elif self._retries == self._config.max_retries:
-            moves = f"the request has been moved {self._retries} times already, which is max_retries"
-            self._owner.on_failed(Unavailable(f"{error.message}, and {moves}"))
+        elif self._on_trial:
+            self._owner.on_failed(
+                Unavailable(f"{error.message} while it ran only this request, the last of max_retries")
+            )
         else:
-            self._retries += 1
+            self.suspicion.note_loss(link)
             log.debug("moving a request: %s", error.message)
             self._move(error)
 
-    def _move(self, fault: RequestError | None) -> None:
+    def _move(self, cause: Cause) -> None:
         if self._attempt:
-            self._owner.record.moved(self._attempt.job, fault)
-        self.ground()
+            self._owner.record.moved(self._attempt.job, cause)
+            self.ground()

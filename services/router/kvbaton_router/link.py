@@ -15,7 +15,7 @@ from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.generation_pb2_grpc import GenerationServiceStub
-from kvbaton.v1.job_pb2 import Cancel, Choice, Job, Update
+from kvbaton.v1.job_pb2 import Cancel, Choice, Job, Reserve, Update
 from kvbaton.v1.worker_pb2 import (
     WORKER_STATE_DOWN,
     WORKER_STATE_DRAINING,
@@ -179,6 +179,10 @@ class CtxLink(Link):
 class GenLink(Link):
     role = "gen"
     _request = DecodeRequest
+
+    def reserve(self, follower: Follower, job_id: str) -> None:
+        self._followers[job_id] = follower
+        self._outbox.put_nowait(DecodeRequest(reserve=Reserve(job_id=job_id)))
 
     def decode(self, follower: Follower, job: Job, choices: Sequence[Choice], ctx_address: str) -> None:
         self._followers[job.id] = follower

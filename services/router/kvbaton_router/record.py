@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from itertools import product
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from grpc import StatusCode
 from prometheus_client import Counter, Gauge, Histogram
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from kvbaton_router.planner import Plan
 
 log = logging.getLogger(__name__)
+
+# Of a move: a fault, a worker that has drained, or a trial (the end of its own, or the start of another job's).
+Cause = RequestError | Literal["drain", "trial"]
 
 PHASES = ("prepare", "route", "queue", "prefill", "handoff", "decode", "failover")
 _OWN_PHASES = ("prepare", "route", "failover")  # the others' spans are the workers'
@@ -56,7 +59,7 @@ _READY = Gauge("kvbaton_ready_workers", "Workers that this router would give a j
 # A series that first appears at 1 shows no increase.
 for _labels in product(("http", "grpc"), ("completed", "aborted", "refused", "overloaded", "failed")):
     _REQUESTS.labels(*_labels)
-for _reason in ("fault", "drain"):
+for _reason in ("fault", "drain", "trial"):
     _FAILOVERS.labels(_reason)
 
 
@@ -131,16 +134,16 @@ class Record:
             if phase != self._phase:
                 self._enter(phase, update.queue_seconds)
 
-    def moved(self, job: Job, fault: RequestError | None) -> None:
-        """Its attempt is about to be stopped for another. Without a fault, a worker has drained."""
+    def moved(self, job: Job, cause: Cause) -> None:
+        """Its attempt is about to be stopped for another."""
         self._failovers += 1
-        reason = "fault" if fault else "drain"
+        reason = "fault" if isinstance(cause, RequestError) else cause
         _FAILOVERS.labels(reason).inc()
         if self._phase != "failover":
             self._enter("failover")
         self._phase_span.note({"kvbaton.failover.reason": reason})
-        if fault:
-            self._attempts[job.id].fail(fault.status.name, fault.message)
+        if isinstance(cause, RequestError):
+            self._attempts[job.id].fail(cause.status.name, cause.message)
 
     def stopped(self, job: Job, *links: "Link | None") -> None:
         span = self._attempts.pop(job.id)

@@ -105,6 +105,9 @@ class Run:
             await self._find_workers()
             return
         flight = next(iter(self._grounded))
+        if not flight.suspicion.trial_due and not self._fleet.open_gens(self.fingerprint):
+            await self._fleet.next_change()  # trials are short, so this wait needs no limit of its own
+            return
         await flight.prompt.cut(self._fleet.blockings())
         local = await self._would_prefill_locally(flight.job)
         del self._grounded[flight]
