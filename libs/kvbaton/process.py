@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _ORPHAN_GRACE_S = 2.0
 HEARTBEAT, HEARTBEAT_S = b"\0", 1.0
+# How a parent passes SIGTERM on. systemd sends that to every process of a service, and a second would end the drain.
+DRAIN = signal.SIGUSR1
 
 
 def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> NoReturn:
@@ -59,11 +61,17 @@ def run(name: str, start: Callable[[], Main], lifeline: int | None = None) -> No
 
 
 async def terminated() -> None:
-    """Returns at SIGTERM, which then no longer cancels the process: the caller drains, and ends in its own time."""
+    """Returns at the first SIGTERM, so that the caller can drain. A second one cancels the process, as SIGINT does."""
     import asyncio
 
-    told = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+    loop, told = asyncio.get_running_loop(), asyncio.Event()
+
+    def on_first() -> None:
+        told.set()
+        loop.add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
+
+    loop.add_signal_handler(signal.SIGTERM, on_first)
+    loop.add_signal_handler(DRAIN, told.set)
     await told.wait()
 
 
@@ -95,7 +103,7 @@ def _run_until_signalled(main: Main, lifeline: int | None) -> None:
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(main)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, DRAIN):
         # A second signal must not cut the clean-up short.
         loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
 

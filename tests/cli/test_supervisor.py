@@ -16,7 +16,7 @@ from kvbaton.setup_error import SetupError
 
 
 def supervise(tiers, until_ready):
-    return Supervisor(freeze_s=5, drain_s=0).run(tiers, until_ready)
+    return Supervisor(freeze_s=5).run(tiers, until_ready)
 
 
 def child(script, *arguments):
@@ -42,6 +42,29 @@ async def test_a_failed_start_ends_even_a_child_that_ignores_signals(tmp_path, m
     with pytest.raises(SetupError, match="child could not start: its exit status was 3"):
         await supervise([[child(deaf, flag)], [child(failing, flag)]], asyncio.Event().wait)
     assert not psutil.pid_exists(int(flag.readlink().name))
+
+
+SLOW_TO_DRAIN = """
+import os, signal, sys, time
+from kvbaton.process import DRAIN
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [DRAIN])
+os.mkdir(sys.argv[1])
+signal.sigwait([DRAIN])
+time.sleep(0.5)
+os.rmdir(sys.argv[1])
+"""
+
+
+async def test_a_drain_takes_as_long_as_the_child_needs(tmp_path, monkeypatch):
+    async def started():
+        while not (tmp_path / "busy").exists():
+            await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(supervisor, "_EXIT_S", 0)
+    monkeypatch.setattr(supervisor.process, "terminated", started)
+    await supervise([[child(SLOW_TO_DRAIN, tmp_path / "busy")]], started)
+    assert not (tmp_path / "busy").exists()
 
 
 def test_one_port_cannot_serve_two_purposes():

@@ -53,7 +53,7 @@ async def serve(config: ClusterConfig) -> None:
             await _wait_for_workers(api)
             print(_greeting(config, access.tls), flush=True)
 
-        supervisor = Supervisor(config.freeze_timeout_ms / 1000, config.drain_timeout_ms / 1000)
+        supervisor = Supervisor(config.freeze_timeout_ms / 1000)
         await supervisor.run(_children(config, cleanup), until_ready)
 
 

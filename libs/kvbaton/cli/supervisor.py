@@ -33,15 +33,14 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, freeze_s: float, drain_s: float = 0.0) -> None:
+    def __init__(self, freeze_s: float) -> None:
         # Routers move a silent worker's requests first. If it wakes soon after, it keeps its cache.
         self._hang_s = max(2 * freeze_s, 5 * process.HEARTBEAT_S)
-        self._drain_s = drain_s
         self._ready = asyncio.Event()
         self._draining = False
 
     async def run(self, tiers: Sequence[Sequence[Child]], until_ready: Callable[[], Awaitable[None]]) -> None:
-        """Runs the children until SIGTERM, which drains them, or until cancelled, which does not.
+        """Runs the children until SIGTERM, which drains them, or until cancelled, which ends a drain too.
 
         One that ends before `until_ready` has returned fails the whole start. They start together, but stop a tier
         at a time, so that none sees what it depends on vanish.
@@ -51,17 +50,22 @@ class Supervisor:
             await until_ready()
             self._ready.set()
             await process.terminated()
-            self._draining = True
+
+        async def stop() -> None:
+            for group in groups:
+                for task in group:
+                    task.cancel()
+                await asyncio.gather(*group, return_exceptions=True)
 
         groups = [[asyncio.create_task(self._keep_running(child)) for child in tier] for tier in tiers]
         try:
             # Raises the first failure. Any others are its echoes.
             await race(wait_for_sigterm(), *(asyncio.shield(task) for group in groups for task in group))
+            self._draining = True
+            await stop()
         finally:
-            for group in groups:
-                for task in group:
-                    task.cancel()
-                await asyncio.gather(*group, return_exceptions=True)
+            self._draining = False
+            await stop()
 
     async def run_beside(self, main: Awaitable[None], children: Sequence[Child]) -> None:
         """Keeps the children running until `main` ends. Signals are left to `main`."""
@@ -107,14 +111,23 @@ class Supervisor:
                 last_words = await self._listen(ours)
             except asyncio.CancelledError:
                 if warn:
-                    running.send_signal(signal.SIGTERM if self._draining else signal.SIGINT)
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(self._listen(ours), _EXIT_S + self._drain_s * self._draining)
+                    await self._stop(running, ours)
                 raise
             finally:
                 running.kill()  # no effect on one that is already exiting
                 status = running.wait()
         return last_words or _describe(status)
+
+    async def _stop(self, running: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
+        """A child knows best how long its drain needs, so that lasts until it ends or hangs, or we are cancelled."""
+        try:
+            if self._draining:
+                running.send_signal(process.DRAIN)
+                await self._listen(lifeline)
+        finally:
+            running.send_signal(signal.SIGINT)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._listen(lifeline), _EXIT_S)
 
     async def _listen(self, lifeline: socket.socket) -> str:
         """Returns what the child said when it ends, or that it has hung."""
