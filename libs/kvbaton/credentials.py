@@ -24,7 +24,7 @@ class Keys:
         if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
             raise SetupError(f"{source} should hold keys of visible ASCII, none empty and none with a space in it")
         self.headers = (("authorization", f"Bearer {keys[0]}"),) if keys else ()
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._digests = [_digest(key) for key in keys]
 
     @staticmethod
     def read(variable: str) -> "Keys":
@@ -43,12 +43,22 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
-    def admit(self, authorization: str) -> bool:
-        """Digests are compared, and all of them, so the time shows neither a key's length nor which one matched."""
+    def identify(self, authorization: str) -> str | None:
+        """The caller's tenant: a name for its key that is the same in every process. None refuses the caller.
+
+        Without keys, all callers are one tenant, whose name is empty. Digests are compared, and all of them, so the
+        time shows neither a key's length nor which one matched.
+        """
+        if not self:
+            return ""
         scheme, _, key = authorization.partition(" ")
-        offered = hashlib.sha256(key.strip().encode(errors="replace")).digest()
+        offered = _digest(key.strip())
         matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        return not self or (scheme.lower() == "bearer" and matches > 0)
+        return offered if scheme.lower() == "bearer" and matches else None
+
+
+def _digest(key: str) -> str:
+    return hashlib.blake2b(key.encode(errors="replace"), digest_size=32, person=b"tenant").hexdigest()
 
 
 @dataclass(frozen=True)

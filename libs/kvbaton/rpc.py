@@ -130,7 +130,9 @@ class _Guard(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         method, metadata = handler_call_details.method, dict(handler_call_details.invocation_metadata or ())
-        if self._access.keys.admit(metadata.get("authorization", "")) or method.startswith(_OPEN_METHODS):
+        if self._access.keys.identify(metadata.get("authorization", "")) is not None or method.startswith(
+            _OPEN_METHODS
+        ):
             return await continuation(handler_call_details)
         self._access.on_refusal(method, metadata)
         return grpc.stream_stream_rpc_method_handler(self._refuse)

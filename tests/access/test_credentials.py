@@ -35,7 +35,7 @@ def test_an_empty_or_unusable_file_is_an_error_that_quotes_nothing(tmp_path, mon
 def test_a_variable_holds_several_keys_and_none_may_be_empty(monkeypatch):
     assert not Keys.read(API_KEY)
     monkeypatch.setenv(API_KEY, "one, two\n")
-    assert Keys.read(API_KEY).admit("Bearer two")
+    assert Keys.read(API_KEY).identify("Bearer two")
     for value in ("", " ", "one,"):
         monkeypatch.setenv(API_KEY, value)
         with pytest.raises(SetupError, match="none empty"):

@@ -15,7 +15,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import kvbaton
-from kvbaton.credentials import Tls
+from kvbaton.credentials import Keys, Tls
 from kvbaton.launch import split_address
 from support.answers import ask, assert_handed_off, ids, stream, total
 from support.cluster import Cluster, run_kvbaton, wait_until
@@ -84,6 +84,26 @@ def is_serving(address, tls, *options):
 def test_the_answer_is_that_of_an_open_cluster(locked, default):
     assert ask(locked, ids(100, "locked")) == ask(default, ids(100, "locked"))
     assert_handed_off(locked)
+
+
+def test_each_key_has_a_cache_of_its_own_which_no_salt_can_reach(locked, tls):
+    request = {"max_tokens": 1, "temperature": 0}
+    prompt = ids(40, "tenants")
+
+    def over_http(key, **salt):
+        fields, headers = request | salt | {"prompt": prompt}, {"authorization": f"Bearer {key}"}
+        usage = locked.http.post("/v1/completions", json=fields, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    def over_grpc(key):
+        with kvbaton.Client(locked.grpc_address, api_key=key, tls=tls) as client:
+            return client.generate(tokens=prompt, **request).usage.cached_tokens
+
+    first, second = KEYS
+    assert [over_http(first), over_grpc(second), over_grpc(first), over_http(second)] == [0, 0, 39, 39]
+    assert [over_http(key, cache_salt="same") for key in (first, second, first)] == [0, 0, 39]
+    tenant = Keys(KEYS).identify(f"Bearer {first}")
+    assert [over_http(second, cache_salt=salt) for salt in (first, tenant, f"{tenant}:")] == [0, 0, 0]
 
 
 def test_a_lease_that_ends_under_a_pull_is_no_failed_handoff(locked):

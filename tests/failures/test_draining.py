@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import psutil
+import pytest
 
 from support.answers import ask, body
 from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
 from support.traps import grpc_health
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
+FOR_EVER = {"drain_timeout_ms": 10_000 * PATIENCE_S}
 
 
 def test_a_draining_worker_finishes_its_streams(pair, traps, tiny_plain, fresh):
@@ -57,7 +60,7 @@ def test_a_draining_router_finishes_its_streams(pair, traps, tiny_plain, fresh):
         assert drain(router.process, router, traps, fresh(20)) == ask(tiny_plain, fresh(20), **LONG)
 
 
-def test_a_router_whose_grace_period_ends_tells_its_clients(pair, traps, fresh):
+def test_a_router_whose_answers_make_no_progress_tells_its_clients(pair, traps, fresh):
     with pair.another_router(drain_timeout_ms=300) as router:
         pair.wait_up("gen-0", router)
         traps.set("gen", 30)
@@ -67,12 +70,41 @@ def test_a_router_whose_grace_period_ends_tells_its_clients(pair, traps, fresh):
         assert router.process.popen.wait(PATIENCE_S) == 0
 
 
-def test_a_draining_serve_finishes_its_streams(tiny, traps, tiny_plain, fresh):
-    with Cluster(tiny, env=traps.env) as cluster:
+def assert_a_second_signal_ends_it(process, router, traps, prompt):
+    _, finish = traps.catch_stream(router, prompt, **LONG)
+    family = process.family()
+    process.popen.terminate()
+    wait_until(lambda: router.http.get("/health").status_code == 503)
+    process.popen.terminate()
+    assert process.popen.wait(PATIENCE_S) == 0
+    assert not any(map(is_alive, family))
+    with pytest.raises(httpx.TransportError):
+        finish()
+
+
+def test_a_second_signal_ends_a_router(pair, traps, fresh):
+    with pair.another_router(**FOR_EVER) as router:
+        pair.wait_up("gen-0", router)
+        assert_a_second_signal_ends_it(router.process, router, traps, fresh(20))
+
+
+def test_a_second_signal_ends_serve(tiny, traps, fresh):
+    with Cluster(tiny, FOR_EVER | {"context_servers": {"num_instances": 0}}, traps.env) as cluster:
+        assert_a_second_signal_ends_it(cluster, cluster, traps, fresh(20))
+
+
+def test_a_draining_serve_keeps_its_workers_up_until_the_answers_end(tiny, traps, tiny_plain, fresh):
+    with Cluster(tiny, FOR_EVER, traps.env) as cluster:
         family = cluster.family()
-        assert drain(cluster, cluster, traps, fresh(20)) == ask(tiny_plain, fresh(20), **LONG)
+        gen, finish = traps.catch_stream(cluster, fresh(20), **LONG)
+        cluster.child("router").terminate()  # as systemd does, which signals every process
+        wait_until(lambda: cluster.http.get("/health").status_code == 503)
+        cluster.popen.terminate()
+        psutil.Process(gen).kill()
+        assert finish() == ask(tiny_plain, fresh(20), **LONG)
+        assert cluster.popen.wait(PATIENCE_S) == 0
         assert not any(map(is_alive, family))
-        assert "WARNING" not in cluster.log
+        assert cluster.log.count("restarting it") == 1
 
 
 def test_the_processes_of_a_test_end_when_it_is_killed():

@@ -2,12 +2,14 @@
 
 import json
 import socket
+from contextlib import ExitStack
 
 import httpx
 import pytest
 from grpc import StatusCode
 
 from kvbaton.client import Client, RequestError
+from kvbaton.credentials import API_KEY
 from support.answers import ask, body, fold, total
 from support.cluster import Cluster, wait_until
 
@@ -39,6 +41,35 @@ def test_past_max_pending_choices_a_request_is_told_to_come_back(busy, traps, ti
     traps.release()
     assert finish() == ask(tiny_plain, fresh(20), n=7, **LONG)
     assert ask(busy, fresh(9), n=9, **LONG) == ask(tiny_plain, fresh(9), n=9, **LONG)  # an idle router takes any
+
+
+def test_any_request_is_admitted_beside_one_of_8_prompts_with_n_128(pair, traps, fresh):
+    traps.set("gen", 0)
+    heavy = body([fresh(2, number) for number in range(8)], n=128, stream=True, **LONG)
+    with pair.http.stream("POST", "/v1/completions", json=heavy) as first:
+        assert pair.http.post("/tokenize", json={"prompt": "a"}).status_code == 200
+        for request in (body(fresh(9), stream=True), heavy):
+            with pair.http.stream("POST", "/v1/completions", json=request) as beside:
+                assert (first.status_code, beside.status_code) == (200, 200)
+
+
+def test_a_key_that_fills_the_router_leaves_another_its_share_and_anyone_the_tokenizer(pair, traps, fresh):
+    def status(key, n):
+        """Of a request that then stays pending."""
+        request = {"json": body(fresh(20), n=n, stream=True, **LONG), "headers": {"authorization": f"Bearer {key}"}}
+        return held.enter_context(router.http.stream("POST", "/v1/completions", **request)).status_code
+
+    with pair.another_router({API_KEY: "a,b"}, max_pending_choices=8) as router, ExitStack() as held:
+        router.http.headers["authorization"] = "Bearer a"
+        for name in ("ctx-0", "gen-0"):
+            pair.wait_up(name, router)
+        traps.set("gen", 0)
+        assert [status("a", n) for n in (4, 4, 1)] == [200, 200, 429]
+        assert [status("b", n) for n in (2, 2, 1)] == [200, 200, 429]
+        assert router.http.post("/tokenize", json={"prompt": "a"}).status_code == 200
+        assert router.http.post("/detokenize", json={"tokens": [5]}).status_code == 200
+        with Client(router.grpc_address, api_key="b") as client, pytest.raises(RequestError, match="overloaded"):
+            client.generate(tokens=fresh(9))
 
 
 def test_a_client_that_stops_reading_is_paused_and_then_gets_the_same_answer(busy, tiny_plain, fresh):

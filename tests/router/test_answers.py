@@ -13,6 +13,7 @@ from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig, parse_config
 from kvbaton.errors import RequestError
+from kvbaton.rpc import public_access
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Usage
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
@@ -38,13 +39,13 @@ class Script:
 
     def __init__(self, planner, steps=(), refusal=None):
         self.steps, self.refusal, self.jobs = steps, refusal, []
-        self.app = http_app(Pipeline(planner, self))
+        self.app = http_app(Pipeline(planner, self), public_access())
 
-    async def prepare(self, work):
+    async def prepare(self, work, tenant):
         return work()
 
     @asynccontextmanager
-    async def run(self, jobs, n, record):
+    async def run(self, jobs, n, record, tenant):
         self.jobs += jobs
         if self.refusal:
             raise self.refusal

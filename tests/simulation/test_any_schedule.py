@@ -114,7 +114,7 @@ class Cluster(RuleBasedStateMachine):
         world.settle()
         links = (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs())
         assert not any(link.load or link.cache._expected for link in links)
-        assert world.dispatcher._pending == 0
+        assert world.dispatcher._pending.total == 0
 
         for client in world.clients:
             self.check(client)

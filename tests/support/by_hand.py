@@ -44,12 +44,12 @@ class ByHand(Router, ExitStack):
             self._stacks.pop(name).close()
 
     @contextmanager
-    def another_router(self, **config):
-        """A second router over the same workers, with top-level keys of its own. Its `process` is a Process."""
+    def another_router(self, env=None, **config):
+        """A second router over the same workers, with variables and keys of its own. Its `process` is a Process."""
         config = self.config | {"port": free_port(), "grpc_port": free_port()} | config
         router = Router(f"http://127.0.0.1:{config['port']}")
         router.grpc_address = f"127.0.0.1:{config['grpc_port']}"
-        with Process("router", self.model, config=config) as router.process:
+        with Process("router", self.model, config=config, env=env) as router.process:
             yield router
 
     def _run(self, name, process):

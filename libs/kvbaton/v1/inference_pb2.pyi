@@ -119,7 +119,7 @@ class GenerateRequest(_message.Message):
     skip_special_tokens: _builtins.bool
     """Absent: true."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached KV. It changes no bit of the answer."""
+    """Only requests with the same API key and salt share cached KV. It changes no bit of the answer."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property

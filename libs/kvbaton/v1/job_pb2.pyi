@@ -62,7 +62,9 @@ class Job(_message.Message):
     score_prompt: _builtins.bool
     """Score the prompt's tokens too. The prompt is then computed whole, whatever is cached."""
     cache_salt: _builtins.str
-    """Only jobs with the same salt share cached KV. It changes no bit of the answer."""
+    """Only jobs with the same salt share cached KV. It changes no bit of the answer. The router makes it from the
+    request's API key and its own cache_salt.
+    """
     lineage: _builtins.str
     """Random, and the same in every attempt. KV that this lineage left in a cache does not count as cached for it."""
     @_builtins.property

@@ -49,7 +49,7 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
             count_workers(fleet)
             dispatcher = Dispatcher(fleet, config)
             pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)
-            services = {SERVICE_NAME: InferenceService(pipeline).add_to}
+            services = {SERVICE_NAME: InferenceService(pipeline, access.keys).add_to}
             grpc_address = rpc.join_address(config.hostname, config.grpc_port)
             async with rpc.listen(grpc_address, services, access, health_port) as listener:
                 port = http_socket.getsockname()[1]

@@ -1,20 +1,27 @@
 """Admits requests, and sees the last of them out when the router drains."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+import os
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
+from kvbaton.liveness import BEATS_PER_TIMEOUT, Watchdog, race
 from kvbaton.v1.job_pb2 import Job
+from kvbaton_router import limits
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.record import Record
 from kvbaton_router.run import Run
+from kvbaton_router.shares import Shares
 
 Result = TypeVar("Result")
+
+_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as many as asyncio has
 
 
 class Dispatcher:
@@ -23,37 +30,44 @@ class Dispatcher:
         self.draining = False
         self._config = config
         self._runs: set[Run] = set()
-        self._pending = 0  # their unfinished choices, but for those of paused runs
-        self._preparing = 0
+        self._pending = Shares(config.max_pending_choices)  # their unfinished choices, but for those of paused runs
+        # One request counts for no more than this, so that it cannot fill the router alone.
+        self._heaviest = max(1, min(limits.N, config.max_pending_choices - 1))
+        self._computing = Shares(config.max_pending_choices)  # requests that are on a thread, or wait for one
+        # A tenant's backlog waits here, and not in the threads' one queue, where it would be ahead of everyone else.
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_THREADS))
         self._idle = asyncio.Event()
         self._idle.set()
 
-    async def prepare(self, work: Callable[[], Result]) -> Result:
-        """Parses or tokenises on a thread. The queue for those is bounded too, and nothing joins it in vain."""
-        self._check_room(1, self._preparing)
-        self._preparing += 1
+    async def compute(self, work: Callable[[], Result], tenant: str) -> Result:
+        """Parses or tokenises on a thread, however busy the workers are. The queue for threads has its own bound."""
+        self._check_room(self._computing, tenant, 1, "requests wait to be read")
+        self._computing.add(tenant, 1)
         try:
-            return await asyncio.to_thread(work)
+            async with self._turns[tenant]:
+                return await asyncio.to_thread(work)
         finally:
-            self._preparing -= 1
+            self._computing.add(tenant, -1)
 
-    def _check_room(self, choices: int, preparing: int = 0) -> None:
-        """Raises unless so many more choices may come in. An idle router takes any one request."""
-        if self.draining:
-            raise Unavailable("this router is shutting down")
-        pending, most = preparing + self._pending, self._config.max_pending_choices
-        if pending and pending + choices > most:
-            message = f"the server is overloaded: {pending} choices are pending, and max_pending_choices is {most}"
-            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
-
-    def _count(self, choices: int) -> None:
-        self._pending += choices
+    async def prepare(self, work: Callable[[], Result], tenant: str) -> Result:
+        """`compute` for a request that will need workers. It is refused at once if even one choice would be."""
+        self._check_room(self._pending, tenant, 1, "choices are pending")
+        return await self.compute(work, tenant)
 
     @asynccontextmanager
-    async def run(self, jobs: Sequence[Job], n: int, record: Record | None = None) -> AsyncIterator[Run]:
+    async def run(
+        self, jobs: Sequence[Job], n: int, record: Record | None = None, tenant: str = ""
+    ) -> AsyncIterator[Run]:
         """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
-        self._check_room(len(jobs) * n)
-        run = Run(self.fleet, self._config, jobs, n, self._count, record or Record())
+        self._check_room(self._pending, tenant, min(len(jobs) * n, self._heaviest), "choices are pending")
+        choices = 0
+
+        def count(change: int) -> None:
+            nonlocal choices
+            self._pending.add(tenant, min(choices + change, self._heaviest) - min(choices, self._heaviest))
+            choices += change
+
+        run = Run(self.fleet, self._config, jobs, n, count, record or Record())
         self._runs.add(run)
         self._idle.clear()
         try:
@@ -61,16 +75,46 @@ class Dispatcher:
             yield run
         finally:
             run.stop()
-            self._pending -= run.pending
+            count(-choices)
             self._runs.remove(run)
             if not self._runs:
                 self._idle.set()
 
-    async def drain(self) -> None:
-        """Takes no more requests, and returns when the last has ended or has been told that its time is up."""
+    async def drain(self) -> bool:
+        """Takes no more requests, and returns True when the last has ended.
+
+        If none has made progress for `drain_timeout_ms`, it fails those that are left, and returns False.
+        """
         self.draining = True
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._config.drain_timeout_ms / 1000):
-                await self._idle.wait()
+        await race(self._idle.wait(), self._stalled(self._config.drain_timeout_ms / 1000))
         for run in self._runs:
             run.on_failed(Unavailable("this router has shut down"))
+        return not self._runs
+
+    def _check_room(self, shares: Shares, tenant: str, amount: int, what: str) -> None:
+        if self.draining:
+            raise Unavailable("this router is shutting down")
+        if not shares.has_room(tenant, amount):
+            message = f"the server is overloaded: {shares.total} {what}, and max_pending_choices is {shares.limit}"
+            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
+
+    async def _stalled(self, seconds: float) -> None:
+        watchdog = Watchdog(seconds)
+
+        async def clients_progress() -> object:
+            return {run: run.updates_read for run in self._runs}
+
+        async def workers_progress() -> object:
+            """A request that is queued, or in a long prefill, has no tokens to show for it yet."""
+            workers = await self.fleet.describe() if self._pending.total else []
+            return [(worker["prompt_tokens_computed"], worker["tokens_generated"]) for worker in workers]
+
+        async def watch(progress: Callable[[], Awaitable[object]]) -> None:
+            seen = await progress()
+            while True:
+                await asyncio.sleep(seconds / BEATS_PER_TIMEOUT)
+                before, seen = seen, await progress()
+                if seen != before:
+                    watchdog.feed()
+
+        await race(watchdog.expiry(), watch(clients_progress), watch(workers_progress))

@@ -31,14 +31,17 @@ class Pipeline:
         self._timeout_ms = timeout_ms
 
     @asynccontextmanager
-    async def generate(self, request: ChatRequest | CompletionRequest, record: Record) -> AsyncIterator["Generation"]:
+    async def generate(
+        self, request: ChatRequest | CompletionRequest, record: Record, tenant: str
+    ) -> AsyncIterator["Generation"]:
         """Enters once workers have accepted every prompt, or raises RequestError. Leaving cancels what is left."""
         try:
             async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
-                plan = await self.dispatcher.prepare(partial(self.planner.plan, request, self.fleet.max_seq_len))
+                planning = partial(self.planner.plan, request, self.fleet.max_seq_len, tenant)
+                plan = await self.dispatcher.prepare(planning, tenant)
                 record.planned(plan, "chat" if isinstance(request, ChatRequest) else "text_completion", request.stream)
                 with _blaming(plan.grammar_param):
-                    async with self.dispatcher.run(plan.jobs, plan.n, record) as run:
+                    async with self.dispatcher.run(plan.jobs, plan.n, record, tenant) as run:
                         generation = Generation(plan, run, self.planner, record)
                         try:
                             yield generation

@@ -91,12 +91,13 @@ class Planner:
                 f"{param}: token id {outside} is outside the vocabulary (0 to {size - 1})", param=param
             )
 
-    def plan(self, request: ChatRequest | CompletionRequest, context: int) -> Plan:
+    def plan(self, request: ChatRequest | CompletionRequest, context: int, tenant: str = "") -> Plan:
         """`context` is the most tokens that a prompt and its output may come to."""
         self.check_model(request.model)
         # A drawn seed is small enough to survive a client whose numbers are doubles.
         seed = secrets.randbits(53) if request.seed is None else request.seed
-        job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=request.cache_salt)
+        salt = f"{tenant}:{request.cache_salt}"  # no tenant's name has a colon, so no salt can pass for another's
+        job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=salt)
         param, grammar = request.constraint() or ("", None)
         plan = Plan(self.model_names[0], [], request.n, seed, grammar_param=param)
         if isinstance(request, ChatRequest):

@@ -41,6 +41,7 @@ class Run:
         self.fingerprint = Fingerprint()
         self._spoken = False  # from the first token on, the fingerprint cannot change
         self.pending = 0  # its unfinished choices, or none while it is paused
+        self.updates_read = 0
         self._count = count
         self._updates: deque[tuple[int, Update]] = deque()
         self._error: RequestError | None = None
@@ -61,6 +62,7 @@ class Run:
             await self._until(lambda: bool(self._updates) or not self._unfinished)
             if not self._updates:
                 raise StopAsyncIteration
+        self.updates_read += 1
         return self._updates.popleft()
 
     def on_accepted(self, flight: Flight) -> None:

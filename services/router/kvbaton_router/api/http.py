@@ -45,7 +45,7 @@ _GENERATING: dict[str, type[ChatRequest | CompletionRequest]] = {
 }
 
 
-def http_app(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
+def http_app(pipeline: Pipeline, access: Access) -> ASGIApp:
     api = _Api(pipeline)
     routes = [
         *(Route(path, api.generate(shape), methods=["POST"]) for path, shape in _GENERATING.items()),
@@ -61,7 +61,7 @@ def http_app(pipeline: Pipeline, access: Access | None = None) -> ASGIApp:
     ]
     handlers = dict.fromkeys((RequestError, HTTPException, ClientDisconnect, Exception), _on_error)
     app = Starlette(routes=routes, exception_handlers=handlers)
-    return _with_request_ids(_with_keys(app, access) if access and access.keys else app)
+    return _with_request_ids(_with_keys(app, access))
 
 
 class _Api:
@@ -69,14 +69,14 @@ class _Api:
         self._pipeline = pipeline
         self._planner = pipeline.planner
         self._fleet = pipeline.fleet
-        self._prepare = pipeline.dispatcher.prepare
+        self._dispatcher = pipeline.dispatcher
         self._started = int(time.time())
 
     def generate(self, shape: type[ChatRequest | CompletionRequest]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(http: Request) -> Response:
-            body = await _read_body(http)
-            request = await self._prepare(lambda: validate(shape, load_json(body)))
-            return Answer(self._pipeline, request, http.scope["record"])
+            body, tenant = await _read_body(http), http.scope["tenant"]
+            request = await self._dispatcher.prepare(lambda: validate(shape, load_json(body)), tenant)
+            return Answer(self._pipeline, request, http.scope["record"], tenant)
 
         return endpoint
 
@@ -89,10 +89,11 @@ class _Api:
         return _json(self._card(name)) if name else await self.models(http)
 
     async def tokenize(self, http: Request) -> Response:
-        return await self._prepare(partial(self._tokenize, await _read_body(http), self._fleet.max_seq_len))
+        work = partial(self._tokenize, await _read_body(http), self._fleet.max_seq_len)
+        return await self._dispatcher.compute(work, http.scope["tenant"])
 
     async def detokenize(self, http: Request) -> Response:
-        return await self._prepare(partial(self._detokenize, await _read_body(http)))
+        return await self._dispatcher.compute(partial(self._detokenize, await _read_body(http)), http.scope["tenant"])
 
     async def health(self, http: Request) -> Response:
         if self._pipeline.dispatcher.draining:
@@ -181,7 +182,8 @@ def _with_keys(app: ASGIApp, access: Access) -> ASGIApp:
         await response(scope, receive, send)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        admitted = scope["path"] in _OPEN_PATHS or access.keys.admit(Headers(scope=scope).get("authorization", ""))
+        scope["tenant"] = access.keys.identify(Headers(scope=scope).get("authorization", ""))
+        admitted = scope["path"] in _OPEN_PATHS or scope["tenant"] is not None
         await (app if admitted else refusal)(scope, receive, send)
 
     return guarded

@@ -26,10 +26,13 @@ _STREAM_HEADERS = [
 
 
 class Answer(Response):
-    def __init__(self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, record: Record) -> None:
+    def __init__(
+        self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, record: Record, tenant: str
+    ) -> None:
         self._pipeline = pipeline
         self._request = request
         self._record = record
+        self._tenant = tenant
         self._streaming = False  # the 200 has gone out
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,7 +64,7 @@ class Answer(Response):
         request, vocabulary = self._request, self._pipeline.planner.vocabulary
         writer_type = ChatWriter if isinstance(request, ChatRequest) else CompletionWriter
         try:
-            async with self._pipeline.generate(request, self._record) as generation:
+            async with self._pipeline.generate(request, self._record, self._tenant) as generation:
                 writer = writer_type(self._record.id, generation, request.stream_options, vocabulary)
                 if not request.stream:
                     # With logprobs, a long answer takes long enough to write that other streams would notice.

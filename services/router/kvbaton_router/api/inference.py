@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from kvbaton.credentials import Keys
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.v1 import inference_pb2 as pb
 from kvbaton.v1.job_pb2 import Token
@@ -35,8 +36,9 @@ Context = grpc.aio.ServicerContext[bytes, pb.GenerateResponse]
 
 
 class InferenceService:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, keys: Keys) -> None:
         self._pipeline = pipeline
+        self._keys = keys
         self._spellings = pipeline.planner.vocabulary.token_bytes
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -46,15 +48,18 @@ class InferenceService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": handler})])
 
     async def _generate(self, data: bytes, context: Context) -> None:
-        with _record(dict(context.invocation_metadata() or ())) as record:
-            await self._answer(data, context, record)
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        tenant = self._keys.identify(metadata.get("authorization", ""))
+        assert tenant is not None  # the server has let the call in
+        with _record(metadata) as record:
+            await self._answer(data, context, record, tenant)
 
-    async def _answer(self, data: bytes, context: Context, record: Record) -> None:
+    async def _answer(self, data: bytes, context: Context, record: Record, tenant: str) -> None:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
         name = record.id
         try:
-            request = await self._pipeline.dispatcher.prepare(lambda: _to_request(parse_request(data)))
-            async with self._pipeline.generate(request, record) as generation:
+            request = await self._pipeline.dispatcher.prepare(lambda: _to_request(parse_request(data)), tenant)
+            async with self._pipeline.generate(request, record, tenant) as generation:
                 if not request.stream:
                     choices = await whole_choices(generation)
                     await context.write(await asyncio.to_thread(self._response, name, generation, choices))
