@@ -68,6 +68,12 @@ class Architecture:
         values = [(f.name, getattr(self, f.name)) for f in fields(self) if f.name not in left_out]
         return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
+    def context(self, max_seq_len: int | None) -> int:
+        """The most tokens in a sequence, given that setting."""
+        if max_seq_len and max_seq_len > self.max_positions:
+            raise SetupError(f"max_seq_len {max_seq_len} is past the {self.max_positions} positions of the model")
+        return max_seq_len or self.max_positions
+
     @staticmethod
     def load(folder: Path, quantize: bool = False) -> "Architecture":
         """`quantize` asks for FP8 weights even if the checkpoint's are not."""

@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,16 @@ _HEAD_FILES = ["pytorch_model.bin"]  # all that the original authors of EAGLE-3 
 MODEL_FILES = _SMALL_FILES + _WEIGHT_FILES + _HEAD_FILES
 
 
+class HubOutOfReach(SetupError):
+    pass
+
+
+class MissingWeights(SetupError):
+    def __init__(self, folder: Path, message: str) -> None:
+        super().__init__(message)
+        self.folder = folder
+
+
 def fetch_model(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
     """The folder that holds `model`, downloaded if it is a hub name. Without `weights`, only its small files."""
     folder = Path(model).expanduser()
@@ -46,6 +56,23 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool = True
     if not (folder / "config.json").is_file():
         raise SetupError(f"{model} has no config.json; give a model in the Hugging Face format")
     return folder.absolute()
+
+
+def find_model(model: str, revision: str | None = None) -> Path:
+    """Like `fetch_model` without `weights`, but a model that has been downloaded is taken as it is.
+
+    Asking the hub could move its name on to a newer commit, whose weights an offline start would then lack.
+    """
+    if not Path(model).expanduser().exists():
+        from huggingface_hub import errors, snapshot_download
+
+        with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+            folder = Path(
+                snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True)
+            )
+            if any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES + _HEAD_FILES):
+                return fetch_model(str(folder))
+    return fetch_model(model, revision, weights=False)
 
 
 def _is_eagle3_head(folder: Path) -> bool:
@@ -70,6 +97,7 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
     except errors.LocalEntryNotFoundError:
         cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else f"{constants.ENDPOINT} cannot be reached"
         problem = f"{name} is not in the cache, and {cause}: download it while online, or give a folder"
+        raise HubOutOfReach(problem) from None
     except Exception as error:  # the disk's, the HTTP client's and Xet's errors share no narrower base
         problem = f"cannot download {name}: {' '.join(str(error).split())}"
     raise SetupError(problem)

@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 
 import pytest
-import yaml
 
 from support.cluster import free_port, run_kvbaton
 from support.mock_server import mock_server
@@ -18,22 +17,6 @@ def test_help_imports_nothing_slow(module):
     assert done.stdout.startswith("Usage: kvbaton")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"torch", "numpy", "grpc", "pydantic", "huggingface_hub", "rich", "asyncio"}
-
-
-def test_check_prints_the_resolved_cluster_and_needs_no_model(tmp_path):
-    file = tmp_path / "cluster.yaml"
-    file.write_text("backend: pytorch\nmax_batch_size: 8\ncontext_servers: {num_instances: 3}\n")
-    done = run_kvbaton("check", "./absent", "-c", file, "--set", "generation_servers.max_batch_size=2")
-    assert done.returncode == 0
-    assert "3 ctx and 1 gen" in done.stdout
-    assert "no effect here: backend\n" in done.stdout
-    resolved = yaml.safe_load(done.stdout)
-    assert resolved["model"] == "./absent"
-    assert [resolved[name]["max_batch_size"] for name in ("context_servers", "generation_servers")] == [8, 2]
-
-
-def test_a_character_that_the_locale_lacks_is_escaped():
-    assert "model: mod\\xe8le\n" in run_kvbaton("check", "modèle", env={"PYTHONIOENCODING": "ascii"}).stdout
 
 
 @pytest.mark.parametrize(
@@ -113,8 +96,3 @@ def test_chat_reports_an_answer_that_was_cut_off():
     assert (done.returncode, done.stdout) == (1, "[b]Par")
     assert done.stderr.startswith("[/hm]")
     assert "hung up in the middle of an answer" in done.stderr
-
-
-def test_check_reads_the_chat_template(tmp_path):
-    done = run_kvbaton("check", "--set", f"chat_template={tmp_path / 'absent.jinja'}")
-    assert (done.returncode, "cannot read the chat template" in done.stderr) == (1, True)

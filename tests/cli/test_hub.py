@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -116,6 +117,31 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_are_downloade
 )
 def test_a_model_that_cannot_be_had_is_one_line_that_names_the_fix(hub, arguments, env, expected):
     assert expected in refusal(hub.env | env, *arguments)
+
+
+def test_check_asks_the_hub_for_small_files_only(hub):
+    done = run_kvbaton("check", "org/open", env=hub.env)
+    assert (done.returncode, "architecture MambaForCausalLM is not supported" in done.stderr) == (1, True)
+    assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+
+
+def test_check_says_what_it_could_not_check(hub, tiny, monkeypatch):
+    def notes(model, **env):
+        drafter = "speculative_config={decoding_type: DraftTarget, speculative_model: org/gated}"
+        done = run_kvbaton("check", model, *["--set", drafter] * (model == tiny), env=hub.env | env)
+        assert (done.returncode, done.stdout.startswith("# Valid as far as it was checked")) == (0, True), done.stderr
+        return done.stdout
+
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert re.search("Not checked: the architecture, .* org/open is not in the cache", notes("org/open", **offline))
+    assert "Not checked: the drafter. org/gated is not in the cache" in notes(tiny, **offline)
+    files = {name: (tiny / name).read_bytes() for name in ("config.json", "tokenizer.json", "model.safetensors")}
+    monkeypatch.setitem(globals(), "FILES", files)
+    assert "Not checked: tensors and memory. The weights of org/open are not downloaded" in notes("org/open")
+
+    fetch(hub.env, "org/open")
+    done = run_kvbaton("check", "org/open", env=hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
+    assert (done.returncode, "Not checked" in done.stdout) == (0, False)
 
 
 def test_ctrl_c_does_not_wait_for_a_download(hub):

@@ -170,18 +170,6 @@ def test_a_taken_port_is_one_line_in_a_role_started_alone(tiny):
     assert line.startswith(f"kvbaton: error: cannot listen on {address}")
 
 
-def test_two_workers_with_too_little_memory_are_one_line(tiny):
-    line = failure(tiny, f"--set=kv_cache_config.max_tokens={2**31 - 1}")
-    assert re.search(r"(ctx|gen)-0 could not start: .*memory", line)
-
-
-def test_damaged_weights_are_one_line(tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    os.truncate(folder / "model.safetensors", 100)
-    line = failure(folder, "--set=context_servers.num_instances=0")
-    assert re.search(r"gen-0 could not start: .*model\.safetensors", line)
-
-
 def test_roles_started_by_hand_find_each_other(tiny, served):
     ctx, gen, port = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}", free_port()
     config = {

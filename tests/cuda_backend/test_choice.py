@@ -67,7 +67,8 @@ def test_what_cannot_be_had_is_refused(host, setup, complaint):
 
 def test_a_host_with_no_gpu_imports_neither_torch_nor_triton():
     code = (
-        "import sys, kvbaton_engine.worker.startup as s; from kvbaton.config import WorkerConfig;"
+        "import sys, kvbaton_engine.worker.startup, kvbaton_engine.backends.choice as s;"
+        "from kvbaton.config import WorkerConfig;"
         "print(s.choose(WorkerConfig()).name, {'torch', 'triton'} & set(sys.modules))"
     )
     environment = os.environ | {"KVBATON_BACKEND": "auto", "CUDA_VISIBLE_DEVICES": ""}

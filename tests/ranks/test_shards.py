@@ -15,7 +15,6 @@ from kvbaton.split import shards, tensor_sizes
 from kvbaton_engine.backends.base import Span
 from support.answers import ids
 from support.checkpoints import make_checkpoint
-from support.cluster import run_kvbaton
 from support.native import assert_same_bits, backend, stale_cache
 
 # No width is a whole number of panels for any rank, and the vocabulary divides among none.
@@ -102,11 +101,3 @@ def test_a_split_that_cannot_work_is_refused_with_the_sizes_that_would(smol):
     with pytest.raises(SetupError, match=r"pipeline_parallel_size 31 .* from 1 to 30"):
         shards(arch, 1, 31)
     assert tensor_sizes(replace(arch, heads=28, kv_heads=4)) == [1, 2, 4, 28]  # 7 ranks would each straddle two
-
-
-@pytest.mark.parametrize("command", [["check"], ["serve", "--port=0", "--grpc-port=0"]], ids=lambda words: words[0])
-def test_the_refusal_comes_before_any_process_starts(tiny, command):
-    result = run_kvbaton(*command, tiny, "--set", "generation_servers.tensor_parallel_size=3")
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert "generation_servers: tensor_parallel_size 3" in line and line.endswith("can: 1, 2, 4")

@@ -66,13 +66,18 @@ def serve(
 
 @app.command()
 def check(model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
-    """Validate a config and print the cluster that it describes.
+    """Say what `serve` would say of a config, without loading weights.
 
-    Loads no model and uses no network. The output is itself a config file.
+    If it would start, prints the cluster that the config describes. The output is itself a config file.
     """
-    from kvbaton.cli.check import describe
+    import logging
 
-    print(describe(read_config(file, overrides, model=model)), end="")
+    from kvbaton.cli.check import check
+    from kvbaton.telemetry.logs import start_logging
+
+    start_logging("check")
+    logging.disable(logging.INFO)  # the roles would tell of a start that is not happening
+    print(check(read_config(file, overrides, model=model)), end="")
 
 
 @app.command()

@@ -1,51 +1,100 @@
-"""`kvbaton check`."""
+"""`kvbaton check`: a start of `serve` that stops short of the weights.
 
+It has no rules of its own. It takes `serve`'s preflight, and then the first step of each role, in this one process.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
 
-from kvbaton.architecture import Architecture
-from kvbaton.chat_template import ChatTemplate
+from kvbaton.cli import preflight
+from kvbaton.cli.ports import CannotListen, Ports
 from kvbaton.config import ClusterConfig
 from kvbaton.config.resolve import SECTIONS
+from kvbaton.hub import HubOutOfReach, MissingWeights, find_model
 from kvbaton.setup_error import SetupError
-from kvbaton.split import shards
+from kvbaton.telemetry import tracing
 
 
-def describe(config: ClusterConfig) -> str:
-    """Every setting, defaults included, as a config file that means the same."""
-    if config.chat_template:
-        ChatTemplate.given(config.chat_template)
+def check(config: ClusterConfig) -> str:
+    """Raises what `serve` would. Otherwise gives every setting, defaults included, as a config file."""
+    preflight.check_settings(config)
+    notes = _try_ports(config) + _try_models(config)
+
     ctx, gen = config.context_servers.num_instances, config.generation_servers.num_instances
-    header = f"# Valid: a router, {ctx} ctx and {gen} gen.\n"
-    if max(config.context_servers.ranks, config.generation_servers.ranks) > 1:
-        if folder := _folder_at_hand(config):
-            check_splits(config, Architecture.load(folder))
-        else:
-            header += "# The model is not on this host, so whether it can be split this way is checked at start.\n"
+    lines = [f"{'Valid as far as it was checked' if notes else 'Valid'}: a router, {ctx} ctx and {gen} gen.", *notes]
     if config.ignored_keys:
-        header += f"# These keys have no effect here: {', '.join(config.ignored_keys)}\n"
-    settings = config.model_dump()
-    return header + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        lines.append(f"These keys have no effect here: {', '.join(config.ignored_keys)}")
+    header = "".join(f"# {' '.join(line.split())}\n" for line in lines)
+    return header + yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
 
 
-def check_splits(config: ClusterConfig, architecture: Architecture) -> None:
-    for name in SECTIONS:
-        if (section := getattr(config, name)).num_instances:
-            try:
-                shards(architecture, section.tensor_parallel_size, section.pipeline_parallel_size)
-            except SetupError as error:
-                raise SetupError(f"{name}: {error}") from None
-
-
-def _folder_at_hand(config: ClusterConfig) -> Path | None:
-    """Where the model's config.json is, if that can be had without the network."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    if ((folder := Path(config.model).expanduser()) / "config.json").is_file():
-        return folder
+def _try_ports(config: ClusterConfig) -> list[str]:
+    """A taken port is no fault of the config, which is often checked beside the server that it will replace."""
     try:
-        cached = try_to_load_from_cache(config.model, "config.json", revision=config.revision)
-    except errors.HFValidationError:  # a folder on another host
-        return None
-    return Path(cached).parent if isinstance(cached, str) else None
+        with Ports() as ports:
+            preflight.with_addresses(config, ports)
+    except CannotListen as error:
+        return [f"On this host, as it is now, serve {error}."]
+    return []
+
+
+def _try_models(config: ClusterConfig) -> list[str]:
+    """Returns what could not be checked."""
+    found: dict[tuple[str, str | None], Path] = {}
+
+    def fetch(model: str, revision: str | None) -> Path:
+        if (model, revision) not in found:
+            found[model, revision] = find_model(model, revision)
+        return found[model, revision]
+
+    try:
+        fetch(config.model, config.revision)
+    except HubOutOfReach as error:
+        left = "the architecture, max_seq_len, the split, tokenizer, chat template, drafter, tensors and memory"
+        return [f"Not checked: {left}. {error}."]
+
+    try:
+        preflight.check_models(config, fetch)
+        config = preflight.with_folders(config, fetch)
+    except HubOutOfReach as error:
+        sections = {name: getattr(config, name).model_copy(update={"speculative_config": None}) for name in SECTIONS}
+        return [f"Not checked: the drafter. {error}.", *_try_models(config.model_copy(update=sections))]
+
+    hub_names = {folder: model for (model, _), folder in found.items() if not Path(model).expanduser().is_dir()}
+    return _try_roles(config, hub_names)
+
+
+def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> list[str]:
+    """Returns what could not be checked. The folders in `hub_names` may lack weights that `serve` would download."""
+    from kvbaton_engine.worker.preflight import plan_worker
+    from kvbaton_router.preflight import plan_router
+
+    with _starting("router"):
+        tracing.start("router", "check", config.otlp_config.otlp_traces_endpoint)
+        plan_router(config)
+    sections = {role: section for role in ("ctx", "gen") if (section := config.section(role)).num_instances}
+    workers = sum(section.num_instances for section in sections.values())
+    ranks = sum(section.num_instances * section.ranks for section in sections.values())
+    notes = set()
+    for role, section in sections.items():
+        with _starting(f"{role}-0"):
+            try:
+                plan_worker(Path(config.model), section, workers, ranks)
+            except MissingWeights as error:
+                if not (name := hub_names.get(error.folder)):
+                    raise
+                notes.add(f"Not checked: tensors and memory. The weights of {name} are not downloaded yet.")
+    return sorted(notes)
+
+
+@contextmanager
+def _starting(child: str) -> Iterator[None]:
+    """Words a refusal as `serve` does."""
+    try:
+        yield
+    except SetupError as error:
+        error.args = (f"{child} could not start: {error}",)
+        raise

@@ -9,6 +9,10 @@ from kvbaton.rpc import join_address
 from kvbaton.setup_error import SetupError
 
 
+class CannotListen(SetupError):
+    """For a reason that lies with this host."""
+
+
 class Ports(ExitStack):
     """Keeps each claimed port from being given out as a free one, until the stack is closed."""
 
@@ -27,7 +31,7 @@ class Ports(ExitStack):
         except (OSError, UnicodeError) as error:
             problems = {errno.EADDRINUSE: "the port is taken", errno.EACCES: "the port needs privileges"}
             problem = problems.get(getattr(error, "errno", 0), "it is not an address of this host")
-            raise SetupError(f"cannot listen on {address}: {problem}; choose another with {setting}") from None
+            raise CannotListen(f"cannot listen on {address}: {problem}; choose another with {setting}") from None
         bound: tuple[str, int] = holder.getsockname()[:2]
         if bound in self._claims:
             raise SetupError(f"{self._claims[bound]} and {setting} both name {address}")

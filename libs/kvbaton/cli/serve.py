@@ -8,22 +8,20 @@ import secrets
 import shlex
 import time
 from contextlib import ExitStack
-from functools import cache
+from functools import partial
 from itertools import accumulate
 
-from kvbaton.architecture import Architecture
+from kvbaton.cli import preflight
 from kvbaton.cli.api import Api, LocalApi
-from kvbaton.cli.check import check_splits
 from kvbaton.cli.ports import Ports
 from kvbaton.cli.sidecars import sidecar_children
 from kvbaton.cli.supervisor import Child, Supervisor
-from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
-from kvbaton.config.resolve import SECTIONS
+from kvbaton.config import ClusterConfig
 from kvbaton.config.source import as_overrides
-from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls, cluster_tls
+from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls
 from kvbaton.hub import fetch_model
-from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path, split_address
-from kvbaton.rpc import join_address, public_access
+from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path
+from kvbaton.rpc import join_address
 from kvbaton.setup_error import SetupError
 from kvbaton.shared_memory import allocate
 from kvbaton.telemetry import family
@@ -36,9 +34,7 @@ _PROGRESS_EVERY_S = 1.0
 
 async def serve(config: ClusterConfig) -> None:
     """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
-    access = public_access()
-    access.check_host(config.hostname)
-    cluster_tls()  # a bad file is reported once, not by every child
+    access = preflight.check_settings(config)
     if not Keys.read(CLUSTER_SECRET):
         os.environ[CLUSTER_SECRET] = secrets.token_urlsafe(32)  # the children inherit it
     router_socket = socket_path(f"{os.getpid()}-router")
@@ -46,8 +42,9 @@ async def serve(config: ClusterConfig) -> None:
     api = LocalApi(router_socket)
     with Ports() as ports, family.founded(), ExitStack() as cleanup:
         cleanup.callback(router_socket.unlink, missing_ok=True)
-        config = _with_addresses(config, ports)
-        config = await asyncio.to_thread(_with_folders, config)
+        config = preflight.with_addresses(config, ports)
+        await asyncio.to_thread(preflight.check_models, config, partial(fetch_model, weights=False))
+        config = await asyncio.to_thread(preflight.with_folders, config, fetch_model)
 
         async def until_ready() -> None:
             await _wait_for_workers(api)
@@ -55,39 +52,6 @@ async def serve(config: ClusterConfig) -> None:
 
         supervisor = Supervisor(config.freeze_timeout_ms / 1000)
         await supervisor.run(_children(config, cleanup), until_ready)
-
-
-def _with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
-    changes: dict[str, object] = {
-        "port": ports.claim(config.hostname, config.port, "--host or --port"),
-        "grpc_port": ports.claim(config.hostname, config.grpc_port, "--grpc-port"),
-    }
-    for name in SECTIONS:
-        section: WorkerConfig = getattr(config, name)
-        wanted = [split_address(url) for url in section.urls] or [("127.0.0.1", 0)] * section.num_instances
-        urls = tuple(join_address(host, ports.claim(host, port, f"{name}.urls")) for host, port in wanted)
-        changes[name] = section.model_copy(update={"urls": urls})
-    return config.model_copy(update=changes)
-
-
-def _with_folders(config: ClusterConfig) -> ClusterConfig:
-    """Downloads each model once, so that no child needs the hub, and a restarted one gets the same revision."""
-    check_splits(config, Architecture.load(fetch_model(config.model, config.revision, weights=False)))
-    changes: dict[str, object] = {"revision": None, "served_model_name": tuple(config.model_names)}
-    for name in SECTIONS:
-        section: WorkerConfig = getattr(config, name)
-        if section.num_instances and (drafter := section.speculative_config):
-            changes[name] = section.model_copy(update={"speculative_config": _with_drafter_folder(drafter)})
-    return config.model_copy(update=changes | {"model": str(fetch_model(config.model, config.revision))})
-
-
-@cache  # both sections usually have the same one
-def _with_drafter_folder(drafter: SpeculativeConfig) -> SpeculativeConfig:
-    if drafter.decoding_type == "NGram" or drafter.speculative_model is None:
-        return drafter
-    if drafter.decoding_type == "DraftTarget":
-        Architecture.load(fetch_model(drafter.speculative_model, weights=False))
-    return drafter.model_copy(update={"speculative_model": str(fetch_model(drafter.speculative_model))})
 
 
 def _children(config: ClusterConfig, cleanup: ExitStack) -> list[list[Child]]:

@@ -14,6 +14,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -57,8 +58,15 @@ def weights_limit() -> float:
     raise SetupError(f"KVBATON_CACHE_GB must be a number of gigabytes, not {text!r}")
 
 
+def check_cache() -> None:
+    weights_limit()
+    with _writing():
+        if not any(cache_folder().glob("*.contents")):  # or else it may have all that is needed, and be read-only
+            tempfile.TemporaryFile(dir=cache_folder()).close()
+
+
 @contextmanager
-def writing_cache(size: int = 0) -> Iterator[None]:
+def _writing(size: int = 0) -> Iterator[None]:
     """Makes the folder, and turns a failure to write `size` bytes there into advice."""
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
@@ -106,7 +114,7 @@ def map_entry(path: Path, size: int, write: Callable[[BinaryIO], None], limit: f
     _remove_leftovers(path.parent)
     with suppress(OSError, _Damaged):
         return _map_verified(path, size)
-    with writing_cache(size), _locked(path):
+    with _writing(size), _locked(path):
         try:
             return _map_verified(path, size)  # another worker may have written it while this one waited
         except _Damaged as damage:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
@@ -10,6 +11,7 @@ from kvbaton.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Backend
+from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.drafters.base import Drafter
 from kvbaton_engine.drafters.draft_target import DraftTarget
 from kvbaton_engine.drafters.eagle3 import Eagle3
@@ -17,8 +19,10 @@ from kvbaton_engine.drafters.ngram import NGram
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import DRAFT, RegionShape
 from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.fp8 import held_bytes
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.llama import llama
 from kvbaton_engine.models.stamps import FolderStamp
 
 
@@ -56,6 +60,8 @@ def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
         model = backend.load_head(head, kv.regions[DRAFT], max_tokens)
         return Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling), f"{model.digest} {head.constants}"
 
+    for function in (fuse, eagle3):
+        check_tensors(partial(function, head=head), head.architecture, head.checkpoint)
     region = RegionShape.of(DRAFT, head.architecture)
     return DrafterPlan(load, held_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
 
@@ -75,4 +81,6 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 
-    return DrafterPlan(load, held_bytes(Checkpoint(folder)), RegionShape.of(DRAFT, architecture))
+    checkpoint = Checkpoint(folder, architecture.quantization)
+    check_tensors(partial(llama, arch=architecture), architecture, checkpoint)
+    return DrafterPlan(load, held_bytes(checkpoint), RegionShape.of(DRAFT, architecture))

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from kvbaton.hub import MissingWeights
 from kvbaton.json_file import read_json
 from kvbaton.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
@@ -155,11 +156,14 @@ def _files(folder: Path) -> list[Path]:
         return [single]
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
-        raise SetupError(f"{folder} has no {single.name} or {index.name}; kvbaton reads only safetensors")
+        raise MissingWeights(folder, f"{folder} has no {single.name} or {index.name}; kvbaton reads only safetensors")
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict):
         raise SetupError(f"{index} has no weight_map")
-    return [folder / name for name in sorted({str(name) for name in shards.values()})]
+    files = [folder / name for name in sorted({str(name) for name in shards.values()})]
+    if missing := [path for path in files if not path.exists()]:
+        raise MissingWeights(folder, f"there is no {missing[0]}, which {index.name} lists")
+    return files
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

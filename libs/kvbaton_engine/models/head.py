@@ -51,7 +51,8 @@ class Head:
         try:
             return _read(folder, target_folder, target, layers_to_capture)
         except SetupError as error:
-            raise SetupError(f"speculative_model {folder}: {error}") from None
+            error.args = (f"speculative_model {folder}: {error}",)
+            raise
 
 
 def _read(folder: Path, target_folder: Path, target: Architecture, layers_to_capture: Sequence[int] | None) -> Head:

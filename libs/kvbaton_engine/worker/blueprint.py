@@ -2,19 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
-from kvbaton.setup_error import SetupError
 from kvbaton.split import Shard, shards
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_engine.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
+from kvbaton_engine.models.llama import llama
 from kvbaton_engine.models.stamps import FolderStamp
 from kvbaton_engine.scheduler import Limits
 from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
@@ -61,11 +63,9 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_sh
     files = FolderStamp(folder)
     architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
-    max_seq_len = config.max_seq_len or architecture.max_positions
-    if max_seq_len > architecture.max_positions:
-        raise SetupError(f"max_seq_len {max_seq_len} is past the {architecture.max_positions} positions of the model")
-
+    max_seq_len = architecture.context(config.max_seq_len)
     split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
+    grammars = GrammarEngine(config.guided_decoding_backend, vocabulary)
     drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
     element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
     whole = replace(RegionShape.of(TARGET, architecture), element_bytes=element_bytes)
@@ -77,6 +77,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_sh
     pools = [areas, *([[shape]] for shape in others)]
     token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
     checkpoint = Checkpoint(folder, architecture.quantization)
+    check_tensors(partial(llama, arch=architecture), architecture, checkpoint)
     weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
     if gpu_share is None:
         taken = weights + drafter_weights
@@ -91,7 +92,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_sh
         files=files,
         architecture=architecture,
         vocabulary=vocabulary,
-        grammars=GrammarEngine(config.guided_decoding_backend, vocabulary),
+        grammars=grammars,
         drafter=drafter,
         shards=split,
         layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],

@@ -13,14 +13,14 @@ from kvbaton.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
 from kvbaton.liveness import BEATS_PER_TIMEOUT
 from kvbaton.shared_memory import allocate
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
-from kvbaton_engine.backends.choice import choose
 from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.pacing import Pacer
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
 from kvbaton_engine.warming import Warmer
-from kvbaton_engine.worker.blueprint import Blueprint, draw_up
+from kvbaton_engine.worker.blueprint import Blueprint
 from kvbaton_engine.worker.core import Core, Report, build
+from kvbaton_engine.worker.preflight import plan_worker
 from kvbaton_engine.worker.sidecar import Sidecar
 
 log = logging.getLogger(__name__)
@@ -36,9 +36,10 @@ async def start_up(
     report("fetching the model")
     folder = await asyncio.to_thread(fetch_model, cluster.model, cluster.revision)
     cores_fd = allocate(CORES_FILE_BYTES) if launch.cores_fd is None else launch.cores_fd
-    backend = await asyncio.to_thread(choose, config, launch.first_gpu, cores_fd)
-    gpu_share = backend.gpu_share(launch.ranks_on_host or launch.workers_on_host * config.ranks)
-    blueprint = await asyncio.to_thread(draw_up, folder, config, launch.workers_on_host, gpu_share)
+    ranks_on_host = launch.ranks_on_host or launch.workers_on_host * config.ranks
+    backend, blueprint = await asyncio.to_thread(
+        plan_worker, folder, config, launch.workers_on_host, ranks_on_host, launch.first_gpu, cores_fd
+    )
     on_cpu = not backend.gpu(0)
     if on_cpu and role == "ctx" and cluster.schedule_style == "generation_first":
         blueprint = replace(blueprint, limits=replace(blueprint.limits, last_chunk=LAST_CHUNK))

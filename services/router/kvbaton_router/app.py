@@ -17,10 +17,8 @@ from kvbaton import process, rpc
 from kvbaton.cli.api import LocalApi
 from kvbaton.config import ClusterConfig
 from kvbaton.credentials import Tls
-from kvbaton.hub import fetch_model
 from kvbaton.liveness import race
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits
 from kvbaton_router.api.http import http_app
 from kvbaton_router.api.inference import SERVICE_NAME, InferenceService, record_refusal
@@ -28,7 +26,7 @@ from kvbaton_router.discovery import Discovery
 from kvbaton_router.dispatch import Dispatcher
 from kvbaton_router.fleet import Fleet
 from kvbaton_router.pipeline import Pipeline
-from kvbaton_router.planner import Planner
+from kvbaton_router.preflight import plan_router
 from kvbaton_router.record import count_workers
 
 log = logging.getLogger(__name__)
@@ -41,11 +39,9 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
     """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
     access = replace(rpc.public_access(limits.BODY_BYTES), on_refusal=record_refusal)
     rpc.cluster_access()  # a bad secret fails the start, not a link
-    folder = fetch_model(config.model, config.revision, weights=False)
-    vocabulary = Vocabulary.load(folder)
-    planner = Planner(config, folder, vocabulary)
+    planner = plan_router(config)
     with _bind(config.hostname, config.port) as http_socket:
-        async with Fleet(config, vocabulary) as fleet:
+        async with Fleet(config, planner.vocabulary) as fleet:
             count_workers(fleet)
             dispatcher = Dispatcher(fleet, config)
             pipeline = Pipeline(planner, dispatcher, config.request_timeout_ms)

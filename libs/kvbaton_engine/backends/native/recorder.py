@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
+from kvbaton.architecture import Architecture
 from kvbaton.split import Columns
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Links, States
@@ -163,6 +164,14 @@ class Recorder:
     def _step(self, method: Callable[..., None] | Exchange, *arguments: object, out: Value) -> Value:
         self._steps.append((method, (*arguments, out)))
         return out
+
+
+def check_tensors(function: Callable[[Recorder], object], architecture: Architecture, checkpoint: Checkpoint) -> None:
+    """Refuses, by its headers alone, a checkpoint that lacks what a model would read of it on any backend."""
+    recorder = Recorder(architecture.kv_heads * architecture.head_dim, checkpoint=checkpoint)
+    function(recorder)
+    for weight in recorder.weights():
+        weight.check(checkpoint)
 
 
 def _linear_fp8(program: _native.Program, x: _native.Buffer, weight: Any, *others: Any) -> None:

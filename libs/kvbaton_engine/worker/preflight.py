@@ -1,0 +1,22 @@
+"""The first step of a worker's start, which `kvbaton check` takes too. Each refusal that needs no weights is here."""
+
+from pathlib import Path
+
+from kvbaton.config import WorkerConfig
+from kvbaton_engine.backends.base import Backend
+from kvbaton_engine.backends.choice import choose
+from kvbaton_engine.backends.disk_cache import check_cache
+from kvbaton_engine.worker.blueprint import Blueprint, draw_up
+
+
+def plan_worker(
+    folder: Path,
+    config: WorkerConfig,
+    workers_on_host: int,
+    ranks_on_host: int,
+    first_gpu: int = 0,
+    cores_fd: int | None = None,
+) -> tuple[Backend, Blueprint]:
+    check_cache()
+    backend = choose(config, first_gpu, cores_fd)
+    return backend, draw_up(folder, config, workers_on_host, backend.gpu_share(ranks_on_host))

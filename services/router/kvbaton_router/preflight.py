@@ -1,0 +1,11 @@
+"""The first step of a router's start, which `kvbaton check` takes too. It reads all that a router needs of a model."""
+
+from kvbaton.config import ClusterConfig
+from kvbaton.hub import fetch_model
+from kvbaton.vocabulary import Vocabulary
+from kvbaton_router.planner import Planner
+
+
+def plan_router(config: ClusterConfig) -> Planner:
+    folder = fetch_model(config.model, config.revision, weights=False)
+    return Planner(config, folder, Vocabulary.load(folder))

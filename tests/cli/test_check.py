@@ -1,0 +1,128 @@
+"""`kvbaton check` says what `kvbaton serve` would."""
+
+import json
+import os
+import re
+import shutil
+import socket
+
+import pytest
+import yaml
+
+from kvbaton.cli.check import check
+from kvbaton.config import parse_config
+from kvbaton.setup_error import SetupError
+from support.cluster import free_port, run_kvbaton
+
+ANY_PORTS = ["--set=port=0", "--set=grpc_port=0"]
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_it_prints_the_resolved_cluster(tiny, tmp_path):
+    file = tmp_path / "cluster.yaml"
+    file.write_text("backend: pytorch\nmax_batch_size: 8\ncontext_servers: {num_instances: 3}\n")
+    arguments = [tiny, "-c", file, *ANY_PORTS, "--set=generation_servers.max_batch_size=2", "--set=served_model_name=é"]
+    done = run_kvbaton("check", *arguments, env={"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("# Valid: a router, 3 ctx and 1 gen.\n# These keys have no effect here: backend\n")
+    assert "- \\xe9\n" in done.stdout  # the locale lacks that character
+    resolved = yaml.safe_load(done.stdout)
+    assert resolved["model"] == str(tiny)
+    assert [resolved[name]["max_batch_size"] for name in ("context_servers", "generation_servers")] == [8, 2]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "setting", "expected"),
+    [
+        (shutil.rmtree, None, "there is no folder"),
+        (lambda model: edit(model / "config.json", architectures=["MambaForCausalLM"]), None, "Mamba.* not supported"),
+        (None, "max_seq_len=2049", "max_seq_len 2049 is past the 2048 positions"),
+        (None, "tensor_parallel_size=3", "generation_servers: tensor_parallel_size 3 .* can: 1, 2, 4$"),
+        (None, "hostname=192.0.2.1", "anyone who can reach 192.0.2.1"),  # no host has it, so nothing could listen
+        (None, f"kv_cache_config.max_tokens={2**31 - 1}", "gen-0 could not start: too little memory"),
+        (lambda model: os.truncate(model / "model.safetensors", 100), None, r"gen-0 could .*model\.safetensors"),
+    ],
+    ids=["folder", "architecture", "max_seq_len", "split", "no key", "memory", "weights"],
+)
+def test_a_refusal_is_the_same_one_line_as_serves(model, spoil, setting, expected):
+    if spoil:
+        spoil(model)
+    arguments = [model, *ANY_PORTS, "--set=context_servers.num_instances=0", *[f"--set={setting}"] * bool(setting)]
+    checked, served = (run_kvbaton(command, *arguments) for command in ("check", "serve"))
+    assert (checked.returncode, checked.stdout) == (served.returncode, served.stdout) == (1, "")
+    [line], (*log, last) = checked.stderr.splitlines(), served.stderr.splitlines()
+    assert all(re.match(r"[\d:]{8} (INFO|WARNING) ", entry) for entry in log), served.stderr
+    assert re.search(expected, line)
+    assert line.partition("GB, but")[0] == last.partition("GB, but")[0]  # free memory varies
+
+
+def checked(model, **keys):
+    return check(parse_config({"model": str(model), "port": 0, "grpc_port": 0} | keys))
+
+
+def swap_two_tokens(folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("kind", "spoil", "expected"),
+    [
+        ("DraftTarget", swap_two_tokens, "does not have the target's vocabulary"),
+        ("DraftTarget", lambda draft: edit(draft / "config.json", intermediate_size=128), "but config.json implies"),
+        ("DraftTarget", lambda draft: (draft / "model.safetensors").unlink(), "has no model.safetensors"),
+        ("Eagle3", lambda draft: None, "it is not an EAGLE-3 head"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused(tiny, model, kind, spoil, expected):
+    spoil(model)
+    with pytest.raises(SetupError, match=expected):
+        checked(tiny, speculative_config={"decoding_type": kind, "speculative_model": str(model)})
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "expected"),
+    [
+        ("config.json", {"num_hidden_layers": 3}, "has no tensor model.layers.2"),
+        ("generation_config.json", {"top_p": 7}, "top_p"),
+        ("tokenizer_config.json", {"chat_template": "{% fi %}"}, "router could not start: the chat template has a"),
+        ("tokenizer.json", {"model": None}, "is not a tokenizer"),
+    ],
+)
+def test_each_file_of_the_model_is_read(model, file, changes, expected):
+    edit(model / file, **changes)
+    with pytest.raises(SetupError, match=expected):
+        checked(model)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("KVBATON_THREADS", "0"), ("KVBATON_CACHE_GB", "much"), ("KVBATON_CACHE", "/dev/null/x"), ("KVBATON_API_KEY", "")],
+)
+def test_so_is_the_environment(tiny, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(SetupError, match=variable):
+        checked(tiny)
+
+
+def test_a_template_in_the_config_is_read_before_the_model_is_looked_for(tmp_path):
+    with pytest.raises(SetupError, match="cannot read the chat template"):
+        checked("./absent", chat_template=str(tmp_path / "absent.jinja"))
+
+
+def test_a_taken_port_is_noted_and_one_named_twice_is_refused(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"serve cannot listen on 127.0.0.1:{port}: the port is taken" in checked(tiny, port=port)
+    with pytest.raises(SetupError, match="both name"):
+        checked(tiny, port=(port := free_port()), grpc_port=port)
