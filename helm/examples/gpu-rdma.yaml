@@ -31,6 +31,7 @@ ctx:
   pod: &gpu
     env:
       KVBATON_BACKEND: cuda  # so that a pod that sees no GPU fails, and does not serve on its CPU
+      UCX_NET_DEVICES: all  # or such as mlx5_0:1,eth0; without it, NIXL uses only TCP on the pod's own interface
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     # RDMA pins memory. This counts only for root: for user 10001, lift the container runtime's memlock limit instead.

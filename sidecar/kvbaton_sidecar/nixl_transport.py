@@ -1,10 +1,11 @@
-"""Bytes by NIXL READ over UCX: RDMA where there is a device, and else TCP.
+"""Bytes by NIXL READ over UCX: TCP, or RDMA on the devices that UCX_NET_DEVICES names.
 
 On one host, it is cross-memory attach, or between GPUs CUDA IPC.
 """
 
 import asyncio
 import importlib
+import logging
 import os
 import secrets
 from collections.abc import Callable
@@ -18,9 +19,12 @@ import numpy as np
 from kvbaton.errors import Unavailable
 from kvbaton.gpu import Gpu
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint, SignedLease
+from kvbaton_sidecar.interfaces import interface_of
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
 from kvbaton_sidecar.memory import HostMemory
 from kvbaton_sidecar.ranges import Column, Copies
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -29,7 +33,7 @@ _PROGRESS_DELAY_US = 100_000
 _LONGEST_POLL_SECONDS = 0.02
 
 
-def set_defaults(*, loopback: bool) -> None:
+def set_defaults(own_host: str) -> None:
     """NIXL and UCX read their settings from the environment, where the user's own win."""
     os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # a failure reaches us as an exception, and is logged once
     os.environ.setdefault("UCX_LOG_LEVEL", "error")
@@ -40,8 +44,12 @@ def set_defaults(*, loopback: bool) -> None:
     # This one would keep a peer's pool open for good, and so its VRAM from the worker that replaces it.
     os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
     os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or without NVLink, reads would go by the host
-    if loopback:
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    # UCX would listen on every interface and RDMA device, and whoever reaches it can read and write the pool.
+    if "UCX_NET_DEVICES" not in os.environ:
+        os.environ["UCX_NET_DEVICES"] = device = interface_of(own_host)
+        os.environ.setdefault("UCX_TCP_BRIDGE_ENABLE", "y")  # or it would pass over that interface, if it is a bridge
+        if device != "lo":
+            logger.info("NIXL uses TCP on %s alone; for RDMA or other interfaces, set UCX_NET_DEVICES", device)
 
 
 class Region(Protocol):

@@ -1,7 +1,6 @@
 """The sidecar: serves one worker at a time with a pool, and moves bytes between that pool and others."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -9,7 +8,6 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, s
 from functools import partial
 from mmap import mmap
 from pathlib import Path
-from socket import getaddrinfo, gethostname
 from typing import Any
 
 import grpc
@@ -24,6 +22,7 @@ from kvbaton.telemetry import tracing
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server
 from kvbaton_sidecar import nixl_transport
+from kvbaton_sidecar.interfaces import advertised
 from kvbaton_sidecar.link import GRACE_SECONDS
 from kvbaton_sidecar.memory import HostMemory, Memory, Vram
 from kvbaton_sidecar.pool import Pool, open_pool
@@ -47,22 +46,14 @@ async def serve(socket: Path, host: str, port: int, health_port: int | None = No
     services = {"kvbaton.v1.TransferService": partial(add_TransferServiceServicer_to_server, service)}
     with listen_for_workers(socket) as door:
         listening = listen(join_address(host, port), services, health_port=health_port)
-        async with listening as listener, asyncio.TaskGroup() as tasks:
-            bound = ipaddress.ip_address(getaddrinfo(host, None)[0][4][0])
-            nixl_transport.set_defaults(loopback=bound.is_loopback)
-            address = join_address(_own_address() if bound.is_unspecified else host, listener.port)
-            workers = _Workers(service, listener, address)
-            while True:
-                accepted, _ = await asyncio.get_running_loop().sock_accept(door)
-                tasks.create_task(workers.serve(Connection(accepted)))
-
-
-def _own_address() -> str:
-    """Where others can reach a sidecar that listens on every interface. In a pod, this is the pod's address."""
-    try:
-        return str(getaddrinfo(gethostname(), None)[0][4][0])
-    except OSError:
-        return gethostname()
+        async with listening as listener:
+            own_host = advertised(host)
+            nixl_transport.set_defaults(own_host)
+            workers = _Workers(service, listener, join_address(own_host, listener.port))
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    accepted, _ = await asyncio.get_running_loop().sock_accept(door)
+                    tasks.create_task(workers.serve(Connection(accepted)))
 
 
 class TransferService(TransferServiceServicer):

@@ -2,16 +2,20 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
 
 from kvbaton.credentials import Tls
+from kvbaton.shared_memory import attach
+from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachRequest
 from support.answers import ask, assert_handed_off, ids, mixed_requests, one_by_one, total
 from support.chart import render, selects
-from support.cluster import PATIENCE_S, Cluster, Router, wait_until
-from support.network import NO_SUCH_NAME, SERVER_FAILURE, cut, own_network
+from support.cluster import KVBATON, PATIENCE_S, Cluster, Process, Router, wait_until
+from support.network import NO_SUCH_NAME, SERVER_FAILURE, Host, cut, own_network, run
 from support.pods import Node
 from support.traps import Traps, under_load
 
@@ -100,6 +104,8 @@ def assert_exact_over_the_wire(node, router, reference):
     assert node.pod("ctx").bytes_sent() - sent > total(router, "kv_bytes_received") == len(prompt) * TOKEN_BYTES
     assert [worker["transport"] for worker in router.workers()] == ["nixl", "nixl"]
     assert_handed_off(router)
+    for pod in map(node.pod, ("ctx", "gen")):
+        assert set(pod.listening_at()) == {pod.ip}
 
 
 def assert_probed_and_scraped(node):
@@ -126,6 +132,31 @@ def test_the_network_policies_admit_the_calls_that_are_made_and_no_stranger_to_t
     assert all(admits(node, *call) for call in calls)
     of_ucx = [(pod, port) for _, pod, port in calls if port not in (8001, 8100)]
     assert of_ucx and not any(admits(node, node.pod("router"), *call) for call in of_ucx)
+
+
+@pytest.mark.parametrize(
+    ("host", "devices", "expected"),
+    [("10.9.0.1", None, {"10.9.0.1"}), ("10.8.0.1", None, {"10.8.0.1"}), ("10.9.0.1", "lo", {"10.9.0.1", "127.0.0.1"})],
+    ids=["own", "bridge", "told"],
+)
+async def test_nixl_listens_only_on_the_interface_of_its_sidecars_address(
+    reference, monkeypatch, host, devices, expected
+):
+    monkeypatch.setenv("UCX_NET_DEVICES", devices) if devices else monkeypatch.delenv("UCX_NET_DEVICES")
+    with Host(4) as machine, TemporaryDirectory() as folder:
+        for command in (
+            "link add eth1 up type veth peer name plug",
+            "address add 10.9.0.1/24 dev eth1",
+            "link add br0 up type bridge",
+            "address add 10.8.0.1/24 dev br0",
+            "link set plug up master br0",
+        ):
+            run(f"ip {command}", *machine.enter)
+        sidecar = Process("sidecar", f"{host}:8001", "--socket", socket := Path(folder, "socket"))
+        sidecar.command = [*machine.enter, *KVBATON]
+        with sidecar, closing(await attach(socket, AttachRequest(pool_bytes=4096, transport=TRANSPORT_NIXL))):
+            assert len(machine.listening_at()) > 1  # gRPC's and NIXL's
+            assert set(machine.listening_at()) == expected
 
 
 def test_workers_are_added_and_removed_by_dns_under_load_with_no_failed_request(node, router, reference):

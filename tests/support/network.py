@@ -67,6 +67,11 @@ class Host(ExitStack):
         [row] = [row for row in Path("/proc/thread-self/net/dev").read_text().splitlines() if f"{self.port}:" in row]
         return int(row.partition(":")[2].split()[0])
 
+    def listening_at(self):
+        """The address of each listening TCP socket."""
+        rows = subprocess.check_output([*self.enter, "ss", "-Htln"], text=True).splitlines()
+        return [row.split()[3].rpartition(":")[0].strip("[]").removeprefix("::ffff:") for row in rows]
+
     def callers(self):
         """(address, port here) of each open TCP connection that another has made to this host."""
 

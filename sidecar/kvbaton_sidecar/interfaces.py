@@ -1,0 +1,36 @@
+"""Which of the host's addresses and network interfaces are this sidecar's own."""
+
+import ipaddress
+from socket import AF_INET, AF_INET6, gaierror, getaddrinfo, gethostname
+
+import psutil
+
+from kvbaton.setup_error import SetupError
+
+
+def advertised(host: str) -> str:
+    """Where others can reach a sidecar that listens at `host`. For a wildcard in a pod, this is the pod's address."""
+    if not _resolve(host).is_unspecified:
+        return host
+    try:
+        return str(_resolve(gethostname()))
+    except gaierror:
+        return gethostname()
+
+
+def interface_of(host: str) -> str:
+    advice = "give the sidecar one of this host's own addresses with --host, or name NIXL's devices in UCX_NET_DEVICES"
+    try:
+        wanted = _resolve(host)
+    except gaierror:
+        raise SetupError(f"{host} has no address: {advice}") from None
+    if wanted.is_loopback:  # of which the interface lists only one
+        return "lo"
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.family in (AF_INET, AF_INET6) and _resolve(each.address) == wanted for each in addresses):
+            return name.partition(":")[0]  # eth0:1 is a second address of eth0
+    raise SetupError(f"no network interface has the address {wanted}: {advice}")
+
+
+def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address(getaddrinfo(host, None)[0][4][0])
