@@ -1,5 +1,7 @@
 # A cluster in one container, with its traces in Jaeger and its metrics in Prometheus and Grafana.
-# From the repository's root: docker compose -f docker/compose.yaml up --build
+# From the repository's root:
+#   export KVBATON_API_KEY=$(openssl rand -hex 32)
+#   docker compose -f docker/compose.yaml up --build
 name: kvbaton
 
 services:
@@ -12,13 +14,14 @@ services:
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4317
       OTEL_EXPORTER_OTLP_PROTOCOL: grpc
-      # Passed on if they are set.
+      # Passed on if they are set. The server refuses to start without one of the last two.
       HF_TOKEN:
       KVBATON_API_KEY:
+      KVBATON_ALLOW_ANONYMOUS:
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
     volumes: ["cache:/cache"]
     init: true
-    stop_grace_period: 60s # for the drain
+    stop_grace_period: 1h # the most that its answers may take to finish; it exits as soon as they have
     healthcheck:
       test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/health')"]
       interval: 10s

@@ -11,19 +11,22 @@ image:
 # The chart sets hostname, port, grpc_port, and each section's num_instances, urls and dns.
 config:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
-  # Keep it above your longest answer. The pods' grace periods follow it.
+  # How long a stopping worker keeps its answers before they move to another. Its pod's grace period follows it.
   drain_timeout_ms: 120000
 
 # Secrets that already exist in the namespace, and the key to read in each.
 secrets:
   # For gated and private models.
   hubToken: {name: "", key: token}
-  # API keys, separated by commas. Without them, whoever can reach the Service can use it.
+  # API keys, separated by commas. Without a name or tls.api.mutual, the chart makes a key, and keeps it through upgrades.
   apiKey: {name: "", key: keys}
   # Guards the calls between pods. Without a name the chart makes one, and keeps it through upgrades.
   cluster: {name: "", key: secret}
   # The names of Secrets for pulling the image.
   imagePull: []
+
+# Makes no API key, so that whoever can reach the Service can use it.
+allowAnonymous: false
 
 # Secrets with tls.crt, tls.key and ca.crt, as cert-manager makes them.
 tls:
@@ -92,6 +95,8 @@ router:
     limits: {memory: 1Gi}
   # How long a stopping router goes on taking requests, while proxies learn that it is leaving.
   preStopSeconds: 5
+  # The longest that it may then take to finish its answers. It exits as soon as they have ended, or have stalled.
+  drainSeconds: 3600
   minReadySeconds: 0
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   disruptionBudget: {enabled: true, maxUnavailable: 1}

@@ -1,6 +1,7 @@
 """What the chart renders, and what a real API server makes of it. test_namespaces.py runs its pods."""
 
 import json
+from base64 import b64decode
 
 import pytest
 import yaml
@@ -112,6 +113,20 @@ def test_install_upgrade_and_uninstall(api, example, security, kinds):
     assert not release.kinds()
 
 
+def test_each_release_gets_a_key_of_its_own_which_its_notes_name_but_do_not_show(api):
+    def key_of(release, field="keys"):
+        return b64decode(release.objects("Secret")["kvbaton-api"]["data"][field]).decode()
+
+    release, other = Release(api, "keyed"), Release(api, "also-keyed")
+    notes = release.apply("install")
+    other.apply("install")
+    key = key_of(release)
+    assert len(key) == 48 and key != key_of(other) and key not in notes
+    assert "-n keyed get secret kvbaton-api -o jsonpath='{.data.keys}' | base64 -d" in notes
+    assert "{.data.my\\.keys}" in release.apply("upgrade", {"secrets": {"apiKey": {"key": "my.keys"}}})
+    assert key_of(release, "my.keys") == key
+
+
 def test_scaling_rolls_no_pod_and_a_rollback_brings_ctx_back(api):
     release = Release(api, "scaling")
     release.apply("install")
@@ -157,6 +172,37 @@ def test_the_config_arrives_as_it_was_written():
     assert (config.chat_template, config.model_names) == (keys["chat_template"], ["1.10", "no"])
     assert (config.context_servers.num_instances, config.context_servers.speculative_config) == (0, None)
     assert config.drain_timeout_ms / 1000 == 3600 < pod_of(objects, "gen")["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.parametrize(
+    ("values", "secret", "anonymous"),
+    [
+        ({}, "kvbaton-api", False),
+        ({"secrets": {"apiKey": {"name": "mine"}}}, "mine", False),
+        ({"tls": {"api": {"secretName": "tls", "mutual": True}}}, None, False),
+        ({"allowAnonymous": True}, None, True),
+    ],
+)
+def test_the_api_is_open_only_if_that_is_asked_for(values, secret, anonymous):
+    objects = render(values)
+    env = {variable["name"]: variable for variable in pod_of(objects, "router")["containers"][0]["env"]}
+    key = env.get("KVBATON_API_KEY")
+    assert (key and key["valueFrom"]["secretKeyRef"]["name"]) == secret
+    assert ("kvbaton-api" in objects["Secret"]) == (secret == "kvbaton-api")
+    assert ("KVBATON_ALLOW_ANONYMOUS" in env) == anonymous
+
+
+@pytest.mark.parametrize(
+    ("values", "seconds"),
+    [
+        ({}, 3605),
+        ({"router": {"drainSeconds": None}}, 3605),
+        ({"router": {"drainSeconds": 600, "preStopSeconds": 0}}, 600),
+        ({"config": {"drain_timeout_ms": 7_200_000}}, 7215),
+    ],
+)
+def test_a_router_has_time_to_finish_long_answers(values, seconds):
+    assert pod_of(render(values), "router")["terminationGracePeriodSeconds"] == seconds
 
 
 def test_a_worker_may_load_for_half_an_hour_and_has_a_native_sidecar_for_each_rank():

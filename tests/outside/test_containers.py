@@ -21,6 +21,7 @@ from support.cluster import Router, wait_until
 DOCKER = Path(__file__).parents[2] / "docker"
 FILES = {"cpu": ["compose.yaml"], "cuda": ["compose.yaml", "compose.cuda.yaml"]}
 PORTS = {"kvbaton": 8000, "jaeger": 16686, "prometheus": 9090, "grafana": 3000}
+KEY = secrets.token_hex(16)
 
 
 def resolved(files):
@@ -52,6 +53,15 @@ def test_the_files_are_valid_name_what_exists_and_publish_on_loopback_alone(devi
                 assert yaml.safe_load(Path(volume["source"]).read_text())
 
 
+@pytest.mark.parametrize("given", [{}, {"KVBATON_API_KEY": KEY}, {"KVBATON_ALLOW_ANONYMOUS": "1"}])
+def test_the_server_gets_the_users_key_or_their_waiver_and_none_of_its_own(monkeypatch, given):
+    names = ("KVBATON_API_KEY", "KVBATON_ALLOW_ANONYMOUS")
+    for name in names:
+        monkeypatch.setenv(name, given[name]) if name in given else monkeypatch.delenv(name, raising=False)
+    environment = resolved(FILES["cpu"])["services"]["kvbaton"]["environment"]
+    assert {name: environment[name] for name in names if environment.get(name) is not None} == given
+
+
 def test_the_stack_of_the_tests_shares_no_port_or_volume_with_the_users(apart):
     ours, theirs = resolved([*FILES["cpu"], apart]), resolved(FILES["cpu"])
     assert ours["volumes"]["cache"]["name"] != theirs["volumes"]["cache"]["name"]
@@ -67,7 +77,7 @@ def urls(request, apart):
         pytest.skip("there is no NVIDIA GPU")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MODEL", SMOL)
-        patch.delenv("KVBATON_API_KEY", raising=False)
+        patch.setenv("KVBATON_API_KEY", KEY)
         with DockerCompose(DOCKER, [*FILES[request.param], apart], build=True) as stack:
             yield {name: f"http://127.0.0.1:{stack.get_service_port(name, port)}" for name, port in PORTS.items()}
 
@@ -82,6 +92,7 @@ def get(url, **query):
 @pytest.mark.timeout(3600)
 def test_jaeger_gets_one_trace_across_all_four_services(urls):
     router, trace = Router(urls["kvbaton"]), secrets.token_hex(16)
+    router.http.headers["authorization"] = f"Bearer {KEY}"
     router.http.headers["traceparent"] = f"00-{trace}-{secrets.token_hex(8)}-01"
     assert "Paris" in ask(router, "The capital of France is").text
     assert_handed_off(router)

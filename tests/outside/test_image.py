@@ -39,6 +39,12 @@ def test_nothing_of_the_build_is_left_and_the_user_cannot_change_the_program(con
     assert buildah("run", "--isolation=chroot", container, "--", "sh", "-c", f"({script}) 2>/dev/null") == "checked"
 
 
+def test_with_no_key_it_refuses_to_start_and_says_how_to_make_one(config, container):
+    command = ["buildah", "run", "--isolation=chroot", container, "--", *config["Entrypoint"], *config["Cmd"]]
+    done = subprocess.run(["unshare", "--net", *command], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.returncode and "export KVBATON_API_KEY=" in done.stderr
+
+
 def test_it_serves_the_bits_of_a_plain_worker_outside_it(config, container, smol, plain, tmp_path):
     model = shutil.copytree(smol, tmp_path / "model")  # the hub's cache holds links, and may be private
     for path in (model, *model.iterdir()):

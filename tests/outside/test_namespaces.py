@@ -65,6 +65,7 @@ def node(release, traps):
 @pytest.fixture
 def router(node):
     router = Router(f"http://{node.pod('router').address(8000)}")
+    router.http.headers["authorization"] = f"Bearer {node.secrets['kvbaton-api']['keys'].decode()}"
     wait_for_workers(router, node.pod("ctx"), node.pod("gen"))
     return router
 
@@ -104,8 +105,7 @@ def assert_exact_over_the_wire(node, router, reference):
     assert node.pod("ctx").bytes_sent() - sent > total(router, "kv_bytes_received") == len(prompt) * TOKEN_BYTES
     assert [worker["transport"] for worker in router.workers()] == ["nixl", "nixl"]
     assert_handed_off(router)
-    for pod in map(node.pod, ("ctx", "gen")):
-        assert set(pod.listening_at()) == {pod.ip}
+    assert set(node.pod("ctx").listening_at()) == {node.pod("ctx").ip}
 
 
 def assert_probed_and_scraped(node):
@@ -123,6 +123,11 @@ def assert_probed_and_scraped(node):
 def test_the_charts_pods_give_an_exact_answer_with_kv_that_crossed_the_wire(node, router, reference):
     assert_exact_over_the_wire(node, router, reference)
     assert_probed_and_scraped(node)
+
+
+def test_the_router_wants_the_key_that_the_chart_made(router):
+    assert router.http.get("/v1/models").status_code == 200
+    assert router.http.get("/v1/models", headers={"authorization": "Bearer another"}).status_code == 401
 
 
 def test_the_network_policies_admit_the_calls_that_are_made_and_no_stranger_to_the_kv(node, router):

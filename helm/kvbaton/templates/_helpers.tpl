@@ -52,7 +52,16 @@ labels:
 {{- $count -}}
 {{- end }}
 
-{{/* The drain, and time to exit after it. The default is the server's own. */}}
+{{/* The name of the Secret with the API's keys. Empty if clients need none. */}}
+{{- define "kvbaton.apiKeySecret" -}}
+{{- if .Values.secrets.apiKey.name -}}
+{{- .Values.secrets.apiKey.name -}}
+{{- else if not (or .Values.tls.api.mutual .Values.allowAnonymous) -}}
+{{- include "kvbaton.name" . }}-api
+{{- end -}}
+{{- end }}
+
+{{/* A worker's drain, and time to exit after it. The default is the server's own. */}}
 {{- define "kvbaton.stopSeconds" -}}
 {{- div (.Values.config.drain_timeout_ms | default 20000) 1000 | add 10 -}}
 {{- end }}

@@ -123,8 +123,11 @@ KVBATON_CLUSTER_TLS_NAME: {{ quote $tls.cluster.serverName }}
 {{- end }}
 {{- end }}
 
-{{- if and (has .name (list "router" "test")) $secrets.apiKey.name }}
-KVBATON_API_KEY: {valueFrom: {secretKeyRef: {{ toJson $secrets.apiKey }}}}
+{{- with and (has .name (list "router" "test")) (include "kvbaton.apiKeySecret" .) }}
+KVBATON_API_KEY: {valueFrom: {secretKeyRef: {{ dict "name" . "key" $secrets.apiKey.key | toJson }}}}
+{{- end }}
+{{- if and (eq .name "router") .Values.allowAnonymous }}
+KVBATON_ALLOW_ANONYMOUS: "1"
 {{- end }}
 
 {{- if and (eq .name "router") $tls.api.secretName }}

@@ -7,7 +7,9 @@ spec:
   {{- include "kvbaton.rollout" $router | nindent 2 }}
     spec:
       {{- include "kvbaton.podSpec" $router | nindent 6 }}
-      terminationGracePeriodSeconds: {{ include "kvbaton.stopSeconds" . | add .Values.router.preStopSeconds }}
+      {{- /* The default is for `helm upgrade --reuse-values`, which does not read values.yaml. */}}
+      {{- $drain := max (.Values.router.drainSeconds | default 3600) (include "kvbaton.stopSeconds" .) }}
+      terminationGracePeriodSeconds: {{ add .Values.router.preStopSeconds $drain }}
       containers:
         - {{ include "kvbaton.container" $router | indent 10 | trim }}
           args:
