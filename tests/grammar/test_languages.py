@@ -5,7 +5,6 @@ from itertools import product
 import pytest
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_engine.grammar.regex import matches, parse_regex
 
 WORDS = ["".join(letters) for length in range(4) for letters in product("abc", repeat=length)]
 SUMS = r"""
@@ -32,22 +31,90 @@ def test_a_regex_allows_just_what_python_matches(spelled):
         assert [w for w in WORDS if spelled.accepts(compiled, w)] == [w for w in WORDS if re.fullmatch(regex, w)], regex
 
 
-def test_a_pattern_finds_just_what_python_finds():
+def random_rule(rng, depth):
+    """Its text, and a function from the languages of the rules to its own, as far as WORDS go."""
+    if depth == 0:
+        if rng.random() < 0.35:
+            name = rng.choice(["root", "other"])
+            return name, lambda languages: languages[name]
+        text, words = rng.choice([('"a"', "a"), ('"c"', "c"), ("[ab]", "ab"), ('"ab"', ["ab"]), ('""', [""])])
+        return text, lambda _: set(words)
+    (left, of_left), (right, of_right) = random_rule(rng, depth - 1), random_rule(rng, rng.randrange(depth))
+
+    def joined(*languages):
+        return {"".join(parts) for parts in product(*languages)}.intersection(WORDS)
+
+    return rng.choice(
+        [
+            (f"{left} {right}", lambda known: joined(of_left(known), of_right(known))),
+            (f"({left} | {right})", lambda known: of_left(known) | of_right(known)),
+            (f"{right} ({left})?", lambda known: joined(of_right(known), of_left(known) | {""})),
+            (f"({left})* {right}", lambda known: joined(*[of_left(known) | {""}] * 3, of_right(known))),
+        ]
+    )
+
+
+def test_every_string_of_a_grammar_is_reachable_and_no_other(spelled):
+    rng = random.Random(2)
+    for _ in range(60):
+        rules = {"root": random_rule(rng, 3), "other": random_rule(rng, 2)}
+        known = {name: set() for name in rules}
+        while known != (known := {name: language(known) for name, (_, language) in rules.items()}):
+            pass
+        if known["root"]:
+            ebnf = "\n".join(f"{name} ::= {text}" for name, (text, _) in rules.items())
+            compiled = spelled.compile(ebnf=ebnf)
+            assert {word for word in WORDS if spelled.accepts(compiled, word)} == known["root"], ebnf
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": r"(.{1,80}\n?){1,10}"},
+        {"ebnf": 'root ::= [a-z ] root | ""'},
+        {"ebnf": "root ::= root root | [a-z ]"},
+        {"ebnf": 'root ::= [a-z ] rest\nrest ::= root | ""'},
+    ],
+)
+def test_a_long_answer_can_be_finished(real, fields):
+    matcher = real.compile(**fields).matcher()
+    for token in real.vocabulary.tokenizer.encode(" and so on" * 20).ids:
+        assert token in real.ids(matcher)
+        matcher.advance(token)
+    assert real.vocabulary.eos_ids[0] in real.ids(matcher)
+
+
+def test_a_grammar_whose_masks_are_costly_is_refused_before_any_answer(real):
+    with pytest.raises(InvalidRequest, match="more work than one token may take"):
+        real.compile(regex="(.{0,30}e.{0,30}){1,300}")
+
+
+def test_a_pattern_finds_just_what_python_finds(spelled):
     rng = random.Random(1)
-    for _ in range(100):
+    for _ in range(20):
         regex = rng.choice(["{}{}", "^{}{}", "{}{}$", "^{}|{}$"]).format(random_regex(rng, 2), random_regex(rng, 2))
-        pattern = parse_regex(regex, search=True)
-        assert [w for w in WORDS if matches(pattern, w)] == [w for w in WORDS if re.search(regex, w)], regex
+        found = [w for w in WORDS if re.search(regex, w)]
+        for schema in ({"pattern": regex}, {"pattern": regex, "enum": [*WORDS, None]}):
+            compiled = spelled.compile(schema)
+            assert [w for w in WORDS if spelled.accepts(compiled, f'"{w}"')] == found, schema
 
 
 CHOICES = ['say "hi"', "a\\b/c", "two\nlines", "日本語 🙂", "a|b.*", "<eos>", "nul\0", "a", ""]
 
 
+@pytest.mark.filterwarnings("ignore:Possible .*set")
 @pytest.mark.parametrize(
     ("fields", "good", "bad"),
     [
         ({"choices": {"texts": CHOICES}}, CHOICES, ["b", "a\\", "two"]),
         ({"regex": r"(?i)^(?<x>k)\d\W$"}, ["k1-", "K2 "], ["k1a", "k1é", "k\u0663-"]),
+        ({"regex": r"[a&&b][[:c]{,2}x{\Z"}, ["&x{", "a[:x{"], ["&x"]),
+        ({"regex": r"(?i)[^é\d]\S[^\W]"}, ["aé_"], ["Éaa", "\u0663aa", "a\xa0a", "aaé"]),
+        ({"regex": "[^a]."}, ["\né"], ["a.", ".\n", b"\xed\xa0\x80.", b".\xed\xa0\x80"]),
+        ({"ebnf": r'root ::= [a&&b] [+--] "\x2eab" [^] [#/]'}, ["&,.ab\n#", "a-.ab./"], ["&a.ab.#"]),
+        ({"ebnf": 'root ::= aB a-b start\naB ::= "1" a-b ::= "2" start ::= | "3"'}, ["12", "123"], ["1"]),
+        ({"ebnf": 'root ::= [a-z]+ more\nmore ::= "s" | "s" "(" root ")"'}, ["cats", "ss(as(bs))"], ["s", "as(a)"]),
+        ({"ebnf": 'root ::= ("a" | "aé") rest\nrest ::= "è" | "(" rest ")"'}, ["aè", "aéè"], ["aé"]),
         ({"ebnf": SUMS}, ["1 + (22-é)", "éz", '"\n"'], ["1234", "1  + 2", "(1", "éA"]),
         ({"ebnf": "\ufeff" + SUMS.replace("\n", "\r\n")}, ["1+2"], ["1+"]),
         ({"ebnf": 'root ::= word "s" | "x" stuck\nword ::= [a-z]+\nstuck ::= "1" stuck'}, ["cats"], ["cat", "x1"]),
@@ -70,14 +137,25 @@ def test_texts_are_allowed_as_written(spelled, fields, good, bad):
         ({"regex": "a^b"}, "only at the start"),
         ({"regex": r"[^\s\S]"}, "no text"),
         ({"regex": "a{999999}"}, "over the limit"),
-        ({"regex": "(a{9999}){9999}"}, "multiply"),
+        ({"regex": "a*+"}, "possessive"),
         ({"regex": "(" * 3000 + ")" * 3000}, "deeply"),
         ({"ebnf": 'start ::= "a"'}, "no rule named root"),
         ({"ebnf": "root ::= other"}, "other, which is not defined"),
         ({"ebnf": 'root ::= "a"\nb ::= "c'}, "line 2"),
+        ({"ebnf": 'root ::= "a"\n\nb ::= "c" | *\nc ::= "d"'}, "line 3"),
+        ({"ebnf": 'root ::= "a"\nroot ::= "b"'}, "line 2: rule root is defined twice"),
+        ({"ebnf": 'root ::= "a"{2,1}'}, "at least 2"),
+        ({"ebnf": r'root ::= "\ud800"'}, "no character"),
+        ({"ebnf": r"root ::= [\d]"}, "unknown escape"),
+        ({"ebnf": r"root ::= [^\x00-ab-\U0010ffff]"}, "no text"),
+        ({"ebnf": "root ::= " + '"a"? ' * 30_000}, "optional parts in a row"),
+        ({"ebnf": "root ::= " + "b " * 200 + "\nb ::= " + '"a"? ' * 200}, "optional parts in a row"),
         ({"ebnf": 'root ::= "a" root'}, "no text"),
         ({"ebnf": "root ::= " + "(" * 3000}, "deep"),
-        ({"ebnf": "root ::= r0 " + "".join(f"r{i} ::= {'(x ' * 25}r{i + 1}{')?' * 25} " for i in range(99))}, "deep"),
+        (
+            {"ebnf": "root ::= r0 " + "".join(f"r{i} ::= {'(. ' * 25}r{(i + 1) % 99}{')?' * 25} " for i in range(99))},
+            "deep",
+        ),
     ],
 )
 def test_a_bad_grammar_is_refused_with_the_reason(spelled, fields, reason):

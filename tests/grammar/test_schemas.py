@@ -37,6 +37,13 @@ SCHEMAS = {
         "oneOf": [{"type": "object", "properties": {"kind": {"const": kind, "default": kind}}} for kind in "ab"],
         "discriminator": {"propertyName": "kind"},
     },
+    # llguidance's reader refuses the next two as they stand, and xgrammar's passes over allOf.
+    "recursive oneOf": {
+        "type": "object",
+        "oneOf": [record(kind={"const": "leaf"}), record(kind={"const": "node"}, child={"$ref": "#/$defs/child"})],
+        "$defs": {"child": {"$ref": "#", "type": "object"}},
+    },
+    "recursive allOf": {"allOf": [{"properties": {"a": {"$ref": "#"}}}, {"properties": {"a": {"required": []}}}]},
     "nothing, as a negation": record(a={"anyOf": [{"not": {}}, NULL]}),
     "tuple": {"type": "array", "prefixItems": [NULL, INTEGER], "items": False, "minItems": 1},
     "recursion": {"type": "array", "items": {"anyOf": [{"$ref": "#"}, NULL]}, "maxItems": 2},
@@ -70,6 +77,11 @@ def test_every_answer_that_ends_validates(real, name):
         (STRING | {"maxLength": 3}, ['"é日a"'], ['"abcd"', '"\t"', b'"\xed\xa0\x80"']),
         (STRING | {"pattern": "^/((a|%b)+(/(a|%b)*)*)?$"}, ['"/a//"'], ['"//"']),
         (STRING | {"pattern": "b"}, ['"abc"'], ['"ac"']),
+        (STRING | {"pattern": '^a"$'}, ['"a\\""'], ['"a""']),
+        (STRING | {"pattern": "^(a\x7fb|c)$"}, ['"c"'], ['"ab"']),
+        (STRING | {"pattern": "^a+b+$", "maxLength": 3}, ['"aab"'], ['"aabb"']),
+        ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, ['"ba"'], ['"a"', '"b"']),
+        (INTEGER | {"multipleOf": 3, "minimum": 0}, ["12"], ["13", "-3"]),
         (record(a=NULL), ['{"a": null}'], ['{"a":   null}', '{"a": null, "b": 1}', ' {"a": null}']),
         (
             record(a=NULL) | {"additionalProperties": INTEGER},
@@ -104,6 +116,9 @@ def test_the_edges_of_a_schema_hold(spelled, schema, good, bad):
         ({"multipleOf": 0.01}, '"multipleOf"'),
         ({"const": 2**64 - 1}, '"const"'),
         ({"pattern": "(?=a)"}, '"pattern".*lookaround'),
+        (record(a={"pattern": "^a\x7fb$"}), '"pattern" .at #/properties/a'),
+        (record(a={"pattern": "a^b"}), '"pattern".*only at the start.*#/properties/a'),
+        (record(a={"patternProperties": {"a": NULL, "b": NULL}}), '"patternProperties".*overlap'),
         ({"type": "text"}, '"type"'),
         ({"properties": {"a": 1}}, "object or a boolean"),
         ({"$ref": "other.json"}, "outside this schema"),
@@ -124,19 +139,22 @@ def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reason):
         spelled.compile(schema)
 
 
-@pytest.mark.parametrize(
-    ("lacking", "keyword", "schema", "good", "bad"),
-    [
-        ("xgrammar", "multipleOf", INTEGER | {"multipleOf": 3, "minimum": 0}, "12", "13"),
-        ("xgrammar", "pattern", {"pattern": '^a"$'}, '"a\\""', '"a""'),
-        ("llguidance", "const", {"const": "a\0b"}, '"a\\u0000b"', '"ab"'),
-        ("llguidance", "pattern", {"pattern": "^a\x7fb$"}, '"a\x7fb"', '"ab"'),
-    ],
-)
-def test_what_only_one_engine_can_do_is_refused_on_the_other(spelled, lacking, keyword, schema, good, bad):
-    if spelled.name == lacking:
-        with pytest.raises(InvalidRequest, match=f'"{keyword}"'):
-            spelled.compile(schema)
+def test_only_xgrammar_can_write_any_control_character(spelled):
+    if spelled.name == "llguidance":
+        with pytest.raises(InvalidRequest, match='"const"'):
+            spelled.compile({"const": "a\0b"})
     else:
-        compiled = spelled.compile(schema)
-        assert spelled.accepts(compiled, good) and not spelled.accepts(compiled, bad)
+        compiled = spelled.compile({"const": "a\0b"})
+        assert spelled.accepts(compiled, '"a\\u0000b"') and not spelled.accepts(compiled, '"ab"')
+
+
+def test_500_optional_properties_beside_others_get_an_answer(real):
+    schema = {"type": "object", "properties": {f"p{i}": INTEGER for i in range(500)}, "additionalProperties": True}
+    compiled = real.compile(schema)
+    assert real.accepts(compiled, '{"p0": 1, "p1": 2, "p499": 3, "other": []}')
+    jsonschema.validate(json.loads(real.text(real.walk(compiled, seed=0))), schema)
+
+
+def test_a_nested_pattern_beside_an_enum_gets_its_answer(spelled):
+    compiled = spelled.compile(STRING | {"enum": ["a" * 30, "b"], "pattern": "^" + "(" * 25 + "a*" + ")+" * 25 + "$"})
+    assert spelled.text(spelled.walk(compiled, seed=0)) == json.dumps("a" * 30)

@@ -8,10 +8,12 @@ from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.vocabulary import Vocabulary
-from kvbaton_engine.grammar.expressions import Either, GrammarError, Rules, literal, pruned
+from kvbaton_engine.grammar.expressions import NO_CHAR, GrammarError, Rules, Text, either, escaped
 from kvbaton_engine.grammar.gbnf import parse_gbnf
 from kvbaton_engine.grammar.matcher import Automaton, CompiledGrammar, Marker, Matcher, Tokens
 from kvbaton_engine.grammar.regex import parse_regex
+from kvbaton_engine.grammar.rules import RuleSet, finishable
+from kvbaton_engine.grammar.schema.plain import Schema, plain_schema
 
 BackendName = Literal["llguidance", "xgrammar"]
 
@@ -23,15 +25,16 @@ _KINDS = {"json_schema": "JSON schema", "regex": "regex", "ebnf": "EBNF grammar"
 class Backend(Protocol):
     """One library, with its tables for one vocabulary."""
 
-    def rules(self, rules: Rules) -> Automaton: ...
+    def rules(self, rules: RuleSet) -> Automaton: ...
 
-    def json_schema(self, text: str, *, leading_space: bool) -> Automaton: ...
+    def json_schema(self, schema: Schema, *, leading_space: bool) -> Automaton: ...
 
 
 def fingerprint(name: BackendName) -> str:
     """Equal for two workers only if they compute the same masks. Does not import the backend."""
     try:
-        return f"{name} {importlib.metadata.version(name)}"
+        # llguidance also serves what xgrammar cannot.
+        return ", ".join(f"{used} {importlib.metadata.version(used)}" for used in sorted({name, "llguidance"}))
     except importlib.metadata.PackageNotFoundError:
         raise SetupError(f"guided_decoding_backend is {name}: pip install 'kvbaton[{name}]'") from None
 
@@ -58,9 +61,9 @@ class GrammarCompiler:
             raise InvalidRequest("this model has no end-of-sequence token, so it cannot end a constrained answer")
         try:
             if kind == "json_schema":
-                start = backend.json_schema(grammar.json_schema, leading_space=bool(grammar.start_after))
+                start = backend.json_schema(plain_schema(grammar.json_schema), leading_space=bool(grammar.start_after))
             else:
-                start = backend.rules(_rules(grammar))
+                start = backend.rules(finishable(_rules(grammar)))
         except GrammarError as error:
             raise InvalidRequest(f"cannot enforce the {_KINDS[kind]}: {error}") from None
         except RecursionError:
@@ -73,9 +76,5 @@ def _rules(grammar: Grammar) -> Rules:
     if grammar.HasField("ebnf"):
         return parse_gbnf(grammar.ebnf)
     if grammar.HasField("regex"):
-        root = pruned(parse_regex(grammar.regex))
-    else:
-        root = pruned(Either(tuple(map(literal, dict.fromkeys(grammar.choices.texts)))))
-    if root is None:
-        raise GrammarError("no text can satisfy it")
-    return {"root": root}
+        return {"root": parse_regex(grammar.regex)}
+    return {"root": either(*(Text(escaped(text)) for text in dict.fromkeys(grammar.choices.texts))) or NO_CHAR}

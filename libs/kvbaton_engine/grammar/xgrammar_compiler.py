@@ -1,7 +1,10 @@
-"""xgrammar, which is given rules in its EBNF, and JSON schemas only in the forms that it follows exactly."""
+"""xgrammar, for the grammars that it follows exactly and compiles quickly. llguidance serves the others.
+
+xgrammar passes over keywords that it does not know, and has no budget for its work. So what it gets is decided here,
+from the grammar alone.
+"""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,33 +13,28 @@ from copy import copy
 import numpy as np
 import xgrammar
 
+from kvbaton_engine.grammar import llguidance_compiler
 from kvbaton_engine.grammar.expressions import (
-    ANY_CHAR,
-    ANY_TEXT,
-    EMPTY,
     Chars,
     Either,
     Expression,
     GrammarError,
     Reference,
     Repeat,
-    Rules,
-    Series,
     Text,
-    as_regex,
-    children,
-    pruned,
+    nodes,
+    quantifier,
 )
-from kvbaton_engine.grammar.matcher import Mask, Tokens, has
-from kvbaton_engine.grammar.regex import lengths
-from kvbaton_engine.grammar.schema.plain import Extras, Schema, String, plain_schema
+from kvbaton_engine.grammar.matcher import Automaton, Mask, Tokens, has
+from kvbaton_engine.grammar.regex import END, START
+from kvbaton_engine.grammar.rules import RuleSet
+from kvbaton_engine.grammar.schema.plain import Schema
 
-# A pattern's characters go into the JSON text as they are, so these cannot be allowed to match.
-_NEED_ESCAPING = Chars(((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)))
-_LONG_COUNT = 128  # past this, xgrammar counts a repetition and does not unroll it
-_MAX_MULTIPLES = 1_000
+_LONG_COUNT = 128  # from here, xgrammar's masks for a class beyond ASCII allow tokens that it then rejects
+_MAX_OPTIONAL_RUN = 8  # its time to compile grows as the cube of this
+_MAX_PARTS = 2_000
+_RUST_ONLY = re.compile(r"\\p|.\[")  # a Unicode category, or a class inside another or inside flags
 _NOT_JSON = re.compile(rb"[\0-\x1f]|\xed[\xa0-\xbf]")
-_PLACEHOLDER = re.compile(r'Regex\("pattern(\d+)", json_string=true\)')
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
 
 
@@ -47,23 +45,71 @@ class Compiler:
         self._json_text = _JsonText(tokens)
         info = xgrammar.TokenizerInfo([*tokens.spellings, b"<end>"], stop_token_ids=[end])
         self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+        self._llguidance = llguidance_compiler.Compiler(tokens)
 
-    def rules(self, rules: Rules) -> "_Automaton":
-        names = {name: name if name == "root" else f"r{i}" for i, name in enumerate(rules)}
-        return self._compile(_ebnf(rules, names))
+    def rules(self, rules: RuleSet) -> Automaton:
+        checked = self._llguidance.rules(rules)  # its checks and budgets stand for both engines
+        return self._compile(_ebnf(rules)) if _suits_rules(rules) else checked
 
-    def json_schema(self, text: str, *, leading_space: bool) -> "_JsonAutomaton":
-        dialect = _Dialect()
-        schema = json.dumps(plain_schema(text, dialect), ensure_ascii=False)
+    def json_schema(self, schema: Schema, *, leading_space: bool) -> Automaton:
+        if not all(map(_suits_schema, schema["$defs"].values())):
+            return self._llguidance.json_schema(schema, leading_space=leading_space)
+        text = json.dumps(schema, ensure_ascii=False)
         with _refusing():
-            ebnf = str(xgrammar.Grammar.from_json_schema(schema, any_whitespace=False, strict_mode=False))
-        ebnf = dialect.with_patterns(ebnf) + r"answer ::= [ \n]{0,4} root"
+            ebnf = str(xgrammar.Grammar.from_json_schema(text, any_whitespace=False, strict_mode=False))
+        ebnf += r"answer ::= [ \n]{0,4} root"
         return _JsonAutomaton(self._compile(ebnf, "answer" if leading_space else "root"), self._json_text)
 
     def _compile(self, ebnf: str, root: str = "root") -> "_Automaton":
         with _refusing():
             compiled = self._compiler.compile_grammar(ebnf, root_rule_name=root)
         return _Automaton(xgrammar.GrammarMatcher(compiled), self._words)
+
+
+def _suits_schema(schema: Schema) -> bool:
+    if "anyOf" in schema:
+        return all(map(_suits_schema, schema["anyOf"]))
+    return not (
+        schema.keys() & {"allOf", "patternProperties", "multipleOf"}
+        or ("format" in schema and schema.keys() & {"minLength", "maxLength"})
+        # It would let a listed name come again, spelled with an escape, and replace the first value.
+        or (schema.get("properties") and schema["additionalProperties"])
+    )
+
+
+def _suits_rules(rules: RuleSet) -> bool:
+    parts = list(nodes(rules.rules.values()))
+    return len(parts) <= _MAX_PARTS and rules.optional_run <= _MAX_OPTIONAL_RUN and all(map(_suits_part, parts))
+
+
+def _suits_part(part: Expression) -> bool:
+    match part:
+        case Chars(regex):
+            return not _RUST_ONLY.search(regex)
+        case Repeat(body, low, high) if (count := max(low, high or 0)) > 1:
+            return count < _LONG_COUNT and isinstance(body, Chars | Text)  # a counted group can take seconds a mask
+    return True
+
+
+def _ebnf(rules: RuleSet) -> str:
+    names = {name: name if name == "root" else f"r{i}" for i, name in enumerate(rules.rules)}
+
+    def write(expression: Expression) -> str:
+        match expression:
+            case Text(text):
+                return f'"{text}"'
+            case Chars(regex):
+                return '""' if expression in (START, END) else regex.replace("[^", r"[^\ud800-\udfff")
+            case Reference(rule):
+                return names[rule]
+            case Either(options):
+                return f"({' | '.join(map(write, options))})"
+            case Repeat(body):
+                return (write(body) if isinstance(body, Chars) else f"({write(body)})") + quantifier(expression)
+        return " ".join(map(write, expression.children()))
+
+    # xgrammar's \x takes every hex digit that follows.
+    return "".join(f"{names[name]} ::= {write(body)}\n" for name, body in rules.rules.items()).replace(r"\x", r"\u00")
 
 
 @contextmanager
@@ -127,121 +173,3 @@ class _JsonAutomaton:
 
     def may_end(self) -> bool:
         return self._inner.may_end()
-
-
-def _ebnf(rules: Rules, names: dict[str, str]) -> str:
-    # Under a long count, xgrammar's masks for a class that reaches beyond ASCII allow tokens that it then rejects.
-    # They are right if the class is written as a negation.
-    negate = any(map(_has_long_count, rules.values()))
-
-    def write(expression: Expression) -> str:
-        match expression:
-            case Text():
-                return f'"{as_regex(expression)}"'
-            case Chars(ranges) if negate and ranges[-1][1] > 0x7F:
-                return r"[^\ud800-\udfff" + as_regex(~expression)[1:]
-            case Chars():
-                return as_regex(expression)
-            case Reference(rule):
-                return names[rule]
-            case Series(parts):
-                return " ".join(map(write, parts))
-            case Either(options):
-                return f"({' | '.join(map(write, options))})"
-            case Repeat(Chars() as body):
-                return write(body) + expression.quantifier
-            case Repeat(body):
-                return f"({write(body)}){expression.quantifier}"
-
-    return "".join(f"{names[name]} ::= {write(body)}\n" for name, body in rules.items())
-
-
-def _has_long_count(expression: Expression) -> bool:
-    if isinstance(expression, Repeat) and max(expression.low, expression.high or 0) >= _LONG_COUNT:
-        return True
-    return any(map(_has_long_count, children(expression)))
-
-
-class _Dialect:
-    def __init__(self) -> None:
-        self._patterns: dict[Expression, int] = {}
-
-    def string(self, string: String) -> Schema:
-        if len(string.patterns) > 1:
-            raise GrammarError('xgrammar cannot apply more than one "pattern" to a string')
-        if string.patterns:
-            return {
-                "type": "string",
-                "pattern": self._pattern(_bounded(string.patterns[0], string.shortest, string.longest)),
-            }
-        limits = {"minLength": string.shortest or None, "maxLength": string.longest}
-        limits = {key: value for key, value in limits.items() if value is not None}
-        if string.format and limits:
-            raise GrammarError('xgrammar cannot apply "minLength" or "maxLength" together with "format"')
-        return {"type": "string", "format": string.format} if string.format else {"type": "string"} | limits
-
-    def extras(self, extras: Extras, properties: dict[str, Schema | None]) -> Schema:
-        listed = list(properties)
-        if not extras.by_pattern:
-            if not listed:
-                return {"additionalProperties": extras.others}
-            # Its own rule would let a listed name come again, spelled with an escape, and replace the first value.
-            return {"patternProperties": {self._pattern(_any_but(listed)): extras.others}}
-        if len(extras.by_pattern) > 1 or listed or extras.others:
-            raise GrammarError('xgrammar supports "patternProperties" only with one pattern, and no other properties')
-        return {"patternProperties": {self._pattern(pattern): schema for pattern, schema in extras.by_pattern}}
-
-    def number(self, schema: Schema) -> Schema:
-        if (step := schema.get("multipleOf")) is None:
-            return schema
-        if "minimum" in schema and "maximum" in schema:
-            counts = range(math.ceil(schema["minimum"] / step), math.floor(schema["maximum"] / step) + 1)
-            if len(counts) <= _MAX_MULTIPLES:
-                return {"enum": [count * step for count in counts]}
-        elif schema.keys() == {"type", "multipleOf"} and schema["type"] == "integer" and step <= _MAX_MULTIPLES:
-            return schema
-        raise GrammarError(
-            f'xgrammar supports "multipleOf" only for unbounded integers, or with at most {_MAX_MULTIPLES} in range'
-        )
-
-    def with_patterns(self, ebnf: str) -> str:
-        """Puts a rule in the place of each placeholder, since xgrammar's regexes can match more than they should."""
-        rules = (_ebnf({"": pattern}, {"": f"pattern{i}"}) for pattern, i in self._patterns.items())
-        return _PLACEHOLDER.sub(r"pattern\1", ebnf) + "".join(rules)
-
-    def _pattern(self, expression: Expression) -> str:
-        if (kept := pruned(expression, without=_NEED_ESCAPING)) is None:
-            raise GrammarError('xgrammar cannot follow a "pattern" that needs a quote, a backslash or a line break')
-        return f"pattern{self._patterns.setdefault(kept, len(self._patterns))}"
-
-
-def _bounded(expression: Expression, shortest: int, longest: int | None) -> Expression:
-    """Folds limits on length into a pattern, which can be done if just one run of characters in it can vary."""
-    limit = math.inf if longest is None else longest
-    low, high = lengths(expression)
-    if shortest <= low and high <= limit:
-        return expression
-    parts = _flattened(expression)
-    varying = [i for i, part in enumerate(parts) if len(set(lengths(part))) > 1]
-    if len(varying) == 1 and isinstance(run := parts[varying[0]], Repeat) and lengths(run.body) == (1, 1):
-        fixed = low - run.low
-        fewest, most = max(low, shortest) - fixed, min(high, limit) - fixed
-        if fewest <= most:
-            parts[varying[0]] = Repeat(run.body, fewest, None if math.isinf(most) else int(most)) if most else EMPTY
-            return Series(tuple(parts))
-    raise GrammarError('xgrammar cannot apply "minLength" or "maxLength" together with this "pattern"')
-
-
-def _flattened(expression: Expression) -> list[Expression]:
-    if isinstance(expression, Series):
-        return [piece for part in expression.parts for piece in _flattened(part)]
-    return [expression]
-
-
-def _any_but(names: list[str]) -> Expression:
-    rests: dict[str, list[str]] = {}
-    for name in filter(None, names):
-        rests.setdefault(name[0], []).append(name[1:])
-    options: list[Expression] = [Series((ANY_CHAR - Chars.of((ord(c), ord(c)) for c in rests), ANY_TEXT))]
-    options += [Series((Text(first), _any_but(rest))) for first, rest in rests.items()]
-    return Either(tuple(options if "" in names else [*options, EMPTY]))

@@ -1,20 +1,21 @@
-"""Writes a schema out again in a plain form: one type to a subschema, and only keywords that the engine enforces.
+"""Writes a schema out again for the engines' readers, with one type to a subschema and only keywords that they enforce.
 
 The plain schema may allow less than the original, and never allows more.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import re
 from decimal import ROUND_CEILING, Context, Decimal
-from typing import Any, NoReturn, Protocol
+from typing import Any, Literal, NoReturn
 
-from kvbaton_engine.grammar.expressions import MAX_LITERAL, Expression, GrammarError
-from kvbaton_engine.grammar.schema.document import Document
+from kvbaton_engine.grammar.expressions import MAX_LITERAL, GrammarError, as_regex
+from kvbaton_engine.grammar.schema.document import Document, Node
 from kvbaton_engine.grammar.schema.shapes import Demands, Shape, Solver
 
 Schema = dict[str, Any]
 
+# llguidance has no short escape for these, and would leave them out of a text that has them.
+UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 # An engine unrolls a count. A larger maximum is lowered to this, and a larger minimum is refused.
 MAX_COUNTS = {"Length": 100_000, "Items": 2_000, "Properties": 2_000}
 _MAX_SUBSCHEMAS = 5_000
@@ -30,47 +31,19 @@ _OWN_KEYWORDS = {
 }
 
 
-@dataclass(frozen=True)
-class String:
-    patterns: list[Expression]  # each matches the whole string
-    format: str | None
-    shortest: int
-    longest: int | None
-
-
-@dataclass(frozen=True)
-class Extras:
-    """The properties that an object may have besides those that it lists."""
-
-    by_pattern: list[tuple[Expression, Schema | None]]  # None: no such property
-    others: Schema | None
-
-
-class Dialect(Protocol):
-    """The parts that each engine needs to be told in its own way. Each raises GrammarError for what it cannot do."""
-
-    def string(self, string: String) -> Schema: ...
-
-    def extras(self, extras: Extras, properties: dict[str, Schema | None]) -> Schema:
-        """`properties` are those that the object lists; None for one that it forbids."""
-
-    def number(self, schema: Schema) -> Schema: ...
-
-
-def plain_schema(text: str, dialect: Dialect) -> Schema:
+def plain_schema(text: str) -> Schema:
     document = Document(text)
     solver = Solver(document)
     if not solver.possible((document.root,)):
         raise GrammarError("no value can satisfy it")
-    schema = _Writer(solver, dialect).write((document.root,))
+    schema = _Writer(solver).write((document.root,))
     solver.check_one_ofs()
     return schema
 
 
 class _Writer:
-    def __init__(self, solver: Solver, dialect: Dialect) -> None:
+    def __init__(self, solver: Solver) -> None:
         self._solver = solver
-        self._dialect = dialect
         self._names: dict[Demands, str] = {}
         self._queue: list[Demands] = []
 
@@ -80,7 +53,8 @@ class _Writer:
         definitions = {}
         for demands in self._queue:  # grows as it goes
             options = [self._shape(shape) for shape in _intended(self._solver.shapes(demands))]
-            definitions[self._names[demands]] = options[0] if len(options) == 1 else {"anyOf": options}
+            place = {"$comment": demands[-1].path if demands else "#"}  # for an engine's errors
+            definitions[self._names[demands]] = place | (options[0] if len(options) == 1 else {"anyOf": options})
         return schema | {"$defs": definitions}
 
     def _reference(self, demands: Demands) -> Schema:
@@ -91,8 +65,8 @@ class _Writer:
             self._queue.append(demands)
         return {"$ref": f"#/$defs/{self._names[demands]}"}
 
-    def _optional(self, demands: Demands) -> Schema | None:
-        return self._reference(demands) if self._solver.possible(demands) else None
+    def _optional(self, demands: Demands) -> Schema | Literal[False]:
+        return self._solver.possible(demands) and self._reference(demands)
 
     def _shape(self, shape: Shape) -> Schema:
         if shape.values is not None:
@@ -109,7 +83,7 @@ class _Writer:
             case "string":
                 return self._string(shape)
             case "number" | "integer":
-                return self._in_dialect(shape, self._dialect.number, _number(shape))
+                return _number(shape)
         return {"type": shape.type}
 
     def _object(self, shape: Shape) -> Schema:
@@ -122,19 +96,23 @@ class _Writer:
         low, high = _counts(shape, "Properties")
 
         patterned = [(node, source) for node in shape.nodes for source in node.keywords.get("patternProperties", ())]
-        by_pattern = [
-            (solver.pattern(node, source, "patternProperties"), self._optional(solver.member(shape, None, source)))
+        by_pattern = {
+            self._pattern(node, source, "patternProperties"): self._optional(solver.member(shape, None, source))
             for node, source in patterned
-        ]
+        }
+        if len(by_pattern) < len({source for _, source in patterned}):
+            _refuse(shape, '"patternProperties" has patterns that overlap')
         # Whoever lists properties and says nothing of others does not want a model to invent some.
         closed = (any(shape.all("properties")) or patterned) and not shape.all("additionalProperties")
         closed = closed and (patterned or low <= len(properties))
-        extras = Extras(by_pattern, None if closed else self._optional(solver.member(shape, None)))
-        is_open = extras.others is not None or any(schema for _, schema in by_pattern)
+        others = False if closed else self._optional(solver.member(shape, None))
+        is_open = bool(others) or any(by_pattern.values())
 
-        schema: Schema = {"type": "object", "properties": properties, "required": required}
-        schema |= self._in_dialect(shape, self._dialect.extras, extras, listed) if is_open else {}
-        schema.setdefault("additionalProperties", False)
+        # An open object must list a forbidden property, or it could come as one of the others.
+        schema: Schema = {"type": "object", "properties": listed if is_open else properties, "required": required}
+        schema["additionalProperties"] = others
+        if is_open and by_pattern:
+            schema["patternProperties"] = by_pattern
         if low > len(required):
             # A grammar cannot stop a model from writing one name twice, which would count once.
             if low > (len(required) + 1 if is_open else len(properties)):
@@ -158,16 +136,17 @@ class _Writer:
 
     def _string(self, shape: Shape) -> Schema:
         sources = {node.keywords["pattern"]: node for node in shape.nodes if "pattern" in node.keywords}
-        patterns = [self._solver.pattern(node, source, "pattern") for source, node in sources.items()]
-        # To a validator a format is only a note, so one that we do not know is too. A pattern says it more exactly.
-        known = None if patterns else next((name for name in shape.all("format") if name in _FORMATS), None)
-        return self._in_dialect(shape, self._dialect.string, String(patterns, known, *_counts(shape, "Length")))
+        shortest, longest = _counts(shape, "Length")
+        schema: Schema = {"type": "string", "minLength": shortest or None, "maxLength": longest}
+        if sources:
+            schema["allOf"] = [{"pattern": self._pattern(node, source, "pattern")} for source, node in sources.items()]
+        else:
+            # To a validator a format is only a note, so one that we do not know is too. A pattern says it more exactly.
+            schema["format"] = next((name for name in shape.all("format") if name in _FORMATS), None)
+        return {key: value for key, value in schema.items() if value is not None}
 
-    def _in_dialect(self, shape: Shape, write: Callable[..., Schema], *args: object) -> Schema:
-        try:
-            return write(*args)
-        except GrammarError as error:
-            _refuse(shape, str(error))
+    def _pattern(self, node: Node, source: str, keyword: str) -> str:
+        return as_regex(self._solver.pattern(node, source, keyword), without=UNWRITABLE.pattern)
 
 
 def _intended(shapes: list[Shape]) -> list[Shape]:

@@ -11,11 +11,13 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any
 
-from kvbaton_engine.grammar.expressions import Expression, GrammarError
-from kvbaton_engine.grammar.regex import matches, parse_regex
+from kvbaton_engine.grammar.expressions import Expression, GrammarError, as_regex
+from kvbaton_engine.grammar.llguidance_api import Pattern
+from kvbaton_engine.grammar.regex import parse_regex
 from kvbaton_engine.grammar.schema.document import TYPES, Document, Node
 
 _MAX_WORK = 200_000  # about a second
+_WORK_OF_A_PATTERN = 20
 _MAX_HOPS = 32
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 _COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
@@ -81,7 +83,7 @@ class Solver:
         self._ways: dict[Node, list[Demands]] = {}
         self._shapes: dict[Demands, list[Shape]] = {}
         self._possible: dict[Demands, bool] = {}
-        self._patterns: dict[str, Expression] = {}
+        self._patterns: dict[str, tuple[Expression, Pattern]] = {}
         self._one_ofs: list[Node] = []
 
     def shapes(self, demands: Demands) -> list[Shape]:
@@ -118,11 +120,13 @@ class Solver:
 
     def pattern(self, node: Node, source: str, keyword: str) -> Expression:
         if source not in self._patterns:
+            self._spend(_WORK_OF_A_PATTERN + len(source))
             try:
-                self._patterns[source] = parse_regex(source, search=True)
+                expression = parse_regex(source)
+                self._patterns[source] = expression, Pattern(as_regex(expression))
             except GrammarError as error:
                 node.refuse(f'"{keyword}" cannot be used: {error}')
-        return self._patterns[source]
+        return self._patterns[source][0]
 
     def member(self, shape: Shape, name: str | None, pattern: str | None = None) -> Demands:
         """What an object asks of property `name`. With None, of one that it does not list, matching only `pattern`."""
@@ -239,8 +243,9 @@ class Solver:
         return any(self._fits(value, shape) for shape in self._candidates(demands))
 
     def _search(self, node: Node, source: str, text: str, keyword: str) -> bool:
-        self._spend(1 + len(source) * len(text) // 16)
-        return matches(self.pattern(node, source, keyword), text)
+        self._spend(1 + len(text) // 16)
+        self.pattern(node, source, keyword)
+        return self._patterns[source][1].occurs_in(text)
 
     def _spend(self, work: int) -> None:
         self._work += work

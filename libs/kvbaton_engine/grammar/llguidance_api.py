@@ -1,0 +1,93 @@
+"""Calls into llguidance: its matchers with their budgets, and the questions about languages that they can answer."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from kvbaton_engine.grammar.expressions import GrammarError
+
+# With forcing, a mask would allow only the tokenizer's own way to spell a fixed text, special tokens and all.
+_HEADER = '%llguidance {"no_forcing": true}\n'
+_NO_LIMIT = 1 << 60
+# For the errors that would quote a regex as we passed it on, which is not as the user wrote it.
+_REASONS = {
+    "lookarounds not supported": "^ and $ are supported only at the start and the end of a regex",
+    "Regex is empty": 'no text of the right length and without control characters can satisfy "pattern"',
+    "Unable to determine if regex is empty": '"pattern" is too costly to combine with other limits on its string',
+    "lexer precomputation failed": "it needs more work than a grammar may take",
+    "too many expressions constructed": "it needs more work than one token may take",
+    "patternProperty regexes": '"patternProperties" has patterns that may overlap',
+}
+
+# Compilation always has llguidance's own budgets of fuel and size. Verbose errors would quote the output so far.
+# An answer's steps have none: a step's cost depends on what is cached, so a replay could fail where the first run held.
+FOR_ANSWERS = LLParserLimits(
+    step_lexer_fuel=_NO_LIMIT,
+    step_max_items=_NO_LIMIT,
+    max_items_in_row=_NO_LIMIT,
+    max_lexer_states=_NO_LIMIT,
+    verbose_errors=False,
+)
+# For a new matcher that takes a fixed path, so that its cache is the same on every worker.
+FOR_TRIALS = LLParserLimits(
+    step_lexer_fuel=1_000_000, step_max_items=2_000_000, max_items_in_row=50_000, verbose_errors=False
+)
+
+
+class _Spellings:
+    """What llguidance's TokenizerWrapper reads."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: Sequence[bytes]) -> None:
+        self.tokens = [*spellings, b"<end>"]
+        self.eos_token_id = len(spellings)
+        self.special_token_ids = [self.eos_token_id]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Only forcing tokenizes text."""
+        return []
+
+
+def tokenizer_of(spellings: Sequence[bytes]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
+
+
+def new_matcher(tokenizer: LLTokenizer, lark: str, limits: LLParserLimits) -> LLMatcher:
+    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(_HEADER + lark), log_level=0, limits=limits)
+
+
+def check(matcher: LLMatcher) -> None:
+    if not (error := matcher.get_error()):
+        return
+    plainer = (reason for sign, reason in _REASONS.items() if sign in error)
+    raise GrammarError(next(plainer, "llguidance says: " + error.partition("\n")[0][:300]))
+
+
+def is_empty(lark: str) -> bool:
+    """Whether no text can start the grammar. False if that takes too much work to tell."""
+    matcher = new_matcher(_bytes(), lark, FOR_TRIALS)
+    matcher.compute_bitmask()
+    return matcher.get_error().startswith("NoExtensionBias")
+
+
+class Pattern:
+    """A schema's `pattern`. Unlike `re`, it never backtracks."""
+
+    def __init__(self, regex: str) -> None:
+        schema = {"anyOf": [{"type": "string", "pattern": regex}, {"type": "null"}]}  # null, in case no string fits
+        self._matcher = new_matcher(_bytes(), f"start: %json {json.dumps(schema)}", FOR_TRIALS)
+        check(self._matcher)
+
+    def occurs_in(self, text: str) -> bool:
+        quoted = json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode()
+        found = self._matcher.validate_tokens(list(quoted)) == len(quoted)
+        check(self._matcher)
+        return found
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return tokenizer_of([bytes([byte]) for byte in range(256)])
