@@ -10,7 +10,7 @@ import pytest
 from support.answers import FOUR_LETTERS, ask, body, mixed_requests, one_by_one, total
 from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
 from support.drafts import ngram
-from support.trap_hooks import DEADLY
+from support.trap_hooks import DEADLY, ENDLESS
 from support.traps import frozen, grpc_health, under_load
 
 SAMPLED = {"max_tokens": 40, "temperature": 1, "seed": 5, "frequency_penalty": 0.3, "ignore_eos": True}
@@ -122,8 +122,13 @@ def test_a_worker_whose_step_loop_stops_is_replaced(served, traps, tiny_plain, f
 
 
 @once
-def test_a_request_that_kills_workers_fails_alone_and_is_not_let_in_again(served, traps, tiny_plain, background, fresh):
-    log, deadly = served.log, body([DEADLY, *fresh(9)])
+@pytest.mark.parametrize(
+    ("first", "cause"), [(DEADLY, "exit status was 70"), (ENDLESS, "no progress")], ids=["dies", "hangs"]
+)
+def test_a_request_that_ends_workers_fails_alone_and_is_not_let_in_again(
+    served, traps, tiny_plain, background, fresh, first, cause
+):
+    log, deadly = served.log, body([first, *fresh(9)])
     long = SAMPLED | {"max_tokens": 200}
     with frozen(served.pid):  # with one gen left, every request meets the deadly one
         served.child("gen-1").kill()
@@ -145,7 +150,7 @@ def test_a_request_that_kills_workers_fails_alone_and_is_not_let_in_again(served
     repeat = served.http.post("/v1/completions", json=deadly)
     assert (repeat.status_code, "is refused for" in repeat.text) == (503, True)
     served.wait_whole()
-    assert served.log[len(log) :].count("exit status was 70") == 3
+    assert len(re.findall(f"gen-. ended: .*{cause}", served.log[len(log) :])) == 3
 
 
 @once

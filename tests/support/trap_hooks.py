@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-# Prompts that begin with these tokens end the gen worker that steps them, and are refused by gen.
-DEADLY, UNWELCOME = 50, 51
+# Prompts that begin with these tokens end the gen worker that steps them, are refused by gen, and hang it.
+DEADLY, UNWELCOME, ENDLESS = 50, 51, 52
 
 
 def _spring(role, chunks):
@@ -30,6 +30,8 @@ def _install(role):
     def run(self, chunks):
         if role == "gen" and any(chunk.answer.tokens[0] == DEADLY for chunk in chunks):
             os._exit(70)
+        while role == "gen" and any(chunk.answer.tokens[0] == ENDLESS for chunk in chunks):
+            time.sleep(1)
         spans = [runner._span(chunk) for chunk in chunks]
         real_run(self, chunks)
         trap, act = _spring(role, chunks)
