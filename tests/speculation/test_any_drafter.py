@@ -103,3 +103,13 @@ async def test_reasoning_may_end_at_any_offset_of_an_accepted_run(engines):
         assert answer.drafts_accepted >= (length - 1) * WIDTH // (WIDTH + 1)
         text = plain.vocabulary.tokenizer.decode(answer.tokens[answer.prompt_length :])
         assert {type(item) for item in json.loads(text.removeprefix(thought[:length]))} == {bool}
+
+
+async def test_always_draft_gets_drafts_for_that_job_alone_while_drafting_is_off(tiny):
+    drafter = {"decoding_type": "DraftTarget", "speculative_model": str(tiny)}
+    core = load_core(tiny, **POOL, speculative_config=drafter)
+    speculation = core.engine._runner.speculation
+    speculation.adaptive.choose = lambda sequences: 0
+    said, answers = await run(core, [job(1), job(1, always_draft=True)], speculation.drafter)
+    assert said[0] == said[1]
+    assert [answer.drafts_proposed > 0 for answer in answers] == [False, True]

@@ -117,7 +117,8 @@ def verify(
 ) -> None:
     """Check that a live cluster's answers never differ by a bit.
 
-    Sends greedy and seeded probes alone, warm and in a crowd. Exits with 1 if any token or logprob differs.
+    Sends greedy and seeded probes alone, warm and in a crowd. Exits with 1 if any token or logprob differs, or if the
+    probes did not cross every part of the cluster: each worker, the handoff, the drafter and the prefix cache.
     """
     from kvbaton.cli.verify import verify
 

@@ -8,11 +8,16 @@ from itertools import zip_longest
 from typing import Any
 
 from kvbaton.cli.api import Api
+from kvbaton.cli.crossing import Crossing
 from kvbaton.setup_error import SetupError
 
 _WORDS = ("the", "a", "river", "city", "runner", "night", "under", "slowly", "carried", "passed", "old", "and", "with")
 _PROMPT_CHARACTERS = (24, 150, 700, 2800)  # from within one block to more than one prefill chunk
 _SPECIAL_TOKENS = 8  # room for those that a tokenizer adds
+_MORE_ROUNDS = 8  # of probes for the parts that have not been crossed
+_LOOP_IDS = range(100, 116)  # any vocabulary has them
+_LOOP_PROMPT_TOKENS = 96  # beyond those that gen would prefill itself
+_LOOP_ANSWER_TOKENS = 8  # at least: a shorter answer may end at ctx, or leave no room for a draft
 
 
 @dataclass(frozen=True)
@@ -21,40 +26,90 @@ class Probe:
     request: dict[str, Any]
 
 
+class Prober:
+    def __init__(self, api: Api, max_tokens: int) -> None:
+        model = api.model()
+        self.model: str = model["id"]
+        self._api, self._max_tokens = api, max_tokens
+        self._context: int = model.get("max_model_len") or 2**31
+        # No token is shorter than a character of these prompts, so this many always fit.
+        self._room = self._context - max_tokens - _SPECIAL_TOKENS
+        if self._room < _PROMPT_CHARACTERS[0]:
+            raise SetupError(f"the context of {self._context} tokens is too short for --max-tokens {max_tokens}")
+        self.crossing = Crossing(api)
+
+    def text(self, characters: int, seeded: bool) -> Probe:
+        prompt = _new_prompt(min(characters, self._room))
+        return self._probe(f"{len(prompt)} characters", seeded, prompt=prompt, max_tokens=self._max_tokens)
+
+    def loop(self, seeded: bool) -> Probe:
+        """Made to cross every part. Its answer keeps to the prompt's few tokens, so even prompt lookup has a draft."""
+        max_tokens = max(self._max_tokens, _LOOP_ANSWER_TOKENS)
+        length = min(self.crossing.local_prefill + _LOOP_PROMPT_TOKENS, self._context - max_tokens)
+        prompt, bias = random.choices(_LOOP_IDS, k=length), dict.fromkeys(_LOOP_IDS, 100)
+        fields = {"prompt": prompt, "max_tokens": max_tokens, "logit_bias": bias, "always_draft": True}
+        return self._probe(f"{length} token ids", seeded, **fields)
+
+    def alone(self, probes: list[Probe]) -> list[list[str]]:
+        return [self._ask(probe) for probe in probes]
+
+    def together(self, probes: list[Probe]) -> list[list[str]]:
+        """They are sent in a random order."""
+        with ThreadPoolExecutor(len(probes)) as pool:
+            pending = {i: pool.submit(self._ask, probes[i]) for i in random.sample(range(len(probes)), len(probes))}
+            return [pending[i].result() for i in range(len(probes))]
+
+    def _probe(self, label: str, seeded: bool, **fields: Any) -> Probe:
+        sampling = {"temperature": 1.0, "top_p": 0.95, "seed": random.getrandbits(31)} if seeded else {"temperature": 0}
+        request = {"model": self.model, "ignore_eos": True, "logprobs": 5, **fields, **sampling}
+        return Probe(f"{'seeded' if seeded else 'greedy'}, {label}", request)
+
+    def _ask(self, probe: Probe) -> list[str]:
+        answer = self._api.post("/v1/completions", probe.request)
+        bits, usage = _bits(answer["choices"][0]), answer["usage"]
+        if 2 * usage["prompt_tokens_details"]["cached_tokens"] > usage["prompt_tokens"]:
+            self.crossing.cache_was_hit = True
+        return bits
+
+
 def verify(url: str, crowd: int, max_tokens: int) -> bool:
     api = Api(url)
-    model = api.model()
-    # No token is shorter than a character of these prompts, so this many always fit.
-    room = (model.get("max_model_len") or 2**31) - max_tokens - _SPECIAL_TOKENS
-    if room < _PROMPT_CHARACTERS[0]:
-        raise SetupError(f"the context of {model['max_model_len']} tokens is too short for --max-tokens {max_tokens}")
+    prober = Prober(api, max_tokens)
+    print(f"Probing {prober.model} at {api.url}", flush=True)
+    same = _warm_and_in_a_crowd(prober, crowd)
 
-    def probe(characters: int, seeded: bool) -> Probe:
-        sampling = {"temperature": 1.0, "top_p": 0.95, "seed": random.getrandbits(31)} if seeded else {"temperature": 0}
-        prompt = _new_prompt(min(characters, room))
-        request = {"model": model["id"], "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 5}
-        return Probe(f"{'seeded' if seeded else 'greedy'}, {len(prompt)} characters", request | sampling)
+    crossing = prober.crossing
+    for _ in range(_MORE_ROUNDS):
+        if not same or crossing.faults() or not crossing.gaps():
+            break
+        probes = [prober.loop(seeded) for seeded in (False, True) for _ in range(len(crossing.workers) + 1)]
+        with crossing.counted():
+            same = _compare("for parts not yet crossed", probes, prober.together(probes), prober.alone(probes))
 
-    def ask(probe: Probe) -> list[str]:
-        return _bits(api.post("/v1/completions", probe.request)["choices"][0])
+    if not same:
+        print("The answers are NOT exact.")
+    elif missed := crossing.faults() or crossing.gaps():
+        print("NOT verified: no answer differed, but the probes did not cross every part.", *missed, sep="\n  ")
+    else:
+        print(f"Every token and every logprob bit is the same, across {crossing.summary()}.")
+        return True
+    return False
 
+
+def _warm_and_in_a_crowd(prober: Prober, crowd: int) -> bool:
     # A prompt is cold only once, so one set meets the crowd warm and the other meets it cold.
-    early, late = ([probe(size, seeded) for size in _PROMPT_CHARACTERS for seeded in (False, True)] for _ in range(2))
-    others = [probe(random.randint(24, 400), seeded=True) for _ in range(crowd)]
-    print(f"Probing {model['id']} at {api.url}", flush=True)
+    kinds = [(size, seeded) for size in _PROMPT_CHARACTERS for seeded in (False, True)]
+    early, late = ([prober.text(*kind) for kind in kinds] for _ in range(2))
+    others = [prober.text(random.randint(24, 400), seeded=True) for _ in range(crowd)]
 
-    alone = [ask(probe) for probe in early]
-    same = _compare("alone and cold, then warm", early, alone, [ask(probe) for probe in early])
-    with ThreadPoolExecutor(len(early + late + others)) as pool:
-        order = random.sample(early + late + others, k=len(early + late + others))
-        pending = {id(probe): pool.submit(ask, probe) for probe in order}
-        answers = {key: answer.result() for key, answer in pending.items()}
-    crowded = f"in a crowd of {len(order)}"
-    same &= _compare(f"alone, then {crowded}", early, alone, [answers[id(probe)] for probe in early])
-    cold = [answers[id(probe)] for probe in late]
-    same &= _compare(f"cold {crowded}, then alone", late, cold, [ask(probe) for probe in late])
-    print("Every token and every logprob bit is the same." if same else "The answers are NOT exact.")
-    return same
+    with prober.crossing.counted():
+        alone = prober.alone(early)
+        same = _compare("alone and cold, then warm", early, alone, prober.alone(early))
+    answers = prober.together(early + late + others)
+    crowded = f"in a crowd of {len(answers)}"
+    same &= _compare(f"alone, then {crowded}", early, alone, answers[: len(early)])
+    cold = answers[len(early) : len(early + late)]
+    return same & _compare(f"cold {crowded}, then alone", late, cold, prober.alone(late))
 
 
 def _new_prompt(characters: int) -> str:

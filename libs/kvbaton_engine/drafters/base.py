@@ -34,7 +34,7 @@ class Drafter(Protocol):
     def propose(self, asks: Sequence[Ask], active: bool) -> Sequence[Proposal]:
         """A proposal for each ask, made token by token or all at once. It is called after every step.
 
-        While speculation is not `active`, every width is 0, and work that can be made up later should wait.
+        While speculation is not `active`, work that can be made up later should wait, unless its ask has a width.
         """
 
 

@@ -16,7 +16,7 @@ class DraftTarget:
 
     def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
         guesses = {ask: Guesses(ask) for ask in asks}
-        spans = self._catch_up(asks) if active else {}
+        spans = self._catch_up([ask for ask in asks if active or ask.width])
         going = [guesses[ask] for ask, span in spans.items() if span.logit_rows]
         if spans:
             logits = self._model.forward(list(spans.values()))

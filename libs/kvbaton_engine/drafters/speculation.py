@@ -42,7 +42,7 @@ class Speculation:
         if not (chunks := [chunk for chunk in chunks if not chunk.failed]):
             return
         width = self.adaptive.choose(len(chunks)) if self.adaptive else self.max_draft_len
-        asks = [Ask(c.answer, c.table, c.start, c.computed, min(width, self._room(c)), hidden[c]) for c in chunks]
+        asks = [Ask(c.answer, c.table, c.start, c.computed, self._width(c, width), hidden[c]) for c in chunks]
         began = time.perf_counter()
         try:
             proposals = [
@@ -61,9 +61,10 @@ class Speculation:
         if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
             self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
 
-    def _room(self, chunk: Chunk) -> int:
-        """The next step yields one token more than it has drafts, and all must fit."""
+    def _width(self, chunk: Chunk, chosen: int) -> int:
         answer = chunk.answer
         if answer.finished or not chunk.samples:
             return 0
-        return max(0, min(answer.max_length, self.max_seq_len) - len(answer.tokens) - 1)
+        # The next step yields one token more than it has drafts, and all must fit.
+        room = min(answer.max_length, self.max_seq_len) - len(answer.tokens) - 1
+        return max(0, min(room, chosen or int(answer.job.always_draft)))

@@ -96,6 +96,22 @@ class Fleet:
         statuses = await asyncio.gather(*(link.current_status() for link in links))
         return [self._describe(link, status) for link, status in zip(links, statuses, strict=True)]
 
+    def describe_config(self) -> dict[str, Any]:
+        """The parts that a request should be able to cross, whether or not they are up."""
+        sections = {role: self._config.section(role) for role in ("ctx", "gen")}
+        conditional = self._config.conditional_disagg_config
+        return {
+            "roles": {
+                role: {
+                    "drafter": section.speculative_config and section.speculative_config.decoding_type,
+                    "block_reuse": section.kv_cache_config.enable_block_reuse,
+                }
+                for role, section in sections.items()
+                if section.urls or section.dns
+            },
+            "max_local_prefill_length": conditional and conditional.max_local_prefill_length,
+        }
+
     def _relist(self, kind: type[SomeLink], links: list[SomeLink], addresses: Sequence[str]) -> list[SomeLink]:
         known = {link.address: link for link in links}
         for link in links:

@@ -106,7 +106,8 @@ class _Api:
         return _json({"status": "ok"})
 
     async def cluster_info(self, http: Request) -> Response:
-        return _json({"model": self._planner.model_names[0], "workers": await self._fleet.describe()})
+        workers = await self._fleet.describe()
+        return _json({"model": self._planner.model_names[0], **self._fleet.describe_config(), "workers": workers})
 
     async def metrics(self, http: Request) -> Response:
         return Response(await exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -90,6 +90,7 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     truncate_prompt_tokens: Annotated[Int, Field(ge=-1)] | None = None
 
     # An empty one is refused: it would put a tenant in the cache that all unsalted requests share.
+    always_draft: bool = False
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.CACHE_SALT_CHARS)] = ""
 
     stream: bool = False
