@@ -26,6 +26,7 @@ from kvbaton_engine import _native
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.layout import pool_bytes
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.worker.blueprint import draw_up
 from kvbaton_engine.worker.core import build
 
@@ -76,9 +77,8 @@ def bare_step(folder: Path) -> tuple[float, float]:
     scheduler, runner, native = core.engine.scheduler, core.engine._runner, [0.0]
     for number in range(BATCH):
         sampling, stop = Sampling(top_p=1, repetition_penalty=1), StopRules(max_tokens=32)
-        scheduler.add(
-            [Answer(Job(id=str(number), prompt=prompt(16), sampling=sampling, stop=stop), Choice(), core.vocabulary)]
-        )
+        job = Job(id=str(number), prompt=prompt(16), sampling=sampling, stop=stop)
+        scheduler.add([Answer(PreparedJob(job, core.vocabulary), Choice())])
 
     def timed(call):
         def wrapper(*arguments):

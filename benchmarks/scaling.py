@@ -35,6 +35,7 @@ from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.backends.native.model import NativeModel
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.worker.blueprint import draw_up
 from kvbaton_engine.worker.core import build
 
@@ -122,7 +123,7 @@ class Worker:
         async with asyncio.TaskGroup() as tasks:
             stepping = tasks.create_task(engine.run(on_updates, lambda chunks: None))
             for job in jobs:
-                engine.add([Answer(job, Choice(), self._core.vocabulary)])
+                engine.add([Answer(PreparedJob(job, self._core.vocabulary), Choice())])
             for _ in jobs:
                 await ended.acquire()
             while engine.stepping:

@@ -1,12 +1,13 @@
 """One choice of a job, and the only way for a token to enter it."""
 
-from kvbaton.text import TextRules, TextStream
+from kvbaton.text import TextStream
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, Usage
-from kvbaton.v1.job_pb2 import Choice, Job, Token, Update
-from kvbaton.vocabulary import Vocabulary
+from kvbaton.v1.job_pb2 import Choice, Token, Update
 from kvbaton_engine.backends.base import Draw, Noise
-from kvbaton_engine.grammar import Matcher
-from kvbaton_engine.seen import Seen
+from kvbaton_engine.grammar.hosting import Constraint
+from kvbaton_engine.grammar.matcher import Mask
+from kvbaton_engine.prepared_job import PreparedJob, Tokens
+from kvbaton_engine.token_counts import TokenCounts
 
 
 class Answer:
@@ -16,10 +17,11 @@ class Answer:
     is the same answer, and it does not know or care where its KV is.
     """
 
-    def __init__(self, job: Job, choice: Choice, vocabulary: Vocabulary, matcher: Matcher | None = None) -> None:
-        self.job = job
+    def __init__(self, prepared: PreparedJob, choice: Choice) -> None:
+        self.job = job = prepared.job
+        self.request = job.request or job.id
         self.index = choice.index
-        self.tokens = list(job.prompt)  # then the output
+        self.tokens = Tokens(prepared.prompt)
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + job.stop.max_tokens
         self.finish_reason = FINISH_REASON_UNSPECIFIED
@@ -28,15 +30,14 @@ class Answer:
         self.drafts_accepted = 0
         # While the prompt is being scored: the scores so far.
         self.prompt_scores = [Token(id=self.tokens[0])] if job.score_prompt else None
+        self.constraint = Constraint(prepared.guide, self.index, self.prompt_length) if prepared.guide else None
 
-        self._sampling = sampling = job.sampling
-        self._matcher = matcher
-        self._eos_ids = vocabulary.eos_ids
-        self._stop_ids = tuple(job.stop.token_ids)
+        self._sampling = job.sampling
+        self._eos_ids = prepared.eos_ids
+        self._stop_ids = prepared.stop_ids
         self._min_length = self.prompt_length + job.stop.min_tokens
-        self._text = TextStream(TextRules(vocabulary, job.stop)) if job.stop.strings else None
-        penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        self._seen = Seen(self.tokens) if penalised else None
+        self._text = TextStream(prepared.text_rules) if prepared.text_rules else None
+        self._counts = None if prepared.distinct_tokens is None else TokenCounts(prepared.distinct_tokens)
 
         if choice.HasField("usage"):
             self.inherit(choice.usage)
@@ -49,7 +50,7 @@ class Answer:
 
     @property
     def output_length(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return len(self.tokens.output)
 
     @property
     def first_logits(self) -> int:
@@ -62,9 +63,8 @@ class Answer:
         self.drafts_proposed = usage.draft_tokens_proposed
         self.drafts_accepted = usage.draft_tokens_accepted
 
-    def draw(self, row: int) -> Draw:
-        """How to pick the next token."""
-        allowed = self._matcher.allowed() if self._matcher else None
+    def draw(self, row: int, allowed: Mask | None = None) -> Draw:
+        """How to pick the next token, from those that its grammar has `allowed`."""
         banned = self._stop_ids if len(self.tokens) < self._min_length else ()
         if banned and allowed is not None:
             others = allowed.copy().view("uint32")
@@ -72,32 +72,30 @@ class Answer:
                 others[token // 32] &= ~(1 << token % 32) & 0xFFFFFFFF
             if not others.any():
                 banned = ()  # a grammar that can only end outranks min_tokens
-        seen = self._seen.counts if self._seen else None
+        seen = self._counts.table() if self._counts else None
         return Draw(row, self._sampling, self.index, len(self.tokens), Noise.SAMPLE, seen, allowed, banned)
 
     def draft_draw(self, row: int, ahead: int, noise: Noise) -> Draw:
         """How a drafter should guess the token that lies `ahead` past the next. The grammar is left to the target."""
-        seen = self._seen.counts if self._seen else None
+        seen = self._counts.table() if self._counts else None
         return Draw(row, self._sampling, self.index, len(self.tokens) + ahead, noise, seen)
 
     def commit(self, token: int) -> None:
-        """Advances penalties, grammar, stop checks and counts, for first tokens, plain ones and drafts alike."""
-        self.tokens.append(token)
-        if self._seen:
-            self._seen.add(token)
+        """Advances penalties, stop checks and counts, for first tokens, plain ones and drafts alike."""
+        self.tokens.output.append(token)
+        if self._counts:
+            self._counts.add(token)
         if self._text:
             self._text.push(token)
 
         if (
             token in self._stop_ids
             or (self._text and self._text.stopped_by is not None)
-            or (self._matcher and token in self._eos_ids)
+            or (self.constraint and token in self._eos_ids)
         ):
             self.finish_reason = FINISH_REASON_STOP
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = FINISH_REASON_LENGTH
-        elif self._matcher:
-            self._matcher.advance(token)
 
     def report(self, tokens: list[Token]) -> Update:
         """The news of `tokens`, which are the last ones committed."""

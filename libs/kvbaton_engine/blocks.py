@@ -60,9 +60,7 @@ class BlockPool:
         Only tables of one `scope` share blocks. With `partial`, reuse may end inside a block.
         """
         table, block, matched = self._look_up(tokens, scope, reuse)
-        needed = self._blocks_for(slots) - len(table.blocks)
-        spare = self._available - needed - sum(shared in self._idle for shared in table.blocks)
-        if spare < 0:
+        if (spare := self._spare(table, slots)) < 0:
             return None
         for shared in table.blocks:
             self._hold(shared)
@@ -70,8 +68,12 @@ class BlockPool:
             self._hold(block)
             table.copy_from = block
             self._reuse(table, block, matched)
-        table.blocks += [self._take() for _ in range(needed)]
+        self.grow(table, slots)
         return table
+
+    def fits(self, tokens: Sequence[int], *, scope: str, reuse: int, slots: int) -> bool:
+        """Whether `open` would succeed."""
+        return self._spare(self._look_up(tokens, scope, reuse)[0], slots) >= 0
 
     def count_cached(self, tokens: Sequence[int], *, scope: str, reuse: int, partial: bool) -> int:
         table, _, matched = self._look_up(tokens, scope, reuse)
@@ -120,6 +122,11 @@ class BlockPool:
     @property
     def _available(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    def _spare(self, found: Table, slots: int) -> int:
+        """Blocks that would be left after holding those that were `found` in the cache, and taking the rest."""
+        needed = self._blocks_for(slots) - len(found.blocks)
+        return self._available - needed - sum(shared in self._idle for shared in found.blocks)
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)

@@ -1,10 +1,12 @@
 """What passes between the scheduler and the runner. A step is a list of chunks, and steps run in their order."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
+from kvbaton_engine.grammar.hosting import Masks
 from kvbaton_engine.proposal import Proposal
 
 
@@ -28,13 +30,19 @@ class Chunk:
     goes_on: bool = False
     update: Update | None = None
     proposal: Proposal = field(default_factory=Proposal)
+    # Its grammar's masks, if they did not come in time. Its last token and its drafts are then run again.
+    late_masks: Future[Masks] | None = None
+
+    @property
+    def sampled(self) -> bool:
+        return self.samples and self.late_masks is None
 
     @property
     def failed(self) -> bool:
         return self.update is not None and self.update.HasField("failure")
 
     def settle(self) -> bool:
-        """Takes from the chunk before what could not be planned. False if there is nothing to run after all."""
+        """Fills in the position and the drafts from the previous step's result. False if there is nothing to run."""
         before, self.after = self.after, None
         if before is None:
             return True

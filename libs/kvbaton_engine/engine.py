@@ -75,6 +75,9 @@ class Engine:
             await step.drafted
             self._steps.popleft()
             on_step(self.scheduler.retire(step.chunks))
+            for chunk in step.chunks:
+                if chunk.late_masks:
+                    chunk.late_masks.add_done_callback(lambda _: self._work.set())
             if not self._steps and (rest := self._rest_after(step)):
                 await asyncio.sleep(rest)
 

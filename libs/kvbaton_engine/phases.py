@@ -1,17 +1,18 @@
 """An answer's phase on a worker is the type that holds it.
 
 Waiting ------------------------> Running --> finished, or detached with its blocks (to be leased)
-Expected --> Incoming (pulling) ---^  '--> Waiting again, if an older one needs its blocks
+Expected --> Incoming (pulling) ---^  '--> Waiting again, if another needs its blocks or its place
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.grammar.hosting import Masks
 from kvbaton_engine.proposal import Proposal
 
 
@@ -26,6 +27,11 @@ class Waiting:
     siblings: Sequence[Answer] = ()
     forked: bool = False  # it was such a sibling
 
+    @property
+    def reuse(self) -> int:
+        """The most tokens whose KV may come from the cache."""
+        return self.answer.first_logits
+
 
 @dataclass(eq=False)
 class Expected:
@@ -36,11 +42,16 @@ class Expected:
     due: int
     on_reserved: "Callable[[Incoming], None]"
 
+    @property
+    def reuse(self) -> int:
+        return len(self.answer.tokens)
+
 
 @dataclass(eq=False)
 class Incoming:
     """Blocks that a transfer may write to. No step touches them, and there is no draft state to corrupt."""
 
+    answer: Answer
     age: int
     table: Table
 
@@ -58,6 +69,11 @@ class Running:
     decoding: bool = False
     last: Chunk | None = None  # of those that it has in flight
     rows_in_flight: int = 0
+    late_masks: Future[Masks] | None = None  # it is in no new step until they have come
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.late_masks is not None and not self.late_masks.done()
 
     @property
     def position(self) -> int:
@@ -74,25 +90,3 @@ class Running:
 
 
 turn = attrgetter("due", "age")
-
-
-class Queue:
-    """The answers that hold no blocks, in their turn. No two have the same."""
-
-    def __init__(self) -> None:
-        self._entries: dict[Answer, Waiting | Expected] = {}
-        self._order: list[Waiting | Expected] = []
-
-    def __len__(self) -> int:
-        return len(self._order)
-
-    def __iter__(self) -> Iterator[Waiting | Expected]:
-        return iter(self._order)
-
-    def add(self, entry: Waiting | Expected) -> None:
-        self._entries[entry.answer] = entry
-        insort(self._order, entry, key=turn)
-
-    def discard(self, answer: Answer) -> None:
-        if entry := self._entries.pop(answer, None):
-            del self._order[bisect_left(self._order, turn(entry), key=turn)]

@@ -1,22 +1,29 @@
 """Runs the steps that the scheduler plans, on the engine's compute thread."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
 from itertools import accumulate, chain
 
 import numpy as np
+from grpc import StatusCode
 
+from kvbaton.setup_error import SetupError
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
-from kvbaton.v1.job_pb2 import Token, Update
+from kvbaton.v1.job_pb2 import Sampling, Token, Update
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.backends.base import Logits, Model, Span, States
+from kvbaton_engine.backends.base import Draw, Logits, Model, Span, States
 from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.speculation import Speculation
+from kvbaton_engine.grammar.hosting import Masks
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.verify import Verdict, sparing, verify
 
 # Gives a worker's other ranks a step: its copies of blocks, as (from, to), and its spans.
 Tell = Callable[[Sequence[tuple[int, int]], Sequence[Span]], None]
+
+# After its pass, a step waits this share of the pass's time for masks, and then goes on without those that are late.
+MASK_WAIT_SHARE, LEAST_MASK_WAIT_S = 0.5, 0.002
 
 
 class Runner:
@@ -41,10 +48,12 @@ class Runner:
             self._kv.copy(source, destination)
 
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
+        masks = _request_masks(spans)  # they are computed during the pass
         # Ranks move in step, so one of them cannot try a pass again without whoever broke it.
         logits = self._model.forward(list(spans.values())) if self._tell else sparing(self._model.forward, spans)
         if self.speculation and self.speculation.captured:
             self.speculation.hidden |= self._hidden(spans, self.speculation.captured)
+        _collect_masks(masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (time.perf_counter() - began)))
         row, sampling = 0, []
         for verdict, span in spans.items():
             if verdict.error:
@@ -55,7 +64,7 @@ class Runner:
             row += span.logit_rows
             if chunk.samples and len(chunk.answer.tokens) == chunk.answer.max_length:  # max_tokens is 0
                 chunk.answer.finish_reason = FINISH_REASON_LENGTH
-            elif chunk.samples and not verdict.error:
+            elif chunk.sampled and not verdict.error:
                 verdict.row = row - 1 - len(chunk.drafts)
                 sampling.append(verdict)
 
@@ -63,12 +72,14 @@ class Runner:
         scored = _score_tokens(sampling, logits)
         if self.speculation:
             self.speculation.observe(list(spans), time.perf_counter() - began)
+        if not self._tell and spans and all(v.error and v.error.status is StatusCode.INTERNAL for v in spans):
+            self._test_self(chunks[0])
         self._kv.flush()
         for verdict in spans:
             chunk = verdict.chunk
             chunk.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
             chunk.goes_on = not (verdict.error or chunk.answer.finished)
-            if verdict.error or chunk.samples:
+            if verdict.error or chunk.sampled:
                 chunk.update = self._report(verdict, scored.get(verdict, []))
 
     def draft(self, chunks: Sequence[Chunk]) -> None:
@@ -76,6 +87,18 @@ class Runner:
         assert self.speculation
         self.speculation.draft(chunks)
         self._kv.flush()
+
+    def _test_self(self, failed: Chunk) -> None:
+        """Every request in a step has failed. If the plainest of passes fails too, the engine is at fault, and ends."""
+        block, slot = divmod(failed.start, self._kv.tokens_per_block)  # which only the failed chunk was to write
+        try:
+            logits = self._model.forward([Span([0], slot, [failed.table.blocks[block]], 1)])
+            (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, slot + 1)])
+            if token is None:
+                raise ValueError("the model's logits are not finite")
+            logits.score([0], [token], [1])
+        except Exception as error:
+            raise SetupError(f"its passes fail, whatever the request: {error}") from error
 
     def _copies(self, chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
         size = self._kv.tokens_per_block
@@ -103,6 +126,25 @@ def _span(chunk: Chunk) -> Span:
     tokens = [*chunk.answer.tokens[chunk.start : chunk.end], *chunk.drafts.tokens]
     logit_rows = max(0, chunk.start + len(tokens) - max(chunk.start, chunk.answer.first_logits))
     return Span(tokens, chunk.start, chunk.table.blocks, logit_rows)
+
+
+def _request_masks(verdicts: Iterable[Verdict]) -> dict[Verdict, Future[Masks]]:
+    return {
+        verdict: constraint.masks(chunk.answer.tokens, chunk.drafts.tokens)
+        for verdict in verdicts
+        if (chunk := verdict.chunk).samples and (constraint := chunk.answer.constraint)
+    }
+
+
+def _collect_masks(requested: dict[Verdict, Future[Masks]], timeout_s: float) -> None:
+    """A chunk whose masks are late is put off whole, with its drafts, so that no token depends on timing."""
+    if requested:
+        wait(requested.values(), timeout_s)
+    for verdict, masks in requested.items():
+        if masks.done():
+            verdict.masks = masks.result()
+        elif not verdict.error:
+            verdict.chunk.late_masks, verdict.chunk.proposal = masks, verdict.chunk.drafts
 
 
 def _score_prompt(chunk: Chunk, logits: Logits, row: int, rows: int) -> None:

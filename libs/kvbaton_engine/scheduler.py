@@ -5,11 +5,13 @@ decode and a recomputation after preemption differ only in the size of that gap.
 
 Short prompts go before long ones, but not for ever. Time is counted in the rows that have been planned, and a prompt
 is due PATIENCE times its uncached length after it came. Whatever comes later than that is behind it.
+A request's prompts fall due one after another, and `fair_shares` divides the batch between requests.
 
 A step can be planned while earlier ones are in flight. A decode that follows one of those is given rows and blocks for
 the most that it can need, and learns its token and its drafts as it starts (`Chunk.settle`).
 """
 
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -20,10 +22,13 @@ from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool, Table
 from kvbaton_engine.cache_hits import CacheHits
 from kvbaton_engine.chunk import Chunk
-from kvbaton_engine.phases import Expected, Incoming, Queue, Running, Waiting, turn
+from kvbaton_engine.fair_shares import Queue, Queued, by_seniority
+from kvbaton_engine.phases import Expected, Incoming, Running, Waiting, turn
 from kvbaton_engine.proposal import Proposal
 
 PATIENCE = 4
+# Admitting an answer walks its cached blocks, on the event loop. Planning admits no more once it has walked this many.
+BLOCKS_WALKED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,8 @@ class Scheduler:
         first, *siblings = answers
         for sibling in siblings:
             sibling.prompt_scores = None
-        due = self._rows_planned + PATIENCE * (len(first.tokens) - self._cached_blocks_end(first))
+        came = max(self._rows_planned, self._queue.last_due(first.request))
+        due = came + PATIENCE * (len(first.tokens) - self._cached_blocks_end(first))
         self._enqueue(Waiting(first, next(self._ages), due, siblings))
 
     def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None]) -> None:
@@ -122,29 +128,13 @@ class Scheduler:
     def top_up(self, chunks: list[Chunk]) -> None:
         """Adds what fits to the latest step, which must not have begun."""
         prompts_in_flight = [r for r in self._running.values() if r.last and not r.decoding]
-        ready = self._make_room({chunk.answer for chunk in chunks})
-        budget = max(0, self.limits.max_num_tokens - sum(chunk.rows for chunk in chunks))
-
-        # Decodes come first, then their drafts, then prompts: nobody's stream pauses for another's benefit.
-        decoding = [running for running in ready if running.gap == 1][: min(budget, self._group_size())]
-        budget -= len(decoding)
+        served = {chunk.answer for chunk in chunks}
+        ready = self._make_room(left_out=served | self._make_way())
         begun = [running for running in ready if running.gap > 1]
-        # But drafts, which may come to nothing, leave prompts a quarter. A full batch would else starve them.
-        kept = -(-budget // 4) if begun or isinstance(self._next_in_queue(), Waiting) else 0
-        for running in decoding:
-            drafts = min(budget - kept, self._drafts(running))
-            budget -= drafts
-            chunks.append(self._chunk(running, 1, drafts))
-
-        prompts = self._prompts_in_turn(begun, prompts_in_flight)
-        while budget > 0 and (next_up := next(prompts, None)):
-            tokens = min(next_up.gap - self._held_back(next_up), budget)
-            if tokens < next_up.gap and not self.limits.chunked_prefill and next_up.answer.prompt_scores is None:
-                if any(chunk.end - chunk.start > 1 for chunk in chunks):
-                    break
-                tokens = next_up.gap
-            budget -= tokens
-            chunks.append(self._chunk(next_up, tokens))
+        # Decodes come first, then their drafts, then prompts: nobody's stream pauses for another's benefit.
+        prompts_wait = bool(begun) or isinstance(self._next_in_queue(), Waiting)
+        self._add_decodes(chunks, [running for running in ready if running.gap == 1], prompts_wait)
+        self._add_prompts(chunks, self._prompts_in_turn(begun, prompts_in_flight))
         self._admit_expected()
 
     def retire(self, chunks: Sequence[Chunk]) -> list[Chunk]:
@@ -163,18 +153,45 @@ class Scheduler:
                 self.pool.release(chunk.table)
         return kept
 
+    def _rows_left(self, chunks: Sequence[Chunk]) -> int:
+        return max(0, self.limits.max_num_tokens - sum(chunk.rows for chunk in chunks))
+
+    def _add_decodes(self, chunks: list[Chunk], ready: list[Running], prompts_wait: bool) -> None:
+        """Drafts may come to nothing, so they leave waiting prompts a quarter of the rows."""
+        budget = self._rows_left(chunks)
+        decoding = ready[: min(budget, self._group_size())]
+        budget -= len(decoding)
+        if prompts_wait:
+            budget = budget * 3 // 4
+        for running in decoding:
+            drafts = min(budget, self._drafts(running))
+            budget -= drafts
+            chunks.append(self._chunk(running, 1, drafts))
+
+    def _add_prompts(self, chunks: list[Chunk], prompts: Iterator[Running]) -> None:
+        budget = self._rows_left(chunks)
+        while budget > 0 and (running := next(prompts, None)):
+            tokens = min(running.gap - self._held_back(running), budget)
+            if tokens < running.gap and not self.limits.chunked_prefill and running.answer.prompt_scores is None:
+                if any(chunk.end - chunk.start > 1 for chunk in chunks):
+                    return
+                tokens = running.gap
+            budget -= tokens
+            chunks.append(self._chunk(running, tokens))
+
     def _advance(self, running: Running, chunk: Chunk) -> None:
         answer, table = chunk.answer, chunk.table
         table.computed = chunk.computed
         running.rows_in_flight -= chunk.rows
         running.proposal = chunk.proposal
-        running.decoding |= chunk.samples
+        running.late_masks = chunk.late_masks
+        running.decoding |= chunk.sampled
         if not chunk.followed:
             running.last = None
         self.pool.copied(table)
-        ends_prompt = chunk.samples and chunk.start < answer.prompt_length
+        ends_prompt = chunk.sampled and chunk.start < answer.prompt_length
         self.pool.publish(table, answer.tokens, tail=ends_prompt or not chunk.goes_on)
-        if chunk.samples and running.siblings:
+        if chunk.sampled and running.siblings:
             self._fork(running)
 
     def _held_back(self, running: Running) -> int:
@@ -202,29 +219,50 @@ class Scheduler:
 
     def _can_go_on(self, running: Running) -> bool:
         """Whether its next chunk can be planned now."""
+        if running.awaits_masks:
+            return False
         if self.limits.stages == 1:
             return running.decoding or not running.awaits_token
         # The first stage starts on a chunk at once. So it must be known in full, and scoring must not yet fail it.
         return running.last is None or not (running.awaits_token or running.answer.prompt_scores is not None)
 
-    def _make_room(self, served: set[Answer]) -> list[Running]:
-        """Grows the table of each answer that can go on, oldest first, at the cost of the youngest."""
-        able = (r for r in self._running.values() if r.answer not in served and self._can_go_on(r))
-        ready = sorted(able, key=lambda r: r.age)
+    def _make_way(self) -> set[Answer]:
+        """Preempts answers of the request with the largest share, while that keeps out one whose share is smaller.
+
+        Returns any that is next to go but is in a step. It must be left out of the one being planned.
+        """
+        while self._queue and self._running:
+            shares, junior = self._shares(), by_seniority(self._running.values())[-1]
+            first = self._queue.first(shares)
+            assert first
+            # By two, or the place would go back and forth.
+            if shares[junior.answer.request] < shares[first.answer.request] + 2 or self._fits(first):
+                break
+            if junior.last:
+                return {junior.answer}
+            self._preempt(junior)
+        return set()
+
+    def _make_room(self, left_out: set[Answer]) -> list[Running]:
+        """Grows the table of each answer that can go on, by seniority, at the cost of the most junior."""
+        candidates = (r for r in self._running.values() if self._can_go_on(r) or r.awaits_masks)
+        in_line = deque(r for r in by_seniority(candidates) if r.answer not in left_out)
+        ready: list[Running] = []
         self._short_of_blocks = False
-        done = 0
-        while done < len(ready):
-            running = ready[done]
+        while in_line:
+            running = in_line[0]
             end = running.position + running.gap + self._drafts(running)
-            if self.pool.grow(running.table, self._slots(running.answer, end)):
-                done += 1
-                continue
-            self._short_of_blocks = True
-            if self._steps_in_flight:  # their blocks cannot be taken, and they may yet give some back
+            if running.awaits_masks:  # it is in line only so that it can be preempted
+                in_line.popleft()
+            elif self.pool.grow(running.table, self._slots(running.answer, end)):
+                ready.append(in_line.popleft())
+            elif self._steps_in_flight:  # their blocks cannot be taken, and they may yet give some back
+                self._short_of_blocks = True
                 return []
-            youngest = ready.pop()
-            if youngest is not running:  # else it keeps its blocks, and sits this step out
-                self._preempt(youngest)
+            elif (junior := in_line.pop()) is running:  # it keeps its blocks, and sits this step out
+                self._short_of_blocks = True
+            else:
+                self._preempt(junior)
         return ready
 
     def _preempt(self, running: Running) -> None:
@@ -242,31 +280,45 @@ class Scheduler:
         """A due time before all that there have been."""
         return -1 - next(self._ages)
 
-    def _enqueue(self, entry: Waiting | Expected) -> None:
+    def _enqueue(self, entry: Queued) -> None:
         self._queue.add(entry)
         self.on_move(entry.answer, "queue")
 
-    def _next_in_queue(self) -> Waiting | Expected | None:
-        if self._short_of_blocks or len(self._running) + len(self._incoming) >= self.limits.max_batch_size:
+    def _shares(self) -> Counter[str]:
+        return Counter(answer.request for answer in (*self._running, *(each.answer for each in self._incoming)))
+
+    @property
+    def _batch_is_full(self) -> bool:
+        return len(self._running) + len(self._incoming) >= self.limits.max_batch_size
+
+    def _fits(self, queued: Queued) -> bool:
+        answer = queued.answer
+        scope, slots = self._scope(answer.job), self._slots(answer, len(answer.tokens))
+        return not self._batch_is_full and self.pool.fits(answer.tokens, scope=scope, reuse=queued.reuse, slots=slots)
+
+    def _next_in_queue(self) -> Queued | None:
+        if not self._queue or self._short_of_blocks or self._batch_is_full:
             return None
-        return next(iter(self._queue), None)
+        return self._queue.first(self._shares())
 
     def _admit_expected(self) -> None:
         """Needs no share of a step, so it need not wait for one."""
         while isinstance(expected := self._next_in_queue(), Expected):
-            table = self._open(expected.answer, reuse=len(expected.answer.tokens), partial=False)
+            table = self._open(expected.answer, reuse=expected.reuse, partial=False)
             if table is None:
                 return
             self._queue.discard(expected.answer)
             self.on_move(expected.answer, "pull")
-            incoming = Incoming(expected.age, table)
+            incoming = Incoming(expected.answer, expected.age, table)
             self._incoming.add(incoming)
             expected.on_reserved(incoming)
 
     def _prompts_in_turn(self, begun: list[Running], in_flight: list[Running]) -> Iterator[Running]:
         """Those that have begun, and among them the queue's. Each of those is admitted only when it is asked for."""
+        walked = 0
         for running in [*sorted(begun, key=turn), None]:
-            while admitted := self._admit(running, [*in_flight, *begun]):
+            while walked < BLOCKS_WALKED_AT_ONCE and (admitted := self._admit(running, [*in_flight, *begun])):
+                walked += len(admitted.table.blocks)
                 yield admitted
             if running:
                 yield running
@@ -279,7 +331,7 @@ class Scheduler:
         if self._would_repeat(waiting.answer, prefilling):
             return None
         answer = waiting.answer
-        table = self._open(answer, reuse=answer.first_logits, partial=self.limits.partial_reuse or waiting.forked)
+        table = self._open(answer, reuse=waiting.reuse, partial=self.limits.partial_reuse or waiting.forked)
         if table is None:
             return None
         if answer.cached_tokens is None:
@@ -292,7 +344,8 @@ class Scheduler:
     def _would_repeat(self, answer: Answer, others: Sequence[Running]) -> bool:
         """Whether the next block that it lacks is one that another answer is about to put in the cache."""
         scope, size = self._scope(answer.job), self.pool.tokens_per_block
-        kin = [other for other in others if other.answer.tokens[:size] == answer.tokens[:size]]
+        filling = (other for other in others if other.table.computed // size < len(other.answer.tokens) // size)
+        kin = [other for other in filling if other.answer.tokens[:size] == answer.tokens[:size]]
         if not (kin := [other for other in kin if self._scope(other.answer.job) == scope]):
             return False
         end = size + self._cached_blocks_end(answer)

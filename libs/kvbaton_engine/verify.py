@@ -15,8 +15,10 @@ import numpy as np
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
+from kvbaton.v1.job_pb2 import Failure
 from kvbaton_engine.backends.base import Draw, Logits, Noise
 from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.grammar.hosting import Masks
 from kvbaton_engine.proposal import Proposal
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,7 @@ class Verdict:
 
     chunk: Chunk
     row: int = 0  # of the logits after the chunk's last known token; each draft's follow
+    masks: Masks | None = None  # for those rows, if it has a grammar
     tokens: list[int] = field(default_factory=list)
     accepted: int = 0
     error: RequestError | None = None
@@ -69,7 +72,10 @@ def verify(logits: Logits, verdicts: Sequence[Verdict], rejection_sampling: bool
         for verdict in going:
             with verdict.isolated():
                 at, drafts = len(verdict.tokens), verdict.chunk.drafts
-                draw = verdict.chunk.answer.draw(verdict.row + at)
+                allowed = verdict.masks[at] if verdict.masks else None
+                if isinstance(allowed, Failure):
+                    raise RequestError.from_failure(allowed)
+                draw = verdict.chunk.answer.draw(verdict.row + at, allowed)
                 if rejection_sampling and at < len(drafts) and draw.sampling.temperature > 0:
                     picks.append((verdict, ratio_test(logits, draw, drafts, at)))
                 else:

@@ -6,6 +6,7 @@ from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
+from kvbaton_engine.prepared_job import PreparedJob
 from support.answers import FOUR_LETTERS, ids
 from support.checkpoints import make_checkpoint
 from support.cuda import DEVICE
@@ -39,7 +40,7 @@ def answers(model, **keys):
     scheduler, runner, tokens = core.engine.scheduler, core.engine._runner, {job.id: [] for job in JOBS}
     for job in JOBS:
         job.stop.CopyFrom(StopRules(max_tokens=5))
-        scheduler.add([Answer(job, Choice(), core.vocabulary)])
+        scheduler.add([Answer(PreparedJob(job, core.vocabulary), Choice())])
     for chunks in iter(scheduler.schedule, []):
         runner.run(chunks)
         if runner.speculation:

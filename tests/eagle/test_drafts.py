@@ -8,6 +8,7 @@ from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.proposal import Proposal
 from support.answers import FOUR_LETTERS, ids
 from support.heads import eagle3, unroll_natively
@@ -32,7 +33,7 @@ class Worker:
     def run(self, jobs, choices=1, before_drafting=lambda step: None):
         scheduler, answers, self.drafts = self.core.engine.scheduler, [], {}
         for job in jobs:
-            answers += [Answer(job, Choice(index=index), self.core.vocabulary) for index in range(choices)]
+            answers += [Answer(PreparedJob(job, self.core.vocabulary), Choice(index=index)) for index in range(choices)]
             scheduler.add(answers[-choices:])
         for step, chunks in enumerate(iter(scheduler.schedule, [])):
             self.runner.run(chunks)
@@ -74,7 +75,7 @@ def at_every_position(tiny, head):
 
 
 def outcome(answers):
-    return [(answer.tokens, answer.drafts_proposed, answer.drafts_accepted) for answer in answers]
+    return [(answer.tokens[:], answer.drafts_proposed, answer.drafts_accepted) for answer in answers]
 
 
 def test_drafts_are_the_heads_own_continuation_of_the_targets_states(tiny, head):

@@ -1,97 +1,23 @@
 """The real scheduler, block pool, runner and drafters, around a toy model."""
 
-from collections import defaultdict, deque
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.blocks import BlockPool
-from kvbaton_engine.drafters.draft_target import DraftTarget
-from kvbaton_engine.drafters.ngram import NGram
-from kvbaton_engine.drafters.speculation import Speculation
-from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton.setup_error import SetupError
+from kvbaton_engine import runner
 from kvbaton_engine.proposal import Proposal
-from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import PATIENCE, Limits, Scheduler
-from support.toy import VOCABULARY, ToyLogits, ToyModel, reference, toy_answer, toy_job, toy_pool
+from kvbaton_engine.scheduler import PATIENCE
+from support.rig import Rig, SlowGuide
+from support.toy import ToyLogits, ToyModel, reference, toy_answer, toy_job
 
 
-class Rig:
-    def __init__(self, blocks=32, size=4, drafter=None, max_batch_size=8, max_num_tokens=64, depth=1, **limits):
-        kv, _ = toy_pool(blocks, size, draft=True)
-        draft_slots = 3 * (drafter == "model")
-        limits = Limits(
-            max_batch_size,
-            max_num_tokens,
-            blocks * size,
-            draft_slots=draft_slots,
-            max_drafts=3 * bool(drafter),
-            **limits,
-        )
-        drafters = {"ngram": NGram(2), "model": DraftTarget(ToyModel(kv.regions[DRAFT], errs=True), 80, 999, False)}
-        self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))
-        self.counters = Counters()
-        self.pool = BlockPool(blocks, size)
-        self.scheduler = Scheduler(self.pool, limits, self.counters)
-        self.told, self.pipelined = deque(), limits.stages > 1
-        tell = self._tell if self.pipelined else None
-        self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters, tell)
-        self.updates = defaultdict(list)
-        self.tops_up = False
-        self.depth, self.steps, self.ran = depth, deque(), 0
-
-    def add(self, job, n=1):
-        answers = [toy_answer(job, index) for index in range(n)]
-        self.scheduler.add(answers)
-        return answers
-
-    def plan(self):
-        if self.tops_up and self.ran < len(self.steps):
-            self.scheduler.top_up(self.steps[-1])
-        while len(self.steps) < self.depth and (chunks := self.scheduler.schedule()):
-            self.steps.append(chunks)
-            self.runner.announce(chunks)
-
-    def _tell(self, copies, spans):
-        in_use = [span.blocks[: -(-(span.start + len(span.tokens)) // self.pool.tokens_per_block)] for span in spans]
-        self.told.append((copies, [(span.tokens, span.start, span.logit_rows) for span in spans], in_use))
-
-    def run_ahead(self):
-        """As a compute thread does that is quicker than the event loop."""
-        while self.ran < len(self.steps):
-            self._run_next()
-
-    def _run_next(self):
-        live = [chunk for chunk in self.steps[self.ran] if chunk.settle()]
-        self.ran += 1
-        if self.pipelined:  # the earlier stages ran the step as it was when it was planned
-            self.runner.announce(live)
-            assert self.told.popleft() == self.told.pop()
-        self.runner.run(live)
-        if self.speculation:
-            self.speculation.draft(live)
-
-    def step(self):
-        self.plan()
-        if not self.steps:
-            return []
-        if not self.ran:
-            self._run_next()
-        chunks, self.ran = self.steps.popleft(), self.ran - 1
-        for chunk in self.scheduler.retire(chunks):
-            if chunk.update:
-                self.updates[chunk.answer].append(chunk.update)
-        return chunks
-
-    def drain(self):
-        while self.step():
-            pass
-        assert (self.scheduler.waiting, self.scheduler.running, self.pool.in_use) == (0, 0, 0)
-
-    def output(self, answer):
-        return [token.id for update in self.updates[answer] for token in update.tokens]
+@pytest.fixture(autouse=True, scope="module")
+def no_wait_for_masks():
+    with mock.patch.object(runner, "wait"):
+        yield
 
 
 def sizes(chunks):
@@ -104,6 +30,7 @@ requests = st.tuples(
     st.integers(1, 3),  # choices
     st.integers(0, 3),  # steps before the next request
     st.sampled_from([None, None, None, 0, 1, 4]),  # steps before it is aborted
+    st.sampled_from([False, False, True]),  # whether it has a grammar, whose masks come as each request does
 )
 
 
@@ -131,8 +58,10 @@ def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, 
     rig = Rig(blocks=-(-24 // size) + spare_blocks, size=size, **options)
     rig.tops_up = rig.scheduler.limits.stages == 1
     kept = []
-    for number, (prompt, max_tokens, n, pause, abort_after) in enumerate(traffic):
-        answers = rig.add(toy_job(prompt, max_tokens, f"job-{number}", seed=number % 2), n)
+    for number, (prompt, max_tokens, n, pause, abort_after, guided) in enumerate(traffic):
+        for guide in rig.guides:
+            guide.reply()
+        answers = rig.add(toy_job(prompt, max_tokens, seed=number % 2), n, SlowGuide() if guided else None)
         for _ in range(pause if abort_after is None else abort_after):
             rig.plan()
             if eager:
@@ -254,7 +183,7 @@ def test_blocks_of_an_aborted_answer_are_freed_only_when_its_last_step_retires()
 def test_a_chunk_that_fails_takes_the_one_planned_after_it_along(monkeypatch):
     rig = Rig(depth=2, max_num_tokens=4)
     (answer,) = rig.add(toy_job([1] * 8, 4))
-    monkeypatch.setattr(ToyModel, "forward", lambda _, spans: ToyLogits([1 / (not spans)], False))
+    monkeypatch.setattr(ToyModel, "forward", lambda _, spans: ToyLogits([1 / (0 in s.tokens) for s in spans], False))
     rig.drain()
     assert [update.HasField("failure") for update in rig.updates[answer]] == [True]
 
@@ -374,3 +303,47 @@ def test_an_answer_that_raises_fails_alone(where, depth, monkeypatch):
     rig.drain()
     assert rig.output(good) == reference(good.job)
     assert ["planted" in update.failure.message for update in rig.updates[bad]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (ToyModel, "forward", lambda _, spans: ToyLogits([1 / 0 for _ in spans], False)),
+        (ToyLogits, "sample", lambda _, draws: [1 / 0 for _ in draws]),
+        (ToyLogits, "sample", lambda _, draws: [None for _ in draws]),
+        (ToyLogits, "score", lambda *_: 1 / 0),
+    ],
+)
+def test_an_engine_that_fails_whatever_the_request_ends_and_blames_nobody(owner, name, fault, monkeypatch):
+    rig = Rig()
+    rig.add(toy_job([1, 2], 6, top_logprobs=1), n=2)
+    monkeypatch.setattr(owner, name, fault)
+    with pytest.raises(SetupError, match="its passes fail, whatever the request"):
+        rig.step()
+    assert not rig.updates
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_others_go_on_while_a_mask_is_late_and_its_answer_loses_no_draft(depth):
+    jobs = (toy_job([1, 2], 30, seed=seed) for seed in range(99))
+    job, guide = next(job for job in jobs if len(reference(job)) == 30), SlowGuide()
+    quick, rig = Rig(drafter="model", depth=depth), Rig(drafter="model", depth=depth)
+    (unconstrained,) = quick.add(job)
+    quick.drain()
+
+    (slow,), (other,) = rig.add(job, guide=guide), rig.add(toy_job([3], 30, eos=False))
+    steps = list(iter(rig.step, []))
+    assert other.finished and slow.output_length == 1
+    assert sum(chunk.answer is slow for step in steps for chunk in step) == 1 + depth  # then it sits out
+    rig.drain()
+    assert rig.output(slow) == quick.output(unconstrained)
+    assert guide.heard[0] == rig.output(slow)[: len(guide.heard[0])]
+    assert slow.drafts_accepted == unconstrained.drafts_accepted > 0
+
+
+def test_an_answer_whose_mask_is_late_can_be_preempted():
+    rig = Rig(blocks=4)
+    (old,), _ = rig.add(toy_job([1] * 4, 12, eos=False)), rig.add(toy_job([2] * 4, 12), guide=SlowGuide())
+    while rig.step():
+        pass
+    assert old.finished

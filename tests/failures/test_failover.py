@@ -108,7 +108,10 @@ def test_gen_dies_in_the_middle_of_a_schema_with_drafts_and_several_choices(serv
 
 
 @once
-@pytest.mark.parametrize(("act", "cause"), [("hang", "its step loop has made no progress"), ("raise", "exit status")])
+@pytest.mark.parametrize(
+    ("act", "cause"),
+    [("hang", "its step loop has made no progress"), ("raise", "exit status"), ("break", "its passes fail")],
+)
 def test_a_worker_whose_step_loop_stops_is_replaced(served, traps, tiny_plain, fresh, act, cause):
     log, addresses = served.log, {worker["pids"][0]: worker["address"] for worker in served.workers()}
     with frozen(served.pid):

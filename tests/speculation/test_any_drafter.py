@@ -1,28 +1,36 @@
 """Whatever a drafter proposes or does, the answer is the one that there would be with no drafter."""
 
+import asyncio
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import pytest_asyncio
 
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Grammar
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.answer import Answer
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.proposal import Proposal
 from support.answers import FOUR_LETTERS, LETTERS, ids
 from support.drafts import ngram
 from support.stepped import load_core
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")  # which the grammar processes belong to
+
 WIDTH = 4
 POOL = {"kv_cache_config": {"max_tokens": 1024}}
 
 
-@pytest.fixture(scope="module", params=["llguidance", "xgrammar"])
-def engines(request, tiny):
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["llguidance", "xgrammar"])
+async def engines(request, tiny):
     """One with no drafter, and one whose drafter the test replaces."""
     keys = POOL | {"guided_decoding_backend": request.param}
-    return load_core(tiny, **keys), load_core(tiny, **keys, **ngram(WIDTH))
+    plain = load_core(tiny, **keys)
+    yield plain, replace(load_core(tiny, **keys, **ngram(WIDTH)), grammars=plain.grammars)
+    plain.grammars.close()
 
 
 class Drafter:
@@ -45,18 +53,21 @@ async def run(core, jobs, drafter=None):
     """Each job's scored tokens and finish reason, and the answers."""
     scheduler, runner, answers = core.engine.scheduler, core.engine._runner, []
     for each in jobs:
-        matcher = (await core.grammars.compile(each.grammar)).matcher() if each.HasField("grammar") else None
-        answers.append(Answer(each, Choice(), core.vocabulary, matcher))
+        guide = await core.grammars.open(each.grammar) if each.HasField("grammar") else None
+        answers.append(Answer(PreparedJob(each, core.vocabulary, guide), Choice()))
         scheduler.add(answers[-1:])
     if drafter:
         runner.speculation.drafter = drafter
     said = {answer: [] for answer in answers}
     for chunks in iter(scheduler.schedule, []):
-        runner.run(chunks)
+        await asyncio.to_thread(runner.run, chunks)
         if drafter:
             runner.speculation.draft(chunks)
         for chunk in scheduler.retire(chunks):
-            said[chunk.answer] += chunk.update.tokens
+            if chunk.late_masks:
+                await asyncio.wrap_future(chunk.late_masks)
+            else:
+                said[chunk.answer] += chunk.update.tokens
     assert scheduler.pool.in_use == 0
     return [(said[answer], answer.finish_reason) for answer in answers], answers
 

@@ -1,3 +1,5 @@
+from array import array
+
 from kvbaton_engine.blocks import Table
 from kvbaton_engine.drafters.base import Ask
 from kvbaton_engine.drafters.ngram import NGram
@@ -26,7 +28,7 @@ def test_no_match_is_no_drafts():
     assert look_up([1, 2, 3]) == look_up([1]) == []
 
 
-class Watched(list):
+class Watched(array):
     reads = 0
 
     def __getitem__(self, index):
@@ -38,6 +40,7 @@ def test_a_step_reads_only_the_end_of_a_long_context_and_so_does_another_choice(
     drafter, answer, table = NGram(3), toy_answer(toy_job([1, 2, 3] * 2000, 9)), Table([], [], 0, 0)
     propose(drafter, answer, table, 3)
     for choice, its_table in ((answer, table), (toy_answer(answer.job, 1), Table([], [], 0, 0))):
-        choice.tokens = Watched([*choice.tokens, 1])
+        choice.tokens.prompt = Watched("i", choice.tokens.prompt)
+        choice.commit(1)
         assert propose(drafter, choice, its_table, 3) == [2, 3, 1]
-        assert choice.tokens.reads < 10
+        assert choice.tokens.prompt.reads < 10

@@ -9,21 +9,17 @@ from kvbaton.gpu import Gpu
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.backends.choice import choose, usable_gpus
 from kvbaton_engine.backends.native import NativeBackend
-from kvbaton_engine.grammar import GrammarEngine
 from kvbaton_engine.layout import pool_bytes
 from kvbaton_engine.worker.blueprint import draw_up
 from kvbaton_engine.worker.core import build
 
-# These take far longer to make than all the rest of a tiny engine, so the engines of one model share them.
-_vocabulary, _grammars = cache(Vocabulary.load), cache(GrammarEngine)
+# It takes far longer to load than all the rest of a tiny engine, so the engines of one model share it.
+_vocabulary = cache(Vocabulary.load)
 
 
 def load_core(model, on=None, **keys):
     """On the backend that `on` makes from the config, or else on the one that the suite is run with."""
-    with (
-        mock.patch.object(Vocabulary, "load", _vocabulary),
-        mock.patch(f"{draw_up.__module__}.GrammarEngine", _grammars),
-    ):
+    with mock.patch.object(Vocabulary, "load", _vocabulary):
         blueprint = draw_up(model, WorkerConfig(**keys))
     backend = on(blueprint.config) if on else choose(blueprint.config) if usable_gpus() else NativeBackend(threads=1)
     memory = mmap(-1, pool_bytes(blueprint.layout))

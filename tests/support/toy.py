@@ -5,6 +5,7 @@ by mistake or copied short changes every later token.
 """
 
 import zlib
+from itertools import count
 from mmap import mmap
 
 import numpy as np
@@ -14,9 +15,11 @@ from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.prepared_job import PreparedJob
 
 EOS = 0
 VOCABULARY = Vocabulary(None, (b"", *(bytes([c]) for c in b"abcdefghijklmno")), frozenset({EOS}), (EOS,), "toy")
+_numbers = count()
 
 
 def toy_pool(blocks, tokens_per_block, draft=False):
@@ -26,14 +29,14 @@ def toy_pool(blocks, tokens_per_block, draft=False):
     return KvPool(layout, memory), memory
 
 
-def toy_job(prompt, max_tokens, name="job", seed=0, eos=True, **fields):
+def toy_job(prompt, max_tokens, name=None, seed=0, eos=True, **fields):
     sampling = Sampling(seed=seed, temperature=1, top_p=1, repetition_penalty=1)
     stop = StopRules(max_tokens=max_tokens, token_ids=[EOS] * eos)
-    return Job(id=name, prompt=prompt, sampling=sampling, stop=stop, **fields)
+    return Job(id=name or f"toy-{next(_numbers)}", prompt=prompt, sampling=sampling, stop=stop, **fields)
 
 
-def toy_answer(job, index=0):
-    return Answer(job, Choice(index=index), VOCABULARY)
+def toy_answer(job, index=0, guide=None):
+    return Answer(PreparedJob(job, VOCABULARY, guide), Choice(index=index))
 
 
 def _kv(history, token):

@@ -20,6 +20,11 @@ def _spring(role, chunks):
     return None, None
 
 
+def _broken_forward(spans):
+    if spans:
+        raise RuntimeError("a fault of the engine")
+
+
 def _install(role):
     from kvbaton.errors import InvalidRequest
     from kvbaton_engine import runner
@@ -37,6 +42,9 @@ def _install(role):
         trap, act = _spring(role, chunks)
         if act == "raise":
             raise RuntimeError("a fault of the engine")
+        if act == "break":
+            self._model.forward = _broken_forward
+            return
         while trap and trap.exists():
             if act == "hold":  # kernels go on finishing, as in any long step
                 self._model.forward(spans)

@@ -29,7 +29,10 @@ class Traps:
         self.env = {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
     def set(self, role, position, act="hold"):
-        """The first step of a `role` worker to reach `position` will `hold` (as a long step), `hang` or `raise`."""
+        """The first step of a `role` worker to reach `position` will `hold` (as a long step), `hang` or `raise`.
+
+        Or it will `break` the backend, whose every later pass then raises.
+        """
         (self._folder / "new").write_text(f"{position} {act}")
         (self._folder / "new").rename(self._folder / role)
 

@@ -37,7 +37,9 @@ class DecodeRequest(_message.Message):
         ctx_address: _builtins.str
         """host:port of the ctx worker that prefills the job. If empty, or if the handoff fails, gen prefills."""
         @_builtins.property
-        def job(self) -> _job_pb2.Job: ...
+        def job(self) -> _job_pb2.Job:
+            """Whole in the job's first Submit. Later ones need only its id."""
+
         @_builtins.property
         def choices(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Choice]: ...
         def __init__(

@@ -56,6 +56,7 @@ class Job(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     LINEAGE_FIELD_NUMBER: _builtins.int
     ALWAYS_DRAFT_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and new for each attempt at the job."""
     top_logprobs: _builtins.int
@@ -70,6 +71,10 @@ class Job(_message.Message):
     """Random, and the same in every attempt. KV that this lineage left in a cache does not count as cached for it."""
     always_draft: _builtins.bool
     """The drafter proposes at least one token a step, even where that is judged slower than not drafting."""
+    request: _builtins.str
+    """Random, and the same in all the jobs of one request, which together get one share of a worker.
+    Empty: the job is a request of its own.
+    """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one token."""
@@ -100,10 +105,11 @@ class Job(_message.Message):
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         lineage: _builtins.str = ...,
         always_draft: _builtins.bool = ...,
+        request: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "prompt", b"prompt", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "prompt", b"prompt", "request", b"request", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015

@@ -49,7 +49,7 @@ class NGram:
         answer = ask.answer
         if (index := self._outputs.get(ask.table)) is None:
             prompt = self._prompts.setdefault(answer.job.id, _Index(end=1))
-            prompt.extend(answer.tokens, answer.prompt_length, self._max_size)
+            prompt.extend(answer.tokens.prompt, answer.prompt_length, self._max_size)
             index = self._outputs[ask.table] = _Index(prompt.end, prompt)
         index.extend(answer.tokens, len(answer.tokens), self._max_size)
         return index

@@ -31,7 +31,7 @@ class Speculation:
         """Learns from a step of the target."""
         if self.adaptive:
             for verdict in verdicts:
-                if verdict.chunk.drafts:
+                if verdict.chunk.drafts and verdict.chunk.sampled:
                     self.adaptive.observe_verdict(len(verdict.chunk.drafts), verdict.accepted)
             if all(verdict.chunk.end - verdict.chunk.start == 1 for verdict in verdicts):
                 self.adaptive.observe_step(sum(1 + len(verdict.chunk.drafts) for verdict in verdicts), seconds)
@@ -55,7 +55,8 @@ class Speculation:
                 log.exception("the drafter has failed %d times; those steps went without drafts", self._failures)
             return
         for chunk, proposal in zip(chunks, proposals, strict=True):
-            chunk.proposal = proposal
+            if chunk.sampled:
+                chunk.proposal = proposal
 
         widths = [ask.width for ask in asks]
         if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
@@ -63,7 +64,7 @@ class Speculation:
 
     def _width(self, chunk: Chunk, chosen: int) -> int:
         answer = chunk.answer
-        if answer.finished or not chunk.samples:
+        if answer.finished or not chunk.sampled:
             return 0
         # The next step yields one token more than it has drafts, and all must fit.
         room = min(answer.max_length, self.max_seq_len) - len(answer.tokens) - 1

@@ -1,10 +1,5 @@
 """Structured output: a grammar becomes, at each step, the set of tokens that may come next.
 
-Regexes, GBNF and JSON Schema are parsed and checked here, and an engine gets only a plain form that it follows exactly.
-Left to themselves, the engines read these languages differently, and pass over some of what they do not know.
+llguidance and xgrammar do the work. `compiler` gives them each grammar in a form that they cannot misread and can
+finish. `hosting` runs it all in processes of their own, and is what a worker calls.
 """
-
-from kvbaton_engine.grammar.engine import GrammarEngine
-from kvbaton_engine.grammar.matcher import CompiledGrammar, Matcher
-
-__all__ = ["CompiledGrammar", "GrammarEngine", "Matcher"]

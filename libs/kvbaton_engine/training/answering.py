@@ -96,7 +96,7 @@ def answer_prompts(
         for chunk in chunks:
             answer = chunk.answer
             if chunk.samples and answer.output_length > 1 and (answer.finished or not going):
-                corpus.add(answer.tokens, answer.prompt_length, cache.states(answer))
+                corpus.add(list(answer.tokens), answer.prompt_length, cache.states(answer))
         return going or not corpus.samples
 
     target.run([converse() for _ in range(BATCH)], keep)

@@ -22,6 +22,7 @@ from kvbaton_engine.chunk import Chunk
 from kvbaton_engine.drafters.setup import DrafterPlan
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import pool_bytes
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.worker.blueprint import draw_up
 from kvbaton_engine.worker.core import build
 
@@ -49,7 +50,7 @@ class Chat:
         return self._tokens(self._render([("user", mark)]).partition(mark)[0]) if self._template.source else []
 
     def text(self, answer: Answer) -> str:
-        return str(self.vocabulary.tokenizer.decode(answer.tokens[answer.prompt_length :], skip_special_tokens=True))
+        return str(self.vocabulary.tokenizer.decode(answer.tokens.output, skip_special_tokens=True))
 
     def _render(self, messages: Messages) -> str:
         try:
@@ -94,7 +95,7 @@ class Target:
             sampling=Sampling(seed=seed, temperature=temperature, top_p=1, repetition_penalty=1),
             stop=StopRules(max_tokens=min(max_tokens, self.max_seq_len - len(prompt)), token_ids=vocabulary.eos_ids),
         )
-        answer = Answer(job, Choice(), vocabulary)
+        answer = Answer(PreparedJob(job, vocabulary), Choice())
         self._pending[answer] = done = asyncio.Event()
         self.core.engine.add([answer])
         await done.wait()

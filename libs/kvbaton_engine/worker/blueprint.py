@@ -12,7 +12,7 @@ from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.drafters.setup import DrafterPlan, plan_drafter
-from kvbaton_engine.grammar import GrammarEngine
+from kvbaton_engine.grammar.compiler import fingerprint
 from kvbaton_engine.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
 from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.fp8 import held_bytes, kv_scales_name
@@ -31,7 +31,7 @@ class Blueprint:
     files: FolderStamp  # as they were before any was read
     architecture: Architecture
     vocabulary: Vocabulary
-    grammars: GrammarEngine
+    grammar_engine: str  # its name and version
     drafter: DrafterPlan | None
     shards: Sequence[Shard]  # by rank
     layouts: Sequence[KvLayout]  # by rank
@@ -65,7 +65,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_sh
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = architecture.context(config.max_seq_len)
     split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
-    grammars = GrammarEngine(config.guided_decoding_backend, vocabulary)
+    grammar_engine = fingerprint(config.guided_decoding_backend)
     drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
     element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
     whole = replace(RegionShape.of(TARGET, architecture), element_bytes=element_bytes)
@@ -92,7 +92,7 @@ def draw_up(folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_sh
         files=files,
         architecture=architecture,
         vocabulary=vocabulary,
-        grammars=grammars,
+        grammar_engine=grammar_engine,
         drafter=drafter,
         shards=split,
         layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],

@@ -12,7 +12,7 @@ from kvbaton_engine.blocks import BlockPool
 from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.drafters.width import AdaptiveWidth
 from kvbaton_engine.engine import Engine
-from kvbaton_engine.grammar import GrammarEngine
+from kvbaton_engine.grammar.hosting import GrammarCache
 from kvbaton_engine.kv_pool import KvPool
 from kvbaton_engine.layout import DRAFT, TARGET
 from kvbaton_engine.runner import Runner, Tell
@@ -28,7 +28,7 @@ class Core:
 
     engine: Engine
     vocabulary: Vocabulary
-    grammars: GrammarEngine
+    grammars: GrammarCache
     layouts: Sequence[KvLayout]  # by rank
     fingerprint: Fingerprint
     counters: Counters
@@ -66,7 +66,7 @@ def build(
         kv_scales=blueprint.kv_scales,
         backend=backend.name,
         numerics=backend.numerics,
-        grammar_engine=blueprint.grammars.fingerprint,
+        grammar_engine=blueprint.grammar_engine,
         protocol=PROTOCOL,
     )
     written_by = {TARGET: short_name(fingerprint)}
@@ -92,6 +92,5 @@ def build(
     scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
     runner = Runner(model, kv, speculation, counters, tell)
     engine = Engine(scheduler, runner, not blueprint.config.disable_overlap_scheduler)
-    return Core(
-        engine, blueprint.vocabulary, blueprint.grammars, blueprint.layouts, fingerprint, counters, backend.progress
-    )
+    grammars = GrammarCache(blueprint.config.guided_decoding_backend, blueprint.vocabulary)
+    return Core(engine, blueprint.vocabulary, grammars, blueprint.layouts, fingerprint, counters, backend.progress)

@@ -28,6 +28,7 @@ from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.choice import usable_gpus
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.reservations import Reservations
@@ -148,17 +149,15 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     async def _accept(self, ticket: Ticket, submit: Submit) -> None:
         if self.role is None:
             raise Unavailable(f"the {self._name} worker is still starting")
-        core, job = self.role.core, submit.job
-        _check(job, self.role.output_length(submit), core)
-        grammar = None
-        if job.HasField("grammar"):
-            with tracing.span("grammar", job.trace):
-                grammar = await core.grammars.compile(job.grammar)
-        answers = [
-            Answer(job, choice, core.vocabulary, grammar.matcher() if grammar else None) for choice in submit.choices
-        ]
+        async with ticket.preparing:
+            ticket.prepared = ticket.prepared or await _prepare(submit, self.role)
+        answers = []
+        for choice in submit.choices:
+            answers.append(Answer(ticket.prepared, choice))
+            if choice.output:
+                await asyncio.sleep(0)  # replaying many long outputs at once would hold up every stream
         ticket.answers += answers
-        ticket.session.send(Update(job_id=job.id, choice=answers[0].index))
+        ticket.session.send(Update(job_id=ticket.job.id, choice=answers[0].index))
         self.role.begin(ticket, answers, submit)
 
     def _deliver(self, updates: list[Update]) -> None:
@@ -266,6 +265,15 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             )
         )
         return status
+
+
+async def _prepare(submit: Submit, role: Role) -> PreparedJob:
+    core, job, guide = role.core, submit.job, None
+    _check(job, role.output_length(submit), core)
+    if job.HasField("grammar"):
+        with tracing.span("grammar", job.trace):
+            guide = await core.grammars.open(job.grammar)
+    return PreparedJob(job, core.vocabulary, guide)
 
 
 def _check(job: Job, new_tokens: int, core: Core) -> None:

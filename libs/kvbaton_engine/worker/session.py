@@ -12,6 +12,7 @@ from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton_engine.answer import Answer
 from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_engine.worker.telemetry import Stay
 
@@ -66,6 +67,8 @@ class Ticket:
     def __init__(self, job: Job, session: Session, role: str) -> None:
         self.job = job
         self.session = session
+        self.prepared: PreparedJob | None = None  # from its first Submit
+        self.preparing = asyncio.Lock()
         self.answers: list[Answer] = []
         self.stay = Stay(job, role, self.answers)
         self.turn = asyncio.Lock()  # for work that the job's choices should do one after another
@@ -86,6 +89,8 @@ class Ticket:
         self.stay.end()
         for task in self._tasks:
             task.cancel()
+        if self.prepared and self.prepared.guide:
+            self.prepared.guide.close()
 
     def _finish(self, task: asyncio.Task[None], choice: int) -> None:
         self._tasks.remove(task)

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 class Owner(Protocol):
     """The request that a job belongs to."""
 
+    id: str
     record: Record
 
     def on_accepted(self, flight: "Flight") -> None: ...
@@ -93,7 +94,7 @@ class Flight:
                 return
             self.suspicion.trial_due = True
         job = copy(self.job)
-        job.id, job.lineage = secrets.token_hex(16), self._lineage
+        job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
         self._owner.record.launched(job)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
         choices = list(attempt.choices)
@@ -220,10 +221,11 @@ class Flight:
         room = attempt.gen.status.max_seq_len - len(attempt.job.prompt)
         if room > 1 + max(len(choice.output) for choice in attempt.choices.values()):
             attempt.job.stop.max_tokens = min(attempt.job.stop.max_tokens, room)
+        job = Job(id=attempt.job.id) if attempt.sent_to_gen else attempt.job
         attempt.sent_to_gen.update(indices)
         self._weigh_gen(attempt)
         choices = [attempt.choices[index] for index in indices]
-        attempt.gen.decode(self, attempt.job, choices, attempt.ctx.address if attempt.ctx else "")
+        attempt.gen.decode(self, job, choices, attempt.ctx.address if attempt.ctx else "")
         return True
 
     def _pick_gen(self, attempt: Attempt, gens: list[GenLink]) -> GenLink:

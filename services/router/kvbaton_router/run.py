@@ -1,6 +1,7 @@
 """One admitted request: keeps its jobs flying for as long as its client keeps reading."""
 
 import asyncio
+import secrets
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -34,6 +35,7 @@ class Run:
         self._fleet = fleet
         self._config = config
         self.record = record
+        self.id = secrets.token_hex(16)  # unlike the record's, which a client may choose
         self._numbers = {Flight(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
         self._unaccepted = set(self._numbers)
         self._grounded = dict.fromkeys(self._numbers)  # in order

@@ -1,0 +1,116 @@
+"""The real scheduler, block pool, runner and drafters, around a toy model, stepped by hand."""
+
+from collections import defaultdict, deque
+from concurrent.futures import Future
+
+import numpy as np
+
+from kvbaton.v1.worker_pb2 import Counters
+from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.drafters.draft_target import DraftTarget
+from kvbaton_engine.drafters.ngram import NGram
+from kvbaton_engine.drafters.speculation import Speculation
+from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.runner import Runner
+from kvbaton_engine.scheduler import Limits, Scheduler
+from support.toy import VOCABULARY, ToyModel, toy_answer, toy_pool
+
+
+class SlowGuide:
+    """A grammar that allows everything, and whose masks come only when the test says."""
+
+    first_mask = np.array([-1], np.int32)
+
+    def __init__(self):
+        self.heard = defaultdict(list)  # the tokens that each choice has committed
+        self.owed = []
+
+    def request(self, request):
+        self.heard[request.choice] += request.committed
+        self.owed.append((masks := Future(), 1 + len(request.drafts)))
+        return masks
+
+    def reply(self):
+        """Returns whether any were owed."""
+        owed, self.owed = self.owed, []
+        for masks, count in owed:
+            masks.set_result([self.first_mask] * count)
+        return bool(owed)
+
+
+class Rig:
+    def __init__(self, blocks=32, size=4, drafter=None, max_batch_size=8, max_num_tokens=64, depth=1, **limits):
+        kv, _ = toy_pool(blocks, size, draft=True)
+        draft_slots = 3 * (drafter == "model")
+        limits = Limits(
+            max_batch_size,
+            max_num_tokens,
+            blocks * size,
+            draft_slots=draft_slots,
+            max_drafts=3 * bool(drafter),
+            **limits,
+        )
+        drafters = {"ngram": NGram(2), "model": DraftTarget(ToyModel(kv.regions[DRAFT], errs=True), 80, 999, False)}
+        self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))
+        self.counters = Counters()
+        self.pool = BlockPool(blocks, size)
+        self.scheduler = Scheduler(self.pool, limits, self.counters)
+        self.told, self.pipelined = deque(), limits.stages > 1
+        tell = self._tell if self.pipelined else None
+        self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters, tell)
+        self.updates = defaultdict(list)
+        self.guides = []
+        self.tops_up = False
+        self.depth, self.steps, self.ran = depth, deque(), 0
+
+    def add(self, job, n=1, guide=None):
+        self.guides += [guide] if guide else []
+        answers = [toy_answer(job, index, guide) for index in range(n)]
+        self.scheduler.add(answers)
+        return answers
+
+    def plan(self):
+        if self.tops_up and self.ran < len(self.steps):
+            self.scheduler.top_up(self.steps[-1])
+        while len(self.steps) < self.depth and (chunks := self.scheduler.schedule()):
+            self.steps.append(chunks)
+            self.runner.announce(chunks)
+
+    def _tell(self, copies, spans):
+        in_use = [span.blocks[: -(-(span.start + len(span.tokens)) // self.pool.tokens_per_block)] for span in spans]
+        self.told.append((copies, [(span.tokens, span.start, span.logit_rows) for span in spans], in_use))
+
+    def run_ahead(self):
+        """As a compute thread does that is quicker than the event loop."""
+        while self.ran < len(self.steps):
+            self._run_next()
+
+    def _run_next(self):
+        live = [chunk for chunk in self.steps[self.ran] if chunk.settle()]
+        self.ran += 1
+        if self.pipelined:  # the earlier stages ran the step as it was when it was planned
+            self.runner.announce(live)
+            assert self.told.popleft() == self.told.pop()
+        self.runner.run(live)
+        if self.speculation:
+            self.speculation.draft(live)
+
+    def step(self):
+        self.plan()
+        if not self.steps:
+            return []
+        if not self.ran:
+            self._run_next()
+        chunks, self.ran = self.steps.popleft(), self.ran - 1
+        for chunk in self.scheduler.retire(chunks):
+            if chunk.update:
+                self.updates[chunk.answer].append(chunk.update)
+        return chunks
+
+    def drain(self):
+        while self.step() or sum(guide.reply() for guide in self.guides):
+            pass
+        assert (self.scheduler.waiting, self.scheduler.running, self.pool.in_use) == (0, 0, 0)
+
+    def output(self, answer):
+        return [token.id for update in self.updates[answer] for token in update.tokens]
