@@ -1,7 +1,8 @@
 """`make soak`: mixed traffic on 2 ctx and 2 gen, while their processes are killed and frozen.
 
-Every answer must have the bits of one plain worker's. The seed fixes the requests and the faults, but not how they
-interleave. Memory and descriptors are read at rest, after the first fifth of the run and at its end.
+Every ordinary answer must have the bits of one plain worker's, while one more client sends only heavy requests.
+The seed fixes the requests and the faults, but not how they interleave.
+Memory and descriptors are read at rest, after the first fifth of the run and at its end.
 """
 
 import argparse
@@ -22,9 +23,12 @@ from support.answers import ask, body, stream, together
 from support.checkpoints import smol_folder
 from support.cluster import Cluster, is_alive, wait_until
 from support.drafts import ngram
+from support.heavy import HEAVY
 
 CLIENTS = 6
 HANG_UPS = 0.2
+HEAVY_SCALE = 0.1  # at which the longest prompts fit the pools
+HEAVY_PATIENCE_S = 8  # after which the heavy client hangs up
 FAULT_EVERY_S = 20
 NAP_S = 7  # past the 5 seconds after which routers give up on a process, short of the 10 after which `serve` does
 WORKERS = ["ctx-0", "ctx-1", "gen-0", "gen-1"]
@@ -76,26 +80,34 @@ def make_requests(rng, count=32):
 
 
 def make_faults(rng):
-    """(what to do, to whom) without end, each one before any comes again."""
+    """(what to do, to whom)."""
     victims = [name + part for name in WORKERS for part in ("", " sidecar")]
     faults = [("freeze and wake", victim) for victim in victims]
     faults += [(fault, victim) for fault in ("kill", "freeze") for victim in victims if victim not in ELDERS]
+    faults += [("kill", f"{name} grammars") for name in ELDERS]
+    return shuffled_for_ever(rng, faults)
+
+
+def shuffled_for_ever(rng, items):
+    """Each one before any comes again."""
     while True:
-        yield from rng.sample(faults, len(faults))
+        yield from rng.sample(items, len(items))
 
 
 class Soak:
     def __init__(self, cluster, cases, rng):
-        self.answers, self.faults, self.leaked = Counter(), Counter(), 0
+        self.answers, self.heavy, self.faults, self.leaked = Counter(), Counter(), Counter(), 0
         self._cluster, self._cases, self._rng = cluster, cases, rng
         self._plan = make_faults(random.Random(rng.random()))
+        self._heavy = shuffled_for_ever(random.Random(rng.random()), list(HEAVY))
         self._counting = threading.Lock()
 
     def run(self, faults):
         """Traffic for the time of so many faults. Returns each process's (bytes, descriptors) once it is at rest."""
         over = threading.Event()
-        with ThreadPoolExecutor(CLIENTS) as threads:
+        with ThreadPoolExecutor(CLIENTS + 1) as threads:
             clients = [threads.submit(self._client, random.Random(self._rng.random()), over) for _ in range(CLIENTS)]
+            clients.append(threads.submit(self._heavy_client, over))
             try:
                 for fault, victim in islice(self._plan, faults):
                     end = time.monotonic() + FAULT_EVERY_S
@@ -112,9 +124,14 @@ class Soak:
         return {name: footprint(self._cluster.child(name)) for name in ("router", *WORKERS)}
 
     def _strike(self, fault, victim):
-        process = self._cluster.child(victim)
         print(f"{time.strftime('%H:%M:%S')} {fault} {victim}; so far {dict(self.answers)}", flush=True)
         self.faults[fault] += 1
+        if victim.endswith(" grammars"):
+            for process in self._cluster.child(victim.split()[0]).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            return
+        process = self._cluster.child(victim)
         if fault == "kill":
             process.kill()
         else:
@@ -146,6 +163,20 @@ class Soak:
             with self._counting:
                 self.answers[outcome] += 1
 
+    def _heavy_client(self, over):
+        """It may be refused, but only for a fault of its own. It sends every kind before the first reading at rest."""
+        while not (over.wait(1) and self.heavy.total() >= len(HEAVY)):
+            path, request = HEAVY[name := next(self._heavy)](HEAVY_SCALE)
+            try:
+                response = self._cluster.http.post(path, json=request, timeout=HEAVY_PATIENCE_S)
+            except httpx.ReadTimeout:
+                self.heavy["hung up"] += 1
+                continue
+            outcome = {200: "answered", 400: "refused", 413: "refused"}.get(response.status_code, "errors")
+            self.heavy[outcome] += 1
+            if outcome == "errors":
+                print(f"error: {name}\n  {response.status_code} {response.text[:500]}")
+
     def _hang_up(self, request, streamed, patience):
         if streamed:
             with closing(stream(self._cluster, **request)) as chunks:
@@ -157,9 +188,12 @@ class Soak:
 
 
 def footprint(process: psutil.Process):
-    """Private memory leaves out the pool and the weights, whose shared pages fill as they are touched."""
+    """Private memory leaves out the pool and the weights, whose shared pages fill as they are touched.
+
+    A worker has a descriptor for each grammar process, and those are a cache.
+    """
     memory = process.memory_info()
-    return memory.rss - memory.shared, process.num_fds()
+    return memory.rss - memory.shared, process.num_fds() - len(process.children(recursive=True))
 
 
 def report(soak, early, late, log):
@@ -167,6 +201,7 @@ def report(soak, early, late, log):
     answers = soak.answers
     print(f"\nanswers          {answers['same'] + answers['changed']}, and {answers['hang-ups']} hang-ups")
     print(f"changed answers  {answers['changed']}\nerrors           {answers['errors']}")
+    print(f"heavy requests   {soak.heavy.total()}: {', '.join(f'{n} {kind}' for kind, n in soak.heavy.items())}")
     print(f"leaked blocks    {soak.leaked}\ntracebacks       {log.count('Traceback')}")
     print(f"faults           {soak.faults.total()}: {', '.join(f'{n} {kind}' for kind, n in soak.faults.items())}")
     print(f"failed handoffs  {log.count('so its prompt is computed here')}, each recomputed")
@@ -178,7 +213,9 @@ def report(soak, early, late, log):
             grown.append(name)
         note = "  grew" * (name in grown) + "  (restarted along the way)" * (name not in ("router", *ELDERS))
         print(f"{name:8} {memory / 1e6:12.1f} {memory_now / 1e6:13.1f} {descriptors:14} {descriptors_now:14}{note}")
-    faulty = answers["changed"] or answers["errors"] or soak.leaked or grown or "Traceback" in log
+    faulty = (
+        answers["changed"] or answers["errors"] or soak.heavy["errors"] or soak.leaked or grown or "Traceback" in log
+    )
     return answers["same"] > 0 and not faulty
 
 

@@ -44,6 +44,11 @@ def ambiguous_grammar(scale):
     return completion(guided_grammar="root ::= root root | [a-z ]", n=min(128, times(64, scale)), max_tokens=64)
 
 
+def slow_masks(scale):
+    """Its parser's work for a mask grows as the cube of the answer's length."""
+    return completion(guided_grammar="root ::= root root root | [a-z ]", n=min(128, times(16, scale)), max_tokens=12)
+
+
 def nested_pattern(scale):
     depth = times(25, scale)
     return completion(guided_json={"type": "string", "enum": ["a" * 30], "pattern": "(" * depth + "a*" + ")+" * depth})
@@ -132,6 +137,7 @@ def detokenize(scale):
 # What these cost falls mostly on the workers.
 FOR_WORKERS = [
     ambiguous_grammar,
+    slow_masks,
     nested_pattern,
     optional_letters,
     optional_properties,
