@@ -240,6 +240,14 @@ def test_each_other_grammar_constrains_the_answer(api, fields, pattern):
     assert re.fullmatch(pattern, texts(api.whole("complete", **fields))[0], re.DOTALL)
 
 
+@pytest.mark.parametrize(
+    "fields", [{"guided_regex": r"(.{1,80}\n?){1,10}"}, {"guided_grammar": 'root ::= [a-z ] root | ""'}], ids=str
+)
+def test_an_ambiguous_or_recursive_grammar_lasts_for_min_tokens(api, fields):
+    answer = api.whole("complete", prompt=COUNTING, min_tokens=60, max_tokens=60, **fields)
+    assert answer["usage"]["completion_tokens"] == 60
+
+
 def test_a_request_id_is_returned_or_made(api):
     response = api.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}, headers={"X-Request-ID": "r-1"})
     assert (response.headers["x-request-id"], response.json()["id"]) == ("r-1", "cmpl-r-1")

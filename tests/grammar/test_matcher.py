@@ -1,5 +1,6 @@
 import importlib.metadata
 import json
+import random
 
 import numpy as np
 import pytest
@@ -29,6 +30,20 @@ def test_a_resume_gives_the_same_masks(real):
         stepping.advance(token)
     assert list(real.ids(stepping)) == list(real.vocabulary.eos_ids)
     assert json.loads(real.text(tokens).partition("</think>")[2]).keys() == {"a", "b"}
+
+
+def test_a_long_replay_needs_no_masks_on_the_way(spelled):
+    text = [*random.Random(0).choices(b"ab", k=5_000), *b"a" * 301]
+    assert set(spelled.ids(after(spelled.compile(regex="[ab]*a[ab]{300}"), text))) >= EOS
+
+
+def test_a_mask_does_not_depend_on_what_other_matchers_did(real):
+    regex = r"(.{1,80}\n?){1,10}"
+    used = real.compile(regex=regex)
+    tokens = real.vocabulary.tokenizer.encode(" and so on" * 10).ids
+    for seed in range(3):
+        real.walk(used, seed, limit=20)
+    assert np.array_equal(after(used, tokens).allowed(), after(real.compile(regex=regex), tokens).allowed())
 
 
 @pytest.mark.parametrize("chars", ["[^,]", "[a-z\u4e00-\u9fff]", r"[\s\S]"])

@@ -82,6 +82,16 @@ def test_every_answer_that_ends_validates(real, name):
         (STRING | {"pattern": "^a+b+$", "maxLength": 3}, ['"aab"'], ['"aabb"']),
         ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, ['"ba"'], ['"a"', '"b"']),
         (INTEGER | {"multipleOf": 3, "minimum": 0}, ["12"], ["13", "-3"]),
+        (
+            {"properties": dict.fromkeys("abc", STRING | {"pattern": "^$"}), "minProperties": 2, "maxProperties": 2},
+            ['{"a": "", "b": ""}', '{"b": "", "c": ""}'],
+            ["{}", '{"b": ""}', '{"a": "", "b": "", "c": ""}'],
+        ),
+        (
+            {"properties": {"a": NULL}, "additionalProperties": NULL, "minProperties": 1, "maxProperties": 2},
+            ['{"a": null}', '{"x": null}', '{"a": null, "x": null}', '{"x": null, "y": null}'],
+            ["{}", '{"x": null, "a": null}', '{"a": null, "x": null, "y": null}'],
+        ),
         (record(a=NULL), ['{"a": null}'], ['{"a":   null}', '{"a": null, "b": 1}', ' {"a": null}']),
         (
             record(a=NULL) | {"additionalProperties": INTEGER},

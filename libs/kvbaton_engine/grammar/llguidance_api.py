@@ -30,10 +30,6 @@ FOR_ANSWERS = LLParserLimits(
     max_lexer_states=_NO_LIMIT,
     verbose_errors=False,
 )
-# For a new matcher that takes a fixed path, so that its cache is the same on every worker.
-FOR_TRIALS = LLParserLimits(
-    step_lexer_fuel=1_000_000, step_max_items=2_000_000, max_items_in_row=50_000, verbose_errors=False
-)
 
 
 class _Spellings:
@@ -55,6 +51,12 @@ def tokenizer_of(spellings: Sequence[bytes]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
 
 
+def for_trials(tokenizer: LLTokenizer) -> LLParserLimits:
+    """For a new matcher that takes a fixed path, so that its cache is the same on every worker."""
+    work = max(1_000_000, 30 * tokenizer.vocab_size)  # a mask's cost grows with the vocabulary
+    return LLParserLimits(step_lexer_fuel=work, step_max_items=2 * work, max_items_in_row=50_000, verbose_errors=False)
+
+
 def new_matcher(tokenizer: LLTokenizer, lark: str, limits: LLParserLimits) -> LLMatcher:
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(_HEADER + lark), log_level=0, limits=limits)
 
@@ -68,7 +70,7 @@ def check(matcher: LLMatcher) -> None:
 
 def is_empty(lark: str) -> bool:
     """Whether no text can start the grammar. False if that takes too much work to tell."""
-    matcher = new_matcher(_bytes(), lark, FOR_TRIALS)
+    matcher = new_matcher(_bytes(), lark, for_trials(_bytes()))
     matcher.compute_bitmask()
     return matcher.get_error().startswith("NoExtensionBias")
 
@@ -78,7 +80,7 @@ class Pattern:
 
     def __init__(self, regex: str) -> None:
         schema = {"anyOf": [{"type": "string", "pattern": regex}, {"type": "null"}]}  # null, in case no string fits
-        self._matcher = new_matcher(_bytes(), f"start: %json {json.dumps(schema)}", FOR_TRIALS)
+        self._matcher = new_matcher(_bytes(), f"start: %json {json.dumps(schema)}", for_trials(_bytes()))
         check(self._matcher)
 
     def occurs_in(self, text: str) -> bool:

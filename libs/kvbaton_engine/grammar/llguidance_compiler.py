@@ -3,13 +3,14 @@
 import json
 import random
 import re
+from itertools import combinations
 
 import numpy as np
 from llguidance import LLMatcher
 
 from kvbaton_engine.grammar.expressions import GrammarError
 from kvbaton_engine.grammar.lark import as_lark
-from kvbaton_engine.grammar.llguidance_api import FOR_ANSWERS, FOR_TRIALS, check, new_matcher, tokenizer_of
+from kvbaton_engine.grammar.llguidance_api import FOR_ANSWERS, check, for_trials, new_matcher, tokenizer_of
 from kvbaton_engine.grammar.matcher import Mask, Tokens
 from kvbaton_engine.grammar.rules import RuleSet
 from kvbaton_engine.grammar.schema.plain import UNWRITABLE, Schema
@@ -22,6 +23,7 @@ _JSON_STYLE = {
     "json_allowed_escapes": 'nrbtf\\"',
 }
 _TRIAL_TOKENS = 32
+_MAX_COUNTED_OPTIONAL = 6
 _FAILED_DEFINITION = re.compile(r"while processing \S*#/\$defs/(s\d+)$", re.MULTILINE)
 
 
@@ -33,16 +35,17 @@ class Compiler:
     def rules(self, rules: RuleSet) -> "_Automaton":
         lark = as_lark(rules)
         self._try(lark)
-        return _Automaton(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
+        return _started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
 
     def json_schema(self, schema: Schema, *, leading_space: bool) -> "_Automaton":
         if UNWRITABLE.search(_strings(schema)):
             raise GrammarError('llguidance cannot write a control character in "enum", "const" or a property\'s name')
         space = r"/[ \n]{1,4}/? " if leading_space else ""
-        lark = f"start: {space}value\nvalue: %json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
-        matcher = new_matcher(self._tokenizer, lark, FOR_ANSWERS)
+        definitions = {name: _by_presence(definition) for name, definition in schema["$defs"].items()}
+        text = json.dumps(schema | {"$defs": definitions, "x-guidance": _JSON_STYLE})
+        matcher = new_matcher(self._tokenizer, f"start: {space}value\nvalue: %json {text}", FOR_ANSWERS)
         try:
-            return _Automaton(matcher)
+            return _started(matcher)
         except GrammarError as error:
             if found := _FAILED_DEFINITION.search(matcher.get_error()):
                 raise GrammarError(f"{error} (at {schema['$defs'][found[1]]['$comment']})") from None
@@ -50,7 +53,8 @@ class Compiler:
 
     def _try(self, lark: str) -> None:
         """Writes a few tokens under a budget, so that a grammar with costly masks is refused before any answer."""
-        automaton, luck = _Automaton(new_matcher(self._tokenizer, lark, FOR_TRIALS)), random.Random(0)
+        automaton = _started(new_matcher(self._tokenizer, lark, for_trials(self._tokenizer)))
+        luck = random.Random(0)
         for _ in range(_TRIAL_TOKENS):
             mask = automaton.mask()[: len(self._text)] & self._text
             allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
@@ -61,7 +65,6 @@ class Compiler:
 
 class _Automaton:
     def __init__(self, matcher: LLMatcher) -> None:
-        check(matcher)
         self._matcher = matcher
 
     def fork(self) -> "_Automaton":
@@ -77,6 +80,32 @@ class _Automaton:
 
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
+
+
+def _started(matcher: LLMatcher) -> _Automaton:
+    # Until its first mask, a matcher runs on the fuel left from compiling. A replay, with no masks, would run out.
+    automaton = _Automaton(matcher)
+    automaton.mask()
+    return automaton
+
+
+def _by_presence(schema: Schema) -> Schema:
+    """llguidance counts properties only where none is optional. So each choice among a few becomes an option."""
+    if "anyOf" in schema:
+        return schema | {"anyOf": [_by_presence(option) for option in schema["anyOf"]]}
+    if not schema.keys() & {"minProperties", "maxProperties"}:
+        return schema
+    required = schema["required"]
+    optional = [name for name, value in schema["properties"].items() if value and name not in required]
+    if len(optional) > _MAX_COUNTED_OPTIONAL:
+        return schema
+    most = schema.get("maxProperties", len(schema["properties"])) - len(required)
+    options = []
+    for size in range(min(most, len(optional)) + 1):
+        for present in combinations(optional, size):
+            absent = dict.fromkeys((name for name in optional if name not in present), False)
+            options.append(schema | {"properties": schema["properties"] | absent, "required": [*required, *present]})
+    return {"anyOf": options}  # llguidance drops those with too few
 
 
 def _strings(value: object) -> str:
