@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Mapping
 from datetime import datetime
+from io import StringIO
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -56,17 +58,29 @@ class ChatTemplate:
         return ChatTemplate({"default": source}, special_tokens or {})
 
     def render(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, variables: Mapping[str, Any]
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None,
+        variables: Mapping[str, Any],
+        most_chars: int = sys.maxsize,
     ) -> str:
         template = self._with_tools if tools else self._default
         if template is None:
             message = "this model has no chat template: use /v1/completions, or set chat_template in the config"
             raise InvalidRequest(message, param="messages")
         context = {"documents": None, **self._special_tokens, **variables, "messages": messages, "tools": tools}
+        text = StringIO()
         try:
-            return template.render(context)
+            for piece in template.generate(context):
+                if text.tell() + len(piece) > most_chars:
+                    break
+                text.write(piece)
+            else:
+                return text.getvalue()
         except Exception as error:  # a template is a program, and fails as its input makes it
             raise InvalidRequest(f"the chat template refused the messages: {error!s:.500}", param="messages") from None
+        message = f"the prompt has more than the {most_chars} characters allowed"
+        raise InvalidRequest(message, param="messages", code="context_length_exceeded")
 
 
 def _read(path: Path) -> str:

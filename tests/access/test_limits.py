@@ -1,9 +1,10 @@
-"""Past each limit, the refusal comes in bounded memory and time."""
+"""Within the limits the answer, and past them the refusal, comes in bounded memory."""
 
+import asyncio
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from itertools import repeat
 from types import SimpleNamespace
 
 import grpc
@@ -14,18 +15,24 @@ from hypothesis import strategies as st
 
 import kvbaton
 from kvbaton.errors import InvalidRequest
+from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job, Token
 from kvbaton_router import limits
 from kvbaton_router.api.whole import whole_choices
 from kvbaton_router.api.wire import parse_request
+from kvbaton_router.api.written import joined
+from kvbaton_router.deltas import Delta
 from kvbaton_router.request import load_json, parse
 from support.answers import ask, ids
 from support.cluster import wait_until
+from support.costs import added_memory
+from support.heavy import EMOJI, HEAVY, chat, cjk
 
 MB = 1 << 20
 HEADROOM = 200 * MB
 TIMEOUT_S = 30
+LONGEST_TOKEN = 46778  # 81 bytes
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +45,9 @@ def capped(default, router):
     """The cluster, whose router must not grow by more than HEADROOM at any moment, and must go on serving."""
     if sys.platform != "linux":
         pytest.skip("reads the peak from /proc")
-    Path(f"/proc/{router.pid}/clear_refs").write_text("5")  # forgets the peak so far
-    before = router.memory_info().rss
-    yield default
-    peak = int(Path(f"/proc/{router.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    assert peak - before < HEADROOM
+    with added_memory(lambda: [router]) as added:
+        yield default
+    assert added[router] < HEADROOM
     assert ask(default, [5], max_tokens=1).completion_tokens == 1
 
 
@@ -56,17 +61,23 @@ def repeated(value):
 
 PAST_A_LIMIT = {
     "body": (lambda: (b" " * MB for _ in range(300)), "over the limit"),
-    "nesting": (lambda: b"[" * 200_000, "nested"),
+    "nesting": (lambda: b"[" * 100_000, "nested"),
     "brackets": (lambda: b"[" * (15 * MB), "too many parts"),
     "numbers": (lambda: repeated(b"0,"), "too many parts"),
     "objects": (lambda: repeated(b"{},"), "too many parts"),
     "strings": (lambda: repeated(b'"\\"",'), "too many parts"),
-    "prompts": (lambda: fields(prompt=["a"] * 1_000_000), f"{limits.PROMPTS} prompts"),
+    "prompts": (lambda: fields(prompt=["a"] * 100_000), f"{limits.PROMPTS} prompts"),
     "prompt": (lambda: fields(prompt="a, " * 5 * MB, truncate_prompt_tokens=1), "characters"),
     "n": (lambda: fields(n=10**9), str(limits.N)),
-    "stops": (lambda: fields(stop=["a"] * 1_000_000), str(limits.STOP_STRINGS)),
+    "stops": (lambda: fields(stop=["a"] * 100_000), str(limits.STOP_STRINGS)),
     "stop": (lambda: fields(stop="a" * 15 * MB), str(limits.STOP_STRING_CHARS)),
     "schema": (lambda: fields(guided_json={"enum": ["a" * 100] * 100_000}), "too large"),
+    "number": (lambda: repeated(b"9" * 4000 + b","), str(limits.JSON_NUMBER_CHARS)),
+    "fields": (lambda: fields(structured_outputs=dict.fromkeys(range(100_000), 1)), str(limits.FIELDS)),
+    "key": (lambda: fields(structured_outputs={EMOJI + "a" * 15 * MB: 1}), str(limits.JSON_KEY_CHARS)),
+    "tokens": (lambda: fields(prompt=["1" * 2000] * 600), f"{limits.PROMPT_TOKENS} tokens"),
+    "biases": (lambda: fields(prompt=["a"] * 1000, logit_bias=dict.fromkeys(range(1000), 1)), "too many prompts"),
+    "echoed text": (lambda: fields(prompt=[LONGEST_TOKEN] * 2000, n=128, echo=True), str(limits.HELD_CHARS)),
     "echo": (lambda: fields(prompt=[[5] * 2000] * 32, n=128, echo=True, logprobs=20), str(limits.HELD_TOKENS)),
 }
 
@@ -77,6 +88,41 @@ def test_http_refuses_in_bounded_memory(capped, limit):
     response = capped.http.post("/v1/completions", content=body(), timeout=TIMEOUT_S)
     assert response.status_code == (413 if limit == "body" else 400)
     assert words in response.json()["error"]["message"]
+
+
+def calling(arguments, count):
+    return chat([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}] * count}])
+
+
+PAST_A_LIMIT_ELSEWHERE = {
+    "JSON in strings": (lambda: calling(json.dumps([[]] * 30_000), 120), str(limits.DOCUMENT_VALUES)),
+    "spelled tokens": (lambda: chat([{"role": "user", "content": EMOJI + "<|im_end|>" * 400_000}] * 4), "characters"),
+    "escapes": (lambda: calling({"a": EMOJI + "\1" * 2 * MB}, 1), "characters"),
+    "detokenize": (lambda: ("/detokenize", {"tokens": [LONGEST_TOKEN] * 300_000}), str(limits.HELD_CHARS)),
+}
+
+
+@pytest.mark.parametrize("limit", PAST_A_LIMIT_ELSEWHERE)
+def test_what_is_small_until_it_is_unpacked_is_refused_in_bounded_memory(capped, limit):
+    request, words = PAST_A_LIMIT_ELSEWHERE[limit]
+    path, body = request()
+    response = capped.http.post(path, json=body)
+    assert response.status_code == 400
+    assert words in response.json()["error"]["message"]
+
+
+def test_four_million_ideographs_are_truncated_in_bounded_memory(capped):
+    path, body = HEAVY["truncated cjk"](1)
+    answer = capped.http.post(path, json=body | {"echo": True}).raise_for_status().json()
+    short = capped.http.post(path, json=body | {"echo": True, "prompt": cjk(1000)}).json()
+    assert (answer["choices"], answer["usage"]["prompt_tokens"]) == (short["choices"], 8)
+
+
+def test_a_million_logprobs_are_written_in_bounded_memory(capped):
+    path, body = HEAVY["scored echo"](1)
+    content = capped.http.post(path, json=body).raise_for_status().content
+    assert content.count(b'"text_offset":[0,') == body["n"]
+    assert content.count(b'":-') > 0.9 * limits.HELD_TOKENS
 
 
 def test_grpc_refuses_in_bounded_memory(capped):
@@ -91,11 +137,13 @@ def test_grpc_refuses_in_bounded_memory(capped):
 def test_grpc_counts_fields_before_it_parses_them(capped):
     empty = GenerateRequest(messages=[{}]).SerializeToString()
     calls = GenerateRequest(messages=[{"tool_calls": [{}] * 1000}]).SerializeToString()
+    tools = GenerateRequest(prompt="a", tools=[{"parameters": json.dumps([[]] * 30_000)}]).SerializeToString()
     with grpc.insecure_channel(capped.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
         generate = channel.unary_stream("/kvbaton.v1.InferenceService/Generate")
         for data, words in [
             (empty * 7 * MB, "too many parts"),
             (calls * 7000, "too many parts"),
+            (tools * 120, str(limits.DOCUMENT_VALUES)),
             (b"\xff" * MB, "is not a"),
         ]:
             with pytest.raises(grpc.RpcError, match=words) as refusal:
@@ -125,7 +173,10 @@ def test_other_streams_go_on_while_a_huge_prompt_is_tokenised(default, router):
     assert so_far < busiest_thread_s() * 0.75  # the stream ended with much of the tokenising still to do
 
 
-async def test_an_answer_that_is_not_streamed_stops_growing_at_the_limit():
+@pytest.mark.parametrize(
+    ("text", "most"), [("", limits.HELD_TOKENS / 21), ("a" * MB, 100 * limits.HELD_CHARS / MB)], ids=["tokens", "text"]
+)
+async def test_an_answer_that_is_not_streamed_stops_growing_at_the_limit(text, most):
     class Endless:
         plan = SimpleNamespace(jobs=[Job(top_logprobs=20)], n=1)
         tokens = 0
@@ -133,18 +184,28 @@ async def test_an_answer_that_is_not_streamed_stops_growing_at_the_limit():
         async def __aiter__(self):
             while self.tokens < limits.HELD_TOKENS:
                 self.tokens += 100
-                yield SimpleNamespace(index=0, prompt=(), tokens=[Token()] * 100)
+                yield Delta(0, self.tokens == 100, [Token()] * 100, Usage(), 0, text)
 
     with pytest.raises(InvalidRequest, match="stream it"):
         await whole_choices(generation := Endless())
-    assert 0 < generation.tokens - limits.HELD_TOKENS / 21 <= 100
+    assert 0 < generation.tokens - most <= 100
+
+
+async def test_others_run_while_an_answer_is_written_until_it_passes_the_limit():
+    writing, turns = asyncio.create_task(joined(repeat(bytes(MB)))), 0
+    while not writing.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert turns >= limits.ANSWER_BYTES / MB
+    with pytest.raises(InvalidRequest, match=str(limits.ANSWER_BYTES)):
+        writing.result()
 
 
 @given(st.lists(st.text('\\",:[{a', min_size=2), min_size=1, max_size=8), st.integers(1, 9))
 def test_punctuation_in_strings_counts_for_nothing_wherever_the_text_is_cut(strings, piece):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parse, "_PIECE_CHARS", piece)
-        patch.setattr(limits, "JSON_STRUCTURES", 1)
+        patch.setattr(limits, "JSON_STRUCTURES", 1 + len(strings))
         patch.setattr(limits, "JSON_VALUES", len(strings))
         assert load_json(json.dumps(strings)) == strings
         with pytest.raises(InvalidRequest, match="too many parts"):

@@ -154,3 +154,9 @@ def test_parallel_calls_become_turns_for_a_template_that_takes_one_at_a_time(fol
     messages = [{"role": "assistant", "tool_calls": calls}, *results, {"role": "user", "content": "So"}]
     prompter = Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, template), {}, one_call_a_turn=True)
     assert prompter.render(validate(Conversation, {"messages": messages})) == "Noneg?G.f?F.h?So."
+
+
+def test_a_template_that_writes_too_much_is_stopped(tmp_path):
+    template = ChatTemplate.load(tmp_path, "{% for i in range(99999) %}{{ messages }}{% endfor %}{{ 1 / 0 }}")
+    with pytest.raises(InvalidRequest, match="1000 characters"):
+        template.render(PLAIN, None, {}, most_chars=1000)

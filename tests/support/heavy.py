@@ -119,11 +119,11 @@ def many_messages(scale):
 
 def tool_arguments(scale):
     call = {"function": {"name": "f", "arguments": '{"rows": [' + "[1e-300]," * 499 + "[]]}"}}
-    return chat([{"role": "assistant", "tool_calls": [call] * times(60, scale)}])
+    return chat([{"role": "assistant", "tool_calls": [call] * times(32, scale)}])
 
 
 def many_values(scale):
-    return completion(metadata={"numbers": [1e-300] * times(750_000, scale), "objects": [{}] * times(250_000, scale)})
+    return completion(metadata={"numbers": [1e-300] * times(900_000, scale), "objects": [{}] * times(130_000, scale)})
 
 
 def tokenize(scale):

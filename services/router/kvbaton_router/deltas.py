@@ -23,7 +23,7 @@ class Call:
 
 @dataclass(slots=True)
 class Delta:
-    """What is new in one choice. Folded, all of it."""
+    """What is new in one choice. Of an answer that is not streamed, all of it."""
 
     index: int
     first: bool
@@ -75,23 +75,6 @@ class ChoiceReader:
                 case CallArguments(index, text) if self._parallel or index == 0:
                     calls.append(Call(index, arguments=text))
         delta.calls = _join_calls(calls)
-
-
-def fold(deltas: Sequence[Delta]) -> Delta:
-    """One choice's deltas as one."""
-    first, last = deltas[0], deltas[-1]
-    return Delta(
-        first.index,
-        first=True,
-        tokens=[token for delta in deltas for token in delta.tokens],
-        usage=last.usage,
-        finish_reason=last.finish_reason,
-        text="".join(delta.text for delta in deltas),
-        reasoning="".join(delta.reasoning for delta in deltas),
-        calls=_join_calls(call for delta in deltas for call in delta.calls),
-        echo=first.echo,
-        prompt=first.prompt,
-    )
 
 
 def _join_calls(pieces: Iterable[Call]) -> list[Call]:

@@ -21,6 +21,7 @@ from kvbaton_router.request import ChatRequest, CompletionRequest
 from kvbaton_router.run import Run
 
 _NOTHING = Usage()
+_TURN_TOKENS = 256  # with their logprobs; a few milliseconds' work
 
 
 class Pipeline:
@@ -74,6 +75,8 @@ class Generation:
         self._record = record
         self._unfinished = len(plan.jobs) * plan.n
         self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop)  # the jobs differ only in max_tokens
+        self._per_token = 1 + plan.jobs[0].top_logprobs
+        self._read_this_turn = 0
         self._readers: dict[int, ChoiceReader] = {}
         self._total = Usage()
         self._added: dict[int, Usage] = {}  # each choice's part of that
@@ -92,13 +95,18 @@ class Generation:
     async def __anext__(self) -> Delta:
         if not self._unfinished:
             raise StopAsyncIteration
+        if self._read_this_turn > _TURN_TOKENS:  # while updates are waiting, nothing else would let others run
+            self._read_this_turn = 0
+            await asyncio.sleep(0)
         number, update = await anext(self._updates)
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
             reader = self._readers[index] = ChoiceReader(index, plan, self._text_rules)
         delta = reader.read(update)
+        self._read_this_turn += 1 + len(delta.tokens) * self._per_token
         if delta.first and plan.echoes:
+            self._read_this_turn += len(plan.jobs[number].prompt)
             delta.echo = plan.echoes[number]
             delta.prompt = self._scored_prompts.setdefault(number, update.prompt)
         self._unadded[index] = delta.usage

@@ -80,7 +80,7 @@ class Planner:
 
     def check_model(self, name: str) -> None:
         if name and name not in self.model_names:
-            message = f"The model {name!r:.200} does not exist. This server has: {', '.join(self.model_names)}."
+            message = f"The model {name[:200]!r} does not exist. This server has: {', '.join(self.model_names)}."
             raise RequestError(StatusCode.NOT_FOUND, message, param="model", code="model_not_found")
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
@@ -113,24 +113,30 @@ class Planner:
         _constrain(common, grammar, plan.grammar_param)
         if request.logprobs is not None:
             common.top_logprobs, common.score_prompt = request.logprobs, request.echo
-        if len(request.prompt) * common.ByteSize() > limits.COPIED_BYTES:
+        listed = len(request.logit_bias) + len(request.stop_token_ids)
+        if len(request.prompt) * (common.ByteSize() + listed * limits.LISTED_TOKEN_BYTES) > limits.COPIED_BYTES:
             raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
-        jobs, echoes, echoed = [], [], 0
+        jobs, echoes = [], []
+        prompt_tokens = echoed_chars = 0
         for prompt in request.prompt:
             if isinstance(prompt, str):
                 self._check_text_fits(prompt, request, context, "prompt")
-                tokens = self.prompter.encode(prompt, request.add_special_tokens)
+                tokens = self.prompter.encode(prompt, request.add_special_tokens, _last_tokens(request, context))
             else:
                 self.check_tokens(tokens := prompt, "prompt")
             job = _fit(common, tokens, request, context, "prompt", _COMPLETION_TOKENS)
             jobs.append(job)
+            if (prompt_tokens := prompt_tokens + len(job.prompt)) > limits.PROMPT_TOKENS:
+                raise InvalidRequest(f"the prompts may come to {limits.PROMPT_TOKENS} tokens at most", param="prompt")
             if request.echo:
-                echoed += len(job.prompt) * request.n * (1 + job.top_logprobs)
-                if echoed > limits.HELD_TOKENS:
+                if prompt_tokens * request.n * (1 + job.top_logprobs) > limits.HELD_TOKENS:
                     message = f"echoed tokens times n times (1 + logprobs) may come to {limits.HELD_TOKENS} at most"
                     raise InvalidRequest(message, param="echo")
                 as_given = isinstance(prompt, str) and len(job.prompt) == len(tokens)
-                echoes.append(str(prompt) if as_given else self.decode(list(job.prompt)))
+                echoes.append(str(prompt) if as_given else self.decode(list(job.prompt), "echo"))
+                if (echoed_chars := echoed_chars + len(echoes[-1]) * request.n) > limits.HELD_CHARS:
+                    message = f"echoed characters times n may come to {limits.HELD_CHARS} at most"
+                    raise InvalidRequest(message, param="echo")
         return replace(plan, jobs=jobs, echoes=echoes or None)
 
     def _plan_chat(self, request: ChatRequest, context: int, plan: Plan, job: Job, grammar: Grammar | None) -> Plan:
@@ -163,7 +169,7 @@ class Planner:
         _constrain(job, grammar, plan.grammar_param)
 
         self._check_text_fits(text, request, context, "messages")
-        tokens = self.prompter.encode_chat(text, request.add_special_tokens)
+        tokens = self.prompter.encode_chat(text, request.add_special_tokens, _last_tokens(request, context))
         return replace(
             plan,
             jobs=[_fit(job, tokens, request, context, "messages", context)],
@@ -172,7 +178,10 @@ class Planner:
             parallel_tool_calls=request.parallel_tool_calls,
         )
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: list[int], param: str = "tokens") -> str:
+        spellings = self.vocabulary.token_bytes
+        if (size := sum(len(spellings[token]) for token in tokens)) > limits.HELD_CHARS:
+            raise InvalidRequest(f"the tokens spell {size} bytes, of {limits.HELD_CHARS} allowed", param=param)
         text: str = self.vocabulary.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
         return text
 
@@ -224,6 +233,12 @@ def _constrain(job: Job, grammar: Grammar | None, param: str) -> None:
     if (size := grammar.ByteSize()) > limits.GRAMMAR_BYTES:
         raise InvalidRequest(f"{param} is too large: {size} bytes, of {limits.GRAMMAR_BYTES} allowed", param=param)
     job.grammar.CopyFrom(grammar)
+
+
+def _last_tokens(request: GenerationRequest, context: int) -> int | None:
+    """How much of a prompt's end `_fit` needs to see, if not all of it: enough to tell that there was more."""
+    keep = request.truncate_prompt_tokens
+    return context + 1 if keep is not None and keep <= context else None
 
 
 def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: int, param: str, default: int) -> Job:

@@ -1,31 +1,26 @@
 """Text and conversations into token ids. This can take seconds, so it runs off the event loop."""
 
 import json
-import re
 import secrets
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from kvbaton.chat_template import ChatTemplate
 from kvbaton.errors import InvalidRequest
 from kvbaton.vocabulary import Vocabulary
 from kvbaton_router import limits
+from kvbaton_router.aliases import Aliases
 from kvbaton_router.request import Conversation
+from kvbaton_router.windows import encode_in_windows
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 
 class Prompter:
-    """Only a chat template may write special tokens: in a message, "<|im_end|>" is ten characters of text.
-
-    Each special token has an alias that no client can guess, and `_swap` exchanges the two. The template's input is
-    swapped, and so is its output. That leaves clients' spellings as they were and the template's as aliases, for a
-    tokenizer that reads only the aliases as special.
-    """
-
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -37,24 +32,23 @@ class Prompter:
         self._tokenizer = vocabulary.tokenizer
         self._template = template
         self._one_call_a_turn = one_call_a_turn
-        self._nonce = secrets.token_hex(12)
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._aliased = {f"{self._nonce}{i}x": added[i] for i in vocabulary.special_ids}
-        self._swaps = {alias: token.content for alias, token in self._aliased.items()}
-        self._swaps |= {spelling: alias for alias, spelling in self._swaps.items()}
-        self._swappable = re.compile("|".join(map(re.escape, sorted(self._swaps, key=len, reverse=True))) or "(?!)")
+        self._aliases = Aliases(vocabulary)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """A raw prompt, in which a special token's spelling is that token."""
-        return _encode(self._tokenizer, text, add_special_tokens, "prompt")
+    def encode(self, text: str, add_special_tokens: bool, last: int | None = None) -> list[int]:
+        """A raw prompt, in which a special token's spelling is that token. With `last`, only so many from its end."""
+        if len(text) > limits.PROMPT_CHARS:
+            message = f"the prompt has {len(text)} characters, of {limits.PROMPT_CHARS} allowed"
+            raise InvalidRequest(message, param="prompt")
+        return _encode(self._tokenizer, text, add_special_tokens, last, "prompt")
 
     def render(self, chat: Conversation) -> str:
         """The conversation as `encode_chat` takes it."""
         if taken := [name for name in _OWN_VARIABLES if name in chat.chat_template_kwargs]:
             raise InvalidRequest(f"{taken[0]} is a field of the request, not a variable", param="chat_template_kwargs")
-        messages = self._swap([message.for_template() for message in chat.messages])
-        tools = self._swap([tool.for_template() for tool in chat.tools if chat.tool_choice.type != "none"])
-        variables = {**self.variables, **self._swap(chat.chat_template_kwargs)}
+        messages = [message.for_template() for message in chat.messages]
+        tools = [tool.for_template() for tool in chat.tools if chat.tool_choice.type != "none"]
+        messages, tools, own_variables = self._aliases.disguise([messages, tools, chat.chat_template_kwargs])
+        variables = {**self.variables, **own_variables}
         variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
         if not self._template.shows_tools:
             messages = _spell_out_tools(messages, tools)
@@ -62,63 +56,40 @@ class Prompter:
             messages = list(_split_parallel_calls(messages))
         try:
             if not chat.continue_final_message:
-                return self._template.render(messages, tools or None, variables)
+                return self._template.render(messages, tools or None, variables, limits.PROMPT_CHARS)
             if chat.add_generation_prompt:
                 raise InvalidRequest("a continued message has no generation prompt", param="add_generation_prompt")
             return self._render_unfinished(messages, tools, variables)
         except InvalidRequest as error:  # a template may quote its input
-            raise InvalidRequest(self._unalias(error.message), param=error.param) from None
+            raise InvalidRequest(self._aliases.reveal(error.message), param=error.param, code=error.code) from None
 
-    def encode_chat(self, rendered: str, add_special_tokens: bool) -> list[int]:
-        if self._nonce not in rendered:
-            return _encode(self._tokenizer, rendered, add_special_tokens, "messages")
-        tokenizer, real_ids = self._alias_tokenizer
-        return [real_ids.get(i, i) for i in _encode(tokenizer, self._swap(rendered), add_special_tokens, "messages")]
+    def encode_chat(self, rendered: str, add_special_tokens: bool, last: int | None = None) -> list[int]:
+        aliases = self._aliases
+        if not aliases.occur_in(rendered):
+            return _encode(self._tokenizer, rendered, add_special_tokens, last, "messages")
+        ids = _encode(aliases.tokenizer, "".join(aliases.swapped(rendered)), add_special_tokens, last, "messages")
+        return [aliases.real_ids.get(i, i) for i in ids]
 
     def _render_unfinished(self, messages: list[Any], tools: list[Any], variables: dict[str, Any]) -> str:
         # The space after the mark shows whether the template trims a message's end.
         mark = secrets.token_hex(12)
         messages[-1]["content"] += f"{mark} "
-        text, found, rest = self._template.render(messages, tools or None, variables).rpartition(mark)
+        text, found, rest = self._template.render(messages, tools or None, variables, limits.PROMPT_CHARS).rpartition(
+            mark
+        )
         if not found:
             raise InvalidRequest("the chat template leaves out the final message", param="continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _swap(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._swappable.sub(lambda match: self._swaps[match[0]], value)
-        if isinstance(value, list):
-            return [self._swap(item) for item in value]
-        if isinstance(value, dict):
-            return {self._swap(key): self._swap(item) for key, item in value.items()}
-        return value
 
-    def _unalias(self, text: str) -> str:
-        return re.sub(rf"{self._nonce}\d*x?", lambda match: self._swaps.get(match[0], ""), text)
-
-    @cached_property
-    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
-        """Made on first need, as most servers never see such a message. The dict maps its aliases' ids to the real."""
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
-        tokenizer.encode_special_tokens = True  # as text
-        tokenizer.add_tokens(
-            [
-                AddedToken(alias, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
-                for alias, token in self._aliased.items()
-            ]
-        )
-        ids: dict[Any, Any] = {
-            tokenizer.token_to_id(alias): tokenizer.token_to_id(token.content) for alias, token in self._aliased.items()
-        }
-        return tokenizer, ids
-
-
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool, param: str) -> list[int]:
-    if len(text) > limits.PROMPT_CHARS:
-        raise InvalidRequest(f"the prompt has {len(text)} characters, of {limits.PROMPT_CHARS} allowed", param=param)
-    # Unlike `encode`, the batch call releases the GIL.
-    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    return ids
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool, last: int | None, param: str) -> list[int]:
+    ids = chain.from_iterable(encode_in_windows(tokenizer, text, add_special_tokens, param))
+    if last is not None:
+        return list(deque(ids, last))
+    if len(tokens := list(islice(ids, limits.PROMPT_TOKENS + 1))) > limits.PROMPT_TOKENS:
+        message = f"the prompt has more than the {limits.PROMPT_TOKENS} tokens allowed"
+        raise InvalidRequest(message, param=param, code="context_length_exceeded")
+    return tokens
 
 
 def _spell_out_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -143,19 +114,23 @@ def _spell_out_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]
 
 def _split_parallel_calls(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Llama 3's templates refuse a turn with several calls. Each becomes a turn of its own, before its result."""
-    later: list[dict[str, Any]] = []
+    later: dict[int, dict[str, Any]] = {}  # the turns that are still to come, in order
+    places: dict[str | None, deque[int]] = {}  # theirs, by call id
     for message in messages:
         if message["role"] != "tool":
-            yield from later
+            yield from later.values()
             calls = message.get("tool_calls", [])
-            later = [message | {"tool_calls": [call]} for call in calls] if len(calls) > 1 else []
+            later = {i: message | {"tool_calls": [call]} for i, call in enumerate(calls)} if len(calls) > 1 else {}
+            places = defaultdict(deque)
+            for i in later:
+                places[calls[i]["id"]].append(i)
             if later:
                 continue
         elif later:
-            ids = [turn["tool_calls"][0]["id"] for turn in later]
-            yield later.pop(ids.index(message["tool_call_id"]) if message.get("tool_call_id") in ids else 0)
+            answered = places.get(message.get("tool_call_id")) or places[calls[next(iter(later))]["id"]]
+            yield later.pop(answered.popleft())
         yield message
-    yield from later
+    yield from later.values()
 
 
 def _json(value: Any) -> str:

@@ -100,6 +100,8 @@ class Run:
                 raise self._error
             if self._grounded:
                 await self._launch_next()
+                if self._grounded:
+                    await asyncio.sleep(0)  # a thousand launches in a row would hold up every other request
             else:
                 self._news.clear()
                 await self._news.wait()

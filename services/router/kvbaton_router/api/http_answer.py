@@ -67,12 +67,11 @@ class Answer(Response):
             async with self._pipeline.generate(request, self._record, self._tenant) as generation:
                 writer = writer_type(self._record.id, generation, request.stream_options, vocabulary)
                 if not request.stream:
-                    # With logprobs, a long answer takes long enough to write that other streams would notice.
-                    return await asyncio.to_thread(writer.whole, await whole_choices(generation))
+                    return await writer.whole(await whole_choices(generation))
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 self._streaming = True
                 async for delta in generation:
-                    if event := writer.event(delta):
+                    if event := await writer.event(delta):
                         await send({"type": "http.response.body", "body": event, "more_body": True})
                 return writer.usage_event()
         except RequestError as error:

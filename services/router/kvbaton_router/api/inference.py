@@ -1,8 +1,7 @@
 """The public gRPC service."""
 
-import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import grpc
@@ -14,11 +13,12 @@ from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.api.http_errors import internal_error
 from kvbaton_router.api.request_id import request_id
 from kvbaton_router.api.whole import whole_choices
-from kvbaton_router.api.wire import parse_request
+from kvbaton_router.api.wire import field_header, parse_request
+from kvbaton_router.api.written import Written, batches, joined
 from kvbaton_router.deltas import Delta
 from kvbaton_router.pipeline import Generation, Pipeline
 from kvbaton_router.record import Record
-from kvbaton_router.request import ChatRequest, CompletionRequest, load_json, validate
+from kvbaton_router.request import ChatRequest, CompletionRequest, DocumentBudget, load_json, validate
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _TOOL_MODES = {
 }
 _LONGEST_DETAILS = 1000  # characters; a status travels in a header, of which clients take 8 KB
 
-Context = grpc.aio.ServicerContext[bytes, pb.GenerateResponse]
+Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class InferenceService:
@@ -42,9 +42,9 @@ class InferenceService:
         self._spellings = pipeline.planner.vocabulary.token_bytes
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """The generated way would parse each request on the event loop, whatever it holds."""
-        handler: grpc.RpcMethodHandler[bytes, pb.GenerateResponse]
-        handler = grpc.unary_stream_rpc_method_handler(self._generate, None, pb.GenerateResponse.SerializeToString)
+        """The generated way would parse and write each message on the event loop, whatever it holds."""
+        handler: grpc.RpcMethodHandler[bytes, bytes]
+        handler = grpc.unary_stream_rpc_method_handler(self._generate)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": handler})])
 
     async def _generate(self, data: bytes, context: Context) -> None:
@@ -61,11 +61,10 @@ class InferenceService:
             request = await self._pipeline.dispatcher.prepare(lambda: _to_request(parse_request(data)), tenant)
             async with self._pipeline.generate(request, record, tenant) as generation:
                 if not request.stream:
-                    choices = await whole_choices(generation)
-                    await context.write(await asyncio.to_thread(self._response, name, generation, choices))
+                    await context.write(await self._response(name, generation, await whole_choices(generation)))
                     return
                 async for delta in generation:
-                    await context.write(self._response(name, generation, [delta]))
+                    await context.write(await self._response(name, generation, [delta]))
         except RequestError as error:
             await _abort(context, record, error)
         except Exception:
@@ -73,29 +72,35 @@ class InferenceService:
                 log.exception("request %s failed", name)
                 await _abort(context, record, internal_error())
 
-    def _response(self, name: str, generation: Generation, deltas: Sequence[Delta]) -> pb.GenerateResponse:
-        plan = generation.plan
-        response = pb.GenerateResponse(
+    async def _response(self, name: str, generation: Generation, deltas: Iterable[Delta]) -> bytes:
+        """A GenerateResponse. Messages that are written one after another read as one, with their lists joined."""
+        plan, whole = generation.plan, Written()
+        head = pb.GenerateResponse(
             id=name,
             model=plan.model,
             system_fingerprint=generation.system_fingerprint,
             seed=plan.seed,
             usage=generation.usage(),
         )
+        await whole.add([head.SerializeToString()])
         for delta in deltas:
-            output = response.choices.add(
-                index=delta.index,
-                text=delta.echo + delta.text,
-                reasoning_content=delta.reasoning,
-                token_ids=[token.id for token in delta.tokens],
-                finish_reason=delta.finish_reason,
-            )
-            for call in delta.calls:
-                output.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
-            if plan.jobs[0].HasField("top_logprobs"):
-                output.logprobs.extend(map(self._logprob, delta.tokens))
-                output.prompt_logprobs.extend(map(self._logprob, delta.prompt))
-        return response
+            parts = self._output_parts(delta, scored=plan.jobs[0].HasField("top_logprobs"))
+            output = await joined(part.SerializeToString() for part in parts)
+            await whole.add([field_header(pb.GenerateResponse.CHOICES_FIELD_NUMBER, len(output)), output])
+        return whole.getvalue()
+
+    def _output_parts(self, delta: Delta, scored: bool) -> Iterator[pb.Output]:
+        yield pb.Output(
+            index=delta.index,
+            text=delta.echo + delta.text,
+            reasoning_content=delta.reasoning,
+            tool_calls=[pb.ToolCall(index=c.index, id=c.id, name=c.name, arguments=c.arguments) for c in delta.calls],
+            finish_reason=delta.finish_reason,
+        )
+        for tokens in batches(delta.tokens):
+            yield pb.Output(token_ids=[t.id for t in tokens], logprobs=map(self._logprob, tokens) if scored else None)
+        for tokens in batches(delta.prompt):
+            yield pb.Output(prompt_logprobs=map(self._logprob, tokens))
 
     def _logprob(self, token: Token) -> pb.Logprob:
         return pb.Logprob(
@@ -134,7 +139,8 @@ def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
     body.update(
         stop=list(message.stop), stop_token_ids=list(message.stop_token_ids), logit_bias=dict(message.logit_bias)
     )
-    body["tools"] = [_tool(tool, f"tools[{i}].parameters") for i, tool in enumerate(message.tools)]
+    documents = DocumentBudget()
+    body["tools"] = [_tool(tool, f"tools[{i}].parameters", documents) for i, tool in enumerate(message.tools)]
     if message.chat_template_kwargs:
         body["chat_template_kwargs"] = load_json(message.chat_template_kwargs, "chat_template_kwargs")
     if message.tool_choice.HasField("name"):
@@ -157,6 +163,6 @@ def _message(turn: pb.ChatMessage) -> dict[str, Any]:
     return fields | {"content": turn.content, "tool_calls": calls}
 
 
-def _tool(tool: pb.Tool, param: str) -> dict[str, Any]:
-    parameters = load_json(tool.parameters, param) if tool.parameters else None
+def _tool(tool: pb.Tool, param: str, documents: DocumentBudget) -> dict[str, Any]:
+    parameters = documents.spend(load_json(tool.parameters, param), param) if tool.parameters else None
     return {"function": {"name": tool.name, "description": tool.description or None, "parameters": parameters}}

@@ -3,8 +3,9 @@
 import codecs
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -13,6 +14,7 @@ from kvbaton.errors import RequestError
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, Usage
 from kvbaton.v1.job_pb2 import Token
 from kvbaton.vocabulary import Vocabulary
+from kvbaton_router.api.written import joined, json_pieces
 from kvbaton_router.deltas import Call, Delta
 from kvbaton_router.pipeline import Generation
 from kvbaton_router.request import StreamOptions
@@ -70,12 +72,17 @@ class Writer(ABC):
     def _event_start(self) -> bytes:
         return b"data: " + orjson.dumps(self._head)[:-1] + b',"choices":['
 
-    def whole(self, choices: list[Delta]) -> bytes:
-        rest = {"choices": [self._choice(choice, whole=True) for choice in choices]}
-        usage = _usage(self._generation.usage())
-        return orjson.dumps(self._head | {"object": self.whole_object, **rest, "usage": usage})
+    async def whole(self, choices: Iterable[Delta]) -> bytes:
+        return await joined(self._whole_pieces(choices))
 
-    def event(self, delta: Delta) -> bytes:
+    def _whole_pieces(self, choices: Iterable[Delta]) -> Iterator[bytes]:
+        yield orjson.dumps(self._head | {"object": self.whole_object})[:-1] + b',"choices":['
+        for choice in choices:
+            yield b"," if choice.index else b""
+            yield from json_pieces(self._choice(choice, whole=True))
+        yield b'],"usage":%b}' % orjson.dumps(_usage(self._generation.usage()))
+
+    async def event(self, delta: Delta) -> bytes:
         """Empty if the delta has nothing to show yet."""
         if self._options.continuous_usage_stats:
             end = b'],"usage":%b}\n\n' % orjson.dumps(_usage(delta.usage))
@@ -83,7 +90,10 @@ class Writer(ABC):
             end = self._event_end
         else:
             return b""
-        return self._event_start + orjson.dumps(self._choice(delta, whole=False)) + end
+        choice = self._choice(delta, whole=False)
+        if delta.prompt:
+            return await joined(chain([self._event_start], json_pieces(choice), [end]))
+        return self._event_start + orjson.dumps(choice, default=list) + end
 
     def usage_event(self) -> bytes:
         if not self._options.include_usage:
@@ -91,7 +101,8 @@ class Writer(ABC):
         return self._event_start + b'],"usage":%b}\n\n' % orjson.dumps(_usage(self._generation.usage()))
 
     @abstractmethod
-    def _choice(self, delta: Delta, *, whole: bool) -> Json: ...
+    def _choice(self, delta: Delta, *, whole: bool) -> Json:
+        """An array that has an entry for each token is an iterator."""
 
 
 class ChatWriter(Writer):
@@ -104,13 +115,13 @@ class ChatWriter(Writer):
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
-            message["tool_calls"] = [_call(call, whole) for call in delta.calls]
+            message["tool_calls"] = (_call(call, whole) for call in delta.calls)
             if whole:
                 message["content"] = delta.text or None
         return {
             "index": delta.index,
             "message" if whole else "delta": message,
-            "logprobs": {"content": [self._entry(token) for token in delta.tokens]} if self._scored else None,
+            "logprobs": {"content": map(self._entry, delta.tokens)} if self._scored else None,
             "finish_reason": _REASONS.get(delta.finish_reason),
         }
 
@@ -140,21 +151,24 @@ class CompletionWriter(Writer):
 
     def _logprobs(self, delta: Delta) -> Json:
         spellings = self._vocabulary.token_bytes
-        offsets: list[int] = []
         if delta.first:
-            # The prompt is measured from its end, as the tokenizer may have put tokens before the text.
-            ruler = _Ruler(0)
-            starts = ruler.measure([spellings[token.id] for token in delta.prompt])
-            offsets = [max(0, start + len(delta.echo) - ruler.at) for start in starts]
             self._rulers[delta.index] = _Ruler(len(delta.echo))
-        shown = [b"" if token.id in self._hidden else spellings[token.id] for token in delta.tokens]
-        tokens = [*delta.prompt, *delta.tokens]
+        shown = (b"" if token.id in self._hidden else spellings[token.id] for token in delta.tokens)
+        tokens = partial(chain, delta.prompt, delta.tokens)
         return {
-            "tokens": [spell(spellings[token.id]) for token in tokens],
-            "token_logprobs": [token.logprob if token.HasField("logprob") else None for token in tokens],
-            "top_logprobs": [self._top(token) if token.HasField("logprob") else None for token in tokens],
-            "text_offset": offsets + self._rulers[delta.index].measure(shown),
+            "tokens": (spell(spellings[token.id]) for token in tokens()),
+            "token_logprobs": (token.logprob if token.HasField("logprob") else None for token in tokens()),
+            "top_logprobs": (self._top(token) if token.HasField("logprob") else None for token in tokens()),
+            "text_offset": chain(self._prompt_offsets(delta), self._rulers[delta.index].measure(shown)),
         }
+
+    def _prompt_offsets(self, delta: Delta) -> Iterator[int]:
+        """The prompt is measured from its end, as the tokenizer may have put tokens before the text."""
+        if delta.prompt:
+            plan = self._generation.plan
+            prompt = [self._vocabulary.token_bytes[token] for token in plan.jobs[delta.index // plan.n].prompt]
+            text, _ = codecs.utf_8_decode(b"".join(prompt), "replace")  # less a last character that is not whole
+            yield from (max(0, start) for start in _Ruler(len(delta.echo) - len(text)).measure(prompt))
 
     def _top(self, token: Token) -> dict[str, float]:
         """The likeliest tokens and the one chosen. Where two read the same, the likelier stays."""
@@ -169,16 +183,14 @@ class _Ruler:
     """Counts characters in bytes that arrive a token at a time."""
 
     def __init__(self, at: int) -> None:
-        self.at = at
+        self._at = at
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def measure(self, tokens: Sequence[bytes]) -> list[int]:
+    def measure(self, tokens: Iterable[bytes]) -> Iterator[int]:
         """Where each token begins."""
-        starts = []
         for token in tokens:
-            starts.append(self.at)
-            self.at += len(self._decoder.decode(token))
-        return starts
+            yield self._at
+            self._at += len(self._decoder.decode(token))
 
 
 def _call(call: Call, whole: bool) -> Json:

@@ -1,19 +1,63 @@
 """An answer that is not streamed, and so is held in memory until its end."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from io import StringIO
+
 from kvbaton.errors import InvalidRequest
+from kvbaton.v1.job_pb2 import Update
 from kvbaton_router import limits
-from kvbaton_router.deltas import Delta, fold
+from kvbaton_router.deltas import Call, Delta
 from kvbaton_router.pipeline import Generation
 
 
-async def whole_choices(generation: Generation) -> list[Delta]:
-    """Tokens are counted as they come, since most answers end far short of max_tokens."""
-    plan, held = generation.plan, 0
-    choices: list[list[Delta]] = [[] for _ in range(len(plan.jobs) * plan.n)]
+async def whole_choices(generation: Generation) -> Iterator[Delta]:
+    """Each choice as one Delta. They are measured as they come, since most end far short of max_tokens."""
+    per_token, tokens, chars = 1 + generation.plan.jobs[0].top_logprobs, 0, 0
+    choices: dict[int, _Choice] = {}
     async for delta in generation:
-        held += (len(delta.prompt) + len(delta.tokens)) * (1 + plan.jobs[0].top_logprobs)
-        if held > limits.HELD_TOKENS:
-            message = f"the answer has passed {limits.HELD_TOKENS} tokens and logprobs: stream it, or ask for less"
-            raise InvalidRequest(message, param="stream")
-        choices[delta.index].append(delta)
-    return [fold(deltas) for deltas in choices]
+        if delta.first:
+            choices[delta.index] = _Choice(delta)
+        tokens += (len(delta.prompt) + len(delta.tokens)) * per_token
+        chars += choices[delta.index].add(delta)
+        if tokens > limits.HELD_TOKENS:
+            raise _too_long(f"{limits.HELD_TOKENS} tokens and logprobs")
+        if chars > limits.HELD_CHARS:
+            raise _too_long(f"{limits.HELD_CHARS} characters")
+    return (choices.pop(index).folded() for index in sorted(choices))
+
+
+class _Choice:
+    """Copies what is in its deltas. To keep one would take a kilobyte, and keep the worker's whole message alive."""
+
+    def __init__(self, first: Delta) -> None:
+        self._first = self._last = first
+        self._tokens = Update().tokens
+        self._text, self._reasoning = StringIO(), StringIO()
+        self._calls: dict[int, tuple[Call, StringIO]] = {}  # each one's first piece, and all its arguments
+
+    def add(self, delta: Delta) -> int:
+        """Returns how many characters that has added."""
+        self._last = delta
+        self._tokens.extend(delta.tokens)
+        chars = self._text.write(delta.text) + self._reasoning.write(delta.reasoning)
+        for call in delta.calls:
+            if call.id:
+                self._calls[call.index] = call, StringIO()
+            chars += len(call.name) + self._calls[call.index][1].write(call.arguments)
+        return chars
+
+    def folded(self) -> Delta:
+        return replace(
+            self._first,
+            tokens=self._tokens,
+            usage=self._last.usage,
+            finish_reason=self._last.finish_reason,
+            text=self._text.getvalue(),
+            reasoning=self._reasoning.getvalue(),
+            calls=[replace(call, arguments=arguments.getvalue()) for call, arguments in self._calls.values()],
+        )
+
+
+def _too_long(limit: str) -> InvalidRequest:
+    return InvalidRequest(f"the answer has passed {limit}: stream it, or ask for less", param="stream")

@@ -1,4 +1,4 @@
-"""A gRPC request from its bytes. A field may take two bytes there and a hundred once parsed, so we count first."""
+"""Protobuf's wire format. A field may take two bytes there and a hundred once parsed, so a request is counted first."""
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
@@ -51,3 +51,12 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
         if data[at + i] < 0x80:
             return value, at + i + 1
     raise DecodeError
+
+
+def field_header(number: int, size: int) -> bytes:
+    """What comes before a message of `size` bytes that is field `number` of another. The number is below 16."""
+    header = bytearray([number * 8 + _SIZED])
+    while size >= 0x80:
+        size, low = divmod(size, 0x80)
+        header.append(0x80 + low)
+    return bytes([*header, size])

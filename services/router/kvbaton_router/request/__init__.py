@@ -11,13 +11,14 @@ from kvbaton_router.request.models import (
     TokenizeChatRequest,
     TokenizeRequest,
 )
-from kvbaton_router.request.parse import load_json, validate
+from kvbaton_router.request.parse import DocumentBudget, load_json, validate
 
 __all__ = [
     "ChatRequest",
     "CompletionRequest",
     "Conversation",
     "DetokenizeRequest",
+    "DocumentBudget",
     "GenerationRequest",
     "SamplingFields",
     "StreamOptions",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.request.parse import List, Shape, load_json
+from kvbaton_router.request.parse import Document, List, Shape, load_json
 
 
 def _join_parts(content: Any) -> Any:
@@ -15,8 +15,10 @@ def _join_parts(content: Any) -> Any:
     texts = []
     for part in content:
         kind = part.get("type", "text") if isinstance(part, dict) else None
+        if not isinstance(kind, str):
+            raise ValueError("each part is an object whose type is a string")
         if kind not in ("text", "refusal"):
-            raise ValueError(f"only text parts are supported, not {kind!r:.40}")
+            raise ValueError(f"only text parts are supported, not {kind[:40]!r}")
         if not isinstance(text := part.get(kind), str):
             raise ValueError(f"a {kind} part needs a string in `{kind}`")
         texts.append(text)
@@ -33,7 +35,7 @@ def _parse_arguments(arguments: Any) -> Any:
 
 class CalledFunction(Shape):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_parse_arguments)] = Field(default_factory=dict)
+    arguments: Document[Annotated[Any, BeforeValidator(_parse_arguments)]] = Field(default_factory=dict)
 
 
 class ToolCall(Shape):
@@ -67,7 +69,7 @@ class Message(Shape):
 class Function(Shape):
     name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Document[dict[str, Any]] | None = None
 
 
 class Tool(Shape):

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_v
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton_router.request.parse import List, Shape, load_json
+from kvbaton_router.request.parse import Document, List, Shape, load_json
 
 
 def _parse_schema(schema: Any) -> Any:
@@ -24,7 +24,7 @@ def _grammar(value: Any) -> Grammar:
     return Grammar(ebnf=value) if isinstance(value, str) else value
 
 
-Schema = Annotated[dict[str, Any], BeforeValidator(_parse_schema)]
+Schema = Annotated[Document[dict[str, Any]], BeforeValidator(_parse_schema)]
 Choices = Annotated[List[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
 

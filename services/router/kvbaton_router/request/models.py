@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from kvbaton_router import limits
 from kvbaton_router.request.chat import Message, Tool, ToolChoice
 from kvbaton_router.request.constraints import Constraints
-from kvbaton_router.request.parse import Int, List, Shape
+from kvbaton_router.request.parse import Document, Int, List, Shape
 
 Prompt = str | list[int]
 
@@ -35,7 +35,7 @@ def _logit_bias(value: Any) -> dict[int, float]:
         try:
             biases[int(token)] = float(bias)
         except ValueError:
-            raise ValueError(f"{token!r:.40} is not a token id") from None
+            raise ValueError(f"{token[:40]!r} is not a token id") from None
     return biases
 
 
@@ -112,7 +112,7 @@ class Conversation(Shape):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    chat_template_kwargs: Document[dict[str, Any]] = Field(default_factory=dict)
     add_special_tokens: bool = False  # the template writes them
 
 

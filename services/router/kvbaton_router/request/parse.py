@@ -1,15 +1,27 @@
 """JSON into a validated request, or into one error that names the field."""
 
 import json
+from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, NoReturn, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from kvbaton.errors import InvalidRequest
 from kvbaton_router import limits
 from kvbaton_router.request.other_fields import check_other_fields
 
 _PIECE_CHARS = 1 << 16
+_LONGEST_PARAM = 200
 
 
 class Shape(BaseModel):
@@ -20,7 +32,36 @@ class Shape(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
-        return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+        if not isinstance(value, dict):
+            return value
+        if len(value) > limits.FIELDS:
+            raise ValueError(f"an object may have {limits.FIELDS} fields, and this one has {len(value)}")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+class DocumentBudget:
+    """Measures one request's free-form JSON, some of which comes inside strings, unseen by the body's `load_json`."""
+
+    def __init__(self) -> None:
+        self._values = self._chars = 0
+
+    def spend(self, document: Any, param: str) -> Any:
+        """Returns the document."""
+        for level in _levels(document):
+            self._values += len(level)
+            self._chars += sum(map(len, _strings(level)))
+            if self._values > limits.DOCUMENT_VALUES or self._chars > limits.PROMPT_CHARS:
+                most = f"together they may have {limits.DOCUMENT_VALUES} values and {limits.PROMPT_CHARS} characters"
+                raise InvalidRequest(f"schemas, arguments and template variables are too large: {most}", param=param)
+        return document
+
+
+def _spend(document: Any, info: ValidationInfo) -> Any:
+    assert isinstance(info.context, DocumentBudget)
+    try:
+        return info.context.spend(document, "")
+    except InvalidRequest as error:
+        raise ValueError(error.message) from None  # for pydantic to say where
 
 
 def _whole(value: Any) -> Any:
@@ -31,6 +72,7 @@ T = TypeVar("T")
 S = TypeVar("S", bound=Shape)
 Int = Annotated[int, BeforeValidator(_whole)]  # clients with one number type may write 16.0
 List = Annotated[list[T], Field(fail_fast=True)]  # or a long list of mistakes would cost an error object each
+Document = Annotated[T, AfterValidator(_spend)]  # JSON of the client's own design
 
 
 def load_json(text: str | bytes, param: str = "") -> Any:
@@ -40,17 +82,17 @@ def load_json(text: str | bytes, param: str = "") -> Any:
         if isinstance(text, bytes):
             text = text.decode(json.detect_encoding(text), "surrogatepass")  # as `loads` would
         _check_counts(text, param)
-        value = json.loads(text, parse_constant=_refuse_constant)
+        value = _DECODER.decode(text)
     except RecursionError:
         raise _too_deep(param) from None
     except ValueError as error:
         raise InvalidRequest(f"{subject} is not valid JSON: {error}", param=param) from None
     if isinstance(value, dict) and not param:
-        _check_values(list(value), "")
+        _check_values(dict.fromkeys(value), "")
         for name, field in value.items():
-            _check_values([field], name)
+            _check_values(field, name[:_LONGEST_PARAM])
     else:
-        _check_values([value], param)
+        _check_values(value, param)
     return value
 
 
@@ -59,16 +101,16 @@ def validate(shape: type[S], body: Any) -> S:
         raise InvalidRequest("the body must be a JSON object")
     check_other_fields({name: value for name, value in body.items() if name not in shape.model_fields})
     try:
-        return shape.model_validate(body)
+        return shape.model_validate(body, context=DocumentBudget())
     except ValidationError as errors:
         error = errors.errors(include_url=False, include_input=False)[0]
-        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])[1:]
+        param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])[1:_LONGEST_PARAM]
         problem = "Input should be an object" if error["type"] == "model_type" else error["msg"]
-        raise InvalidRequest(f"{param}: {problem.removeprefix('Value error, ')}", param=param) from None
+        raise InvalidRequest(f"{param or 'the body'}: {problem.removeprefix('Value error, ')}", param=param) from None
 
 
 def _check_counts(text: str, param: str) -> None:
-    """`json.loads` holds the GIL to its end, so its work is measured first, by the punctuation outside strings."""
+    """Measures what parsing would cost, by the punctuation outside strings."""
     if len(text) <= limits.JSON_STRUCTURES:
         return
     commas = structures = quotes = 0
@@ -80,30 +122,46 @@ def _check_counts(text: str, param: str) -> None:
         outside = "".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
         commas += outside.count(",")
-        structures += sum(map(outside.count, "[{:"))
-        if commas >= limits.JSON_VALUES or structures > limits.JSON_STRUCTURES:
-            most = f"{limits.JSON_VALUES} values, and {limits.JSON_STRUCTURES} arrays, objects and keys"
+        structures += sum(map(outside.count, "[{"))
+        if commas >= limits.JSON_VALUES or structures + quotes // 2 > limits.JSON_STRUCTURES:
+            most = f"{limits.JSON_VALUES} values, and {limits.JSON_STRUCTURES} arrays, objects, keys and strings"
             raise InvalidRequest(f"{param or 'the body'} has too many parts: it may have {most}", param=param)
 
 
-def _check_values(level: list[Any], param: str) -> None:
-    """Refuses what JSON allows but later stages cannot take: deep nesting, and text that is not Unicode."""
-    for _ in range(limits.JSON_DEPTH):
-        below: list[Any] = []
-        for value in level:
-            if isinstance(value, str):
-                try:
-                    value.encode()
-                except UnicodeEncodeError:
-                    raise InvalidRequest(f"{param or 'the body'} holds half a surrogate pair", param=param) from None
-            elif isinstance(value, list):
-                below += value
-            elif isinstance(value, dict):
-                below += value
-                below += value.values()
-        if not (level := below):
-            return
-    raise _too_deep(param)
+def _check_values(document: Any, param: str) -> None:
+    """Refuses what JSON allows but later stages cannot take: deep nesting, huge keys, and text that is not Unicode."""
+    for depth, level in enumerate(_levels(document)):
+        if depth == limits.JSON_DEPTH:
+            raise _too_deep(param)
+        if any(len(key) > limits.JSON_KEY_CHARS for value in level if isinstance(value, dict) for key in value):
+            raise InvalidRequest(
+                f"{param or 'the body'} has a key of over {limits.JSON_KEY_CHARS} characters", param=param
+            )
+        for text in _strings(level):
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise InvalidRequest(f"{param or 'the body'} holds half a surrogate pair", param=param) from None
+
+
+def _strings(level: list[Any]) -> Iterator[str]:
+    """Those among the values, and their keys."""
+    for value in level:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict):
+            yield from value
+
+
+def _levels(document: Any) -> Iterator[list[Any]]:
+    """The document, then the values in it, then the values in those, and so on."""
+    level = [document]
+    while level:
+        yield level
+        above, level = level, []
+        for value in above:
+            if isinstance(value, (list, dict)):
+                level += value.values() if isinstance(value, dict) else value
 
 
 def _too_deep(param: str) -> InvalidRequest:
@@ -112,3 +170,18 @@ def _too_deep(param: str) -> InvalidRequest:
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
+
+
+def _number(kind: type[int | float], text: str) -> int | float:
+    if len(text) > limits.JSON_NUMBER_CHARS:
+        raise ValueError(f"a number may have {limits.JSON_NUMBER_CHARS} characters, and one has {len(text)}")
+    return kind(text)
+
+
+# The parser holds the GIL for as long as it stays in C. Each call of a hook lets the event loop have it.
+_DECODER = json.JSONDecoder(
+    parse_int=partial(_number, int),
+    parse_float=partial(_number, float),
+    parse_constant=_refuse_constant,
+    object_hook=lambda fields: fields,
+)

@@ -1,0 +1,65 @@
+"""A large answer is written a piece at a time, so that it takes only its own size in memory and holds nobody up."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from io import BytesIO
+from itertools import islice
+from typing import Any, TypeVar
+
+import orjson
+
+from kvbaton.errors import InvalidRequest
+from kvbaton_router import limits
+
+T = TypeVar("T")
+
+_BATCH = 64  # tokens, each with up to 20 others beside it
+_TURN_BYTES = 32 << 10  # a few milliseconds' writing
+
+
+class Written:
+    """The bytes of one response or event. Other requests run between its pieces."""
+
+    def __init__(self) -> None:
+        self._bytes = BytesIO()
+        self._turn_ends = _TURN_BYTES
+
+    async def add(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self._bytes.write(piece)
+            if (size := self._bytes.tell()) > limits.ANSWER_BYTES:
+                raise InvalidRequest(f"the answer has passed {limits.ANSWER_BYTES} bytes in one piece: ask for less")
+            if size > self._turn_ends:
+                self._turn_ends = size + _TURN_BYTES
+                await asyncio.sleep(0)
+
+    def getvalue(self) -> bytes:
+        return self._bytes.getvalue()
+
+
+async def joined(pieces: Iterable[bytes]) -> bytes:
+    written = Written()
+    await written.add(pieces)
+    return written.getvalue()
+
+
+def json_pieces(value: Any) -> Iterator[bytes]:
+    """What `orjson.dumps(value, default=list)` gives. An iterator stands for an array that is made as it is written."""
+    if isinstance(value, dict) and value:
+        for i, (key, item) in enumerate(value.items()):
+            yield (b"," if i else b"{") + orjson.dumps(key) + b":"
+            yield from json_pieces(item)
+        yield b"}"
+    elif isinstance(value, Iterator):
+        yield b"["
+        for i, batch in enumerate(batches(value)):
+            yield (b"," if i else b"") + orjson.dumps(batch)[1:-1]
+        yield b"]"
+    else:
+        yield orjson.dumps(value)
+
+
+def batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, _BATCH)):
+        yield batch
