@@ -1,7 +1,7 @@
 """A model's shape and constants, read from its config.json. What the engine cannot run is refused here, by name."""
 
 import hashlib
-import math
+import sys
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -126,7 +126,7 @@ class Architecture:
 
 def _family(config: dict[str, Any]) -> str:
     named = config.get("architectures") or config.get("model_type")
-    name = str(named[0] if isinstance(named, list) else named)
+    name = str(named[0] if named and isinstance(named, list) else named)
     family = _FAMILIES.get(name, name)
     if family not in _DEFAULTS:
         raise SetupError(f"architecture {name} is not supported; kvbaton runs {', '.join(_FAMILIES)}")
@@ -138,11 +138,14 @@ def _refuse_features(config: dict[str, Any], family: str) -> None:
         raise SetupError(f"hidden_act {activation} is not supported; kvbaton runs silu")
     if config.get("rope_interleaved"):
         raise SetupError("rope_interleaved is not supported")
-    if others := sorted({str(kind) for kind in config.get("layer_types") or ()} - {"full_attention"}):
+    if not isinstance(layer_types := config.get("layer_types") or [], list):
+        raise SetupError(f"layer_types must be a list, not {layer_types!r}")
+    if others := sorted({str(kind) for kind in layer_types} - {"full_attention"}):
         raise SetupError(f"layer_types {', '.join(others)} is not supported; kvbaton runs full_attention")
     # Qwen's configs name a window that is in use only if it is switched on, and only from `max_window_layers` up.
-    if family != "llama" and config.get("use_sliding_window") and not config.get("layer_types"):
-        windowed = _count(config, "num_hidden_layers") > (config.get("max_window_layers", 28) or 0)
+    if family != "llama" and config.get("use_sliding_window") and not layer_types:
+        first = config.get("max_window_layers", 28)
+        windowed = not isinstance(first, int) or _count(config, "num_hidden_layers") > first
         if windowed and config.get("sliding_window", 4096) is not None:
             raise SetupError("use_sliding_window is not supported; kvbaton runs full attention")
 
@@ -177,6 +180,6 @@ def _count(config: dict[str, Any], key: str, default: int | None = None) -> int:
 
 def _positive(config: dict[str, Any], key: str, default: float | None = None) -> float:
     value = default if config.get(key) is None else config[key]
-    if not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not isinstance(value, int | float) or not 0 < value <= sys.float_info.max:
         raise SetupError(f"{key} must be a positive number, not {value!r}")
     return float(value)

@@ -13,7 +13,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     try:
         settings = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(settings, dict):
         raise SetupError(f"{path} must hold a JSON object")

@@ -39,7 +39,7 @@ class Answer:
                     self.fail(f"error in the stream: {explain(value)}")
                 else:
                     self._take(event, now)
-            except (ValueError, TypeError, AttributeError):
+            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
                 self.fail(f"an event is not one of OpenAI's: {value.decode(errors='replace')}")
 
     def fail(self, cause: str) -> None:
@@ -103,7 +103,7 @@ def explain(body: bytes) -> str:
     text = body.decode(errors="replace")
     try:
         found = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
     for key in ("error", "detail", "message"):
         if isinstance(found, dict):

@@ -185,6 +185,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
                 )
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise SetupError(f"{path} is not a safetensors file; download it again") from None
     return tensors
