@@ -19,7 +19,7 @@ GPU_TESTS += tests/eagle/test_handoff.py tests/ranks/test_split_clusters.py test
 # A GPU's pool ends with its sidecar, so no worker outlives one there.
 GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
-.PHONY: run dev test lint format protos soak clean image-in-chroot
+.PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
 .PHONY: test-gpu test-flashinfer
 
@@ -76,6 +76,19 @@ build/flashinfer: pyproject.toml | .venv/.created
 ## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
 soak: .venv/.installed-dev
 	$(BIN)/python tests/soak.py $(ARGS)
+
+## The memory and event-loop time that each heavy request costs: make request-cost [ARGS="--scales 1"]
+request-cost: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python benchmarks/request_cost.py $(ARGS)
+
+## Fuzz each parser for 30 seconds: make fuzz [ARGS="--only http_body --seconds 600"]
+fuzz: .venv/.installed-dev build/atheris
+	PYTHONPATH=tests:build/atheris $(BIN)/python tests/fuzz/run.py $(ARGS)
+
+# Kept apart, since it has wheels for few platforms.
+build/atheris: | .venv/.created
+	$(BIN)/pip install --target $@.partial 'atheris>=3,<4'
+	mv $@.partial $@
 
 ## Check our EAGLE-3 head against the speculators package.
 test-speculators: .venv/.installed-dev .venv/speculators

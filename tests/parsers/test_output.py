@@ -7,29 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvbaton_router.parsers import CallArguments, CallStart, Content, OutputParser, Reasoning, Thought, ToolFormat
+from support.fuzzing.answers import parse
 
 HERMES, LLAMA3, FORCED = ToolFormat.HERMES, ToolFormat.LLAMA3, ToolFormat.FORCED
-
-
-def parse(parts, tool_format=None, reasoning=None):
-    """The joined pieces: (thought, content, [(name, arguments)])."""
-    parser = OutputParser(tool_format, reasoning)
-    thought, content, calls = "", "", []
-    for piece in [piece for part in parts for piece in parser.feed(part)] + parser.finish():
-        match piece:
-            case CallStart(index, name):
-                assert index == len(calls)
-                calls.append((name, ""))
-                continue
-            case CallArguments(index, text):
-                assert index == len(calls) - 1
-                calls[index] = (calls[index][0], calls[index][1] + text)
-            case Thought(text):
-                thought += text
-            case Content(text):
-                content += text
-        assert text
-    return thought, content, calls
 
 
 def under_every_split(text, tool_format=None, reasoning=None):

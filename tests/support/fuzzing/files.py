@@ -1,0 +1,78 @@
+"""The readers of files. Each gives something that can be used, or a SetupError."""
+
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kvbaton.architecture import Architecture
+from kvbaton.config import load_config
+from kvbaton.config.source import as_overrides
+from kvbaton.prompt_file import read_prompts
+from kvbaton.setup_error import SetupError
+from kvbaton_engine.models.checkpoint import Checkpoint
+from support.checkpoints import FAMILIES, SHAPE
+from support.fuzzing.target import target
+
+EXAMPLES = sorted(Path(__file__).parents[3].glob("examples/*.yaml"))
+FP8 = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+
+
+@contextmanager
+def file_of(name, data):
+    with tempfile.TemporaryDirectory() as folder, suppress(SetupError):
+        (path := Path(folder, name)).write_bytes(data)
+        yield path
+
+
+@target(
+    *(path.read_bytes() for path in EXAMPLES),
+    {"port": 1, "chat_template_kwargs": {"a": 1}, "kv_cache_config": {"max_tokens": 64}, "cuda_graph_config": None},
+    {"context_servers": {"urls": ["a:1"], "model": "m"}, "model": "m", "served_model_name": ["a"]},
+    words=["&a ", "*a", "<<: ", "!!set ", "!!binary ", "!!int ", "? ", ".inf", "2001-01-01", "~"],
+)
+def config_file(data):
+    """And `serve` can hand what it has read to its children."""
+    with file_of("config.yaml", data) as path:
+        config = load_config(path)
+        try:
+            handed = load_config(overrides=as_overrides(config))
+        except SetupError as error:
+            raise AssertionError("a child would refuse the config") from error
+        assert as_overrides(handed) == as_overrides(config)
+
+
+@target(
+    SHAPE | FAMILIES["llama"] | {"architectures": ["LlamaForCausalLM"], "quantization_config": {"quant_method": "fp8"}},
+    SHAPE | {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 2, "layer_types": []},
+    SHAPE
+    | {
+        "model_type": "qwen3",
+        "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": FP8}}},
+    },
+    words=["modelopt", "quant_algo", "rope_scaling"],
+)
+def model_config(data):
+    with file_of("config.json", data) as path:
+        architecture = Architecture.load(path.parent)
+        assert architecture.digest
+        assert architecture.heads % architecture.kv_heads == 0
+
+
+@target({"__metadata__": {}, "a": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [0, 8]}}, words=["F32", "F16"])
+def safetensors_header(data):
+    with file_of("model.safetensors", len(data).to_bytes(8, "little") + data + bytes(16)) as path:
+        checkpoint = Checkpoint(path.parent)
+        assert all(len(tensor.read()) == tensor.size for tensor in checkpoint.tensors.values())
+        checkpoint.check("a", (2, 2))
+        assert checkpoint.bf16("a").shape == checkpoint.fp32("a").shape == (2, 2)
+
+
+@target(
+    {"messages": [{"role": "user", "content": [{"text": "a"}]}, {"role": "assistant", "content": "b"}]},
+    {"turns": ["a", "b"], "prompt": "a"},
+    "One\n\nTwo\n",
+)
+def prompt_file(data):
+    with file_of("prompts.txt", data) as path:
+        for prompt in read_prompts(path):
+            assert any(role == "user" and content.strip().encode() for role, content in prompt.messages)
