@@ -1,5 +1,6 @@
 """gRPC servers and channels, set up the same way in every service."""
 
+import asyncio
 import ipaddress
 import logging
 import os
@@ -15,6 +16,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvbaton import port_limits
 from kvbaton.credentials import ALLOW_ANONYMOUS, API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
 from kvbaton.launch import split_address
 from kvbaton.setup_error import SetupError
@@ -30,8 +32,7 @@ _PINGS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
 ]
-# With SO_REUSEPORT, gRPC's default, a second server on a taken port would start and steal half its calls.
-_OWN_PORT = ("grpc.so_reuseport", 0)
+_IDLE_S = 30  # then a connection with no call is closed. A channel opens another when it next needs one.
 # The name under which health says that the process is alive, whatever its peers are doing.
 LIVENESS = "liveness"
 # Probes carry no key, and reflection tells only what the published protos do.
@@ -48,11 +49,17 @@ class Access:
     tls: Tls | None
     refusal: str
     request_bytes: int = _MESSAGE_BYTES
+    connections: int = port_limits.CONNECTIONS
     on_refusal: Callable[[str, Mapping[str, Any]], None] = lambda method, metadata: None
+
+    @property
+    def knows_callers(self) -> bool:
+        """Whether a caller needs a key or a certificate."""
+        return bool(self.keys or (self.tls and self.tls.ca))
 
     def is_open_at(self, host: str) -> bool:
         """Whether a server that listened at `host` would take calls from anyone on the network."""
-        return not (self.keys or (self.tls and self.tls.ca) or _is_loopback(host))
+        return not (self.knows_callers or is_loopback(host))
 
     def check_host(self, host: str) -> None:
         """Refuses to open a server to the network by oversight. Call it before any port is bound."""
@@ -75,7 +82,7 @@ def public_access(request_bytes: int = _MESSAGE_BYTES) -> Access:
     return Access(API_KEY, Keys.read(API_KEY), server_tls(), refusal, request_bytes)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError):
@@ -119,6 +126,47 @@ def dial(address: str, *, patient: bool = False) -> grpc.aio.Channel:
 
 def _message_limits(received_bytes: int) -> list[tuple[str, int]]:
     return [("grpc.max_receive_message_length", received_bytes), ("grpc.max_send_message_length", _MESSAGE_BYTES)]
+
+
+def _server_options(request_bytes: int, connections: int) -> list[tuple[str, int]]:
+    return [
+        *_message_limits(request_bytes),
+        *_PINGS,
+        ("grpc.max_metadata_size", port_limits.HEADER_BYTES),  # past this it refuses some calls, and past twice, all
+        ("grpc.absolute_max_metadata_size", 2 * port_limits.HEADER_BYTES),
+        ("grpc.server_handshake_timeout_ms", int(1000 * port_limits.HANDSHAKE_S)),
+        ("grpc.max_connection_idle_ms", int(1000 * _IDLE_S)),
+        ("grpc.max_allowed_incoming_connections", port_limits.affordable(connections)),
+        # With SO_REUSEPORT, gRPC's default, a second server on a taken port would start and steal half its calls.
+        ("grpc.so_reuseport", 0),
+    ]
+
+
+class _RequestDeadline(grpc.aio.ServerInterceptor):
+    """Ends a call whose one request does not arrive in time. gRPC has no option for that, and would wait for ever."""
+
+    def __init__(self, methods: str | tuple[str, ...]) -> None:
+        """For the methods whose names begin with these. They must be coroutines, not generators."""
+        self._methods = methods
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None or handler.request_streaming or not handler_call_details.method.startswith(self._methods):
+            return handler
+
+        async def serve(requests: AsyncIterator[Any], context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            try:
+                async with asyncio.timeout(port_limits.BODY_S):
+                    request = await anext(requests, None)
+            except TimeoutError:
+                message = f"the request did not arrive within {port_limits.BODY_S:g} seconds"
+                await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, message)
+            if request is None:  # the call has been cancelled, or its request was over the limit
+                return
+            if (response := await (handler.unary_unary or handler.unary_stream)(request, context)) is not None:
+                await context.write(response)
+
+        return grpc.stream_stream_rpc_method_handler(serve, handler.request_deserializer, handler.response_serializer)
 
 
 class _Guard(grpc.aio.ServerInterceptor):
@@ -175,9 +223,10 @@ async def listen(
     Unless `access` says otherwise, it serves only the cluster. `health_port` serves health alone and without TLS, for
     probes that speak none.
     """
+    deadline = _RequestDeadline("/" if access else _OPEN_METHODS)  # the cluster's own calls need none
     access = access or cluster_access()
-    options = [*_message_limits(access.request_bytes), *_PINGS, _OWN_PORT]
-    server = grpc.aio.server(options=options, interceptors=[_Guard(access)])
+    options = _server_options(access.request_bytes, access.connections)
+    server = grpc.aio.server(options=options, interceptors=[_Guard(access), deadline])
     for add in services.values():
         add(server)
     checks = health.aio.HealthServicer()
@@ -187,7 +236,8 @@ async def listen(
     port = _add_port(server, host, port, access.tls)
     servers = [server]
     if health_port is not None:
-        servers.append(probed := grpc.aio.server(options=[_OWN_PORT]))
+        options = _server_options(port_limits.HEADER_BYTES, port_limits.CONNECTIONS)
+        servers.append(probed := grpc.aio.server(options=options, interceptors=[deadline]))
         health_pb2_grpc.add_HealthServicer_to_server(checks, probed)
         _add_port(probed, host, health_port, None)
     if access.is_open_at(host):

@@ -16,9 +16,9 @@ def test_a_file_of_keys_reads_the_same_however_it_was_saved(tmp_path, monkeypatc
     monkeypatch.setenv(f"{API_KEY}_FILE", str(tmp_path / "keys"))
     keys = Keys.read(API_KEY)
     assert dict(keys.headers) == {"authorization": "Bearer one"}
-    assert all(map(keys.admit, ["Bearer one", "bearer two"]))
+    assert all(map(keys.identify, ["Bearer one", "bearer two"]))
     assert not any(
-        map(keys.admit, ["", "Bearer", "Bearer ", "Bearer on", "Bearer onetwo", "Basic one", "one", "Bearer é"])
+        map(keys.identify, ["", "Bearer", "Bearer ", "Bearer on", "Bearer onetwo", "Basic one", "one", "Bearer é"])
     )
 
 

@@ -21,6 +21,7 @@ from support.answers import ask, assert_handed_off, ids, stream, total
 from support.cluster import Cluster, run_kvbaton, wait_until
 
 KEYS = ["sk-hush-1", "sk-hush-2"]
+LISTED = "https://chat.example"
 SHORT = {"prompt": "hush", "max_tokens": 4, "temperature": 0}
 
 
@@ -57,6 +58,7 @@ def locked(tiny, certificates, tls, tmp_path_factory):
         "cache_transceiver_config": {"backend": "GRPC"},
         "schedule_style": "generation_first",
         "max_num_tokens": 4,
+        "cors_origins": LISTED,
     }
     cluster = Cluster(tiny, config, env)
     with cluster, https(cluster, tls, authorization=f"Bearer {KEYS[0]}") as cluster.http:
@@ -127,6 +129,34 @@ def test_http_needs_a_key_for_all_but_health(locked, tls):
             for refusal in (*refusals, http.post("/v1/completions", json=SHORT)):
                 assert (refusal.status_code, refusal.json()["error"]["code"]) == (401, "invalid_api_key")
                 assert refusal.headers["www-authenticate"] == "Bearer" and "hush" not in refusal.text
+
+
+def test_a_server_with_keys_has_any_name_but_refuses_an_unlisted_origin(locked):
+    assert locked.http.get("/v1/models", headers={"host": "llm.example"}).status_code == 200
+    other = {"origin": f"{LISTED}.other.example", "access-control-request-method": "POST"}
+    for method in ("POST", "OPTIONS"):
+        refusal = locked.http.request(method, "/v1/completions", json=SHORT, headers=other)
+        assert refusal.status_code == 403 and "access-control-allow-origin" not in refusal.headers
+
+
+def test_a_listed_origin_gets_a_preflight_without_a_key_and_can_read_streams_and_errors(locked, tls):
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-stainless-os"}
+    key = {"authorization": f"Bearer {KEYS[0]}"}
+    with https(locked, tls, origin=LISTED) as page:
+        responses = [
+            preflight := page.options("/v1/completions", headers=asking),
+            page.post("/v1/completions", json=SHORT, headers=key),
+            page.post("/v1/completions", json=SHORT | {"stream": True}, headers=key),
+            page.post("/v1/completions", json={}, headers=key),
+            page.post("/v1/completions", json=SHORT),
+            page.get("/nowhere", headers=key),
+        ]
+    assert [response.status_code for response in responses] == [200, 200, 200, 400, 401, 404]
+    assert preflight.headers["access-control-allow-headers"] == "authorization,x-stainless-os"
+    assert "POST" in preflight.headers["access-control-allow-methods"]
+    for response in responses:
+        assert (response.headers["access-control-allow-origin"], response.headers["vary"]) == (LISTED, "Origin")
+        assert "x-request-id" in response.headers["access-control-expose-headers"]
 
 
 def test_the_refusal_does_not_wait_for_the_body(locked, tls):

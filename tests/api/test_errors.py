@@ -114,7 +114,12 @@ def test_a_body_over_the_limit_is_refused_with_or_without_a_length(api):
 
 def test_a_wrong_path_or_method_gets_the_same_shape(api):
     assert "/v1/embeddings" in error_of(api.http.post("/v1/embeddings"), 404)["message"]
-    error_of(api.http.get("/v1/completions"), 405)
+    error_of(wrong := api.http.get("/v1/completions"), 405)
+    assert wrong.headers["allow"] == "POST"
+
+
+def test_a_last_slash_is_forgiven(api):
+    assert api.http.post("/tokenize/", json={"prompt": "a"}, follow_redirects=True).status_code == 200
 
 
 def test_a_context_overflow_gives_both_numbers(cluster, api):
@@ -144,7 +149,8 @@ def test_a_token_outside_the_vocabulary_harms_no_other_request(api):
 def test_a_hang_up_frees_the_work(cluster, stream, prompt):
     body = json.dumps({"prompt": prompt, "max_tokens": 8000, "ignore_eos": True, "stream": stream})
     with cut_short(cluster, 4000), socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as connection:
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
         wait_until(lambda: cluster.worker("gen-0")["requests_running"], "decoding to begin")
 
 

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from grpc import StatusCode
 
+from kvbaton import http_server
 from kvbaton.config import ClusterConfig, parse_config
 from kvbaton.errors import RequestError
 from kvbaton.rpc import public_access
@@ -39,7 +40,7 @@ class Script:
 
     def __init__(self, planner, steps=(), refusal=None):
         self.steps, self.refusal, self.jobs = steps, refusal, []
-        self.app = http_app(Pipeline(planner, self), public_access())
+        self.pipeline = Pipeline(planner, self)
 
     async def prepare(self, work, tenant):
         return work()
@@ -61,8 +62,12 @@ class Script:
                 await asyncio.sleep(step)
 
     async def post(self, path="/v1/chat/completions", **body):
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app), base_url="http://127.0.0.1") as http:
-            return await http.post(path, json=body)
+        app, door = http_app(self.pipeline, public_access(), ClusterConfig()), http_server.bind("127.0.0.1", 0)
+        async with (
+            http_server.listen(app, door),
+            httpx.AsyncClient(trust_env=False, timeout=None, verify=False) as http,
+        ):
+            return await http.post(f"http://127.0.0.1:{door.getsockname()[1]}{path}", json=body)
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +146,14 @@ async def test_a_silent_stream_gets_comments(planner, monkeypatch):
     script = Script(planner, [0.1, *updates(planner, "Hello")])
     assert (await script.post(**CHAT, stream=True)).text.startswith(": keep-alive\n\n")
     assert (await script.post(**CHAT)).json()["choices"][0]["message"]["content"] == "Hello"
+
+
+async def test_no_comment_comes_between_the_pieces_of_a_large_event(planner, monkeypatch):
+    monkeypatch.setattr(http_answer, "COMMENT_EVERY_S", 0)
+    monkeypatch.setattr(http_answer, "_PIECE_BYTES", 16)
+    response = await Script(planner, [0.01, *updates(planner, "Hello there")]).post(**CHAT, stream=True)
+    assert ": keep-alive" in response.text
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in events(response)) == "Hello there"
 
 
 async def test_omitted_fields_come_from_the_model_and_a_chat_may_fill_the_context(smol, vocabulary, tmp_path):

@@ -87,7 +87,7 @@ class LocalApi(Api):
     VARIABLE = "KVBATON_ROUTER_SOCKET"  # tells the router where to listen
 
     def __init__(self, path: Path) -> None:
-        super().__init__("http://router")
+        super().__init__("http://localhost")
         self._path = path
 
     def _connect(self, address: str, timeout: float) -> HTTPConnection:

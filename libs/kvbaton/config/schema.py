@@ -39,6 +39,20 @@ def _collector(url: str) -> str:
     return url
 
 
+def _host_pattern(name: str) -> str:
+    if not re.fullmatch(r"[\w.*-]+|\[?[0-9a-f.]*:[0-9a-f.]*:[0-9a-f:.]*\]?", name := name.lower(), re.ASCII):
+        raise ValueError("should be a host's name or address, with no scheme and no port")
+    return name.strip("[]").removesuffix(".")
+
+
+def _origin(origin: str) -> str:
+    """As a browser would spell it."""
+    origin = origin.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
+        raise ValueError("should be a scheme, a host and perhaps a port, such as https://chat.example.com, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
 _Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
 _Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
 _Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # of a split
@@ -156,6 +170,8 @@ class ClusterConfig(Section):
     hostname: _Name = "127.0.0.1"
     port: _Port = 8000
     grpc_port: _Port = 50051
+    allowed_hosts: Annotated[tuple[Annotated[_Name, AfterValidator(_host_pattern)], ...], _ONE_OR_SEVERAL] = ()
+    cors_origins: Annotated[tuple[Annotated[_Name, AfterValidator(_origin)], ...], _ONE_OR_SEVERAL] = ()
     schedule_style: Literal["context_first", "generation_first"] = "context_first"
     max_retries: _Whole = 2
     max_pending_choices: _Count = 1024

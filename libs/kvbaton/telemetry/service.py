@@ -11,7 +11,9 @@ async def observed(main: Main, name: str, host: str, metrics_port: int | None, h
         stack.callback(main.close)  # it may never start
         stack.callback(tracing.flush)
         if metrics_port:
-            stack.enter_context(scraping.on_port(host, metrics_port))
+            from kvbaton.telemetry.metrics_port import listen  # here, so that only those with a port import aiohttp
+
+            await stack.enter_async_context(listen(host, metrics_port))
             if has_children:
                 stack.enter_context(family.founded())
         if path := family.socket_of(name):

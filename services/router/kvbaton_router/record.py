@@ -37,6 +37,7 @@ _OUTCOMES = {  # of errors; any other is "failed"
     StatusCode.INVALID_ARGUMENT: "refused",
     StatusCode.NOT_FOUND: "refused",
     StatusCode.UNAUTHENTICATED: "refused",
+    StatusCode.PERMISSION_DENIED: "refused",
     StatusCode.RESOURCE_EXHAUSTED: "overloaded",
 }
 

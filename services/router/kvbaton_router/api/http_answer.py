@@ -1,16 +1,16 @@
-"""The response to a generation request. It stops the work as soon as the client hangs up, streamed or not."""
+"""The response to a generation request. A client's hang-up cancels it, which stops the work, streamed or not."""
 
 import asyncio
 import logging
+from contextlib import suppress
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from aiohttp import web
 
 from kvbaton.errors import RequestError
-from kvbaton_router.api.http_errors import error_response, internal_error
+from kvbaton_router.api.http_errors import error_event, internal_error
 from kvbaton_router.api.openai_json import ChatWriter, CompletionWriter
 from kvbaton_router.api.whole import whole_choices
-from kvbaton_router.pipeline import Pipeline
+from kvbaton_router.pipeline import Generation, Pipeline
 from kvbaton_router.record import Record
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
@@ -18,14 +18,15 @@ log = logging.getLogger(__name__)
 
 COMMENT_EVERY_S = 15.0  # proxies close a stream that stays silent
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # nginx would hold events back
-]
+_PIECE_BYTES = 256 << 10
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # nginx would hold events back
+}
 
 
-class Answer(Response):
+class Answer:
     def __init__(
         self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, record: Record, tenant: str
     ) -> None:
@@ -33,49 +34,61 @@ class Answer(Response):
         self._request = request
         self._record = record
         self._tenant = tenant
-        self._streaming = False  # the 200 has gone out
+        self._mid_event = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._generate(send))
-        hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can arrive
+    async def send(self, http: web.Request) -> web.StreamResponse:
+        """A failure is raised if the 200 has not gone out, and is the stream's last event if it has."""
+        response = web.StreamResponse()
+        with suppress(ConnectionError):  # a write has met the hang-up before the cancellation has
+            await (self._send_stream if self._request.stream else self._send_whole)(http, response)
+        return response
+
+    async def _send_whole(self, http: web.Request, response: web.StreamResponse) -> None:
+        async with self._pipeline.generate(self._request, self._record, self._tenant) as generation:
+            body = await self._writer(generation).whole(await whole_choices(generation))
+        response.content_type, response.content_length = "application/json", len(body)
+        await response.prepare(http)
+        await self._write(response, body)
+
+    async def _send_stream(self, http: web.Request, response: web.StreamResponse) -> None:
         try:
-            while not (work.done() or hang_up.done()):
-                done, _ = await asyncio.wait((work, hang_up), timeout=COMMENT_EVERY_S, return_when="FIRST_COMPLETED")
-                if not done and self._streaming:
-                    await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
-        finally:
-            work.cancel()
-            hang_up.cancel()
-        if not work.done():
-            await asyncio.wait([work])  # for what it has to record
-            return
+            async with self._pipeline.generate(self._request, self._record, self._tenant) as generation:
+                writer = self._writer(generation)
+                response.headers.update(_STREAM_HEADERS)
+                await response.prepare(http)
+                comments = asyncio.create_task(self._comment(response))
+                try:
+                    async for delta in generation:
+                        if event := await writer.event(delta):
+                            await self._write(response, event)
+                finally:
+                    comments.cancel()
+                last = writer.usage_event()
+        except Exception as error:
+            if isinstance(error, ConnectionError) or not response.prepared:
+                raise
+            if not isinstance(error, RequestError):
+                log.exception("request %s failed", self._record.id)
+                error = internal_error()
+            self._record.failed(error)
+            last = error_event(error)
+        await response.write_eof(last + b"data: [DONE]\n\n")
 
-        if isinstance(end := work.result(), RequestError):
-            self._record.failed(end)
-        if self._streaming:
-            last = end if isinstance(end, bytes) else b"data: %b\n\n" % bytes(error_response(end).body)
-            await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
-        else:
-            response = Response(end, media_type="application/json") if isinstance(end, bytes) else error_response(end)
-            await response(scope, receive, send)
+    def _writer(self, generation: Generation) -> ChatWriter | CompletionWriter:
+        writer_type = ChatWriter if isinstance(self._request, ChatRequest) else CompletionWriter
+        return writer_type(self._record.id, generation, self._request.stream_options, self._pipeline.planner.vocabulary)
 
-    async def _generate(self, send: Send) -> bytes | RequestError:
-        """Returns what is left to send: the whole body, a stream's last event, or an error."""
-        request, vocabulary = self._request, self._pipeline.planner.vocabulary
-        writer_type = ChatWriter if isinstance(request, ChatRequest) else CompletionWriter
-        try:
-            async with self._pipeline.generate(request, self._record, self._tenant) as generation:
-                writer = writer_type(self._record.id, generation, request.stream_options, vocabulary)
-                if not request.stream:
-                    return await writer.whole(await whole_choices(generation))
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                self._streaming = True
-                async for delta in generation:
-                    if event := await writer.event(delta):
-                        await send({"type": "http.response.body", "body": event, "more_body": True})
-                return writer.usage_event()
-        except RequestError as error:
-            return error
-        except Exception:
-            log.exception("request %s failed", self._record.id)
-            return internal_error()
+    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
+        """In pieces, so that the event loop is never held to copy or encrypt many megabytes."""
+        for start in range(0, len(data), _PIECE_BYTES):
+            self._mid_event = start + _PIECE_BYTES < len(data)
+            await response.write(data[start : start + _PIECE_BYTES])
+            if self._mid_event:
+                await asyncio.sleep(0)
+
+    async def _comment(self, response: web.StreamResponse) -> None:
+        with suppress(ConnectionError):
+            while True:
+                await asyncio.sleep(COMMENT_EVERY_S)
+                if not self._mid_event:
+                    await response.write(b": keep-alive\n\n")

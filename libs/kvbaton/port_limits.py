@@ -1,0 +1,15 @@
+"""What any port allows a caller, over HTTP and gRPC alike. docs/security.md lists these."""
+
+import resource
+
+HEADER_BYTES = 8 << 10  # one HTTP header, or all of a gRPC call's metadata
+HEADERS = 100
+HANDSHAKE_S = 10.0  # for TLS, and again for a request's headers
+BODY_S = 30.0
+CONNECTIONS = 4096
+
+
+def affordable(connections: int) -> int:
+    """A process has up to four ports. When all are full, it must still have descriptors for its own work."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(connections, descriptors // 5)

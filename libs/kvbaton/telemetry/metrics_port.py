@@ -1,0 +1,33 @@
+"""`--metrics-port`: an HTTP port that answers every path with the metrics."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from kvbaton import http_server
+from kvbaton.browsers import BrowserPolicy
+from kvbaton.rpc import is_loopback
+from kvbaton.telemetry.metrics import Collector
+from kvbaton.telemetry.scraping import scrape
+
+
+@asynccontextmanager
+async def listen(host: str, port: int) -> AsyncIterator[None]:
+    # Beyond loopback the port is open to the network anyway, and Prometheus may know it by any name.
+    browsers = BrowserPolicy([host if is_loopback(host) else "*"])
+
+    async def answer(request: web.Request) -> web.StreamResponse:
+        if browsers.refusal(request):
+            return web.Response(
+                status=403, text="This port answers no web page, and on loopback only to its own names.\n"
+            )
+        metrics = await scrape()
+        return await make_aiohttp_handler(Collector(lambda: metrics))(request)
+
+    app = web.Application()
+    app.router.add_get("/{path:.*}", answer)
+    with http_server.bind(host, port, "serve metrics") as door:
+        async with http_server.listen(app, door):
+            yield
