@@ -12,6 +12,7 @@ import yaml
 from kvbaton.cli.check import check
 from kvbaton.config import parse_config
 from kvbaton.setup_error import SetupError
+from support.checkpoints import make_checkpoint
 from support.cluster import free_port, run_kvbaton
 
 ANY_PORTS = ["--set=port=0", "--set=grpc_port=0"]
@@ -88,6 +89,14 @@ def test_a_drafter_that_does_not_fit_is_refused(tiny, model, kind, spoil, expect
     spoil(model)
     with pytest.raises(SetupError, match=expected):
         checked(tiny, speculative_config={"decoding_type": kind, "speculative_model": str(model)})
+
+
+def test_a_draft_model_may_lack_a_token_that_the_target_has_in_its_padding(tmp_path):
+    draft = make_checkpoint(tmp_path / "draft", vocab_size=49160)
+    target = shutil.copytree(draft, tmp_path / "target")
+    edit(target / "tokenizer_config.json", added_tokens_decoder={49152: {"content": "<think>"}})
+    drafter = {"decoding_type": "DraftTarget", "speculative_model": str(draft)}
+    assert checked(target, speculative_config=drafter, context_servers={"num_instances": 0}).startswith("# Valid:")
 
 
 @pytest.mark.parametrize(

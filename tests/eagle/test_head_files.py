@@ -1,6 +1,7 @@
 """Published heads load as they are, and one that does not fit is refused by the name of the field."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -126,3 +127,15 @@ def test_a_pickle_with_more_than_tensors_is_refused(tiny, tmp_path):
     torch.save({"fc.weight": json.JSONDecoder}, tmp_path / "pytorch_model.bin")
     with pytest.raises(SetupError, match="holds more than tensors"):
         Head.load(tmp_path, tiny)
+
+
+@pytest.mark.parametrize("file", ["head/pytorch_model.bin", "target/model.safetensors"])
+def test_a_change_to_a_pickle_or_to_the_borrowed_embedding_is_noticed(tiny, tmp_path, file):
+    target, folder = shutil.copytree(tiny, tmp_path / "target"), make_head(tmp_path / "head")
+    edit_tensors(folder, **{"embed_tokens.weight": None})
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    head = Head.load(folder, target)
+    shutil.copy2(tmp_path / file, tmp_path / "new").replace(tmp_path / file)
+    with pytest.raises(SetupError, match=f"{file} changed while"):
+        logits(head)
