@@ -37,11 +37,10 @@ SCHEMAS = {
         "oneOf": [{"type": "object", "properties": {"kind": {"const": kind, "default": kind}}} for kind in "ab"],
         "discriminator": {"propertyName": "kind"},
     },
-    # llguidance's reader refuses the next two as they stand, and xgrammar's passes over allOf.
+    # llguidance's reader refuses the next two as they stand.
     "recursive oneOf": {
-        "type": "object",
-        "oneOf": [record(kind={"const": "leaf"}), record(kind={"const": "node"}, child={"$ref": "#/$defs/child"})],
-        "$defs": {"child": {"$ref": "#", "type": "object"}},
+        "oneOf": [{"$ref": "#/$defs/leaf"}, {"$ref": "#/$defs/node"}],
+        "$defs": {"leaf": record(kind={"const": "leaf"}), "node": record(kind={"const": "node"}, child={"$ref": "#"})},
     },
     "recursive allOf": {"allOf": [{"properties": {"a": {"$ref": "#"}}}, {"properties": {"a": {"required": []}}}]},
     "nothing, as a negation": record(a={"anyOf": [{"not": {}}, NULL]}),
@@ -168,3 +167,8 @@ def test_500_optional_properties_beside_others_get_an_answer(real):
 def test_a_nested_pattern_beside_an_enum_gets_its_answer(spelled):
     compiled = spelled.compile(STRING | {"enum": ["a" * 30, "b"], "pattern": "^" + "(" * 25 + "a*" + ")+" * 25 + "$"})
     assert spelled.text(spelled.walk(compiled, seed=0)) == json.dumps("a" * 30)
+
+
+def test_a_pattern_whose_masks_are_costly_is_refused_before_any_answer(real):
+    with pytest.raises(InvalidRequest, match=r"more work than one token may take .at #/properties/b"):
+        real.compile(record(a=STRING, b=STRING | {"pattern": "^(.{0,30}e.{0,30}){1,300}$"}))

@@ -1,8 +1,11 @@
 """llguidance, which can serve every kind of grammar."""
 
+import heapq
 import json
 import random
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import combinations
 
 import numpy as np
@@ -23,6 +26,7 @@ _JSON_STYLE = {
     "json_allowed_escapes": 'nrbtf\\"',
 }
 _TRIAL_TOKENS = 32
+_TRIAL_STRINGS = 16
 _MAX_COUNTED_OPTIONAL = 6
 _FAILED_DEFINITION = re.compile(r"while processing \S*#/\$defs/(s\d+)$", re.MULTILINE)
 
@@ -42,14 +46,14 @@ class Compiler:
             raise GrammarError('llguidance cannot write a control character in "enum", "const" or a property\'s name')
         space = r"/[ \n]{1,4}/? " if leading_space else ""
         definitions = {name: _by_presence(definition) for name, definition in schema["$defs"].items()}
-        text = json.dumps(schema | {"$defs": definitions, "x-guidance": _JSON_STYLE})
-        matcher = new_matcher(self._tokenizer, f"start: {space}value\nvalue: %json {text}", FOR_ANSWERS)
-        try:
+        lark = f"start: {space}value\nvalue: {_json(schema | {'$defs': definitions})}"
+        for string, place in _costliest_strings(definitions):
+            with _at(place):
+                self._try(f"start: {string}")
+        matcher = new_matcher(self._tokenizer, lark, FOR_ANSWERS)
+        failed = _FAILED_DEFINITION.search(matcher.get_error())
+        with _at(definitions[failed[1]]["$comment"] if failed else "#"):
             return _started(matcher)
-        except GrammarError as error:
-            if found := _FAILED_DEFINITION.search(matcher.get_error()):
-                raise GrammarError(f"{error} (at {schema['$defs'][found[1]]['$comment']})") from None
-            raise
 
     def _try(self, lark: str) -> None:
         """Writes a few tokens under a budget, so that a grammar with costly masks is refused before any answer."""
@@ -87,6 +91,29 @@ def _started(matcher: LLMatcher) -> _Automaton:
     automaton = _Automaton(matcher)
     automaton.mask()
     return automaton
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise GrammarError(f"{error} (at {place})") from None
+
+
+def _json(schema: Schema) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE})
+
+
+def _costliest_strings(definitions: dict[str, Schema]) -> list[tuple[str, str]]:
+    """The strings whose patterns have the most counts, or failing that the most text; each with its place."""
+    places = {
+        _json(option | {"$comment": ""}): definition["$comment"]
+        for definition in definitions.values()
+        for option in definition.get("anyOf", [definition])
+        if "allOf" in option
+    }
+    return heapq.nlargest(_TRIAL_STRINGS, places.items(), key=lambda item: (item[0].count("){"), len(item[0])))
 
 
 def _by_presence(schema: Schema) -> Schema:
