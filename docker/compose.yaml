@@ -10,7 +10,11 @@ services:
     build:
       context: ..
       dockerfile: docker/Dockerfile
-    command: [serve, "${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}", --host=0.0.0.0]
+    command:
+      - serve
+      - ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+      - --host=0.0.0.0
+      - --set=allowed_hosts=kvbaton # the name by which Prometheus calls it, which counts if there is no key
     environment:
       OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4317
       OTEL_EXPORTER_OTLP_PROTOCOL: grpc

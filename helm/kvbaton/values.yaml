@@ -25,7 +25,8 @@ secrets:
   # The names of Secrets for pulling the image.
   imagePull: []
 
-# Makes no API key, so that whoever can reach the Service can use it.
+# Makes no API key, so that whoever can reach the Service can use it. The router then answers only to the Service's
+# names and ingress.host: add any others, such as a load balancer's address, to config.allowed_hosts.
 allowAnonymous: false
 
 # Secrets with tls.crt, tls.key and ca.crt, as cert-manager makes them.

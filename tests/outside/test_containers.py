@@ -62,6 +62,12 @@ def test_the_server_gets_the_users_key_or_their_waiver_and_none_of_its_own(monke
     assert {name: environment[name] for name in names if environment.get(name) is not None} == given
 
 
+def test_the_server_answers_to_the_name_that_prometheus_scrapes():
+    [job] = yaml.safe_load((DOCKER / "prometheus.yaml").read_text())["scrape_configs"]
+    name, _ = job["static_configs"][0]["targets"][0].split(":")
+    assert f"--set=allowed_hosts={name}" in resolved(FILES["cpu"])["services"]["kvbaton"]["command"]
+
+
 def test_the_stack_of_the_tests_shares_no_port_or_volume_with_the_users(apart):
     ours, theirs = resolved([*FILES["cpu"], apart]), resolved(FILES["cpu"])
     assert ours["volumes"]["cache"]["name"] != theirs["volumes"]["cache"]["name"]

@@ -235,6 +235,27 @@ def test_a_link_that_is_cut_in_a_transfer_changes_no_answer_and_is_used_again(no
     router.wait_clean()
 
 
+def test_an_anonymous_router_passes_its_probes_and_answers_to_the_charts_names_alone(reference, tiny, tmp_path):
+    values = {
+        "allowAnonymous": True,
+        "config": CONFIG | {"allowed_hosts": "balancer.example"},
+        "models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},
+        "ingress": {"enabled": True, "host": "llm.example"},
+    }
+    with Node(tmp_path, render(values), claims={"models": tiny}) as node, showing_logs(node):
+        [pod] = node.start("router")
+        router = Router(f"http://{pod.address(8000)}")
+
+        def status(host):
+            return router.http.get("/v1/models", headers={"host": f"{host}:8000"}).status_code
+
+        services = ["kvbaton", "kvbaton.default", "kvbaton.default.svc", "kvbaton.default.svc.cluster.local"]
+        for host in (*services, "llm.example", "balancer.example", pod.ip, "127.0.0.1"):
+            assert status(host) == 200, host
+        assert status("kvbaton.default.svc.other.example") == 403
+        assert httpx.get(f"http://{pod.address(9400)}/metrics", trust_env=False).status_code == 200
+
+
 def test_everything_on_over_ipv6(reference, tiny, tmp_path):
     """Keys, mutual TLS inside and out, two ranks on gen, and a ctx that starts its own sidecar."""
     tls = Tls(cert := tmp_path / "cert.pem", tmp_path / "key.pem", cert)

@@ -90,5 +90,16 @@ http{{ if .Values.tls.api.secretName }}s{{ end }}://{{ include "kvbaton.name" . 
 {{- end -}}
 {{- $_ := set $config $name $section -}}
 {{- end -}}
+{{- /* A router with no key answers only to the names that it is given. */ -}}
+{{- if .Values.allowAnonymous -}}
+{{- $hosts := $config.allowed_hosts | default list -}}
+{{- if kindIs "string" $hosts }}{{ $hosts = list $hosts }}{{ end -}}
+{{- $host := include "kvbaton.name" . -}}
+{{- range list .Release.Namespace "svc" .Values.clusterDomain -}}
+{{- $hosts = append $hosts $host -}}
+{{- $host = print $host "." . -}}
+{{- end -}}
+{{- $_ := set $config "allowed_hosts" (concat $hosts (list $host .Values.ingress.host) | compact) -}}
+{{- end -}}
 {{- toYaml $config -}}
 {{- end }}
