@@ -242,15 +242,16 @@ def test_an_anonymous_router_passes_its_probes_and_answers_to_the_charts_names_a
         "models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},
         "ingress": {"enabled": True, "host": "llm.example"},
     }
-    with Node(tmp_path, render(values), claims={"models": tiny}) as node, showing_logs(node):
+    # Over IPv6, since `release` has the one name server for IPv4.
+    with Node(tmp_path, render(values), 6, claims={"models": tiny}) as node, showing_logs(node):
         [pod] = node.start("router")
         router = Router(f"http://{pod.address(8000)}")
 
         def status(host):
-            return router.http.get("/v1/models", headers={"host": f"{host}:8000"}).status_code
+            return router.http.get("/cluster_info", headers={"host": f"{host}:8000"}).status_code
 
         services = ["kvbaton", "kvbaton.default", "kvbaton.default.svc", "kvbaton.default.svc.cluster.local"]
-        for host in (*services, "llm.example", "balancer.example", pod.ip, "127.0.0.1"):
+        for host in (*services, "llm.example", "balancer.example", f"[{pod.ip}]", "127.0.0.1"):
             assert status(host) == 200, host
         assert status("kvbaton.default.svc.other.example") == 403
         assert httpx.get(f"http://{pod.address(9400)}/metrics", trust_env=False).status_code == 200
