@@ -28,14 +28,15 @@ _ANCHORS = {"AT_BEGINNING": START, "AT_BEGINNING_STRING": START, "AT_END": END, 
 _ASCII = {"DIGIT": "0-9", "WORD": r"0-9A-Za-z\x5f", "SPACE": r"\x09-\x0d\x20"}
 _UNICODE = {"DIGIT": r"\p{Nd}", "WORD": r"\p{L}\p{N}\x5f", "SPACE": r"\p{White_Space}\x1c-\x1f"}
 _UNSUPPORTED = {"ASSERT": "lookaround", "ASSERT_NOT": "lookaround", "GROUPREF": "a backreference"}
-_JAVASCRIPT_GROUP = re.compile(r"(?<!\\)\(\?<(?=\w+>)")
+# `(?<name>`, or else an escape or a class, in which the same characters are only themselves.
+_JAVASCRIPT_GROUP = re.compile(r"(\(\?<(?=\w+>))|\\.|\[\^?]?(?:\\.|[^]\\])*", re.DOTALL)
 
 
 def parse_regex(source: str) -> Expression:
     if len(source) > MAX_LITERAL:
         raise GrammarError(f"it is longer than {MAX_LITERAL} characters")
     try:
-        tree = _parser.parse(_JAVASCRIPT_GROUP.sub("(?P<", source))
+        tree = _parser.parse(_JAVASCRIPT_GROUP.sub(lambda found: "(?P<" if found[1] else found[0], source))
     except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"it is not a valid regex: {error}") from None
     return _series(tree, tree.state.flags) or NO_CHAR
