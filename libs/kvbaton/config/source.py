@@ -25,6 +25,9 @@ class _Loader(yaml.SafeLoader):
                 lines[key.value] = key.start_mark.line + 1
         return node
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        return self.construct_object(node, deep=True)  # which refuses a value that holds an alias of itself
+
 
 def load_config(file: Path | None = None, overrides: Sequence[str] = (), **options: Any) -> ClusterConfig:
     """Reads `file`, then applies `overrides` in order, then the top-level `options` that are not None."""
@@ -58,7 +61,7 @@ def _read(file: Path) -> tuple[dict[str, Any], yaml.Node | None]:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SetupError(f"{file}{line}: {_problem(error)}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except Exception as error:  # a bad tagged value, such as `!!bool a`, can make PyYAML raise anything
         raise SetupError(f"{file} is not YAML in UTF-8: {_problem(error)}") from None
     if not isinstance(keys, dict | None):
         raise SetupError(f"{file} should hold keys, such as `model: NAME`")
@@ -77,7 +80,7 @@ def _assignment(override: str) -> tuple[KeyPath, Any]:
         raise SetupError(f"--set takes KEY=VALUE, not {override!r}")
     try:
         return tuple(key.strip().split(".")), yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+    except Exception as error:  # as for a file
         raise SetupError(f"--set {key}: the value is not YAML: {_problem(error)}") from None
 
 
