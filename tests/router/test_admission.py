@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError
-from kvbaton_router import dispatch
 from kvbaton_router.dispatch import Dispatcher
 from kvbaton_router.shares import Shares
+from kvbaton_router.threads import LARGE_BYTES, Threads
+from support.cluster import PATIENCE_S
 
 LIMIT, TENANTS = 12, "abc"
 
@@ -33,7 +34,7 @@ async def test_a_tenant_does_not_wait_behind_another_s_backlog():
     backlog = [asyncio.create_task(dispatcher.compute(permits.acquire, "a")) for _ in range(100)]
     other = asyncio.create_task(dispatcher.compute(int, "b"))
     await asyncio.sleep(0)
-    permits.release(dispatch._THREADS)
+    permits.release(32)  # at least as many as there are threads
     assert await other == 0
     permits.release(len(backlog))
     await asyncio.gather(*backlog)
@@ -64,3 +65,14 @@ def test_tenants_that_keep_asking_end_with_equal_shares():
                 held.append(tenant)
     share = LIMIT // len(TENANTS)
     assert [held.count(tenant) for tenant in TENANTS] == [share + 1, share, share]  # and takes the place just freed
+
+
+async def test_a_small_request_does_not_wait_behind_large_ones():
+    threads, gate = Threads(), threading.Event()
+    large = [asyncio.create_task(threads.run(gate.wait, "a", LARGE_BYTES + 1)) for _ in range(100)]
+    await asyncio.sleep(0)
+    try:
+        assert await asyncio.wait_for(threads.run(int, "a", LARGE_BYTES), PATIENCE_S) == 0
+    finally:
+        gate.set()
+    await asyncio.gather(*large)

@@ -42,7 +42,7 @@ class Script:
         self.steps, self.refusal, self.jobs = steps, refusal, []
         self.pipeline = Pipeline(planner, self)
 
-    async def prepare(self, work, tenant):
+    async def prepare(self, work, tenant, size):
         return work()
 
     @asynccontextmanager

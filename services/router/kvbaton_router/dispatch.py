@@ -1,8 +1,6 @@
 """Admits requests, and sees the last of them out when the router drains."""
 
 import asyncio
-import os
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -18,10 +16,9 @@ from kvbaton_router.fleet import Fleet
 from kvbaton_router.record import Record
 from kvbaton_router.run import Run
 from kvbaton_router.shares import Shares
+from kvbaton_router.threads import Threads
 
 Result = TypeVar("Result")
-
-_THREADS = min(32, (os.cpu_count() or 1) + 4)  # as many as asyncio has
 
 
 class Dispatcher:
@@ -34,25 +31,23 @@ class Dispatcher:
         # One request counts for no more than this, so that it cannot fill the router alone.
         self._heaviest = max(1, min(limits.N, config.max_pending_choices - 1))
         self._computing = Shares(config.max_pending_choices)  # requests that are on a thread, or wait for one
-        # A tenant's backlog waits here, and not in the threads' one queue, where it would be ahead of everyone else.
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_THREADS))
+        self._threads = Threads()
         self._idle = asyncio.Event()
         self._idle.set()
 
-    async def compute(self, work: Callable[[], Result], tenant: str) -> Result:
+    async def compute(self, work: Callable[[], Result], tenant: str, size: int = 0) -> Result:
         """Parses or tokenises on a thread, however busy the workers are. The queue for threads has its own bound."""
         self._check_room(self._computing, tenant, 1, "requests wait to be read")
         self._computing.add(tenant, 1)
         try:
-            async with self._turns[tenant]:
-                return await asyncio.to_thread(work)
+            return await self._threads.run(work, tenant, size)
         finally:
             self._computing.add(tenant, -1)
 
-    async def prepare(self, work: Callable[[], Result], tenant: str) -> Result:
+    async def prepare(self, work: Callable[[], Result], tenant: str, size: int = 0) -> Result:
         """`compute` for a request that will need workers. It is refused at once if even one choice would be."""
         self._check_room(self._pending, tenant, 1, "choices are pending")
-        return await self.compute(work, tenant)
+        return await self.compute(work, tenant, size)
 
     @asynccontextmanager
     async def run(

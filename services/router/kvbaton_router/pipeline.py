@@ -39,7 +39,7 @@ class Pipeline:
         try:
             async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
                 planning = partial(self.planner.plan, request, self.fleet.max_seq_len, tenant)
-                plan = await self.dispatcher.prepare(planning, tenant)
+                plan = await self.dispatcher.prepare(planning, tenant, record.size)
                 record.planned(plan, "chat" if isinstance(request, ChatRequest) else "text_completion", request.stream)
                 with _blaming(plan.grammar_param):
                     async with self.dispatcher.run(plan.jobs, plan.n, record, tenant) as run:

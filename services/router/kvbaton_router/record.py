@@ -80,6 +80,7 @@ class Record:
         self._began = self._since = monotonic()
         self._phase, self._phase_span = "prepare", self._span.child("prepare")
         self._seconds: dict[str, float] = defaultdict(float)
+        self.size = 0  # of the body, in bytes, once it has been read
         self._plan: Plan | None = None
         self._attempts: dict[str, tracing.Span] = {}  # by job id
         self._workers: dict[str, None] = {}  # in order

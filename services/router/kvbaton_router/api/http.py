@@ -72,8 +72,11 @@ class _Api:
         self._started = int(time.time())
 
     async def generate(self, shape: type[ChatRequest | CompletionRequest], http: web.Request) -> web.StreamResponse:
-        request = await self._dispatcher.prepare(partial(_parse, shape, await _read_body(http)), http[TENANT])
-        return await Answer(self._pipeline, request, http[RECORD], http[TENANT]).send(http)
+        record, body = http[RECORD], await _read_body(http)
+        record.size = len(body)
+        request = await self._dispatcher.prepare(partial(_parse, shape, body), http[TENANT], record.size)
+        del body  # the answer may take minutes
+        return await Answer(self._pipeline, request, record, http[TENANT]).send(http)
 
     async def models(self, http: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(name) for name in self._planner.model_names]})
@@ -84,11 +87,13 @@ class _Api:
         return _json(self._card(name)) if name else await self.models(http)
 
     async def tokenize(self, http: web.Request) -> web.Response:
-        work = partial(self._tokenize, await _read_body(http), self._fleet.max_seq_len)
-        return await self._dispatcher.compute(work, http[TENANT])
+        body = await _read_body(http)
+        work = partial(self._tokenize, body, self._fleet.max_seq_len)
+        return await self._dispatcher.compute(work, http[TENANT], len(body))
 
     async def detokenize(self, http: web.Request) -> web.Response:
-        return await self._dispatcher.compute(partial(self._detokenize, await _read_body(http)), http[TENANT])
+        body = await _read_body(http)
+        return await self._dispatcher.compute(partial(self._detokenize, body), http[TENANT], len(body))
 
     async def health(self, http: web.Request) -> web.Response:
         if self._pipeline.dispatcher.draining:

@@ -58,7 +58,10 @@ class InferenceService:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
         name = record.id
         try:
-            request = await self._pipeline.dispatcher.prepare(lambda: _to_request(parse_request(data)), tenant)
+            record.size = len(data)
+            request = await self._pipeline.dispatcher.prepare(
+                lambda: _to_request(parse_request(data)), tenant, len(data)
+            )
             async with self._pipeline.generate(request, record, tenant) as generation:
                 if not request.stream:
                     await context.write(await self._response(name, generation, await whole_choices(generation)))

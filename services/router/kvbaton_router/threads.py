@@ -1,0 +1,38 @@
+"""The threads on which requests are parsed and tokenised.
+
+A large request can take seconds and over a hundred megabytes. Those have a few threads of their own, so an ordinary
+request never waits behind them, and only a few hold that memory at once.
+"""
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+LARGE_BYTES = 256 << 10
+
+
+class Threads:
+    def __init__(self) -> None:
+        cores = os.cpu_count() or 1
+        self._ordinary = _Lane(min(32, cores + 4))
+        self._large = _Lane(min(8, max(2, cores // 4)))
+
+    async def run(self, work: Callable[[], Result], tenant: str, size: int) -> Result:
+        """`size` is that of the request's body, in bytes."""
+        return await (self._large if size > LARGE_BYTES else self._ordinary).run(work, tenant)
+
+
+class _Lane:
+    def __init__(self, threads: int) -> None:
+        self._executor = ThreadPoolExecutor(threads)
+        # A tenant's backlog waits here, and not in the threads' one queue, where it would be ahead of everyone else.
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+
+    async def run(self, work: Callable[[], Result], tenant: str) -> Result:
+        async with self._turns[tenant]:
+            return await asyncio.get_running_loop().run_in_executor(self._executor, work)
