@@ -58,7 +58,8 @@ def main():
         lines = [line[:200] for line in run.stdout.splitlines() if not line.startswith(("INFO", "WARNING"))]
         if run.returncode:
             failed += 1
-            print(f"{name:20} FAILED", *(line for line in lines if not line.startswith("#")), sep="\n    ", flush=True)
+            report = [line for line in lines if not line.startswith("#")]
+            print(f"{name:20} FAILED", *report[:4], *report[4:][-30:], sep="\n    ", flush=True)
         else:
             print(f"{name:20}", next(line for line in lines if "DONE" in line), flush=True)
     return 1 if failed else 0

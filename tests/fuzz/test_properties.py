@@ -14,11 +14,15 @@ QWEN = SHAPE | {"model_type": "qwen2", "use_sliding_window": True, "max_window_l
 FOUND = [
     ("streamed_event", DEEP),
     ("streamed_event", b'{"usage": {"prompt_tokens": Infinity}}'),
+    ("config_file", b"[\n" * 2000),
+    ("config_file", b"port: !!bool a"),
+    ("config_file", b"chat_template_kwargs: &a {a: *a}"),
     ("model_config", DEEP),
     ("model_config", json.dumps(QWEN | {"layer_types": 1}).encode()),
     ("model_config", json.dumps(QWEN | {"max_window_layers": "a"}).encode()),
     ("model_config", json.dumps(QWEN | {"rope_theta": 10**400}).encode()),
     ("model_config", b'{"model_type": []}'),
+    ("regex", b"[(?<x>]{9}"),
     ("safetensors_header", DEEP),
     ("safetensors_header", b'{"a": {"data_offsets": [Infinity, 8]}}'),
 ]
