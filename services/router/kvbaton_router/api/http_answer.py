@@ -48,7 +48,7 @@ class Answer:
             body = await self._writer(generation).whole(await whole_choices(generation))
         response.content_type, response.content_length = "application/json", len(body)
         await response.prepare(http)
-        await self._write(response, body)
+        await self._write_in_pieces(response, body)
 
     async def _send_stream(self, http: web.Request, response: web.StreamResponse) -> None:
         try:
@@ -59,8 +59,10 @@ class Answer:
                 comments = asyncio.create_task(self._comment(response))
                 try:
                     async for delta in generation:
-                        if event := await writer.event(delta):
-                            await self._write(response, event)
+                        if len(event := await writer.event(delta)) > _PIECE_BYTES:
+                            await self._write_in_pieces(response, event)
+                        elif event:
+                            await response.write(event)
                 finally:
                     comments.cancel()
                 last = writer.usage_event()
@@ -78,8 +80,8 @@ class Answer:
         writer_type = ChatWriter if isinstance(self._request, ChatRequest) else CompletionWriter
         return writer_type(self._record.id, generation, self._request.stream_options, self._pipeline.planner.vocabulary)
 
-    async def _write(self, response: web.StreamResponse, data: bytes) -> None:
-        """In pieces, so that the event loop is never held to copy or encrypt many megabytes."""
+    async def _write_in_pieces(self, response: web.StreamResponse, data: bytes) -> None:
+        """So that the event loop is never held to copy or encrypt many megabytes."""
         for start in range(0, len(data), _PIECE_BYTES):
             self._mid_event = start + _PIECE_BYTES < len(data)
             await response.write(data[start : start + _PIECE_BYTES])
