@@ -11,7 +11,7 @@ import pytest
 
 from support.answers import ask, body
 from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
-from support.traps import grpc_health
+from support.traps import frozen, grpc_health
 
 LONG = {"max_tokens": 40, "ignore_eos": True}
 FOR_EVER = {"drain_timeout_ms": 10_000 * PATIENCE_S}
@@ -63,10 +63,10 @@ def test_a_draining_router_finishes_its_streams(pair, traps, tiny_plain, fresh):
 def test_a_router_whose_answers_make_no_progress_tells_its_clients(pair, traps, fresh):
     with pair.another_router(drain_timeout_ms=300) as router:
         pair.wait_up("gen-0", router)
-        traps.set("gen", 30)
-        with router.http.stream("POST", "/v1/completions", json=body(fresh(20), stream=True, **LONG)) as cut:
+        _, finish = traps.catch_stream(router, fresh(20), **LONG)
+        with frozen(pair.pid("gen-0")), pytest.raises(AssertionError, match="this router has shut down"):
             router.process.popen.terminate()
-            assert "this router has shut down" in cut.read().decode()
+            finish()
         assert router.process.popen.wait(PATIENCE_S) == 0
 
 

@@ -65,7 +65,7 @@ class Script:
         app, door = http_app(self.pipeline, public_access(), ClusterConfig()), http_server.bind("127.0.0.1", 0)
         async with (
             http_server.listen(app, door),
-            httpx.AsyncClient(trust_env=False, timeout=None, verify=False) as http,
+            httpx.AsyncClient(trust_env=False, timeout=None) as http,
         ):
             return await http.post(f"http://127.0.0.1:{door.getsockname()[1]}{path}", json=body)
 

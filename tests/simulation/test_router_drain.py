@@ -5,7 +5,6 @@ from contextlib import closing
 
 import pytest
 
-from kvbaton_engine.scheduler import Limits
 from support.simulated import LONGEST, World
 from support.toy import reference, toy_job
 
@@ -14,9 +13,6 @@ TIMEOUT_S = 1
 
 @pytest.fixture
 def world(monkeypatch):
-    """Its workers compute one token in a step."""
-    one_by_one = {"max_num_tokens": 1, "stages": 1}
-    monkeypatch.setattr("support.simulated.Limits", lambda **limits: Limits(**limits | one_by_one))
     with closing(World(0, drain_timeout_ms=1000 * TIMEOUT_S)) as world:
         world.start(monkeypatch)
         world.loop.run_for(0.05)
@@ -38,9 +34,9 @@ def test_it_waits_for_a_client_that_reads_slowly(world):
     assert client.outputs == {(0, 0): reference(job, 0)} and seconds > 2 * TIMEOUT_S
 
 
-def test_it_waits_for_a_long_prefill(world, monkeypatch):
+def test_it_waits_for_a_prefill_whose_steps_outlast_the_timeout(world, monkeypatch):
     async def slowly(executor, function, *arguments):
-        await asyncio.sleep(TIMEOUT_S / 4)
+        await asyncio.sleep(2 * TIMEOUT_S)
         function(*arguments)
 
     monkeypatch.setattr(world.loop, "run_in_executor", lambda *call: world.loop.create_task(slowly(*call)))

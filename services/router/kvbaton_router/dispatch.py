@@ -1,7 +1,7 @@
 """Admits requests, and sees the last of them out when the router drains."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
@@ -94,22 +94,20 @@ class Dispatcher:
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
 
     async def _stalled(self, seconds: float) -> None:
-        watchdog = Watchdog(seconds)
+        watchdog, period = Watchdog(seconds), seconds / BEATS_PER_TIMEOUT
 
-        async def clients_progress() -> object:
-            return {run: run.updates_read for run in self._runs}
-
-        async def workers_progress() -> object:
-            """A request that is queued, or in a long prefill, has no tokens to show for it yet."""
-            workers = await self.fleet.describe() if self._pending.total else []
-            return [(worker["prompt_tokens_computed"], worker["tokens_generated"]) for worker in workers]
-
-        async def watch(progress: Callable[[], Awaitable[object]]) -> None:
-            seen = await progress()
+        async def watch_clients() -> None:
             while True:
-                await asyncio.sleep(seconds / BEATS_PER_TIMEOUT)
-                before, seen = seen, await progress()
-                if seen != before:
+                before = {run: run.updates_read for run in self._runs}
+                await asyncio.sleep(period)
+                if before != {run: run.updates_read for run in self._runs}:
                     watchdog.feed()
 
-        await race(watchdog.expiry(), watch(clients_progress), watch(workers_progress))
+        async def watch_workers() -> None:
+            """A request in a queue or a long prefill has no tokens to show. A worker whose steps hang ends itself."""
+            while True:
+                if self._pending.total and any(worker["requests_running"] for worker in await self.fleet.describe()):
+                    watchdog.feed()
+                await asyncio.sleep(period)
+
+        await race(watchdog.expiry(), watch_clients(), watch_workers())
