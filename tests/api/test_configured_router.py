@@ -23,6 +23,7 @@ def configured(cluster, smol, api_of):
         "served_model_name": ["team/first", "second"],
         "port": free_port(),
         "grpc_port": 0,
+        "allowed_hosts": ["llm.example"],
         "chat_template": TEMPLATE,
         "chat_template_kwargs": {"greeting": "Hello. "},
         "context_servers": {"urls": [cluster.worker("ctx-0")["address"]]},
@@ -38,6 +39,11 @@ def test_each_served_name_is_listed_and_answers(configured):
     assert [model["id"] for model in configured.http.get("/v1/models").json()["data"]] == ["team/first", "second"]
     assert configured.http.get("/v1/models/team/first").json()["id"] == "team/first"
     assert configured.whole("complete", model="second")["model"] == "team/first"
+
+
+def test_it_answers_to_an_allowed_host_and_to_no_other(configured):
+    answers = [configured.http.get("/health", headers={"host": host}) for host in ("llm.example:80", "other.example")]
+    assert [answer.status_code for answer in answers] == [200, 403]
 
 
 def test_a_requests_template_variables_override_the_configs(configured):
