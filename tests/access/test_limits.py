@@ -67,14 +67,15 @@ PAST_A_LIMIT = {
     "objects": (lambda: repeated(b"{},"), "too many parts"),
     "strings": (lambda: repeated(b'"\\"",'), "too many parts"),
     "prompts": (lambda: fields(prompt=["a"] * 100_000), f"{limits.PROMPTS} prompts"),
-    "prompt": (lambda: fields(prompt="a, " * 5 * MB, truncate_prompt_tokens=1), "characters"),
+    "prompt": (lambda: fields(prompt="a" * 5 * MB, truncate_prompt_tokens=1), "characters"),
     "n": (lambda: fields(n=10**9), str(limits.N)),
     "stops": (lambda: fields(stop=["a"] * 100_000), str(limits.STOP_STRINGS)),
-    "stop": (lambda: fields(stop="a" * 15 * MB), str(limits.STOP_STRING_CHARS)),
-    "schema": (lambda: fields(guided_json={"enum": ["a" * 100] * 100_000}), "too large"),
+    "stop": (lambda: fields(stop="a" * 5 * MB), str(limits.STOP_STRING_CHARS)),
+    "schema": (lambda: fields(guided_json={"enum": ["a" * 100] * 30_000}), "too large"),
+    "text": (lambda: fields(metadata=[EMOJI + "a\n" * MB] * 5), str(limits.JSON_STRING_CHARS)),
     "number": (lambda: repeated(b"9" * 4000 + b","), str(limits.JSON_NUMBER_CHARS)),
     "fields": (lambda: fields(structured_outputs=dict.fromkeys(range(100_000), 1)), str(limits.FIELDS)),
-    "key": (lambda: fields(structured_outputs={EMOJI + "a" * 15 * MB: 1}), str(limits.JSON_KEY_CHARS)),
+    "key": (lambda: fields(structured_outputs={EMOJI + "a" * 5 * MB: 1}), str(limits.JSON_KEY_CHARS)),
     "tokens": (lambda: fields(prompt=["1" * 2000] * 600), f"{limits.PROMPT_TOKENS} tokens"),
     "biases": (lambda: fields(prompt=["a"] * 1000, logit_bias=dict.fromkeys(range(1000), 1)), "too many prompts"),
     "echoed text": (lambda: fields(prompt=[LONGEST_TOKEN] * 2000, n=128, echo=True), str(limits.HELD_CHARS)),
@@ -95,9 +96,9 @@ def calling(arguments, count):
 
 
 PAST_A_LIMIT_ELSEWHERE = {
-    "JSON in strings": (lambda: calling(json.dumps([[]] * 30_000), 120), str(limits.DOCUMENT_VALUES)),
-    "spelled tokens": (lambda: chat([{"role": "user", "content": EMOJI + "<|im_end|>" * 400_000}] * 4), "characters"),
-    "escapes": (lambda: calling({"a": EMOJI + "\1" * 2 * MB}, 1), "characters"),
+    "JSON in strings": (lambda: calling(json.dumps([[]] * 30_000), 50), str(limits.DOCUMENT_VALUES)),
+    "spelled tokens": (lambda: chat([{"role": "user", "content": EMOJI + "<|im_end|>" * 400_000}]), "messages and tools"),
+    "escapes": (lambda: calling({"a": EMOJI + "\1" * 2 * MB}, 1), "messages and tools"),
     "detokenize": (lambda: ("/detokenize", {"tokens": [LONGEST_TOKEN] * 300_000}), str(limits.HELD_CHARS)),
 }
 

@@ -127,7 +127,7 @@ def test_a_context_overflow_gives_both_numbers(cluster, api):
     for fields, total in [
         ({"prompt": [5] * context, "max_tokens": None}, context + 1),
         ({"prompt": [5] * 3, "max_tokens": 2**40}, 2**40 + 3),
-        ({"prompt": "word " * 3_000_000}, "at least"),
+        ({"prompt": "word " * 1_000_000}, "at least"),
     ]:
         error = error_of(api.post("complete", **fields))
         assert error["code"] == "context_length_exceeded"

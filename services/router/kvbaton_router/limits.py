@@ -4,6 +4,7 @@ BODY_BYTES = 16 << 20
 JSON_DEPTH = 64
 JSON_VALUES = 1 << 20
 JSON_STRUCTURES = 1 << 17  # arrays, objects, keys and strings, which cost several times what a number does
+JSON_STRING_CHARS = 6 << 20  # in all of them; the parser holds the GIL from one string to the next
 JSON_KEY_CHARS = 1 << 16
 JSON_NUMBER_CHARS = 128  # the time to read and write one grows as the square of its length
 FIELDS = 1024  # in an object whose fields are the API's

@@ -1,5 +1,6 @@
 """JSON into a validated request, or into one error that names the field."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from functools import partial
@@ -80,7 +81,8 @@ def load_json(text: str | bytes, param: str = "") -> Any:
     subject = param or "the body"
     try:
         if isinstance(text, bytes):
-            text = text.decode(json.detect_encoding(text), "surrogatepass")  # as `loads` would
+            pieces = (text[at : at + _PIECE_CHARS] for at in range(0, len(text), _PIECE_CHARS))
+            text = "".join(codecs.iterdecode(pieces, json.detect_encoding(text), "surrogatepass"))  # as `loads` would
         _check_counts(text, param)
         value = _DECODER.decode(text)
     except RecursionError:
@@ -113,16 +115,22 @@ def _check_counts(text: str, param: str) -> None:
     """Measures what parsing would cost, by the punctuation outside strings."""
     if len(text) <= limits.JSON_STRUCTURES:
         return
-    commas = structures = quotes = 0
+    commas = structures = quotes = in_strings = 0
     escape = ""  # a backslash that ended the piece before
     for at in range(0, len(text), _PIECE_CHARS):
-        piece = (escape + text[at : at + _PIECE_CHARS]).replace("\\\\", "").replace('\\"', "")
+        written = text[at : at + _PIECE_CHARS]
+        piece = (escape + written).replace("\\\\", "").replace('\\"', "")
         escape = "\\" if piece.endswith("\\") else ""
         parts = piece.split('"')
         outside = "".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
         commas += outside.count(",")
         structures += sum(map(outside.count, "[{"))
+        in_strings += len(written) - len(outside) - 5 * piece.count("\\u")  # such an escape is one character
+        if in_strings > limits.JSON_STRING_CHARS:
+            most = f"its strings may come to {limits.JSON_STRING_CHARS} characters"
+            code = "" if param else "context_length_exceeded"  # in a body, so much text is all but surely prompts
+            raise InvalidRequest(f"{param or 'the body'} has too much text: {most}", param=param, code=code)
         if commas >= limits.JSON_VALUES or structures + quotes // 2 > limits.JSON_STRUCTURES:
             most = f"{limits.JSON_VALUES} values, and {limits.JSON_STRUCTURES} arrays, objects, keys and strings"
             raise InvalidRequest(f"{param or 'the body'} has too many parts: it may have {most}", param=param)
