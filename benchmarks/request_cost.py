@@ -6,7 +6,6 @@ The requests are those of tests/support/heavy.py. It needs Linux, and exits with
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import orjson
 import psutil
 
 import kvbaton
@@ -39,13 +39,13 @@ Send = Callable[[Cluster, Request, float], str]
 
 
 def by_http(cluster: Cluster, request: Request, patience_s: float) -> str:
-    content, deadline = json.dumps(request.body, ensure_ascii=False).encode(), time.monotonic() + patience_s
+    content, deadline = orjson.dumps(request.body), time.monotonic() + patience_s
     with (
         suppress(httpx.TimeoutException),
         cluster.http.stream("POST", request.path, content=content, timeout=patience_s) as response,
     ):
         if response.status_code != 200:
-            return f"{response.status_code}: {json.loads(response.read())['error']['message']}"
+            return f"{response.status_code}: {orjson.loads(response.read())['error']['message']}"
         end = b""
         for piece in response.iter_bytes():
             end = end[-1000:] + piece
