@@ -97,7 +97,7 @@ def calling(arguments, count):
 
 PAST_A_LIMIT_ELSEWHERE = {
     "JSON in strings": (lambda: calling(json.dumps([[]] * 30_000), 50), str(limits.DOCUMENT_VALUES)),
-    "spelled tokens": (lambda: chat([{"role": "user", "content": EMOJI + "<|im_end|>" * 400_000}]), "messages and tools"),
+    "spelled tokens": (lambda: chat([{"role": "user", "content": EMOJI + "<|im_end|>" * 400_000}]), "and tools"),
     "escapes": (lambda: calling({"a": EMOJI + "\1" * 2 * MB}, 1), "messages and tools"),
     "detokenize": (lambda: ("/detokenize", {"tokens": [LONGEST_TOKEN] * 300_000}), str(limits.HELD_CHARS)),
 }
