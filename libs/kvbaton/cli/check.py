@@ -3,7 +3,7 @@
 It has no rules of its own. It takes `serve`'s preflight, and then the first step of each role, in this one process.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,10 +19,13 @@ from kvbaton.telemetry import tracing
 
 
 def check(config: ClusterConfig) -> str:
-    """Raises what `serve` would. Otherwise gives every setting, defaults included, as a config file."""
+    """Raises what `serve` would. Otherwise describes the config."""
     preflight.check_settings(config)
-    notes = _try_ports(config) + _try_models(config)
+    return describe(config, _try_ports(config) + _try_models(config))
 
+
+def describe(config: ClusterConfig, notes: Sequence[str] = ()) -> str:
+    """Every setting, defaults included, as a config file that means the same."""
     ctx, gen = config.context_servers.num_instances, config.generation_servers.num_instances
     lines = [f"{'Valid as far as it was checked' if notes else 'Valid'}: a router, {ctx} ctx and {gen} gen.", *notes]
     if config.ignored_keys:
