@@ -10,7 +10,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(csrc libs/kvbaton_engine/csrc)
+set(csrc libs/kvbaton_engine/backends/native/csrc)
 # Exactness needs each operation rounded as it is written, whatever CXXFLAGS say.
 set(exact -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 

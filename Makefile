@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 # What an install builds from. Python files are not among them, as the install is editable.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/csrc -type f)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/backends/native/csrc -type f)
 IMAGE_INPUTS := $(BUILD_INPUTS) docker/Dockerfile docker/build-in-chroot.sh $(shell find libs services sidecar -name '*.py')
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 GPU_TESTS := tests/cuda_backend tests/gpu tests/regressions tests/handoff tests/speculation

@@ -14,7 +14,7 @@ from served import served
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvbaton.config.schema import DEFAULT_MODEL
-from kvbaton.hub import fetch_model
+from kvbaton.model.hub import fetch_model
 
 TOKENS = 128
 PROMPTS = ["Explain how tides work.", "Write a story about a lighthouse.", "How do I bake bread?"]

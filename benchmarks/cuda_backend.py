@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from native_backend import BLOCKS, PASSES, SAMPLERS, TOKENS_PER_BLOCK, batch, best_seconds, report_sampling
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
-from kvbaton.hub import fetch_model
-from kvbaton.quantization import AT_LOAD
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.hub import fetch_model
+from kvbaton.model.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Draw, Model, Span
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.device import wait

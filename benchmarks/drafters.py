@@ -12,7 +12,7 @@ from pathlib import Path
 from served import served
 
 import kvbaton
-from kvbaton.prompt_file import read_prompts
+from kvbaton.text.prompt_file import read_prompts
 
 
 def measure(client: kvbaton.Client, **options: object) -> Counter[str]:

@@ -16,17 +16,17 @@ from urllib.request import ProxyHandler, build_opener
 
 import grpc
 
-from kvbaton import rpc
 from kvbaton.cli.ports import Ports
-from kvbaton.credentials import CLUSTER_SECRET
-from kvbaton.fingerprint import PROTOCOL
-from kvbaton.hub import fetch_model
+from kvbaton.kv.fingerprint import PROTOCOL
+from kvbaton.model.hub import fetch_model
+from kvbaton.net import rpc
+from kvbaton.net.credentials import CLUSTER_SECRET
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1 import context_pb2, context_pb2_grpc, generation_pb2, generation_pb2_grpc, worker_pb2_grpc
 from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, Fingerprint, GetStatusResponse, WorkerStatus
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.worker.cache_feed import NAMES_PER_MESSAGE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 from served import served
 
-from kvbaton.architecture import Architecture
-from kvbaton.hub import fetch_model
-from kvbaton.vocabulary import Vocabulary
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.hub import fetch_model
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend
 

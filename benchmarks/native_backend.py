@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling
 from kvbaton_engine.backends.base import Draw, Model, Span
 from kvbaton_engine.backends.native import NativeBackend

@@ -20,15 +20,15 @@ from served import served
 
 import kvbaton
 from kvbaton.config import WorkerConfig
-from kvbaton.hub import fetch_model
+from kvbaton.model.hub import fetch_model
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine import _native
-from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.native import NativeBackend
-from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.prepared_job import PreparedJob
-from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.kv_cache.layout import pool_bytes
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.worker.core import build
+from kvbaton_engine.worker.plan import plan_worker
 
 BATCH, STEPS = 32, 96
 
@@ -72,8 +72,8 @@ def handoff(folder: Path) -> None:
 
 def bare_step(folder: Path) -> tuple[float, float]:
     """With no server around it: seconds a step, and the CPU seconds of those that the runner spends in Python."""
-    blueprint, backend = draw_up(folder, WorkerConfig(max_seq_len=256)), NativeBackend()
-    core = build(blueprint, backend, backend.kv_pool(blueprint.layout, mmap(-1, pool_bytes(blueprint.layout))), str)
+    plan, backend = plan_worker(folder, WorkerConfig(max_seq_len=256)), NativeBackend()
+    core = build(plan, backend, backend.kv_pool(plan.layout, mmap(-1, pool_bytes(plan.layout))), str)
     scheduler, runner, native = core.engine.scheduler, core.engine._runner, [0.0]
     for number in range(BATCH):
         sampling, stop = Sampling(top_p=1, repetition_penalty=1), StopRules(max_tokens=32)

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvbaton.block_names import Name
+from kvbaton.kv.block_hash import Name
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_engine.blocks import BlockPool, Table
+from kvbaton_engine.kv_cache.blocks import BlockPool, Table
 from kvbaton_engine.worker.cache_feed import CacheFeed
-from kvbaton_router.cache_index import CacheIndex, Prompt
-from kvbaton_router.routing import POLICIES
+from kvbaton_router.workers.cache_index import CacheIndex, Prompt
+from kvbaton_router.workers.routing import POLICIES
 
 Trace = Sequence[tuple[float, list[int]]]  # (arrival in seconds, the prompt's blocks), in order
 

@@ -28,16 +28,16 @@ from fake_fleet import MODEL, Rig, relayed
 from safetensors.numpy import save_file
 
 from kvbaton.config import WorkerConfig
-from kvbaton.hub import fetch_model
+from kvbaton.model.hub import fetch_model
 from kvbaton.v1.job_pb2 import Choice, Job, Update
-from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.backends.native.model import NativeModel
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.prepared_job import PreparedJob
-from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.kv_cache.layout import pool_bytes
+from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.worker.core import build
+from kvbaton_engine.worker.plan import plan_worker
 
 VOCAB, WIDTH, BLOCK = 49152, 16, 32
 STOPS = ["\n\nUser:", "\nObservation:"]
@@ -93,9 +93,9 @@ class Worker:
             kv_cache_config={"max_tokens": (cached_blocks or 2048) * BLOCK},
             speculative_config={"decoding_type": "NGram", "adaptive": False} if extras else None,
         )
-        blueprint = draw_up(folder, config)
-        memory = mmap(-1, pool_bytes(blueprint.layout))
-        self._core = build(blueprint, NativeBackend(threads=1), KvPool(blueprint.layout, memory), lambda _: None)
+        plan = plan_worker(folder, config)
+        memory = mmap(-1, pool_bytes(plan.layout))
+        self._core = build(plan, NativeBackend(threads=1), KvPool(plan.layout, memory), lambda _: None)
         self._fields = {"sampling": {"top_p": 1, "repetition_penalty": 1} | (PENALTIES if extras else {})}
         self._stops, self._ids = STOPS * extras, map(str, count())
         # The worst case for a look-up: every cached block is the start of a prompt of its own.

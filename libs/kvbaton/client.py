@@ -11,8 +11,8 @@ from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
-from kvbaton.credentials import API_KEY, Keys, Tls, client_tls
 from kvbaton.errors import RequestError
+from kvbaton.net.credentials import API_KEY, Keys, Tls, client_tls
 from kvbaton.v1 import inference_pb2 as pb
 from kvbaton.v1.common_pb2 import FinishReason, Grammar, Usage
 from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub

@@ -17,15 +17,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.blocks import Table
-from kvbaton_engine.chunk import Chunk
-from kvbaton_engine.pacing import Pacer
-from kvbaton_engine.phases import Incoming
-from kvbaton_engine.proposal import Proposal
+from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Scheduler
-from kvbaton_engine.warming import Warmer
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.pacing import Pacer
+from kvbaton_engine.scheduling.phases import Incoming
+from kvbaton_engine.scheduling.scheduler import Scheduler
+from kvbaton_engine.speculative.proposal import Proposal
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +48,7 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool = True) -> None:
         self.scheduler = scheduler
         self.pacer: Pacer | None = None
-        self.warmer: Warmer | None = None
+        self.prefaulter: PagePrefaulter | None = None
         self._runner = runner
         self._pipelined = scheduler.limits.stages > 1
         # One step more than a pipeline has stages would only cut its decodes into smaller groups.
@@ -95,8 +95,8 @@ class Engine:
         prefilling = any(step.prefills for step in steps)
         if self.pacer:
             self.pacer.ask_for_way(prefilling)
-        if self.warmer:
-            self.warmer.allow(not prefilling)
+        if self.prefaulter:
+            self.prefaulter.allow(not prefilling)
 
     def _gives_way(self, step: _Step) -> bool:
         return self.pacer is not None and self.pacer.another_prefills and not step.prefills
@@ -141,7 +141,7 @@ class Engine:
             granted.set()
 
         self.scheduler.expect(answer, grant)
-        self._work.set()  # for the warmer, which then has the rest of the prefill to work in
+        self._work.set()  # for the prefaulter, which then has the rest of the prefill to work in
         try:
             await granted.wait()
         except asyncio.CancelledError:

@@ -13,11 +13,11 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Sampling, Token, Update
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.backends.base import Draw, Logits, Model, Span, States
-from kvbaton_engine.chunk import Chunk
-from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.grammar.hosting import Masks
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.verify import Verdict, sparing, verify
+from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.sampling.verify import Verdict, call_isolating_failures, verify
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.speculative.speculation import Speculation
 
 # Gives a worker's other ranks a step: its copies of blocks, as (from, to), and its spans.
 Tell = Callable[[Sequence[tuple[int, int]], Sequence[Span]], None]
@@ -50,7 +50,11 @@ class Runner:
         spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
         masks = _request_masks(spans)  # they are computed during the pass
         # Ranks move in step, so one of them cannot try a pass again without whoever broke it.
-        logits = self._model.forward(list(spans.values())) if self._tell else sparing(self._model.forward, spans)
+        logits = (
+            self._model.forward(list(spans.values()))
+            if self._tell
+            else call_isolating_failures(self._model.forward, spans)
+        )
         if self.speculation and self.speculation.captured:
             self.speculation.hidden |= self._hidden(spans, self.speculation.captured)
         _collect_masks(masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (time.perf_counter() - began)))
@@ -165,5 +169,5 @@ def _score_tokens(verdicts: Sequence[Verdict], logits: Logits) -> dict[Verdict, 
         for verdict in verdicts
         if not verdict.error and (job := verdict.chunk.answer.job).HasField("top_logprobs")
     }
-    scores = iter(sparing(score, wanted))
+    scores = iter(call_isolating_failures(score, wanted))
     return {v: [next(scores) if v in wanted else Token(id=t) for t in v.tokens] for v in verdicts if not v.error}

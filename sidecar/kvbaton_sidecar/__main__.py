@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kvbaton.cli import roles
-from kvbaton.process import Main
+from kvbaton.runtime.process import Main
 
 
 def start(socket: Path, host: str, port: int, health_port: int | None) -> Main:

@@ -6,7 +6,7 @@ import numpy as np
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
-from kvbaton.signed_lease import is_genuine
+from kvbaton.kv.signed_lease import is_genuine
 from kvbaton.v1.transfer_pb2 import SignedLease
 from kvbaton_sidecar.ranges import Column, columns
 

@@ -6,7 +6,7 @@ from mmap import mmap
 
 import numpy as np
 
-from kvbaton.gpu import GpuError, GpuMemory
+from kvbaton.kv.gpu_memory import GpuError, GpuMemory
 from kvbaton_sidecar.link import exit_to_stop_transfers
 from kvbaton_sidecar.ranges import size_of
 

@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from kvbaton.errors import Unavailable
-from kvbaton.gpu import Gpu
+from kvbaton.kv.gpu_memory import Gpu
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint, SignedLease
 from kvbaton_sidecar.interfaces import interface_of
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers

@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.errors import InvalidRequest, RequestError
-from kvbaton.rpc import dial
+from kvbaton.net.rpc import dial
 from kvbaton.v1.transfer_pb2 import DescribeRequest, DescribeResponse, SidecarAddress, SignedLease, Transport
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 from kvbaton_sidecar.grpc_transport import GrpcLink

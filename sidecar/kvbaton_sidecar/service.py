@@ -14,10 +14,10 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvbaton.errors import RequestError
-from kvbaton.gpu import Gpu, GpuError
-from kvbaton.rpc import Listener, join_address, listen
+from kvbaton.kv.gpu_memory import Gpu, GpuError
+from kvbaton.kv.shared_memory import Connection, allocate, listen_for_workers
+from kvbaton.net.rpc import Listener, join_address, listen
 from kvbaton.setup_error import SetupError
-from kvbaton.shared_memory import Connection, allocate, listen_for_workers
 from kvbaton.telemetry import tracing
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from kvbaton.credentials import CLUSTER_SECRET, Tls
+from kvbaton.net.credentials import CLUSTER_SECRET, Tls
 from support.cluster import Cluster
 
 

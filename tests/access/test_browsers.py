@@ -6,8 +6,8 @@ import httpx
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
-from kvbaton.browsers import BrowserPolicy
 from kvbaton.config import parse_config
+from kvbaton.net.browsers import BrowserPolicy
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import metrics_port
 from support.answers import body

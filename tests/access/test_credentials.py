@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kvbaton import rpc
-from kvbaton.credentials import ALLOW_ANONYMOUS, API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
+from kvbaton.net import rpc
+from kvbaton.net.credentials import ALLOW_ANONYMOUS, API_KEY, CLUSTER_SECRET, Keys, Tls, cluster_tls, server_tls
 from kvbaton.setup_error import SetupError
 from support.cluster import KVBATON, PATIENCE_S, Process
 

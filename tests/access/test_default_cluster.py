@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import kvbaton
-from kvbaton.credentials import CLUSTER_SECRET
+from kvbaton.net.credentials import CLUSTER_SECRET
 from kvbaton.v1 import context_pb2, generation_pb2, handoff_pb2, transfer_pb2, worker_pb2
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub

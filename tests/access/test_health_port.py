@@ -3,8 +3,8 @@ import asyncio
 import grpc
 import pytest
 
-from kvbaton import rpc
-from kvbaton.credentials import Keys
+from kvbaton.net import rpc
+from kvbaton.net.credentials import Keys
 from kvbaton.v1.worker_pb2 import GetStatusRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, WorkerServiceStub, add_WorkerServiceServicer_to_server
 from support.cluster import free_port

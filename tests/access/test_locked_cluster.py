@@ -15,8 +15,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import kvbaton
-from kvbaton.credentials import Keys, Tls
-from kvbaton.launch import split_address
+from kvbaton.net.credentials import Keys, Tls
+from kvbaton.runtime.launch import split_address
 from support.answers import ask, assert_handed_off, ids, stream, total
 from support.cluster import Cluster, run_kvbaton, wait_until
 

@@ -11,12 +11,12 @@ import pytest
 from aiohttp import web
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 
-from kvbaton import http_server, port_limits, rpc
 from kvbaton.config import ClusterConfig
-from kvbaton.launch import split_address
+from kvbaton.net import http_server, port_limits, rpc
+from kvbaton.runtime.launch import split_address
 from kvbaton.telemetry import metrics_port
-from kvbaton_router.api.http import http_app
-from kvbaton_router.api.inference import SERVICE_NAME, InferenceService
+from kvbaton_router.api.grpc.service import SERVICE_NAME, InferenceService
+from kvbaton_router.api.openai.routes import http_app
 from support.answers import ask, fold, ids, stream
 from support.cluster import PATIENCE_S, free_port
 from support.traps import grpc_health

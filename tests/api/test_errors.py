@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton_router import limits
-from kvbaton_router.request import ChatRequest, CompletionRequest
+from kvbaton_router.request import ChatRequest, CompletionRequest, limits
 from support.answers import cut_short
 from support.cluster import wait_until
 

@@ -11,7 +11,7 @@ from kvbaton.bench.figures import Limits, Result, sustained_rate
 from kvbaton.bench.load import Load
 from kvbaton.bench.stream import Answer
 from kvbaton.bench.workload import Lengths, Workload
-from kvbaton.prompt_file import Prompt
+from kvbaton.text.prompt_file import Prompt
 
 MIXED = Workload(Lengths(10, 20), Lengths(500, 500), 0.3, Lengths(1, 64), requests=40, seed=1, allow_cache=False)
 LIMITS = Limits(ttft_ms=2000, tpot_ms=1000, pause_ms=1500, share=0.9)

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from kvbaton.hub import fetch_model
+from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from support.cluster import PATIENCE_S, Process, free_port, run_kvbaton, wait_until
 from support.mock_server import mock_server
@@ -67,8 +67,8 @@ def hub(tmp_path):
 
 
 def fetch(env, *arguments):
-    script = "import logging, sys, kvbaton.hub; logging.basicConfig(level='INFO'); "
-    script += "print(kvbaton.hub.fetch_model(*sys.argv[1:]))"
+    script = "import logging, sys, kvbaton.model.hub; logging.basicConfig(level='INFO'); "
+    script += "print(kvbaton.model.hub.fetch_model(*sys.argv[1:]))"
     done = subprocess.run([sys.executable, "-c", script, *arguments], env=os.environ | env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return Path(done.stdout.decode().strip()), done.stderr.decode()

@@ -9,7 +9,7 @@ import pytest
 # Process 1 is deaf to a signal that has no handler. To be it takes a namespace, so this one is made as deaf.
 AS_PROCESS_1 = """
 import os, signal, sys
-from kvbaton import process
+from kvbaton.runtime import process
 
 def start():
     if callable(signal.getsignal(number := int(sys.argv[1]))):

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvbaton.launch import socket_path
+from kvbaton.runtime.launch import socket_path
 from support.cluster import PATIENCE_S, Cluster, Process, Router, free_port, is_alive, run_kvbaton, wait_until
 
 NO_CTX = {"context_servers": {"num_instances": 0}}

@@ -9,9 +9,9 @@ import threading
 import psutil
 import pytest
 
-from kvbaton.cli import supervisor
 from kvbaton.cli.ports import Ports
-from kvbaton.cli.supervisor import Child, Supervisor
+from kvbaton.runtime import supervisor
+from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
 
 
@@ -46,7 +46,7 @@ async def test_a_failed_start_ends_even_a_child_that_ignores_signals(tmp_path, m
 
 SLOW_TO_DRAIN = """
 import os, signal, sys, time
-from kvbaton.process import DRAIN
+from kvbaton.runtime.process import DRAIN
 
 signal.pthread_sigmask(signal.SIG_BLOCK, [DRAIN])
 os.mkdir(sys.argv[1])

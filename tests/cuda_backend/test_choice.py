@@ -13,9 +13,9 @@ from kvbaton.config import WorkerConfig, parse_config
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends import choice, cuda
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
-from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.worker.memory import gpu_needs
+from kvbaton_engine.worker.plan import plan_worker
 
 
 @pytest.fixture
@@ -114,8 +114,8 @@ def test_a_pass_takes_the_smallest_graph_that_it_may(padding, sizes):
 def test_each_ranks_pool_is_the_fraction_of_what_the_model_leaves_of_its_gpu(tiny, fraction, keys):
     config = WorkerConfig(kv_cache_config={"free_gpu_memory_fraction": fraction}, **keys)
     weights = (tiny / "model.safetensors").stat().st_size
-    needs = gpu_needs(config, draw_up(tiny, config).architecture, 2048, weights)
-    for layout in draw_up(tiny, config, gpu_share=needs + 10**7).layouts:
+    needs = gpu_needs(config, plan_worker(tiny, config).architecture, 2048, weights)
+    for layout in plan_worker(tiny, config, gpu_share=needs + 10**7).layouts:
         assert pool_bytes(layout) == pytest.approx((fraction or 0.9) * 10**7, rel=0.01)
     with pytest.raises(SetupError, match="too little memory"):
-        draw_up(tiny, config, gpu_share=needs // 2)
+        plan_worker(tiny, config, gpu_share=needs // 2)

@@ -3,10 +3,10 @@
 import pytest
 
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
-from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
-from kvbaton_engine.prepared_job import PreparedJob
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
 from support.answers import FOUR_LETTERS, ids
 from support.checkpoints import make_checkpoint
 from support.cuda import DEVICE

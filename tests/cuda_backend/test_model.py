@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import shards
 from kvbaton.setup_error import SetupError
-from kvbaton.split import shards
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.llama import llama

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
-from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.prepared_job import PreparedJob
-from kvbaton_engine.proposal import Proposal
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
+from kvbaton_engine.speculative.proposal import Proposal
 from support.answers import FOUR_LETTERS, ids
 from support.heads import eagle3, unroll_natively
 from support.native import load_model

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.kv_cache.blocks import BlockPool
 
 
 def open_table(pool, tokens, **options):

@@ -5,9 +5,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.split import Shard
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import DRAFT, TARGET, Placement, RegionShape, lay_out, plan_transfer, pool_bytes
+from kvbaton.model.sharding import Shard
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, Placement, RegionShape, lay_out, plan_transfer, pool_bytes
+from kvbaton_engine.kv_cache.pool import KvPool
 
 MODEL = SimpleNamespace(layers=5, kv_heads=4, head_dim=4)
 TOKENS = 20

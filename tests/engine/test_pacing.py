@@ -5,16 +5,16 @@ import os
 
 import pytest
 
-from kvbaton.launch import CORES_FILE_BYTES
-from kvbaton.shared_memory import allocate
+from kvbaton.kv.shared_memory import allocate
+from kvbaton.runtime.launch import CORES_FILE_BYTES
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine import pacing
-from kvbaton_engine.blocks import BlockPool
 from kvbaton_engine.engine import Engine
-from kvbaton_engine.layout import TARGET
-from kvbaton_engine.pacing import Pacer
+from kvbaton_engine.kv_cache.blocks import BlockPool
+from kvbaton_engine.kv_cache.layout import TARGET
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.scheduling import pacing
+from kvbaton_engine.scheduling.pacing import Pacer
+from kvbaton_engine.scheduling.scheduler import Limits, Scheduler
 from support.toy import ToyModel, reference, toy_answer, toy_job, toy_pool
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvbaton.v1.job_pb2 import Choice
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.prepared_job import PreparedJob, Tokens
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob, Tokens
 from support.toy import VOCABULARY, toy_job
 
 some = st.lists(st.integers(0, 99), max_size=6)

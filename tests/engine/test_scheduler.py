@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from kvbaton.setup_error import SetupError
 from kvbaton_engine import runner
-from kvbaton_engine.proposal import Proposal
-from kvbaton_engine.scheduler import PATIENCE
+from kvbaton_engine.scheduling.scheduler import PATIENCE
+from kvbaton_engine.speculative.proposal import Proposal
 from support.rig import Rig, SlowGuide
 from support.toy import ToyLogits, ToyModel, reference, toy_answer, toy_job
 

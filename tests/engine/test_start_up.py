@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from kvbaton.config import parse_config
-from kvbaton.launch import WorkerLaunch, socket_path
+from kvbaton.runtime.launch import WorkerLaunch, socket_path
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.worker.startup import LAST_CHUNK, start_up
@@ -20,7 +20,7 @@ async def test_a_cpu_ctx_shares_its_cores_and_ends_prompts_as_its_schedule_needs
     launch = WorkerLaunch(f"127.0.0.1:{port}", socket_path(str(port)))
     with Process("sidecar", launch.listen):
         core, _ = await start_up(config, "ctx", launch, Ranks(1, 5), lambda _: None)
-    assert core.engine.pacer and core.engine.warmer
+    assert core.engine.pacer and core.engine.prefaulter
     assert core.engine.scheduler.limits.last_chunk == last_chunk
 
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from kvbaton.text import TextRules, TextStream
+from kvbaton.text.detokenizer import TextRules, TextStream
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
-from kvbaton.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")

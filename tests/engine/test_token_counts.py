@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton_engine.token_counts import TokenCounts
+from kvbaton_engine.sampling.token_counts import TokenCounts
 
 tokens = st.lists(st.integers(0, 20), min_size=1, max_size=40)
 

@@ -5,7 +5,7 @@ import json
 import shutil
 
 from kvbaton.v1.job_pb2 import Choice, Job
-from kvbaton_router.link import GenLink
+from kvbaton_router.workers.link import GenLink
 from support.answers import ask, body, fold, mixed_requests, one_by_one, stream, together, total
 from support.checkpoints import make_checkpoint
 from support.cluster import PATIENCE_S, Cluster, wait_until

@@ -9,7 +9,7 @@ import pytest
 from grpc import StatusCode
 
 from kvbaton.client import Client, RequestError
-from kvbaton.credentials import API_KEY
+from kvbaton.net.credentials import API_KEY
 from support.answers import ask, body, fold, total
 from support.cluster import Cluster, wait_until
 

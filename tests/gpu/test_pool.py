@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from kvbaton.launch import socket_path
+from kvbaton.runtime.launch import socket_path
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton_engine.worker.sidecar import Sidecar
 from support.answers import ask, assert_handed_off, ids

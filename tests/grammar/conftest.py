@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.grammar.compiler import GrammarCompiler
 
 CLOSING = re.compile(rb'["\]},:]+')

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.parsers import tool_grammar
+from kvbaton_router.output.parsers import tool_grammar
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
 

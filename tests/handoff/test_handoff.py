@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from kvbaton.vocabulary import Vocabulary
+from kvbaton.text.vocabulary import Vocabulary
 from support.answers import ask, assert_handed_off, body, ids, stream, total
 from support.cluster import Cluster, wait_until
 

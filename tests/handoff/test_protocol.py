@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from kvbaton.rpc import dial
+from kvbaton.net.rpc import dial
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.generation_pb2 import DecodeRequest

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.models.fp8 import narrow, widen
+from kvbaton_engine.weights.fp8 import narrow, widen
 from support.fp8 import narrowed
 from support.native import INSTRUCTION_SETS, backend, compile_function, noise, stale_cache
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvbaton.architecture import Architecture, Llama3Scaling, Rope
-from kvbaton.quantization import AT_LOAD
+from kvbaton.model.architecture import Architecture, Llama3Scaling, Rope
+from kvbaton.model.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend, packing
 from kvbaton_engine.backends.native.recorder import Recorder
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.fp8 import narrow
 from kvbaton_engine.models.llama import llama
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import narrow
 from support.native import INSTRUCTION_SETS, backend, compile_function, draw, noise, save_weights, stale_cache
 
 # Never edit an entry. If a change is meant to move bits, raise NativeBackend.numerics and add one.

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.models.fp8 import widen
 from kvbaton_engine.models.ops import HeadNorms
+from kvbaton_engine.weights.fp8 import widen
 from support.fp8 import quantized
 from support.native import INSTRUCTION_SETS, NAN, assert_same_bits, backend, compile_function, noise, stale_cache
 from support.torch_ops import TorchOps

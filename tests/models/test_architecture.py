@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvbaton.architecture import Architecture, Llama3Scaling, Rope
+from kvbaton.model.architecture import Architecture, Llama3Scaling, Rope
 from kvbaton.setup_error import SetupError
 
 CONFIG = {

@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native.packing import Weight
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.stamps import Stamp
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.stamps import Stamp
 from support.native import assert_same_bits, backend, load_model, noise
 
 WEIGHTS = "model.safetensors"

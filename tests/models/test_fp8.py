@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
+from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.fp8 import held_bytes, kv_scales, read_fp8
+from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.models.llama import llama
-from kvbaton_engine.training.module import TargetWeights
-from kvbaton_engine.worker.blueprint import draw_up
+from kvbaton_engine.speculative.training.module import TargetWeights
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import held_bytes, kv_scales, read_fp8
+from kvbaton_engine.worker.plan import plan_worker
 from support.fp8 import FORMATS, QWEN, compressed_tensors, make_fp8_checkpoint, quantized
 from support.native import assert_same_bits, load_model
 from support.torch_ops import TorchOps
@@ -167,7 +167,7 @@ def test_modelopts_own_file_is_refused_by_name_too(source, tmp_path):
 def test_an_fp8_pool_is_half_the_size_with_a_drafters_region_too(tiny, tmp_path):
     drafter = {"decoding_type": "DraftTarget", "speculative_model": str(make_fp8_checkpoint(tiny, tmp_path))}
     bf16, fp8 = (
-        draw_up(tiny, WorkerConfig(kv_cache_config={"dtype": dtype, "max_tokens": 64}, speculative_config=drafter))
+        plan_worker(tiny, WorkerConfig(kv_cache_config={"dtype": dtype, "max_tokens": 64}, speculative_config=drafter))
         for dtype in ("auto", "fp8")
     )
     assert pool_bytes(bf16.layout) == 2 * pool_bytes(fp8.layout)

@@ -11,11 +11,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native.packing import Weight
-from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.weights.checkpoint import Checkpoint
 from support.native import assert_same_bits, backend, load_model, stale_cache
 
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.llama import llama
 from support.checkpoints import smol_folder

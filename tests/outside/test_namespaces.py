@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 import httpx
 import pytest
 
-from kvbaton.credentials import Tls
-from kvbaton.shared_memory import attach
+from kvbaton.kv.shared_memory import attach
+from kvbaton.net.credentials import Tls
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachRequest
 from support.answers import ask, assert_handed_off, ids, mixed_requests, one_by_one, total
 from support.chart import render, selects

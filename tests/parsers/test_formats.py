@@ -1,7 +1,7 @@
 import pytest
 
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton_router.parsers import THINK_END, Reasoning, ToolFormat, pick_formats, pick_reasoning, thinking_is_on
+from kvbaton_router.output.parsers import THINK_END, Reasoning, ToolFormat, pick_formats, pick_reasoning, thinking_is_on
 
 PLAIN = "{{ '<|im_start|>' + message.role }}"
 SWITCHED = "<tool_call> {% if enable_thinking is false %}<think>\n\n</think>{% endif %}"

@@ -6,7 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton_router.parsers import CallArguments, CallStart, Content, OutputParser, Reasoning, Thought, ToolFormat
+from kvbaton_router.output.parsers import (
+    CallArguments,
+    CallStart,
+    Content,
+    OutputParser,
+    Reasoning,
+    Thought,
+    ToolFormat,
+)
 from support.fuzzing.answers import parse
 
 HERMES, LLAMA3, FORCED = ToolFormat.HERMES, ToolFormat.LLAMA3, ToolFormat.FORCED

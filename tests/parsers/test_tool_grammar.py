@@ -4,7 +4,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.parsers import tool_grammar
+from kvbaton_router.output.parsers import tool_grammar
 
 
 def with_unit(unit):

@@ -9,9 +9,9 @@ from threading import Barrier
 import numpy as np
 import pytest
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import shards, tensor_sizes
 from kvbaton.setup_error import SetupError
-from kvbaton.split import shards, tensor_sizes
 from kvbaton_engine.backends.base import Span
 from support.answers import ids
 from support.checkpoints import make_checkpoint

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError
-from kvbaton_router.dispatch import Dispatcher
-from kvbaton_router.shares import Shares
+from kvbaton_router.dispatch.dispatcher import Dispatcher
+from kvbaton_router.dispatch.shares import Shares
 from kvbaton_router.threads import LARGE_BYTES, Threads
 from support.cluster import PATIENCE_S
 

@@ -11,18 +11,17 @@ import httpx
 import pytest
 from grpc import StatusCode
 
-from kvbaton import http_server
 from kvbaton.config import ClusterConfig, parse_config
 from kvbaton.errors import RequestError
-from kvbaton.rpc import public_access
+from kvbaton.net import http_server
+from kvbaton.net.rpc import public_access
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Usage
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_router.api import http_answer
-from kvbaton_router.api.http import http_app
+from kvbaton_router.api.openai.routes import http_app
 from kvbaton_router.pipeline import Pipeline
-from kvbaton_router.planner import Planner
+from kvbaton_router.request.planner import Planner
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f"}}]}
 ANSWER = (
@@ -142,15 +141,15 @@ async def test_a_later_failure_is_an_error_event_or_a_status(planner, prompt, fa
 
 
 async def test_a_silent_stream_gets_comments(planner, monkeypatch):
-    monkeypatch.setattr(http_answer, "COMMENT_EVERY_S", 0.01)
+    monkeypatch.setattr("kvbaton_router.api.openai.response.COMMENT_EVERY_S", 0.01)
     script = Script(planner, [0.1, *updates(planner, "Hello")])
     assert (await script.post(**CHAT, stream=True)).text.startswith(": keep-alive\n\n")
     assert (await script.post(**CHAT)).json()["choices"][0]["message"]["content"] == "Hello"
 
 
 async def test_no_comment_comes_between_the_pieces_of_a_large_event(planner, monkeypatch):
-    monkeypatch.setattr(http_answer, "COMMENT_EVERY_S", 0)
-    monkeypatch.setattr(http_answer, "_PIECE_BYTES", 16)
+    monkeypatch.setattr("kvbaton_router.api.openai.response.COMMENT_EVERY_S", 0)
+    monkeypatch.setattr("kvbaton_router.api.openai.response._PIECE_BYTES", 16)
     response = await Script(planner, [0.01, *updates(planner, "Hello there")]).post(**CHAT, stream=True)
     assert ": keep-alive" in response.text
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events(response)) == "Hello there"

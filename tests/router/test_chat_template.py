@@ -7,12 +7,12 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from kvbaton.chat_template import ChatTemplate
 from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_router.prompts import Prompter
+from kvbaton.text.chat_template import ChatTemplate
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_router.request import Conversation, validate
+from kvbaton_router.request.prompts import Prompter
 
 EVERY_FEATURE = """\
 {{ bos_token }}{{ strftime_now("%Y")[:2] }} {{ mood }}

@@ -8,9 +8,9 @@ import pytest
 
 from kvbaton.config import parse_config
 from kvbaton.setup_error import SetupError
-from kvbaton_router.discovery import Discovery, resolve
-from kvbaton_router.fleet import Fleet
-from kvbaton_router.link import Link
+from kvbaton_router.workers.discovery import Discovery, resolve
+from kvbaton_router.workers.fleet import Fleet
+from kvbaton_router.workers.link import Link
 
 NO_SUCH_NAME = socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 NO_SERVER = socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")

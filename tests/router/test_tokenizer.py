@@ -8,14 +8,14 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from kvbaton.chat_template import ChatTemplate
 from kvbaton.setup_error import SetupError
-from kvbaton.text import TextRules, TextStream
+from kvbaton.text.chat_template import ChatTemplate
+from kvbaton.text.detokenizer import TextRules, TextStream
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_router.prompts import Prompter
 from kvbaton_router.request import Conversation
 from kvbaton_router.request.parse import validate
+from kvbaton_router.request.prompts import Prompter
 
 WORDS = ["hi", "there", "think", " ", " ", "  ", "\n", "é", "1", "<s>", "</s>", "<think>", "</think>", "<x>", "<pad>"]
 WORDS += ["▁<PRE>"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router import windows
+from kvbaton_router.request import windows
 from support.heavy import EMOJI, cjk
 
 PROSE = Path(__file__).parents[2].joinpath("LICENSE").read_text()

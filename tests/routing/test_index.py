@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.block_names import Blocking
+from kvbaton.kv.block_hash import Blocking
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.kv_cache.blocks import BlockPool
 from kvbaton_engine.worker.cache_feed import NAMES_PER_MESSAGE, CacheFeed
-from kvbaton_router.cache_index import INLINE_TOKENS, CacheIndex, Prompt
+from kvbaton_router.workers.cache_index import INLINE_TOKENS, CacheIndex, Prompt
 from support.caches import catch_up, cut_prompt, store
 
 texts = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=12), st.sampled_from(["", "salt"]))

@@ -6,18 +6,18 @@ from kvbaton.config import ClusterConfig
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP
 from kvbaton.v1.job_pb2 import Job, Token, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
-from kvbaton_router.blame import Culprits
-from kvbaton_router.flight import Flight
-from kvbaton_router.link import GenLink
-from kvbaton_router.record import Record
-from kvbaton_router.routing import CHOICE, LeastLoaded
+from kvbaton_router.dispatch.blame import Culprits
+from kvbaton_router.dispatch.job_runner import JobRunner
+from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.workers.link import GenLink
+from kvbaton_router.workers.routing import CHOICE, LeastLoaded
 
 
 async def test_a_choice_that_has_ended_weighs_nothing():
     gen = GenLink(0, "127.0.0.1:1", 5, lambda: None)  # never opened
     fleet = SimpleNamespace(open_gens=lambda _: [gen], ctxs=lambda _: [], gen_policy=LeastLoaded(), culprits=Culprits())
     owner = SimpleNamespace(record=Record(), on_update=lambda *_: None)
-    flight = Flight(owner, fleet, ClusterConfig(), Job(prompt=[1]), n=3)
+    flight = JobRunner(owner, fleet, ClusterConfig(), Job(prompt=[1]), n=3)
     flight.launch(Fingerprint())
     loads = [gen.load]
     for choice in range(3):

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.kv_cache.blocks import BlockPool
 from kvbaton_engine.worker.cache_feed import CacheFeed
-from kvbaton_router.cache_index import CacheIndex
-from kvbaton_router.routing import CHOICE, PATIENCE, PULLED_TOKEN, CacheAware
+from kvbaton_router.workers.cache_index import CacheIndex
+from kvbaton_router.workers.routing import CHOICE, PATIENCE, PULLED_TOKEN, CacheAware
 from support.answers import ids
 from support.caches import catch_up, cut_prompt, store
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvbaton.rpc import dial
-from kvbaton.shared_memory import attach, map_pool
-from kvbaton.signed_lease import sign
+from kvbaton.kv.shared_memory import attach, map_pool
+from kvbaton.kv.signed_lease import sign
+from kvbaton.net.rpc import dial
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 from support.stand_in_gpu import look_into

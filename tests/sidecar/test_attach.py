@@ -10,8 +10,8 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
+from kvbaton.kv.shared_memory import allocate, attach, listen_for_workers
 from kvbaton.setup_error import SetupError
-from kvbaton.shared_memory import allocate, attach, listen_for_workers
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton_sidecar.service import serve
 

@@ -8,7 +8,7 @@ from grpc.aio import AioRpcError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.signed_lease import sign
+from kvbaton.kv.signed_lease import sign
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton_sidecar.leases import Leases, NotLeased, check_covered
 

@@ -145,7 +145,7 @@ class Cluster(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def simulated(monkeypatch):
     monkeypatch.setattr(Cluster, "patch", monkeypatch)
-    monkeypatch.setattr("kvbaton_router.run.BACKLOG", 3)  # so that slow readers are paused
+    monkeypatch.setattr("kvbaton_router.dispatch.request_runner.BACKLOG", 3)  # so that slow readers are paused
 
 
 def test_no_schedule_leaks_a_block_or_changes_a_token():

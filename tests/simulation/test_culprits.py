@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvbaton_router.blame import FIRST_BAN_S
+from kvbaton_router.dispatch.blame import FIRST_BAN_S
 from support.simulated import LONGEST, World
 from support.toy import reference, toy_job
 
@@ -132,7 +132,7 @@ def test_a_gen_that_dies_of_any_job_fails_none(worlds):
 
 
 def test_a_job_that_outlasts_its_first_trial_gets_a_longer_one(worlds, monkeypatch):
-    monkeypatch.setattr("kvbaton_router.blame.FIRST_TRIAL_STEPS", 1)
+    monkeypatch.setattr("kvbaton_router.dispatch.blame.FIRST_TRIAL_STEPS", 1)
     world, steps = worlds(0, max_retries=1, context_servers={"num_instances": 0}), Counter()
 
     def on_its_fourth_step(role, chunk):

@@ -11,9 +11,9 @@ import pytest_asyncio
 
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Grammar
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.prepared_job import PreparedJob
-from kvbaton_engine.proposal import Proposal
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
+from kvbaton_engine.speculative.proposal import Proposal
 from support.answers import FOUR_LETTERS, LETTERS, ids
 from support.drafts import ngram
 from support.stepped import load_core

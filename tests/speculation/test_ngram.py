@@ -1,8 +1,8 @@
 from array import array
 
-from kvbaton_engine.blocks import Table
-from kvbaton_engine.drafters.base import Ask
-from kvbaton_engine.drafters.ngram import NGram
+from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.speculative.base import Ask
+from kvbaton_engine.speculative.ngram import NGram
 from support.toy import toy_answer, toy_job
 
 

@@ -5,7 +5,7 @@ from statistics import harmonic_mean, mode
 
 import pytest
 
-from kvbaton_engine.drafters.width import AdaptiveWidth
+from kvbaton_engine.speculative.width import AdaptiveWidth
 
 MOST = 6
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_router.cache_index import Prompt
+from kvbaton_router.workers.cache_index import Prompt
 
 
 def store(pool, tokens, salt=""):

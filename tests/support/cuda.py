@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
+from kvbaton.model.architecture import Architecture
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.weights import Weights
-from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.weights.checkpoint import Checkpoint
 
 ON_GPU = os.environ["KVBATON_BACKEND"] == "cuda"
 DEVICE = "cuda:0" if ON_GPU else "cpu"

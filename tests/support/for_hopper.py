@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.attention import TritonAttention
 from kvbaton_engine.backends.cuda.batch import Batch, Room

@@ -10,12 +10,12 @@ from unittest import mock
 import numpy as np
 from safetensors.numpy import save
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Draw, Span
 from kvbaton_engine.backends.native import NativeBackend
-from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.weights.checkpoint import Checkpoint
 
 INSTRUCTION_SETS = _native.instruction_sets()
 NAN, FP8_NAN = 0x7FC0, 0x7F

@@ -6,13 +6,13 @@ from concurrent.futures import Future
 import numpy as np
 
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.blocks import BlockPool
-from kvbaton_engine.drafters.draft_target import DraftTarget
-from kvbaton_engine.drafters.ngram import NGram
-from kvbaton_engine.drafters.speculation import Speculation
-from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.blocks import BlockPool
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.scheduling.scheduler import Limits, Scheduler
+from kvbaton_engine.speculative.draft_target import DraftTarget
+from kvbaton_engine.speculative.ngram import NGram
+from kvbaton_engine.speculative.speculation import Speculation
 from support.toy import VOCABULARY, ToyModel, toy_answer, toy_pool
 
 

@@ -9,25 +9,25 @@ import grpc
 
 from kvbaton.config import parse_config
 from kvbaton.errors import RequestError
-from kvbaton.fingerprint import PROTOCOL
-from kvbaton.liveness import race
+from kvbaton.kv.fingerprint import PROTOCOL
+from kvbaton.runtime.liveness import race
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachResponse, SidecarAddress
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton_ctx.prefiller import Prefiller
 from kvbaton_ctx.service import CtxServices
-from kvbaton_engine.blocks import BlockPool
-from kvbaton_engine.drafters.draft_target import DraftTarget
-from kvbaton_engine.drafters.speculation import Speculation
 from kvbaton_engine.engine import Engine
-from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.blocks import BlockPool
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduler import Limits, Scheduler
+from kvbaton_engine.scheduling.scheduler import Limits, Scheduler
+from kvbaton_engine.speculative.draft_target import DraftTarget
+from kvbaton_engine.speculative.speculation import Speculation
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.server import Worker
 from kvbaton_gen.decoder import Decoder
 from kvbaton_gen.service import GenService
-from kvbaton_router.dispatch import Dispatcher
-from kvbaton_router.fleet import Fleet
+from kvbaton_router.dispatch.dispatcher import Dispatcher
+from kvbaton_router.workers.fleet import Fleet
 from support.toy import VOCABULARY, ToyModel, toy_pool
 from support.virtual import Hang, Host, Network, VirtualLoop, rpc_error
 
@@ -220,7 +220,7 @@ class World:
         self.loop.set_exception_handler(lambda loop, context: self.faults.append(context))
 
     def start(self, monkeypatch):
-        for module in ("kvbaton_router.link", "kvbaton_gen.decoder"):
+        for module in ("kvbaton_router.workers.link", "kvbaton_gen.decoder"):
             monkeypatch.setattr(f"{module}.dial", self.network.dial)
         self.current = {}
         for address in WORKERS:

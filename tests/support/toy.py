@@ -10,12 +10,12 @@ from mmap import mmap
 
 import numpy as np
 
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules, Token
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
-from kvbaton_engine.prepared_job import PreparedJob
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
 
 EOS = 0
 VOCABULARY = Vocabulary(None, (b"", *(bytes([c]) for c in b"abcdefghijklmno")), frozenset({EOS}), (EOS,), "toy")

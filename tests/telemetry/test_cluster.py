@@ -15,7 +15,7 @@ import pytest
 import yaml
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
-from kvbaton.launch import socket_path
+from kvbaton.runtime.launch import socket_path
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub
 from support.answers import FOUR_LETTERS, ask, body, fold, ids, stream

@@ -16,7 +16,7 @@ from kvbaton.telemetry.metrics import TokenHistogram
 from kvbaton.v1.handoff_pb2 import Handoff
 from kvbaton.v1.transfer_pb2 import PullRequest
 from kvbaton_ctx.lease import Lease
-from kvbaton_router.record import Record
+from kvbaton_router.dispatch.request_log import Record
 from kvbaton_sidecar.telemetry import measured
 
 ODD = 'two words\n12:00:00 INFO outcome="completed" \x1b[2J\u2028%s {0} \ud800'

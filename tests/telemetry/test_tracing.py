@@ -13,7 +13,7 @@ from support.telemetry import Collector
 
 PROGRAM = """
 import sys
-from kvbaton import process
+from kvbaton.runtime import process
 from kvbaton.telemetry import tracing
 from kvbaton.telemetry.service import observed
 

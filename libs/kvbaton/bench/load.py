@@ -12,7 +12,7 @@ import aiohttp
 from kvbaton.bench.stream import Answer, explain
 from kvbaton.bench.workload import Question, Workload
 from kvbaton.cli.api import Api
-from kvbaton.credentials import API_KEY
+from kvbaton.net.credentials import API_KEY
 
 _LONGEST_LINE = 1 << 22  # bytes
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvbaton.prompt_file import Prompt, read_prompts
 from kvbaton.setup_error import SetupError
+from kvbaton.text.prompt_file import Prompt, read_prompts
 
 Messages = tuple[tuple[str, str], ...]  # (role, content)
 

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from kvbaton import process
 from kvbaton.cli import bench, roles, train_draft
 from kvbaton.cli.options import (
     DEFAULT_URL,
@@ -21,7 +20,8 @@ from kvbaton.cli.options import (
     new_app,
     read_config,
 )
-from kvbaton.launch import role_command
+from kvbaton.runtime import process
+from kvbaton.runtime.launch import role_command
 from kvbaton.setup_error import SetupError
 
 app = new_app()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from kvbaton.credentials import API_KEY, Keys, Tls, client_tls
+from kvbaton.net.credentials import API_KEY, Keys, Tls, client_tls
 from kvbaton.setup_error import SetupError
 
 _GET_TIMEOUT_S = 10.0

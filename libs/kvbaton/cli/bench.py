@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
-from kvbaton import process
 from kvbaton.cli.options import DEFAULT_URL
+from kvbaton.runtime import process
 from kvbaton.setup_error import SetupError
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from kvbaton.cli import preflight
 from kvbaton.cli.ports import CannotListen, Ports
 from kvbaton.config import ClusterConfig
 from kvbaton.config.resolve import SECTIONS
-from kvbaton.hub import HubOutOfReach, MissingWeights, find_model
+from kvbaton.model.hub import HubOutOfReach, MissingWeights, find_model
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 
@@ -72,7 +72,7 @@ def _try_models(config: ClusterConfig) -> list[str]:
 
 def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> list[str]:
     """Returns what could not be checked. The folders in `hub_names` may lack weights that `serve` would download."""
-    from kvbaton_engine.worker.preflight import plan_worker
+    from kvbaton_engine.worker.preflight import prepare_worker
     from kvbaton_router.preflight import plan_router
 
     with _starting("router"):
@@ -85,7 +85,7 @@ def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> list[str
     for role, section in sections.items():
         with _starting(f"{role}-0"):
             try:
-                plan_worker(Path(config.model), section, workers, ranks)
+                prepare_worker(Path(config.model), section, workers, ranks)
             except MissingWeights as error:
                 if not (name := hub_names.get(error.folder)):
                     raise

@@ -5,7 +5,7 @@ import socket
 import sys
 from contextlib import ExitStack
 
-from kvbaton.rpc import join_address
+from kvbaton.net.rpc import join_address
 from kvbaton.setup_error import SetupError
 
 

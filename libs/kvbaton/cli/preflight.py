@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from kvbaton.architecture import Architecture
-from kvbaton.chat_template import ChatTemplate
 from kvbaton.cli.ports import Ports
 from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
-from kvbaton.credentials import CLUSTER_SECRET, Keys, cluster_tls
-from kvbaton.launch import socket_path, split_address
-from kvbaton.rpc import Access, join_address, public_access
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import shards
+from kvbaton.net.credentials import CLUSTER_SECRET, Keys, cluster_tls
+from kvbaton.net.rpc import Access, join_address, public_access
+from kvbaton.runtime.launch import socket_path, split_address
 from kvbaton.setup_error import SetupError
-from kvbaton.split import shards
+from kvbaton.text.chat_template import ChatTemplate
 
 Fetch = Callable[[str, str | None], Path]  # from a model's name and revision to its folder
 

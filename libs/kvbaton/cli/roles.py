@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvbaton import process
 from kvbaton.cli.options import ConfigFile, GrpcPort, Host, Model, Overrides, Port, new_app, read_config
-from kvbaton.launch import WorkerLaunch, rank_socket, socket_path, split_address
+from kvbaton.runtime import process
+from kvbaton.runtime.launch import WorkerLaunch, rank_socket, socket_path, split_address
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 
@@ -60,7 +60,7 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, 
             return load_config(file, overrides or (), **options)
 
         def begin() -> process.Main:
-            from kvbaton.rpc import public_access
+            from kvbaton.net.rpc import public_access
             from kvbaton.telemetry.service import observed
 
             config = read_config(file, overrides, **options)
@@ -101,7 +101,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         name = f"{role}-{index}"
 
         def begin() -> process.Main:
-            from kvbaton.rpc import cluster_access
+            from kvbaton.net.rpc import cluster_access
             from kvbaton.telemetry.service import observed
 
             if sidecar_port and not start_sidecars:
@@ -145,7 +145,7 @@ def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None
         lifeline: _Descriptor = None,
     ) -> None:
         def begin() -> process.Main:
-            from kvbaton.rpc import cluster_access
+            from kvbaton.net.rpc import cluster_access
             from kvbaton.telemetry.service import observed
 
             worker_host, worker_port = _checked("WORKER", worker)

@@ -15,15 +15,15 @@ from kvbaton.cli import preflight
 from kvbaton.cli.api import Api, LocalApi
 from kvbaton.cli.ports import Ports
 from kvbaton.cli.sidecars import sidecar_children
-from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.config import ClusterConfig
 from kvbaton.config.source import as_overrides
-from kvbaton.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls
-from kvbaton.hub import fetch_model
-from kvbaton.launch import CORES_FILE_BYTES, role_command, socket_path
-from kvbaton.rpc import join_address
+from kvbaton.kv.shared_memory import allocate
+from kvbaton.model.hub import fetch_model
+from kvbaton.net.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls
+from kvbaton.net.rpc import join_address
+from kvbaton.runtime.launch import CORES_FILE_BYTES, role_command, socket_path
+from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
-from kvbaton.shared_memory import allocate
 from kvbaton.telemetry import family
 
 log = logging.getLogger(__name__)

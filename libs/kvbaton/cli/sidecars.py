@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from kvbaton.cli.ports import Ports
-from kvbaton.cli.supervisor import Child, Supervisor
 from kvbaton.config import ClusterConfig
-from kvbaton.launch import WorkerLaunch, rank_socket, role_command, split_address
-from kvbaton.process import Main
+from kvbaton.runtime.launch import WorkerLaunch, rank_socket, role_command, split_address
+from kvbaton.runtime.process import Main
+from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
 
 _LAST_PORT = 65535

@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from kvbaton import process
 from kvbaton.cli.options import new_app
+from kvbaton.runtime import process
 from kvbaton.setup_error import SetupError
 
 SUMMARY = "Train an EAGLE-3 head for a model."
@@ -23,7 +23,7 @@ def register(app: typer.Typer) -> None:
 
     @app.command("train-draft", help=SUMMARY, add_help_option=False, context_settings=passed_on)
     def become(context: typer.Context) -> None:
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "kvbaton_engine.training", *context.args])
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "kvbaton_engine.speculative.training", *context.args])
 
 
 def parse_and_run(start: Callable[[str, Path, float, Path, str | None], None]) -> None:

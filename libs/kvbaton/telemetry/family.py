@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvbaton.launch import socket_path
+from kvbaton.runtime.launch import socket_path
 
 _VARIABLE = "KVBATON_METRICS_SOCKETS"  # what their paths begin with
 

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from kvbaton import http_server
-from kvbaton.browsers import BrowserPolicy
-from kvbaton.rpc import is_loopback
+from kvbaton.net import http_server
+from kvbaton.net.browsers import BrowserPolicy
+from kvbaton.net.rpc import is_loopback
 from kvbaton.telemetry.metrics import Collector
 from kvbaton.telemetry.scraping import scrape
 

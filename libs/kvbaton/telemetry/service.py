@@ -2,7 +2,7 @@
 
 from contextlib import AsyncExitStack
 
-from kvbaton.process import Main
+from kvbaton.runtime.process import Main
 from kvbaton.telemetry import family, scraping, tracing
 
 

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.architecture import Architecture
-from kvbaton.split import Shard
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import Shard
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.job_pb2 import Sampling, Token
-from kvbaton_engine.kv_pool import KvPool, Region
+from kvbaton_engine.kv_cache.pool import KvPool, Region
 from kvbaton_engine.models.head import Head
 
 if TYPE_CHECKING:

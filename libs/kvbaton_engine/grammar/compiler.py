@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.grammar.expressions import NO_CHAR, GrammarError, Rules, Text, either, escaped
 from kvbaton_engine.grammar.gbnf import parse_gbnf
 from kvbaton_engine.grammar.matcher import Automaton, CompiledGrammar, Marker, Matcher, Tokens

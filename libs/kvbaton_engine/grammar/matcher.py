@@ -10,7 +10,7 @@ from grpc import StatusCode
 from numpy.typing import NDArray
 
 from kvbaton.errors import InvalidRequest, RequestError
-from kvbaton.vocabulary import Vocabulary
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_engine.grammar.expressions import GrammarError
 
 Mask = NDArray[np.int32]  # token i is bit i % 32 of word i // 32

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.architecture import Architecture
-from kvbaton.json_file import read_json
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.models.checkpoint import Checkpoint, StoredTensor
 from kvbaton_engine.models.llama import EMBEDDING
-from kvbaton_engine.models.stamps import Stamp
+from kvbaton_engine.weights.checkpoint import Checkpoint, StoredTensor
+from kvbaton_engine.weights.stamps import Stamp
 
 # The logit of a token that the head lacks. It is finite because the sampler takes any other row for a fault.
 ABSENT = -1e30

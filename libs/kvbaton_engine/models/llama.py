@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kvbaton.architecture import Architecture
-from kvbaton.split import WHOLE, Columns, Shard
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import WHOLE, Columns, Shard
 from kvbaton_engine.models.ops import HeadNorms, Ops, Tensor
 from kvbaton_engine.models.rope import frequencies
 

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from kvbaton.split import Columns
+from kvbaton.model.sharding import Columns
 
 Tensor = TypeVar("Tensor")
 

@@ -4,7 +4,7 @@ import math
 from decimal import ROUND_HALF_EVEN, Context, Decimal
 from functools import cache
 
-from kvbaton.architecture import Llama3Scaling, Rope
+from kvbaton.model.architecture import Llama3Scaling, Rope
 
 
 @cache  # a backend may ask in every pass

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from kvbaton import process
+from kvbaton.runtime import process
 
 
 def start(control: int) -> process.Main:

@@ -4,13 +4,13 @@ import asyncio
 import os
 from multiprocessing.connection import Connection
 
-from kvbaton.liveness import race
-from kvbaton.shared_memory import map_pool
+from kvbaton.kv.shared_memory import map_pool
+from kvbaton.runtime.liveness import race
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import Model
 from kvbaton_engine.backends.choice import choose
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import TARGET
+from kvbaton_engine.kv_cache.layout import TARGET
+from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.ranks.links import TorchLinks
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from multiprocessing.connection import Connection
 
-from kvbaton.cli.supervisor import Child, Supervisor
+from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from kvbaton.model.sharding import Shard
 from kvbaton.setup_error import SetupError
-from kvbaton.split import Shard
 from kvbaton_engine.backends.base import States
 
 # A rank that hangs is found by the worker's own watchdogs, which can tell it from one that is slow.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
-from kvbaton.split import Shard
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import Shard
 from kvbaton.v1.transfer_pb2 import GpuPool
 from kvbaton_engine.backends.base import Span
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from kvbaton.block_names import Name
+from kvbaton.kv.block_hash import Name
 from kvbaton.v1.cache_pb2 import CacheNews
-from kvbaton_engine.blocks import BlockPool
+from kvbaton_engine.kv_cache.blocks import BlockPool
 
 NAMES_PER_MESSAGE = 2048  # so that no token waits long behind the contents of a large pool
 

@@ -1,23 +1,23 @@
-"""From a blueprint to an engine that is ready to step, in this process."""
+"""From a plan to an engine that is ready to step, in this process."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvbaton.fingerprint import PROTOCOL, short_name
+from kvbaton.kv.fingerprint import PROTOCOL, short_name
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Backend, Links
-from kvbaton_engine.blocks import BlockPool
-from kvbaton_engine.drafters.speculation import Speculation
-from kvbaton_engine.drafters.width import AdaptiveWidth
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.grammar.hosting import GrammarCache
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.blocks import BlockPool
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.runner import Runner, Tell
-from kvbaton_engine.scheduler import Scheduler
-from kvbaton_engine.worker.blueprint import Blueprint
+from kvbaton_engine.scheduling.scheduler import Scheduler
+from kvbaton_engine.speculative.speculation import Speculation
+from kvbaton_engine.speculative.width import AdaptiveWidth
+from kvbaton_engine.worker.plan import WorkerPlan
 
 Report = Callable[[str], None]  # what start-up is doing, for people
 
@@ -36,7 +36,7 @@ class Core:
 
 
 def build(
-    blueprint: Blueprint,
+    plan: WorkerPlan,
     backend: Backend,
     kv: KvPool,
     report: Report,
@@ -44,11 +44,11 @@ def build(
     tell: Tell | None = None,
 ) -> Core:
     """Loads rank 0. `links` and `tell` are its ways to any others."""
-    architecture, limits, layout = blueprint.architecture, blueprint.limits, blueprint.layout
-    step_tokens, captured = blueprint.step_tokens, blueprint.captured
-    lookahead = blueprint.drafter.lookahead if blueprint.drafter else 0
+    architecture, limits, layout = plan.architecture, plan.limits, plan.layout
+    step_tokens, captured = plan.step_tokens, plan.captured
+    lookahead = plan.drafter.lookahead if plan.drafter else 0
     model = backend.load(
-        blueprint.folder,
+        plan.folder,
         architecture,
         kv.regions[TARGET],
         step_tokens,
@@ -58,24 +58,24 @@ def build(
     )
     fingerprint = Fingerprint(
         weights=model.digest,
-        tokenizer=blueprint.vocabulary.digest,
+        tokenizer=plan.vocabulary.digest,
         architecture=architecture.digest,
         rope=str(architecture.rope),
         quantization=architecture.quantization,
-        kv_dtype="fp8" if blueprint.kv_scales else "bfloat16",
-        kv_scales=blueprint.kv_scales,
+        kv_dtype="fp8" if plan.kv_scales else "bfloat16",
+        kv_scales=plan.kv_scales,
         backend=backend.name,
         numerics=backend.numerics,
-        grammar_engine=blueprint.grammar_engine,
+        grammar_engine=plan.grammar_engine,
         protocol=PROTOCOL,
     )
     written_by = {TARGET: short_name(fingerprint)}
 
     speculation = None
-    if blueprint.drafter and (speculative := blueprint.config.speculative_config):
+    if plan.drafter and (speculative := plan.config.speculative_config):
         report("loading the drafter")
         # A drafter also sees the token that each of a step's answers has just gained.
-        drafter, written_by[DRAFT] = blueprint.drafter.load(backend, kv, step_tokens + limits.max_batch_size)
+        drafter, written_by[DRAFT] = plan.drafter.load(backend, kv, step_tokens + limits.max_batch_size)
         speculation = Speculation(
             drafter,
             speculative.max_draft_len,
@@ -85,12 +85,12 @@ def build(
             AdaptiveWidth(speculative.max_draft_len) if speculative.adaptive else None,
             captured,
         )
-    for region in (region for each in blueprint.layouts for region in each.regions):
+    for region in (region for each in plan.layouts for region in each.regions):
         region.fingerprint = written_by[region.name]
 
     counters = Counters()
     scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
     runner = Runner(model, kv, speculation, counters, tell)
-    engine = Engine(scheduler, runner, not blueprint.config.disable_overlap_scheduler)
-    grammars = GrammarCache(blueprint.config.guided_decoding_backend, blueprint.vocabulary)
-    return Core(engine, blueprint.vocabulary, grammars, blueprint.layouts, fingerprint, counters, backend.progress)
+    engine = Engine(scheduler, runner, not plan.config.disable_overlap_scheduler)
+    grammars = GrammarCache(plan.config.guided_decoding_backend, plan.vocabulary)
+    return Core(engine, plan.vocabulary, grammars, plan.layouts, fingerprint, counters, backend.progress)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
+from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 
 HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is

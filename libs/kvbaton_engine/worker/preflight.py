@@ -5,18 +5,18 @@ from pathlib import Path
 from kvbaton.config import WorkerConfig
 from kvbaton_engine.backends.base import Backend
 from kvbaton_engine.backends.choice import choose
-from kvbaton_engine.backends.disk_cache import check_cache
-from kvbaton_engine.worker.blueprint import Blueprint, draw_up
+from kvbaton_engine.weights.disk_cache import check_cache
+from kvbaton_engine.worker.plan import WorkerPlan, plan_worker
 
 
-def plan_worker(
+def prepare_worker(
     folder: Path,
     config: WorkerConfig,
     workers_on_host: int,
     ranks_on_host: int,
     first_gpu: int = 0,
     cores_fd: int | None = None,
-) -> tuple[Backend, Blueprint]:
+) -> tuple[Backend, WorkerPlan]:
     check_cache()
     backend = choose(config, first_gpu, cores_fd)
-    return backend, draw_up(folder, config, workers_on_host, backend.gpu_share(ranks_on_host))
+    return backend, plan_worker(folder, config, workers_on_host, backend.gpu_share(ranks_on_host))

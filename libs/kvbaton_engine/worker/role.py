@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.chunk import Chunk
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar

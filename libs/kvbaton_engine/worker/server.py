@@ -11,12 +11,12 @@ from typing import Generic, TypeVar
 import grpc
 from prometheus_client import Metric
 
-from kvbaton import process
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import InvalidRequest, Unavailable
-from kvbaton.launch import WorkerLaunch
-from kvbaton.liveness import BEATS_PER_TIMEOUT, Watchdog, race
-from kvbaton.rpc import Listener, listen
+from kvbaton.net.rpc import Listener, listen
+from kvbaton.runtime import process
+from kvbaton.runtime.launch import WorkerLaunch
+from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, Watchdog, race
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 from kvbaton.telemetry.metrics import collecting
@@ -26,10 +26,10 @@ from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
-from kvbaton_engine.answer import Answer
 from kvbaton_engine.backends.choice import usable_gpus
-from kvbaton_engine.prepared_job import PreparedJob
 from kvbaton_engine.ranks.leader import Ranks
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.reservations import Reservations
 from kvbaton_engine.worker.role import Role, Submit

@@ -10,11 +10,11 @@ from grpc import StatusCode
 from kvbaton.errors import RequestError
 from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.job_pb2 import Job, Update
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.blocks import BlockPool
-from kvbaton_engine.prepared_job import PreparedJob
+from kvbaton_engine.kv_cache.blocks import BlockPool
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.worker.cache_feed import CacheFeed
-from kvbaton_engine.worker.telemetry import Stay
+from kvbaton_engine.worker.telemetry import JobPhaseTracer
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Ticket:
         self.prepared: PreparedJob | None = None  # from its first Submit
         self.preparing = asyncio.Lock()
         self.answers: list[Answer] = []
-        self.stay = Stay(job, role, self.answers)
+        self.stay = JobPhaseTracer(job, role, self.answers)
         self.turn = asyncio.Lock()  # for work that the job's choices should do one after another
         self._tasks: list[asyncio.Task[None]] = []
 

@@ -15,12 +15,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from numpy.typing import NDArray
 
-from kvbaton.gpu import GpuMemory
-from kvbaton.liveness import BEATS_PER_TIMEOUT, race
-from kvbaton.rpc import LIVENESS, dial
+from kvbaton.kv.gpu_memory import GpuMemory
+from kvbaton.kv.shared_memory import Attachment, attach, map_pool
+from kvbaton.kv.signed_lease import sign
+from kvbaton.net.rpc import LIVENESS, dial
+from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.setup_error import SetupError
-from kvbaton.shared_memory import Attachment, attach, map_pool
-from kvbaton.signed_lease import sign
 from kvbaton.telemetry import tracing
 from kvbaton.v1.transfer_pb2 import (
     AttachRequest,

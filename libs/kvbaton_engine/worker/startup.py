@@ -1,4 +1,4 @@
-"""A worker's start, in order: its model, its blueprint, its sidecars, its ranks and its weights."""
+"""A worker's start, in order: its model, its plan, its sidecars, its ranks and its weights."""
 
 import asyncio
 import logging
@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvbaton.config import ClusterConfig
-from kvbaton.hub import fetch_model
-from kvbaton.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
-from kvbaton.liveness import BEATS_PER_TIMEOUT
-from kvbaton.shared_memory import allocate
+from kvbaton.kv.shared_memory import allocate
+from kvbaton.model.hub import fetch_model
+from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
+from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
-from kvbaton_engine.layout import pool_bytes
-from kvbaton_engine.pacing import Pacer
+from kvbaton_engine.kv_cache.layout import pool_bytes
+from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
-from kvbaton_engine.warming import Warmer
-from kvbaton_engine.worker.blueprint import Blueprint
+from kvbaton_engine.scheduling.pacing import Pacer
 from kvbaton_engine.worker.core import Core, Report, build
-from kvbaton_engine.worker.preflight import plan_worker
+from kvbaton_engine.worker.plan import WorkerPlan
+from kvbaton_engine.worker.preflight import prepare_worker
 from kvbaton_engine.worker.sidecar import Sidecar
 
 log = logging.getLogger(__name__)
@@ -37,48 +37,46 @@ async def start_up(
     folder = await asyncio.to_thread(fetch_model, cluster.model, cluster.revision)
     cores_fd = allocate(CORES_FILE_BYTES) if launch.cores_fd is None else launch.cores_fd
     ranks_on_host = launch.ranks_on_host or launch.workers_on_host * config.ranks
-    backend, blueprint = await asyncio.to_thread(
-        plan_worker, folder, config, launch.workers_on_host, ranks_on_host, launch.first_gpu, cores_fd
+    backend, plan = await asyncio.to_thread(
+        prepare_worker, folder, config, launch.workers_on_host, ranks_on_host, launch.first_gpu, cores_fd
     )
     on_cpu = not backend.gpu(0)
     if on_cpu and role == "ctx" and cluster.schedule_style == "generation_first":
-        blueprint = replace(blueprint, limits=replace(blueprint.limits, last_chunk=LAST_CHUNK))
+        plan = replace(plan, limits=replace(plan.limits, last_chunk=LAST_CHUNK))
     report("waiting for its sidecar")
     transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
     sidecars = await asyncio.gather(
         *(
             Sidecar.connect(rank_socket(launch.sidecar_socket, rank), pool_bytes(layout), transport, backend.gpu(rank))
-            for rank, layout in enumerate(blueprint.layouts)
+            for rank, layout in enumerate(plan.layouts)
         )
     )
-    kv = backend.kv_pool(blueprint.layout, sidecars[0].memory)
+    kv = backend.kv_pool(plan.layout, sidecars[0].memory)
     if config.ranks == 1:
-        core = await asyncio.to_thread(build, blueprint, backend, kv, report)
+        core = await asyncio.to_thread(build, plan, backend, kv, report)
         if on_cpu:
             core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
-            core.engine.warmer = Warmer(core.engine.scheduler.pool, kv)
+            core.engine.prefaulter = PagePrefaulter(core.engine.scheduler.pool, kv)
     else:
         from kvbaton_engine.ranks.links import TorchLinks
 
         report("starting its other ranks")
         with tempfile.TemporaryDirectory(prefix="kvbaton-ranks-") as meeting:
             rendezvous, report_s = Path(meeting, "store"), cluster.freeze_timeout_ms / 1000 / BEATS_PER_TIMEOUT
-            ranks.start(
-                launch.name, _assignments(blueprint, sidecars, launch.first_gpu, cores_fd, rendezvous, report_s)
-            )
-            links = await asyncio.to_thread(TorchLinks, blueprint.shards[0], backend.device, rendezvous)
-            core = await asyncio.to_thread(build, blueprint, backend, kv, report, links, ranks.tell)
+            ranks.start(launch.name, _assignments(plan, sidecars, launch.first_gpu, cores_fd, rendezvous, report_s))
+            links = await asyncio.to_thread(TorchLinks, plan.shards[0], backend.device, rendezvous)
+            core = await asyncio.to_thread(build, plan, backend, kv, report, links, ranks.tell)
             report("waiting for its other ranks to load their weights")
             await ranks.loaded(backend.name, core.fingerprint.weights)
         log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
-    await asyncio.to_thread(blueprint.check_files_unchanged)
+    await asyncio.to_thread(plan.check_files_unchanged)
     log.info(
         "%s; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
         backend.summary,
-        blueprint.layout.blocks,
-        blueprint.layout.tokens_per_block,
-        sum(map(pool_bytes, blueprint.layouts)) / 1e9,
-        blueprint.limits.max_seq_len,
+        plan.layout.blocks,
+        plan.layout.tokens_per_block,
+        sum(map(pool_bytes, plan.layouts)) / 1e9,
+        plan.limits.max_seq_len,
     )
     if role == "gen" and _lacks_head_kv(cluster):
         log.warning(
@@ -90,24 +88,24 @@ async def start_up(
 
 
 def _assignments(
-    blueprint: Blueprint, sidecars: Sequence[Sidecar], first_gpu: int, cores_fd: int, rendezvous: Path, report_s: float
+    plan: WorkerPlan, sidecars: Sequence[Sidecar], first_gpu: int, cores_fd: int, rendezvous: Path, report_s: float
 ) -> list[Assignment]:
     return [
         Assignment(
             shard=shard,
-            config=blueprint.config,
+            config=plan.config,
             gpu=first_gpu + shard.rank,
-            folder=blueprint.folder,
-            architecture=blueprint.architecture,
-            layout=blueprint.layouts[shard.rank].SerializeToString(),
-            step_tokens=blueprint.step_tokens,
-            captured=blueprint.captured,
+            folder=plan.folder,
+            architecture=plan.architecture,
+            layout=plan.layouts[shard.rank].SerializeToString(),
+            step_tokens=plan.step_tokens,
+            captured=plan.captured,
             pool=sidecars[shard.rank].pool,
             cores_fd=cores_fd,
             rendezvous=rendezvous,
             report_s=report_s,
         )
-        for shard in blueprint.shards[1:]
+        for shard in plan.shards[1:]
     ]
 
 

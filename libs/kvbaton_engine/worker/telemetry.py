@@ -12,7 +12,7 @@ from kvbaton.telemetry.metrics import SECONDS
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, WorkerStatus
-from kvbaton_engine.answer import Answer
+from kvbaton_engine.sampling.answer import Answer
 
 _QUEUE = Histogram("kvbaton_queue_time_seconds", "A job's wait for blocks and a batch.", ["role"], buckets=SECONDS)
 _COUNTERS = {  # by the field of `Counters`
@@ -26,7 +26,7 @@ _COUNTERS = {  # by the field of `Counters`
 }
 
 
-class Stay:
+class JobPhaseTracer:
     """A job's phases on this worker, one after another. They are those of its first choice here."""
 
     def __init__(self, job: Job, role: str, answers: Sequence[Answer]) -> None:

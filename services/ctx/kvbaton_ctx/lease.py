@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge
 from kvbaton.telemetry import tracing
 from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_engine.blocks import Table
+from kvbaton_engine.kv_cache.blocks import Table
 
 _HELD = Gauge("kvbaton_leases", "Prefilled choices whose blocks wait to be read.")
 _ENDED = Counter("kvbaton_leases_ended", "Leases on prefilled choices that have ended.", ["outcome"])

@@ -8,10 +8,10 @@ from kvbaton.errors import Unavailable
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_ctx.lease import Lease
-from kvbaton_engine.answer import Answer
-from kvbaton_engine.blocks import Table
-from kvbaton_engine.chunk import Chunk
-from kvbaton_engine.layout import DRAFT, TARGET, block_ranges
+from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, block_ranges
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket

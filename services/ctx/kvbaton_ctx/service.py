@@ -9,8 +9,8 @@ import grpc
 from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig
-from kvbaton.fingerprint import differences
-from kvbaton.launch import WorkerLaunch
+from kvbaton.kv.fingerprint import differences
+from kvbaton.runtime.launch import WorkerLaunch
 from kvbaton.v1.context_pb2 import PrefillRequest, PrefillResponse
 from kvbaton.v1.context_pb2_grpc import ContextServiceServicer, add_ContextServiceServicer_to_server
 from kvbaton.v1.handoff_pb2 import TakeRequest, TakeResponse

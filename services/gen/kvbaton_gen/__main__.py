@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from kvbaton.cli import roles
-from kvbaton.launch import WorkerLaunch
-from kvbaton.process import Main
+from kvbaton.runtime.launch import WorkerLaunch
+from kvbaton.runtime.process import Main
 
 if TYPE_CHECKING:
     from kvbaton.config import ClusterConfig

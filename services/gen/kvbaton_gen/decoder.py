@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import grpc
 
-from kvbaton.rpc import dial
+from kvbaton.net.rpc import dial
 from kvbaton.telemetry import tracing
 from kvbaton.v1.generation_pb2 import DecodeRequest
-from kvbaton_engine.answer import Answer
+from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
-from kvbaton_gen.takeover import HandoffBroken, Takeover
+from kvbaton_gen.handoff_receiver import HandoffBroken, HandoffReceiver
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Decoder(Role):
         ctx = self._channel_to(address)
         try:
             with tracing.span("handoff", ticket.job.trace):
-                update = await Takeover(self, answer, ctx).run(ticket.turn)
+                update = await HandoffReceiver(self, answer, ctx).run(ticket.turn)
             ticket.send(update)
         except (grpc.aio.AioRpcError, TimeoutError, HandoffBroken) as error:
             reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "it timed out"

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from kvbaton.config import ClusterConfig
-from kvbaton.launch import WorkerLaunch
+from kvbaton.runtime.launch import WorkerLaunch
 from kvbaton.v1.generation_pb2 import DecodeRequest, DecodeResponse
 from kvbaton.v1.generation_pb2_grpc import GenerationServiceServicer, add_GenerationServiceServicer_to_server
 from kvbaton_engine.worker.server import Worker

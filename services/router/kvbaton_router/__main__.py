@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kvbaton.cli import roles
-from kvbaton.process import Main
+from kvbaton.runtime.process import Main
 
 if TYPE_CHECKING:
     from kvbaton.config import ClusterConfig

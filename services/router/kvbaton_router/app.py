@@ -11,19 +11,20 @@ from pathlib import Path
 
 from aiohttp import web
 
-from kvbaton import http_server, port_limits, process, rpc
 from kvbaton.cli.api import LocalApi
 from kvbaton.config import ClusterConfig
-from kvbaton.liveness import race
-from kvbaton_router import limits
-from kvbaton_router.api.http import http_app
-from kvbaton_router.api.inference import SERVICE_NAME, InferenceService, record_refusal
-from kvbaton_router.discovery import Discovery
-from kvbaton_router.dispatch import Dispatcher
-from kvbaton_router.fleet import Fleet
+from kvbaton.net import http_server, port_limits, rpc
+from kvbaton.runtime import process
+from kvbaton.runtime.liveness import race
+from kvbaton_router.api.grpc.service import SERVICE_NAME, InferenceService, record_refusal
+from kvbaton_router.api.openai.routes import http_app
+from kvbaton_router.dispatch.dispatcher import Dispatcher
+from kvbaton_router.dispatch.request_log import count_workers
 from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.preflight import plan_router
-from kvbaton_router.record import count_workers
+from kvbaton_router.request import limits
+from kvbaton_router.workers.discovery import Discovery
+from kvbaton_router.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ from typing import Self
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
-from kvbaton.fingerprint import short_name
-from kvbaton.text import TextRules
+from kvbaton.kv.fingerprint import short_name
+from kvbaton.text.detokenizer import TextRules
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.job_pb2 import Token
-from kvbaton_router.deltas import ChoiceReader, Delta
-from kvbaton_router.dispatch import Dispatcher
-from kvbaton_router.planner import Plan, Planner
-from kvbaton_router.record import Record
+from kvbaton_router.dispatch.dispatcher import Dispatcher
+from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_runner import Run
+from kvbaton_router.output.deltas import ChoiceReader, Delta
 from kvbaton_router.request import ChatRequest, CompletionRequest
-from kvbaton_router.run import Run
+from kvbaton_router.request.planner import Plan, Planner
 
 _NOTHING = Usage()
 _TURN_TOKENS = 256  # with their logprobs; a few milliseconds' work

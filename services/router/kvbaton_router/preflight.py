@@ -1,9 +1,9 @@
 """The first step of a router's start, which `kvbaton check` takes too. It reads all that a router needs of a model."""
 
 from kvbaton.config import ClusterConfig
-from kvbaton.hub import fetch_model
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_router.planner import Planner
+from kvbaton.model.hub import fetch_model
+from kvbaton.text.vocabulary import Vocabulary
+from kvbaton_router.request.planner import Planner
 
 
 def plan_router(config: ClusterConfig) -> Planner:

@@ -6,10 +6,18 @@ from collections import Counter
 from itertools import pairwise, product
 
 from kvbaton.bench.stream import Answer
-from kvbaton.text import TextRules, TextStream
+from kvbaton.text.detokenizer import TextRules, TextStream
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_router.parsers import CallArguments, CallStart, Content, OutputParser, Reasoning, Thought, ToolFormat
+from kvbaton_router.output.parsers import (
+    CallArguments,
+    CallStart,
+    Content,
+    OutputParser,
+    Reasoning,
+    Thought,
+    ToolFormat,
+)
 from support.fuzzing.target import target
 
 CALL = '{"name": "f", "arguments": {"a": ["\\"}", 1]}, "id": "1"}'

@@ -4,12 +4,12 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import load_config
 from kvbaton.config.source import as_overrides
-from kvbaton.prompt_file import read_prompts
+from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton.text.prompt_file import read_prompts
+from kvbaton_engine.weights.checkpoint import Checkpoint
 from support.checkpoints import FAMILIES, SHAPE
 from support.fuzzing.target import target
 

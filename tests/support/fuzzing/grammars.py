@@ -12,8 +12,8 @@ from jsonschema import Draft202012Validator, SchemaError
 from referencing import Registry
 
 from kvbaton.errors import InvalidRequest
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.grammar.compiler import GrammarCompiler
 from support.fuzzing.target import target
 

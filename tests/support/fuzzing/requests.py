@@ -9,14 +9,13 @@ from google.protobuf.message import DecodeError
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import InvalidRequest, RequestError
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job
-from kvbaton.vocabulary import Vocabulary
-from kvbaton_router import aliases, windows
-from kvbaton_router.api import inference, wire
-from kvbaton_router.api.openai_json import error_json
-from kvbaton_router.planner import Planner
-from kvbaton_router.request import ChatRequest, CompletionRequest, load_json, parse, validate
+from kvbaton_router.api.grpc import service, wire
+from kvbaton_router.api.openai.bodies import error_json
+from kvbaton_router.request import ChatRequest, CompletionRequest, aliases, load_json, parse, validate, windows
+from kvbaton_router.request.planner import Planner
 from support.checkpoints import smol_folder
 from support.fuzzing.target import target
 
@@ -97,7 +96,7 @@ def http_body(data):
 
 @target(*GRPC_REQUESTS)
 def grpc_request(data):
-    is_planned_or_refused(lambda: inference._to_request(wire.parse_request(data)))
+    is_planned_or_refused(lambda: service._to_request(wire.parse_request(data)))
 
 
 @target('[{"a\\\\": "\\",[{", "b": [1, -2.5e3, {}, null]}, "\\u00e9"]', words=['"', '\\"', "[]"])

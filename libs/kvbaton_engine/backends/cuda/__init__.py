@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from kvbaton.architecture import Architecture
 from kvbaton.config import WorkerConfig
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import WHOLE
 from kvbaton.setup_error import SetupError
-from kvbaton.split import WHOLE
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import Links
 from kvbaton_engine.backends.cuda.attention import Attention, TritonAttention
@@ -29,12 +29,12 @@ from kvbaton_engine.backends.cuda.ops import CudaOps
 from kvbaton_engine.backends.cuda.pool import CudaPool
 from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.backends.cuda.weights import Weights
-from kvbaton_engine.backends.disk_cache import identified
-from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.eagle3 import eagle3, fuse
-from kvbaton_engine.models.fp8 import held_bytes
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.llama import llama
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.disk_cache import identified
+from kvbaton_engine.weights.fp8 import held_bytes
 
 log = logging.getLogger(__name__)
 

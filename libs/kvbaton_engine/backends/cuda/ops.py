@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from kvbaton.split import Columns
+from kvbaton.model.sharding import Columns
 from kvbaton_engine.backends.base import Links
 from kvbaton_engine.backends.cuda.attention import Attention, MakeAttention
 from kvbaton_engine.backends.cuda.batch import Batch

@@ -4,8 +4,8 @@ import torch
 
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.cuda.device import wait
-from kvbaton_engine.kv_pool import KvPool, block_shape
-from kvbaton_engine.layout import FP8_BYTES
+from kvbaton_engine.kv_cache.layout import FP8_BYTES
+from kvbaton_engine.kv_cache.pool import KvPool, block_shape
 
 
 class CudaPool(KvPool):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvbaton.split import Columns
+from kvbaton.model.sharding import Columns
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.fp8 import joint_block, kv_scales, read_fp8
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import joint_block, kv_scales, read_fp8
 
 Parts = tuple[tuple[str, Columns], ...]  # each projection's name, and which of its outputs are taken
 

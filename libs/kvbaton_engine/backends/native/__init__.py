@@ -6,19 +6,19 @@ from functools import partial
 from mmap import mmap
 from pathlib import Path
 
-from kvbaton.architecture import Architecture
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import WHOLE
 from kvbaton.setup_error import SetupError
-from kvbaton.split import WHOLE
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import KvCache, Links
 from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
-from kvbaton_engine.kv_pool import KvPool
-from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.llama import llama
+from kvbaton_engine.weights.checkpoint import Checkpoint
 
 _MOST_THREADS = 1024
 

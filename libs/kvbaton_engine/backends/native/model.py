@@ -14,9 +14,9 @@ from kvbaton_engine.backends.base import KvCache, Links, Span
 from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.recorder import Exchange, Recorder, Value
 from kvbaton_engine.backends.native.weight_cache import load_weights
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.fp8 import kv_scales
 from kvbaton_engine.models.ops import Ops
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import kv_scales
 
 ModelFunction = Callable[[Ops[Value]], Mapping[str, Value]]
 

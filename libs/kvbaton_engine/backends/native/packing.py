@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.split import Columns
+from kvbaton.model.sharding import Columns
 from kvbaton_engine._native import PANEL
-from kvbaton_engine.models.checkpoint import Checkpoint
-from kvbaton_engine.models.fp8 import joint_block, read_fp8
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import joint_block, read_fp8
 
 # Raise it when the same weights would be packed differently.
 VERSION = 1

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from kvbaton.architecture import Architecture
-from kvbaton.split import Columns
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.sharding import Columns
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Links, States
 from kvbaton_engine.backends.native.packing import Fp8Weight, Weight, matrix
-from kvbaton_engine.models.checkpoint import Checkpoint
 from kvbaton_engine.models.ops import HeadNorms
+from kvbaton_engine.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,11 @@ from itertools import accumulate
 from typing import Any, BinaryIO
 
 from kvbaton_engine._native import PANEL
-from kvbaton_engine.backends.disk_cache import entry_path, identified, map_entry, weights_limit
 from kvbaton_engine.backends.native import packing
 from kvbaton_engine.backends.native.host import HUGE_PAGE
 from kvbaton_engine.backends.native.packing import Weight
-from kvbaton_engine.models.checkpoint import Checkpoint
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.disk_cache import entry_path, identified, map_entry, weights_limit
 
 _HASHING_SHARE = 0.3  # of a first load's time
 

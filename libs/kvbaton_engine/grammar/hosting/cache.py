@@ -9,8 +9,8 @@ from functools import partial
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.grammar.compiler import BackendName
 from kvbaton_engine.grammar.hosting.guide import Guide
 from kvbaton_engine.grammar.hosting.messages import Budget, Compiled, Setup

@@ -6,8 +6,8 @@ A forked process first sends its pid. In place of any reply, a process may send 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import Failure
-from kvbaton.vocabulary import Vocabulary
 from kvbaton_engine.grammar.compiler import BackendName
 from kvbaton_engine.grammar.matcher import Mask
 

@@ -6,9 +6,9 @@ from io import StringIO
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_router import limits
-from kvbaton_router.deltas import Call, Delta
+from kvbaton_router.output.deltas import Call, Delta
 from kvbaton_router.pipeline import Generation
+from kvbaton_router.request import limits
 
 
 async def whole_choices(generation: Generation) -> Iterator[Delta]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import orjson
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router import limits
+from kvbaton_router.request import limits
 
 T = TypeVar("T")
 

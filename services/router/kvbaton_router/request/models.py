@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from kvbaton_router import limits
+from kvbaton_router.request import limits
 from kvbaton_router.request.chat import Message, Tool, ToolChoice
 from kvbaton_router.request.constraints import Constraints
 from kvbaton_router.request.parse import Document, Int, List, Shape

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router import limits
+from kvbaton_router.request import limits
 from kvbaton_router.request.other_fields import check_other_fields
 
 _PIECE_CHARS = 1 << 16

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvbaton.quantization import BLOCK
+from kvbaton.model.quantization import BLOCK
 from kvbaton_engine.backends.cuda.kernels import STRICT
 
 _TILE = tl.constexpr(64)  # rows, and outputs: the least that Hopper's warpgroup product takes

@@ -1,0 +1,1 @@
+"""What routers, workers and sidecars must agree on about KV: block hashes, shared memory and leases."""

@@ -1,0 +1,90 @@
+"""How a model is split among a worker's ranks. Pure arithmetic.
+
+Pipeline stages take runs of layers. The ranks of one stage each take a run of every matrix's outputs, and then swap
+their results, so each sum is made whole by one rank, in the same order as with no split at all.
+"""
+
+from dataclasses import dataclass
+
+from kvbaton.model.architecture import Architecture
+from kvbaton.setup_error import SetupError
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns from `start` to `stop`, of `total`."""
+
+    start: int
+    stop: int
+    total: int
+
+    @staticmethod
+    def of(columns: "int | Columns") -> "Columns":
+        """A number stands for all of so many."""
+        return Columns(0, columns, columns) if isinstance(columns, int) else columns
+
+    @property
+    def width(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a model."""
+
+    tensor_size: int = 1
+    stages: int = 1
+    # Counted from the last stage, so that rank 0, the worker's own process, is where the logits come out.
+    rank: int = 0
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    @property
+    def stage(self) -> int:
+        return self.stages - 1 - self.rank // self.tensor_size
+
+    def layers(self, arch: Architecture) -> range:
+        """The last stage also makes the logits, so it never has more layers than another."""
+        return range(*(-(-stage * arch.layers // self.stages) for stage in (self.stage, self.stage + 1)))
+
+    def kv_heads(self, arch: Architecture) -> range:
+        """Those that its query heads read. With more ranks than KV heads, several ranks compute the same one."""
+        first = self.tensor_rank * arch.kv_heads // self.tensor_size
+        return range(first, first + max(1, arch.kv_heads // self.tensor_size))
+
+    def columns(self, total: int) -> Columns:
+        """All ranks have as many, but for the last, which may have fewer."""
+        each = -(-total // self.tensor_size)
+        return Columns(self.tensor_rank * each, min(total, (self.tensor_rank + 1) * each), total)
+
+
+WHOLE = Shard()
+
+
+def shards(arch: Architecture, tensor_size: int, stages: int) -> list[Shard]:
+    """By rank. A split that cannot work is refused, with the sizes that would."""
+    if tensor_size not in (sizes := tensor_sizes(arch)):
+        raise SetupError(
+            f"tensor_parallel_size {tensor_size} cannot split this model's {arch.heads} attention heads and "
+            f"{arch.kv_heads} KV heads; these sizes can: {', '.join(map(str, sizes))}"
+        )
+    if stages > arch.layers:
+        raise SetupError(
+            f"pipeline_parallel_size {stages} is more than this model's {arch.layers} layers; "
+            f"any size from 1 to {arch.layers} works"
+        )
+    return [Shard(tensor_size, stages, rank) for rank in range(tensor_size * stages)]
+
+
+def tensor_sizes(arch: Architecture) -> list[int]:
+    """Every rank needs as many query heads, whole KV heads for them, and some columns of each matrix."""
+    widths = (arch.hidden_size, arch.intermediate_size, arch.vocab_size)
+    return [
+        size
+        for size in range(1, arch.heads + 1)
+        if arch.heads % size == 0
+        and (arch.kv_heads % size == 0 or size % arch.kv_heads == 0)
+        and all(Shard(size, rank=size - 1).columns(width).width > 0 for width in widths)
+    ]

@@ -1,0 +1,1 @@
+"""HTTP and gRPC servers and channels, and who may call them."""

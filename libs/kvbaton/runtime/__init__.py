@@ -1,0 +1,1 @@
+"""How our processes start, watch each other and end."""

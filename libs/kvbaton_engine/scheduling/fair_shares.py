@@ -1,0 +1,72 @@
+"""Shares a worker's batch and blocks between requests, however many prompts and choices each one has.
+
+A request's share is the number of its answers that hold a place in the batch. The request with the fewest goes next,
+and the one with the most gives way.
+"""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.phases import Expected, Running, Waiting, turn
+
+Queued = Waiting | Expected
+
+
+def by_seniority(running: Iterable[Running]) -> list[Running]:
+    """Each request's oldest answer, then each one's second oldest, and so on. The last is the first to be preempted."""
+    seen: Counter[str] = Counter()
+
+    def rank(each: Running) -> int:
+        seen[each.answer.request] += 1
+        return seen[each.answer.request]
+
+    return sorted(sorted(running, key=lambda each: each.age), key=rank)
+
+
+class Queue:
+    """The answers that hold no blocks. No two have the same turn."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Answer, Queued] = {}
+        self._lines: dict[str, list[Queued]] = {}  # by request, each in turn
+        self._heads: list[Queued] = []  # the first of each line, in turn
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Queued]:
+        return iter(self._entries.values())
+
+    def first(self, shares: Mapping[str, int]) -> Queued | None:
+        """Of the requests that have the smallest share, the answer whose turn comes first."""
+        for head in self._heads:
+            if head.answer.request not in shares:
+                return head
+        return min(self._heads, key=lambda head: shares[head.answer.request], default=None)
+
+    def last_due(self, request: str) -> int:
+        return self._lines[request][-1].due if request in self._lines else 0
+
+    def add(self, entry: Queued) -> None:
+        self._entries[entry.answer] = entry
+        line = self._lines.setdefault(entry.answer.request, [])
+        if line:
+            _remove(self._heads, line[0])
+        insort(line, entry, key=turn)
+        insort(self._heads, line[0], key=turn)
+
+    def discard(self, answer: Answer) -> None:
+        if entry := self._entries.pop(answer, None):
+            line = self._lines[answer.request]
+            _remove(self._heads, line[0])
+            _remove(line, entry)
+            if line:
+                insort(self._heads, line[0], key=turn)
+            else:
+                del self._lines[answer.request]
+
+
+def _remove(entries: list[Queued], entry: Queued) -> None:
+    del entries[bisect_left(entries, turn(entry), key=turn)]

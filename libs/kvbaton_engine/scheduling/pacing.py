@@ -1,0 +1,34 @@
+"""How a worker that decodes gives way to one that prefills on the same cores.
+
+A decode step reads all the weights, however few its rows. So fewer and fuller steps cost less, and what they save goes
+to the prompts that are waiting. Streams pay for it, within a bound.
+"""
+
+import time
+from mmap import mmap
+
+from kvbaton.runtime.launch import CORES_FILE_BYTES
+
+ASKS_FOR_S = 2.0  # at a time, so that a worker which dies asking is soon forgotten
+MOST_REST = 2  # times the step's own length
+
+
+class Pacer:
+    def __init__(self, cores_fd: int, pace_ms: int) -> None:
+        # The file's last word: until when some worker on this host wants way, by the monotonic clock.
+        self._until = memoryview(mmap(cores_fd, CORES_FILE_BYTES))[-8:].cast("d")
+        self._pace_s = pace_ms / 1000
+        self._asking = False
+
+    @property
+    def another_prefills(self) -> bool:
+        return self._pace_s > 0 and not self._asking and time.monotonic() < self._until[0]
+
+    def ask_for_way(self, prefilling: bool) -> None:
+        if prefilling or self._asking:
+            self._until[0] = time.monotonic() + ASKS_FOR_S if prefilling else 0.0
+        self._asking = prefilling
+
+    def rest(self, step_s: float) -> float:
+        """Seconds to leave the cores for, after a step that took so long."""
+        return max(0.0, min(MOST_REST * step_s, self._pace_s - step_s))

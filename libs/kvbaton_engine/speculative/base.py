@@ -1,0 +1,70 @@
+"""The one interface of all drafters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton_engine.backends.base import Logits, Noise, States
+from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.speculative.proposal import Proposal
+
+NO_STATES: States = np.empty((0, 0), np.float32)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Ask:
+    """One sequence, just after a step of the target."""
+
+    answer: Answer
+    # A drafter keeps its KV in these blocks, and `table.drafted` up to date. It files any other state under the
+    # table, weakly: a resume brings a new table, so the state is then rebuilt from the committed tokens.
+    table: Table
+    start: int  # the step computed the committed tokens from here
+    end: int  # to here
+    width: int  # the most tokens to propose; 0 in the middle of a prompt, and at an answer's end
+    # The target's states from `start` to `end`, with those of the layers that the drafter's plan captures side by side.
+    hidden: States = field(default_factory=lambda: NO_STATES)
+
+
+class Drafter(Protocol):
+    def propose(self, asks: Sequence[Ask], active: bool) -> Sequence[Proposal]:
+        """A proposal for each ask, made token by token or all at once. It is called after every step.
+
+        While speculation is not `active`, work that can be made up later should wait, unless its ask has a width.
+        """
+
+
+@dataclass(eq=False, slots=True)
+class Guesses:
+    """A proposal that a draft model is building, one token a pass."""
+
+    ask: Ask
+    tokens: list[int] = field(default_factory=list)
+    distributions: list[NDArray[np.float32]] = field(default_factory=list)
+
+    def proposal(self) -> Proposal:
+        return Proposal(self.tokens, self.distributions)
+
+
+def guess_next(logits: Logits, rows: Sequence[Guesses], rejection_sampling: bool) -> list[Guesses]:
+    """Adds a token to each from its row of the logits, and returns those that want another.
+
+    Coupled drafts share the target's noise, so they agree with its samples as often as the two models allow.
+    The ratio test needs drafts that are independent of it, and the distributions that they came from.
+    """
+    noise = Noise.DRAFT if rejection_sampling else Noise.SAMPLE
+    draws = [guesses.ask.answer.draft_draw(row, len(guesses.tokens), noise) for row, guesses in enumerate(rows)]
+    going = []
+    for guesses, draw, token in zip(rows, draws, logits.sample(draws), strict=True):
+        if token is None:
+            continue
+        guesses.tokens.append(token)
+        if rejection_sampling and draw.sampling.temperature > 0:
+            guesses.distributions.append(logits.distribution(draw))
+        if len(guesses.tokens) < guesses.ask.width:
+            going.append(guesses)
+    return going

@@ -1,0 +1,42 @@
+"""A smaller model with the target's vocabulary, run a token at a time over all of a step's sequences."""
+
+from collections.abc import Sequence
+
+from kvbaton_engine.backends.base import Model, Span
+from kvbaton_engine.speculative.base import Ask, Guesses, guess_next
+from kvbaton_engine.speculative.proposal import Proposal
+
+
+class DraftTarget:
+    def __init__(self, model: Model, max_tokens: int, max_positions: int, rejection_sampling: bool) -> None:
+        self._model = model
+        self._max_tokens = max_tokens  # in one pass
+        self._max_positions = max_positions
+        self._rejection_sampling = rejection_sampling
+
+    def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
+        guesses = {ask: Guesses(ask) for ask in asks}
+        spans = self._catch_up([ask for ask in asks if active or ask.width])
+        going = [guesses[ask] for ask, span in spans.items() if span.logit_rows]
+        if spans:
+            logits = self._model.forward(list(spans.values()))
+            for ask, span in spans.items():
+                ask.table.drafted = span.start + len(span.tokens)
+        while going and (going := guess_next(logits, going, self._rejection_sampling)):
+            # The KV of drafts is scratch: those that are accepted come round again in the next catch-up.
+            going = [g for g in going if g.ask.table.drafted + len(g.tokens) <= self._max_positions]
+            logits = self._model.forward(
+                [Span(g.tokens[-1:], g.ask.table.drafted + len(g.tokens) - 1, g.ask.table.blocks, 1) for g in going]
+            )
+        return [guesses[ask].proposal() for ask in asks]
+
+    def _catch_up(self, asks: Sequence[Ask]) -> dict[Ask, Span]:
+        """The committed tokens that the model has not seen. One that is far behind takes what budget is left."""
+        spans, budget = {}, self._max_tokens
+        for ask in sorted(asks, key=lambda ask: ask.end - ask.table.drafted):
+            tokens, start = ask.answer.tokens, ask.table.drafted
+            end = min(len(tokens) if ask.width else ask.end, start + budget)
+            if start < end and len(tokens) <= self._max_positions and not ask.answer.finished:
+                spans[ask] = Span(tokens[start:end], start, ask.table.blocks, logit_rows=int(end == len(tokens)))
+                budget -= end - start
+        return spans

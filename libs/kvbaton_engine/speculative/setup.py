@@ -1,0 +1,86 @@
+"""From `speculative_config` to a drafter, in two steps: the pool must be laid out before a model can be loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from kvbaton.config import SpeculativeConfig
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.hub import fetch_model
+from kvbaton.setup_error import SetupError
+from kvbaton.text.vocabulary import Vocabulary
+from kvbaton_engine.backends.base import Backend
+from kvbaton_engine.backends.native.recorder import check_tensors
+from kvbaton_engine.kv_cache.layout import DRAFT, RegionShape
+from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models.eagle3 import eagle3, fuse
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.llama import llama
+from kvbaton_engine.speculative.base import Drafter
+from kvbaton_engine.speculative.draft_target import DraftTarget
+from kvbaton_engine.speculative.eagle3 import Eagle3
+from kvbaton_engine.speculative.ngram import NGram
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import held_bytes
+from kvbaton_engine.weights.stamps import FolderStamp
+
+
+@dataclass(frozen=True)
+class DrafterPlan:
+    # Given the backend, the pool and the most tokens in a pass: the drafter, and the fingerprint of its KV.
+    load: Callable[[Backend, KvPool, int], tuple[Drafter, str]]
+    weight_bytes: int = 0
+    region: RegionShape | None = None
+    in_target_blocks: bool = False  # the region is one more layer of them, and not an area of its own
+    captured: tuple[int, ...] = ()  # the target's layers whose inputs it reads
+    files: FolderStamp | None = None  # its own, as they were before any was read
+
+    @property
+    def lookahead(self) -> int:
+        """A drafter that reads the target's state at a position pairs it with the next token."""
+        return 1 if self.captured else 0
+
+
+def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
+    if config.decoding_type == "NGram":
+        return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size), ""))
+    assert config.speculative_model is not None
+    folder = fetch_model(config.speculative_model)
+    files = FolderStamp(folder)
+    if config.decoding_type == "Eagle3":
+        plan = _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture))
+    else:
+        plan = _plan_draft_target(config, folder, vocabulary)
+    return replace(plan, files=files)
+
+
+def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
+    def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
+        model = backend.load_head(head, kv.regions[DRAFT], max_tokens)
+        return Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling), f"{model.digest} {head.constants}"
+
+    for function in (fuse, eagle3):
+        check_tensors(partial(function, head=head), head.architecture, head.checkpoint)
+    region = RegionShape.of(DRAFT, head.architecture)
+    return DrafterPlan(load, held_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
+
+
+def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
+    architecture = Architecture.load(folder)
+    # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
+    # which otherwise reads as nothing.
+    ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes
+    shared = min(len(ours), len(theirs))
+    clash = any(a and b and a != b for a, b in zip(ours, theirs, strict=False))
+    if clash or any(ours[shared:]) or any(theirs[shared:]):
+        raise SetupError(f"speculative_model {config.speculative_model} does not have the target's vocabulary")
+
+    def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
+        model = backend.load(folder, architecture, kv.regions[DRAFT], max_tokens, lambda share: None)
+        drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
+        return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
+
+    checkpoint = Checkpoint(folder, architecture.quantization)
+    check_tensors(partial(llama, arch=architecture), architecture, checkpoint)
+    return DrafterPlan(load, held_bytes(checkpoint), RegionShape.of(DRAFT, architecture))

@@ -1,0 +1,71 @@
+"""What stands between the step loop and a drafter. Nothing that a drafter does gets past it but valid token ids."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvbaton_engine.backends.base import States
+from kvbaton_engine.sampling.verify import Verdict
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.speculative.base import NO_STATES, Ask, Drafter
+from kvbaton_engine.speculative.width import AdaptiveWidth
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Speculation:
+    drafter: Drafter
+    max_draft_len: int
+    max_seq_len: int
+    vocab_size: int
+    rejection_sampling: bool = False
+    adaptive: AdaptiveWidth | None = None
+    captured: Sequence[int] = ()  # the target's layers whose inputs the drafter reads
+    # Their rows for each chunk, from the runner's step until `draft`.
+    hidden: dict[Chunk, States] = field(default_factory=dict)
+    _failures: int = 0
+
+    def observe(self, verdicts: Sequence[Verdict], seconds: float) -> None:
+        """Learns from a step of the target."""
+        if self.adaptive:
+            for verdict in verdicts:
+                if verdict.chunk.drafts and verdict.chunk.sampled:
+                    self.adaptive.observe_verdict(len(verdict.chunk.drafts), verdict.accepted)
+            if all(verdict.chunk.end - verdict.chunk.start == 1 for verdict in verdicts):
+                self.adaptive.observe_step(sum(1 + len(verdict.chunk.drafts) for verdict in verdicts), seconds)
+
+    def draft(self, chunks: Sequence[Chunk]) -> None:
+        """Gives each chunk of a step that has run the proposal for its answer's next step."""
+        hidden = {chunk: self.hidden.pop(chunk, NO_STATES)[: chunk.computed - chunk.start] for chunk in chunks}
+        if not (chunks := [chunk for chunk in chunks if not chunk.failed]):
+            return
+        width = self.adaptive.choose(len(chunks)) if self.adaptive else self.max_draft_len
+        asks = [Ask(c.answer, c.table, c.start, c.computed, self._width(c, width), hidden[c]) for c in chunks]
+        began = time.perf_counter()
+        try:
+            proposals = [
+                proposal.first(ask.width).checked(self.vocab_size)
+                for ask, proposal in zip(asks, self.drafter.propose(asks, active=width > 0), strict=True)
+            ]
+        except Exception:
+            self._failures += 1
+            if self._failures.bit_count() == 1:  # ever more rarely
+                log.exception("the drafter has failed %d times; those steps went without drafts", self._failures)
+            return
+        for chunk, proposal in zip(chunks, proposals, strict=True):
+            if chunk.sampled:
+                chunk.proposal = proposal
+
+        widths = [ask.width for ask in asks]
+        if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
+            self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
+
+    def _width(self, chunk: Chunk, chosen: int) -> int:
+        answer = chunk.answer
+        if answer.finished or not chunk.sampled:
+            return 0
+        # The next step yields one token more than it has drafts, and all must fit.
+        room = min(answer.max_length, self.max_seq_len) - len(answer.tokens) - 1
+        return max(0, min(room, chosen or int(answer.job.always_draft)))

@@ -1,0 +1,141 @@
+"""One run of `kvbaton train-draft`: answer, train, write, measure."""
+
+import fcntl
+import gc
+import logging
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.hub import fetch_model
+from kvbaton.setup_error import SetupError
+from kvbaton.text.prompt_file import Prompt, read_prompts
+from kvbaton_engine.speculative.training.acceptance import measure
+from kvbaton_engine.speculative.training.answering import answer_prompts
+from kvbaton_engine.speculative.training.corpus import Corpus
+from kvbaton_engine.speculative.training.export import draft_vocabulary, write_head
+from kvbaton_engine.speculative.training.module import TargetWeights, layers_to_capture
+from kvbaton_engine.speculative.training.progress import Phase, TrainingProgress
+from kvbaton_engine.speculative.training.prompts import digest, hold_out
+from kvbaton_engine.speculative.training.target import MAX_SEQ_LEN, Chat
+from kvbaton_engine.speculative.training.trainer import Trainer
+from kvbaton_engine.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+ANSWERING_SHARE = 0.55
+MEASURING_SHARE, MOST_MEASURING_S = 0.15, 45.0
+REPORT_S, SAVE_S = 10.0, 60.0
+
+
+def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, device_name: str | None) -> None:
+    prompts, held_out = hold_out(read_prompts(prompts_file))
+    device = _device(device_name)
+    folder = fetch_model(model)
+    began = time.monotonic()
+    architecture, chat = Architecture.load(folder), Chat(folder)
+    limit = min(MAX_SEQ_LEN, architecture.max_positions) - 2
+    tests = [tokens for prompt in held_out if len(tokens := chat.encode(prompt.messages)) < limit]
+    if not tests or all(len(chat.encode(prompt.messages)) >= limit for prompt in prompts):
+        raise SetupError(f"too few of the prompts in {prompts_file} are shorter than {limit} tokens")
+    log.info("%d prompts to train on, and %d held out; training on %s", len(prompts), len(tests), device)
+
+    measuring_s = min(MEASURING_SHARE * seconds, MOST_MEASURING_S)
+    with _claimed(out) as work:
+        ledger = TrainingProgress(Checkpoint(folder).contents(lambda _: None).digest, digest([prompts, held_out]))
+        ledger = ledger.resume(work / "ledger.json")
+        corpus = Corpus(work / "answers")
+        if corpus.samples:
+            log.info("resuming, with %d tokens of answers and %.0f s of training", corpus.tokens, ledger.training_s)
+        phase = Phase("answering", ANSWERING_SHARE * seconds, ledger.answering_s + time.monotonic() - began)
+        if phase.share < 1 or not corpus.samples:
+            _answer(folder, chat, prompts, corpus, ledger, phase, work)
+            gc.collect()  # the engine, and its KV pool
+
+        phase = Phase("training", (1 - ANSWERING_SHARE) * seconds - measuring_s, ledger.training_s)
+        trainer = Trainer(TargetWeights.load(folder, device), corpus, work / "trainer.pt")
+        _train(trainer, ledger, phase, work)
+
+        phase = Phase("measuring", 0.9 * measuring_s, 0)
+        name = str(folder) if Path(model).expanduser().is_dir() else model
+        write_head(out, trainer.head, draft_vocabulary(corpus, architecture.vocab_size), name)
+        del trainer
+        print(measure(folder, out.absolute(), tests, lambda: phase.share < 1))
+    command = ["kvbaton", "serve", model, "--set", "speculative_config.decoding_type=Eagle3", "--set"]
+    print("To serve it:", shlex.join([*command, f"speculative_config.speculative_model={out.absolute()}"]))
+
+
+def _answer(
+    folder: Path,
+    chat: Chat,
+    prompts: Sequence[Prompt],
+    corpus: Corpus,
+    ledger: TrainingProgress,
+    phase: Phase,
+    work: Path,
+) -> None:
+    def save() -> None:
+        ledger.answering_s = phase.spent
+        ledger.save(work / "ledger.json")
+        phase.report(f"{len(corpus.samples)} answers, {corpus.tokens} tokens")
+
+    def go_on(begun: int) -> bool:
+        ledger.conversations = begun
+        if phase.every(REPORT_S):
+            save()
+        return phase.share < 1
+
+    ledger.save(work / "ledger.json")
+    try:
+        captured = layers_to_capture(Architecture.load(folder))
+        answer_prompts(folder, chat, prompts, captured, corpus, ledger.conversations, go_on)
+    finally:
+        save()
+
+
+def _train(trainer: Trainer, ledger: TrainingProgress, phase: Phase, work: Path) -> None:
+    def save() -> None:
+        trainer.save()
+        ledger.training_s = phase.spent
+        ledger.save(work / "ledger.json")
+
+    try:
+        while phase.share < 1:
+            trainer.step(phase.share)
+            if phase.every(REPORT_S):
+                phase.report(trainer.news())
+            if phase.every(SAVE_S):
+                save()
+    finally:
+        save()
+    phase.report(trainer.news())
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[Path]:
+    """The folder for what resuming needs. Nothing is overwritten that an earlier run did not write."""
+    work = out / "training"
+    try:
+        if not (work / "lock").is_file() and out.is_dir() and any(out.iterdir()):
+            raise SetupError(f"{out} is not empty, and holds no run to resume; choose another --out")
+        work.mkdir(parents=True, exist_ok=True)
+        with (work / "lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(f"another run is writing to {out}") from None
+            yield work
+    except OSError as error:
+        raise SetupError(f"cannot write to {out}: {error.strerror}") from None
+
+
+def _device(name: str | None) -> torch.device:
+    present = ["cpu", *(["cuda"] * torch.cuda.is_available()), *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    if name is not None and name not in present:
+        raise SetupError(f"--device is {name}, but torch has only {', '.join(present)} here")
+    return torch.device(name or ("cuda" if "cuda" in present else "cpu"))

@@ -1,0 +1,110 @@
+"""Teaches a head the target's next distribution and next state, over several steps of drafting."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from kvbaton_engine.speculative.training.batches import Batch, batches
+from kvbaton_engine.speculative.training.corpus import Corpus
+from kvbaton_engine.speculative.training.initialise import initialise
+from kvbaton_engine.speculative.training.module import TargetWeights, TorchHead
+
+ROWS = 4096  # trained on in one step
+RATE = 0.1  # over the root of the hidden size
+WARM_UP, COOL_DOWN = 0.02, 0.7  # shares of the time
+# The shares of the time from which each step of drafting is trained. Each costs as much as the first, and gains less.
+UNROLL_FROM = (0.0, 0.3, 0.75)
+STEP_WEIGHT = 0.7  # of each step's loss, against the one before
+STATE_WEIGHT = 0.3  # of the state's squared error, against the distribution's cross-entropy
+# The two distributions are compared over some of the tokens: the commonest, the batch's own, and a few others.
+COMMONEST, CANDIDATES, POOL = 1024, 2560, 16384
+
+
+class Trainer:
+    """Carries on from the file at `path`, if there is one."""
+
+    def __init__(self, target: TargetWeights, corpus: Corpus, path: Path) -> None:
+        arch, device = target.architecture, target.embedding.device
+        self._path = path
+        self._corpus_tokens = corpus.tokens
+        counts, self._ranked = (t[:POOL].to(device) for t in corpus.ranked_tokens(arch.vocab_size))
+        torch.manual_seed(0)
+        self.head = TorchHead(target)
+        matrices = [parameter for parameter in self.head.parameters() if parameter.ndim == 2]
+        self._optimisers: tuple[torch.optim.Optimizer, ...] = (
+            torch.optim.Muon(matrices, weight_decay=0.1, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW([self.head.gain], weight_decay=0),
+        )
+        self._steps = self._rows = 0
+        self._agreement: list[list[float]] = [[] for _ in UNROLL_FROM]  # since the last news
+        if path.is_file():
+            saved = torch.load(path, map_location=device, weights_only=True)
+            self._steps, self._rows = saved["done"]
+            self.head.load_state_dict(saved["head"])
+            for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
+                optimiser.load_state_dict(state)
+        else:
+            sample = next(batches(corpus.samples, 2 * ROWS, arch.hidden_size, device, seed=-1))
+            initialise(self.head, sample, self._ranked, counts)
+        self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self._steps)
+
+    def step(self, progress: float) -> None:
+        """`progress` is the share of the time that is spent."""
+        batch = next(self._batches)
+        with torch.autocast(batch.tokens.device.type, torch.bfloat16):
+            loss = self._loss(batch, sum(progress >= share for share in UNROLL_FROM))
+        loss.backward()  # type: ignore[no-untyped-call]
+        torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1, error_if_nonfinite=True)
+        rate = RATE / len(self.head.gain) ** 0.5 * min(0.1 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN)
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+            optimiser.zero_grad()
+        self._steps += 1
+        self._rows += len(batch.rows)
+
+    def news(self) -> str:
+        shares = [f"{sum(values) / len(values):.0%}" for values in self._agreement if values]
+        self._agreement = [[] for _ in UNROLL_FROM]
+        epochs = self._rows / self._corpus_tokens
+        agreement = f", drafts agree with the target {', '.join(shares)}" if shares else ""
+        return f"step {self._steps}, epoch {epochs:.1f}{agreement}"
+
+    def save(self) -> None:
+        optimisers = [optimiser.state_dict() for optimiser in self._optimisers]
+        partial = self._path.with_suffix(".partial")
+        with partial.open("wb") as file:
+            torch.save(
+                {"done": (self._steps, self._rows), "head": self.head.state_dict(), "optimisers": optimisers}, file
+            )
+        partial.replace(self._path)
+
+    def _loss(self, batch: Batch, steps: int) -> Tensor:
+        head = self.head
+        lm_head = head.target.lm_head[self._candidates(batch)]
+        with torch.no_grad():
+            final = head.normed(batch.states[batch.rows + 1, -1].float())
+            teacher = linear(final * head.target.norm, lm_head).softmax(-1)  # [row, candidate]
+            wanted = final / head.final_scales
+        losses = []
+        for step, outputs in enumerate(head(batch, steps)):
+            # A sample's rows are consecutive, so this step's teacher is that of a later row.
+            real = (batch.ahead > step) / (batch.ahead > step).sum().clamp(min=1)
+            logits = head.logits(outputs, lm_head)
+            if step:
+                teacher, wanted = teacher.roll(-1, 0), wanted.roll(-1, 0)
+            cross_entropy = -(logits.log_softmax(-1) * teacher).sum(-1)
+            error = (outputs - wanted).square().mean(-1)
+            losses.append(STEP_WEIGHT**step * ((cross_entropy + STATE_WEIGHT * error) * real).sum())
+            agrees = logits[::8].argmax(-1) == teacher[::8].argmax(-1)  # only for the news
+            self._agreement[step].append(float(agrees.float().mean()))
+        return torch.stack(losses).sum()
+
+    def _candidates(self, batch: Batch) -> Tensor:
+        priority = torch.zeros(len(self.head.target.lm_head), device=batch.tokens.device)
+        priority[self._ranked] = torch.rand(len(self._ranked), device=priority.device)
+        priority[batch.tokens[batch.rows + 1]] = 2
+        priority[self._ranked[:COMMONEST]] = 3
+        return priority.topk(min(CANDIDATES, len(priority))).indices

@@ -1,0 +1,190 @@
+"""A folder's safetensors files, single or sharded.
+
+They are read here because the safetensors package hands out bf16 only through torch, which takes seconds to import.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from kvbaton.model.files import read_json
+from kvbaton.model.hub import MissingWeights
+from kvbaton.model.quantization import AT_LOAD
+from kvbaton.setup_error import SetupError
+from kvbaton_engine.weights.stamps import FileChanged, Stamp
+
+_FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+_PIECE = 4 << 20  # bytes of a tensor under one checksum, so that a rank can verify its rows without reading the rest
+_DIGEST_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Stamp
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # bytes, from the start of the file
+    size: int
+    checksums: tuple[int, ...] = ()  # of each of its pieces, once they are known
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
+    def pieces(self) -> range:
+        """Where each begins."""
+        return range(0, self.size, _PIECE)
+
+    def read(self, rows: range | None = None) -> NDArray[np.uint8]:
+        """All its bytes, or only those of some rows. Raises `FileChanged` rather than give another version's."""
+        start, stop = 0, self.size
+        if rows is not None:
+            start, stop = (row * self.size // self.shape[0] for row in (rows.start, rows.stop))
+        first, last = start // _PIECE, math.ceil(stop / _PIECE)
+        data = self._bytes(first * _PIECE, min(last * _PIECE, self.size))
+        if self.checksums and _checksums(data) != self.checksums[first:last]:
+            raise FileChanged(self.path)
+        return data[start - first * _PIECE : stop - first * _PIECE]
+
+    def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        with self.file.open() as file:
+            return np.fromfile(file, np.uint8, stop - start, offset=self.offset + start)
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one reading of a whole checkpoint found."""
+
+    digest: str  # names the tensors by their contents, however they are spread over files
+    checksums: tuple[int, ...]  # of each piece of each tensor, in the order of their names
+
+    @staticmethod
+    def size(checkpoint: "Checkpoint") -> int:
+        """Of `to_bytes`."""
+        return _DIGEST_LENGTH + 8 * sum(len(tensor.pieces) for tensor in checkpoint.tensors.values())
+
+    def to_bytes(self) -> bytes:
+        return self.digest.encode() + np.array(self.checksums, "<u8").tobytes()
+
+    @staticmethod
+    def from_bytes(data: bytes) -> "Contents":
+        return Contents(data[:_DIGEST_LENGTH].decode(), tuple(np.frombuffer(data[_DIGEST_LENGTH:], "<u8").tolist()))
+
+
+class Checkpoint:
+    convert = False  # whether its layers' matrices are to be turned into FP8 as they are read
+
+    def __init__(self, folder: Path, quantization: str = "") -> None:
+        """`quantization` is the architecture's."""
+        self.folder = folder
+        self.convert = quantization == AT_LOAD
+        self.tensors = {name: tensor for path in _files(folder) for name, tensor in _read_header(path).items()}
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        """The versions of the files that its tensors are read from, by whichever links the folder leads to them."""
+        files = dict.fromkeys(tensor.file for tensor in self.tensors.values())
+        return [replace(stamp, path=stamp.path.resolve()) for stamp in files]
+
+    def check(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise SetupError(f"the checkpoint in {self.folder} has no tensor {name}")
+        if tensor.shape != shape:
+            raise SetupError(f"{name} in {tensor.path} has shape {tensor.shape}, but config.json implies {shape}")
+        if tensor.dtype not in dtypes:
+            raise SetupError(f"{name} in {tensor.path} is {tensor.dtype}; kvbaton reads it as {', '.join(dtypes)}")
+        if tensor.size != math.prod(shape) * dtypes[tensor.dtype].itemsize:
+            raise SetupError(f"{name} in {tensor.path} has {tensor.size} bytes, which does not fit its shape")
+
+    def bf16(self, name: str, rows: range | None = None) -> NDArray[np.uint16]:
+        """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
+        tensor = self.tensors[name]
+        values = tensor.read(rows).view(_FLOATS[tensor.dtype]).reshape(-1, *tensor.shape[1:])
+        if tensor.dtype == "BF16":
+            return values
+        bits = values.astype(np.float32, copy=False).view(np.uint32)
+        return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+    def fp32(self, name: str) -> NDArray[np.float32]:
+        """The values of a tensor that passed `check`."""
+        tensor = self.tensors[name]
+        values = tensor.read().view(_FLOATS[tensor.dtype])
+        if tensor.dtype == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(tensor.shape)
+
+    def contents(self, progress: Callable[[float], None]) -> Contents:
+        """Reads every tensor."""
+        for stamp in self.stamps:
+            stamp.wait_until_distinct()
+        digest = hashlib.sha256()
+        checksums: list[int] = []
+        done, total = 0, sum(tensor.size for tensor in self.tensors.values())
+        for name, tensor in sorted(self.tensors.items()):
+            data = tensor.read()
+            digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+            digest.update(data.data)
+            checksums += _checksums(data)
+            done += tensor.size
+            progress(done / max(total, 1))
+        return Contents(digest.hexdigest()[:_DIGEST_LENGTH], tuple(checksums))
+
+    def expect(self, contents: Contents) -> None:
+        """Has each later read fail unless it finds these contents. A stamp can miss a write that was under way."""
+        checksums = iter(contents.checksums)
+        for name, tensor in sorted(self.tensors.items()):
+            self.tensors[name] = replace(tensor, checksums=tuple(islice(checksums, len(tensor.pieces))))
+
+
+def _checksums(data: NDArray[np.uint8]) -> tuple[int, ...]:
+    return tuple(xxh3_64_intdigest(data[start : start + _PIECE].data) for start in range(0, len(data), _PIECE))
+
+
+def _files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    index = folder / "model.safetensors.index.json"
+    if not index.is_file():
+        raise MissingWeights(folder, f"{folder} has no {single.name} or {index.name}; kvbaton reads only safetensors")
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise SetupError(f"{index} has no weight_map")
+    files = [folder / name for name in sorted({str(name) for name in shards.values()})]
+    if missing := [path for path in files if not path.exists()]:
+        raise MissingWeights(folder, f"there is no {missing[0]}, which {index.name} lists")
+    return files
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        stamp = Stamp.of(path)
+        with stamp.open() as file:
+            start = 8 + int.from_bytes(file.read(8), "little")
+            if start > stamp.size:
+                raise SetupError(f"{path} is truncated, or is not a safetensors file; download it again")
+            header = json.loads(file.read(start - 8))
+        tensors = {}
+        for name, entry in header.items():
+            if name != "__metadata__":
+                first, last = map(int, entry["data_offsets"])
+                if not 0 <= first <= last <= stamp.size - start:
+                    raise SetupError(f"{path} is truncated: it lacks the bytes of {name}; download it again")
+                tensors[name] = StoredTensor(
+                    stamp, str(entry["dtype"]), tuple(entry["shape"]), start + first, last - first
+                )
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise SetupError(f"{path} is not a safetensors file; download it again") from None
+    return tensors

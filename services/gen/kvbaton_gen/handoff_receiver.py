@@ -1,0 +1,171 @@
+"""gen's side of the handoff: claim a choice from ctx, pull the KV that is missing here, and start decoding.
+
+Nothing is committed, cached or stepped until ctx confirms that its lease outlived the reads. So whatever fails
+before then, the answer is still as the router sent it, and can simply be prefilled here.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton.v1.handoff_pb2 import Handoff, Offer, TakeRequest, TakeResponse
+from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
+from kvbaton.v1.job_pb2 import Update
+from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, Placement, plan_transfer, shared_regions
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.phases import Incoming
+from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.worker.role import Role
+
+RENEWALS_PER_LEASE = 3
+_NOT_LEASED = grpc.StatusCode.PERMISSION_DENIED
+
+
+class HandoffBroken(Exception):
+    """The KV did not arrive."""
+
+
+class _Ended(Exception):
+    def __init__(self, update: Update) -> None:
+        self.update = update
+
+
+class HandoffReceiver:
+    def __init__(self, role: Role, answer: Answer, ctx: grpc.aio.Channel) -> None:
+        self._core, self._sidecars, self._timeout_ms = role.core, role.sidecars, role.timeout_ms
+        self._answer = answer
+        self._call = HandoffServiceStub(ctx).Take()
+        self._writing = asyncio.Lock()
+        self._pulls: asyncio.Future[list[BaseException | None]] | None = None  # the latest
+
+    async def run(self, turn: asyncio.Lock) -> Update:
+        """Returns the news of the first token. Unless that ends the choice, the engine is now decoding it.
+
+        Choices of one job take their `turn`, so that the later ones find the prompt's blocks here.
+        """
+        answer = self._answer
+        claim = TakeRequest.Claim(job_id=answer.job.id, choice=answer.index, fingerprint=self._core.fingerprint)
+        renewing = None
+        try:
+            await self._write(TakeRequest(claim=claim))
+            offer = (await self._read("offer")).offer
+            renewing = asyncio.create_task(self._renew(offer.lease_ms / 1000 / RENEWALS_PER_LEASE))
+            async with turn:
+                return await self._take(offer)
+        except _Ended as ended:
+            return ended.update
+        finally:
+            self._call.cancel()
+            if renewing:
+                renewing.cancel()
+
+    async def _take(self, offer: Offer) -> Update:
+        engine, answer = self._core.engine, self._answer
+        incoming = await engine.reserve(answer)
+        try:
+            handoff = await self._receive(offer, incoming)
+            answer.inherit(handoff.usage)
+            answer.commit(handoff.first_token.id)
+        except BaseException:
+            self._after_transfers_end(lambda: engine.abandon(incoming))
+            raise
+        self._core.counters.handoff_draft_tokens += len(handoff.proposal.tokens)
+        news = answer.report([handoff.first_token])
+        engine.start(incoming, answer, Proposal.from_message(handoff.proposal).checked(len(self._core.vocabulary)))
+        await asyncio.sleep(0)  # its step is launched before this stream is wound up
+        return news
+
+    async def _receive(self, offer: Offer, incoming: Incoming) -> Handoff:
+        table, size = incoming.table, self._core.layouts[0].tokens_per_block
+        source = Placement([offer.layout, *(rank.layout for rank in offer.other_ranks)], offer.blocks)
+        destination = Placement(self._core.layouts, table.blocks)
+        have = {TARGET: table.computed}
+        # Cached blocks are shared, so no transfer may write to them. If their draft KV has a gap, the drafter fills it.
+        if DRAFT in shared_regions(offer.layout, self._core.layouts[0]) and table.drafted == table.computed:
+            have[DRAFT] = table.drafted
+
+        while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
+            # A whole block is one range and a part of one is hundreds, so that waits for its rest.
+            whole = {region: tokens - tokens % size for region, tokens in message.chunk_ready.tokens.items()}
+            await self._catch_up(offer, source, destination, have, whole)
+        await self._catch_up(offer, source, destination, have, message.handoff.ready.tokens)
+        if have[TARGET] != len(self._answer.tokens):
+            raise HandoffBroken(f"ctx handed over KV for {have[TARGET]} tokens of {len(self._answer.tokens)}")
+
+        async with asyncio.timeout(self._timeout_ms / 1000):
+            await self._write(TakeRequest(release=TakeRequest.Release()))
+            await self._read("released")
+        table.computed, table.drafted = have[TARGET], have.get(DRAFT, table.drafted)
+        return message.handoff
+
+    async def _catch_up(
+        self, offer: Offer, source: Placement, destination: Placement, have: dict[str, int], ready: Mapping[str, int]
+    ) -> None:
+        if plan := plan_transfer(source, destination, {r: range(have[r], ready.get(r, 0)) for r in have}):
+            await self._fetch(offer, plan)
+        for region in have:
+            have[region] = max(have[region], ready.get(region, 0))
+
+    async def _fetch(self, offer: Offer, plan: dict[tuple[int, int], NDArray[np.int64]]) -> None:
+        """Each rank's sidecar reads straight from those of ctx's ranks, all at once."""
+        troubles = [sidecar.trouble for sidecar in self._sidecars]
+        _raise_trouble(troubles)
+        sources = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
+        self._pulls = pulls = asyncio.gather(
+            *(self._sidecars[to].pull(sources[of], ranges, self._timeout_ms) for (of, to), ranges in plan.items()),
+            return_exceptions=True,
+        )
+        # Giving up on a pull must not cancel it: only its end says that its blocks are still.
+        either: list[asyncio.Future[Any]] = [pulls, *troubles]
+        await asyncio.wait(either, timeout=self._timeout_ms / 1000, return_when=asyncio.FIRST_COMPLETED)
+        if not pulls.done():
+            _raise_trouble(troubles)
+            raise HandoffBroken("the transfer timed out")
+        error = next(filter(None, pulls.result()), None)
+        if isinstance(error, grpc.aio.AioRpcError) and error.code() is _NOT_LEASED:
+            # The lease has ended, and the stream is about to say why: the choice may simply be over.
+            async with asyncio.timeout(self._timeout_ms / 1000):
+                while True:
+                    await self._read("chunk_ready", "handoff")
+        if error:
+            raise error
+        self._core.counters.kv_bytes_received += sum(int(ranges[:, 2].sum()) for ranges in plan.values())
+
+    def _after_transfers_end(self, action: Callable[[], None]) -> None:
+        """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""
+        if self._pulls:
+            self._pulls.add_done_callback(lambda _: action())
+        else:
+            action()
+
+    async def _renew(self, period: float) -> None:
+        while not self._call.done():
+            await asyncio.sleep(period)
+            await self._write(TakeRequest(renew=TakeRequest.Renew()))
+
+    async def _write(self, request: TakeRequest) -> None:
+        """If the stream has ended, the next read says why."""
+        async with self._writing:
+            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                await self._call.write(request)
+
+    async def _read(self, *expected: str) -> TakeResponse:
+        message = await self._call.read()
+        if not isinstance(message, TakeResponse):
+            raise HandoffBroken("ctx ended the stream early")
+        if message.HasField("ended"):
+            raise _Ended(message.ended.update)
+        if (step := message.WhichOneof("step")) not in expected:
+            raise HandoffBroken(f"ctx sent {step} in place of {' or '.join(expected)}")
+        return message
+
+
+def _raise_trouble(troubles: list[asyncio.Future[str]]) -> None:
+    for trouble in troubles:
+        if trouble.done():
+            raise HandoffBroken(trouble.result())

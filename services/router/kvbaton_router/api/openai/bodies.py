@@ -1,0 +1,213 @@
+"""Deltas, usage and errors in OpenAI's shapes. This runs for every token, so it is plain dicts and orjson."""
+
+import codecs
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import orjson
+
+from kvbaton.errors import RequestError
+from kvbaton.text.vocabulary import Vocabulary
+from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, Usage
+from kvbaton.v1.job_pb2 import Token
+from kvbaton_router.api.written import joined, json_pieces
+from kvbaton_router.output.deltas import Call, Delta
+from kvbaton_router.pipeline import Generation
+from kvbaton_router.request import StreamOptions
+
+Json = dict[str, Any]
+
+_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
+
+
+def error_json(error: RequestError, http_status: int) -> bytes:
+    kind = (
+        "rate_limit_error" if http_status == 429 else "invalid_request_error" if http_status < 500 else "server_error"
+    )
+    fields = {"message": error.message, "type": kind, "param": error.param or None, "code": error.code or None}
+    return orjson.dumps({"error": fields})
+
+
+def spell(token: bytes) -> str:
+    """A token's text. One that holds part of a character is written as OpenAI writes it."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+class Writer(ABC):
+    """Writes one response, whole or as events."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request_id: str, generation: Generation, options: StreamOptions, vocabulary: Vocabulary) -> None:
+        self._generation = generation
+        self._options = options
+        self._vocabulary = vocabulary
+        self._scored = generation.plan.jobs[0].HasField("top_logprobs")
+        self._request_id = request_id
+        self._event_end = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
+    @cached_property
+    def _head(self) -> Json:
+        """Made at the first delta, when the fingerprint is final."""
+        generation = self._generation
+        return {
+            "id": f"{self.id_prefix}-{self._request_id}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": generation.plan.model,
+            "system_fingerprint": generation.system_fingerprint,
+            "seed": generation.plan.seed,
+        }
+
+    @cached_property
+    def _event_start(self) -> bytes:
+        return b"data: " + orjson.dumps(self._head)[:-1] + b',"choices":['
+
+    async def whole(self, choices: Iterable[Delta]) -> bytes:
+        return await joined(self._whole_pieces(choices))
+
+    def _whole_pieces(self, choices: Iterable[Delta]) -> Iterator[bytes]:
+        yield orjson.dumps(self._head | {"object": self.whole_object})[:-1] + b',"choices":['
+        for choice in choices:
+            yield b"," if choice.index else b""
+            yield from json_pieces(self._choice(choice, whole=True))
+        yield b'],"usage":%b}' % orjson.dumps(_usage(self._generation.usage()))
+
+    async def event(self, delta: Delta) -> bytes:
+        """Empty if the delta has nothing to show yet."""
+        if self._options.continuous_usage_stats:
+            end = b'],"usage":%b}\n\n' % orjson.dumps(_usage(delta.usage))
+        elif delta.text or delta.first or delta.finish_reason or delta.reasoning or delta.calls or self._scored:
+            end = self._event_end
+        else:
+            return b""
+        choice = self._choice(delta, whole=False)
+        if delta.prompt:
+            return await joined(chain([self._event_start], json_pieces(choice), [end]))
+        return self._event_start + orjson.dumps(choice, default=list) + end
+
+    def usage_event(self) -> bytes:
+        if not self._options.include_usage:
+            return b""
+        return self._event_start + b'],"usage":%b}\n\n' % orjson.dumps(_usage(self._generation.usage()))
+
+    @abstractmethod
+    def _choice(self, delta: Delta, *, whole: bool) -> Json:
+        """An array that has an entry for each token is an iterator."""
+
+
+class ChatWriter(Writer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _choice(self, delta: Delta, *, whole: bool) -> Json:
+        message: Json = {"role": "assistant", "content": ""} if delta.first else {}
+        if delta.text:
+            message["content"] = delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = (_call(call, whole) for call in delta.calls)
+            if whole:
+                message["content"] = delta.text or None
+        return {
+            "index": delta.index,
+            "message" if whole else "delta": message,
+            "logprobs": {"content": map(self._entry, delta.tokens)} if self._scored else None,
+            "finish_reason": _REASONS.get(delta.finish_reason),
+        }
+
+    def _entry(self, token: Token) -> Json:
+        return self._score(token) | {"top_logprobs": [self._score(candidate) for candidate in token.top]}
+
+    def _score(self, token: Token | Token.Candidate) -> Json:
+        spelling = self._vocabulary.token_bytes[token.id]
+        return {"token": spell(spelling), "logprob": token.logprob, "bytes": list(spelling)}
+
+
+class CompletionWriter(Writer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, request_id: str, generation: Generation, options: StreamOptions, vocabulary: Vocabulary) -> None:
+        super().__init__(request_id, generation, options, vocabulary)
+        self._rulers: dict[int, _Ruler] = {}
+        self._hidden = vocabulary.special_ids if generation.plan.jobs[0].stop.skip_special_tokens else frozenset()
+
+    def _choice(self, delta: Delta, *, whole: bool) -> Json:
+        return {
+            "index": delta.index,
+            "text": delta.echo + delta.text,
+            "logprobs": self._logprobs(delta) if self._scored else None,
+            "finish_reason": _REASONS.get(delta.finish_reason),
+        }
+
+    def _logprobs(self, delta: Delta) -> Json:
+        spellings = self._vocabulary.token_bytes
+        if delta.first:
+            self._rulers[delta.index] = _Ruler(len(delta.echo))
+        shown = (b"" if token.id in self._hidden else spellings[token.id] for token in delta.tokens)
+        tokens = partial(chain, delta.prompt, delta.tokens)
+        return {
+            "tokens": (spell(spellings[token.id]) for token in tokens()),
+            "token_logprobs": (token.logprob if token.HasField("logprob") else None for token in tokens()),
+            "top_logprobs": (self._top(token) if token.HasField("logprob") else None for token in tokens()),
+            "text_offset": chain(self._prompt_offsets(delta), self._rulers[delta.index].measure(shown)),
+        }
+
+    def _prompt_offsets(self, delta: Delta) -> Iterator[int]:
+        """The prompt is measured from its end, as the tokenizer may have put tokens before the text."""
+        if delta.prompt:
+            plan = self._generation.plan
+            prompt = [self._vocabulary.token_bytes[token] for token in plan.jobs[delta.index // plan.n].prompt]
+            text, _ = codecs.utf_8_decode(b"".join(prompt), "replace")  # less a last character that is not whole
+            yield from (max(0, start) for start in _Ruler(len(delta.echo) - len(text)).measure(prompt))
+
+    def _top(self, token: Token) -> dict[str, float]:
+        """The likeliest tokens and the one chosen. Where two read the same, the likelier stays."""
+        top: dict[str, float] = {}
+        scored: list[Token | Token.Candidate] = [*token.top, token]
+        for candidate in scored:
+            top.setdefault(spell(self._vocabulary.token_bytes[candidate.id]), candidate.logprob)
+        return top
+
+
+class _Ruler:
+    """Counts characters in bytes that arrive a token at a time."""
+
+    def __init__(self, at: int) -> None:
+        self._at = at
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def measure(self, tokens: Iterable[bytes]) -> Iterator[int]:
+        """Where each token begins."""
+        for token in tokens:
+            yield self._at
+            self._at += len(self._decoder.decode(token))
+
+
+def _call(call: Call, whole: bool) -> Json:
+    if not call.id:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    fields = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    return fields if whole else {"index": call.index, **fields}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {
+            "draft_tokens_proposed": usage.draft_tokens_proposed,
+            "draft_tokens_accepted": usage.draft_tokens_accepted,
+        },
+    }

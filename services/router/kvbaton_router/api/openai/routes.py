@@ -1,0 +1,168 @@
+"""The routes of the HTTP API."""
+
+import asyncio
+import time
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import orjson
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from kvbaton.config import ClusterConfig
+from kvbaton.errors import InvalidRequest, Unavailable
+from kvbaton.net import port_limits
+from kvbaton.net.browsers import BrowserPolicy
+from kvbaton.net.rpc import Access
+from kvbaton.telemetry.scraping import exposition
+from kvbaton_router.api.openai.bodies import Json, spell
+from kvbaton_router.api.openai.gate import RECORD, TENANT, Gate
+from kvbaton_router.api.openai.response import Answer
+from kvbaton_router.pipeline import Pipeline
+from kvbaton_router.request import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChatRequest,
+    TokenizeRequest,
+    limits,
+    load_json,
+    validate,
+)
+
+_GENERATING: dict[str, type[ChatRequest | CompletionRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+}
+
+
+def http_app(pipeline: Pipeline, access: Access, config: ClusterConfig) -> web.Application:
+    # A page that has rebound its name has no key and no certificate, so a server that needs one may have any name.
+    hosts = ["*"] if access.knows_callers else [config.hostname, *config.allowed_hosts]
+    gate, api = Gate(access, BrowserPolicy(hosts, config.cors_origins), _GENERATING), _Api(pipeline)
+    no_last_slash = web.normalize_path_middleware(
+        append_slash=False, remove_slash=True, merge_slashes=False, redirect_class=web.HTTPTemporaryRedirect
+    )
+    app = web.Application(middlewares=[gate.handle, no_last_slash])
+    app.on_response_prepare.append(gate.add_headers)
+    app.add_routes(
+        [
+            *(web.post(path, partial(api.generate, shape)) for path, shape in _GENERATING.items()),
+            web.get("/v1/models", api.models),
+            web.get("/v1/models/{name:.*}", api.model),
+            web.post("/tokenize", api.tokenize),
+            web.post("/detokenize", api.detokenize),
+            web.get("/health", api.health),
+            web.get("/health/live", api.live),
+            web.get("/cluster_info", api.cluster_info),
+            web.get("/metrics", api.metrics),
+            web.get("/version", api.version),
+        ]
+    )
+    return app
+
+
+class _Api:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._planner = pipeline.planner
+        self._fleet = pipeline.fleet
+        self._dispatcher = pipeline.dispatcher
+        self._started = int(time.time())
+
+    async def generate(self, shape: type[ChatRequest | CompletionRequest], http: web.Request) -> web.StreamResponse:
+        record, body = http[RECORD], await _read_body(http)
+        record.size = len(body)
+        request = await self._dispatcher.prepare(partial(_parse, shape, body), http[TENANT], record.size)
+        del body  # the answer may take minutes
+        return await Answer(self._pipeline, request, record, http[TENANT]).send(http)
+
+    async def models(self, http: web.Request) -> web.Response:
+        return _json({"object": "list", "data": [self._card(name) for name in self._planner.model_names]})
+
+    async def model(self, http: web.Request) -> web.Response:
+        name = http.match_info["name"]
+        self._planner.check_model(name)
+        return _json(self._card(name)) if name else await self.models(http)
+
+    async def tokenize(self, http: web.Request) -> web.Response:
+        body = await _read_body(http)
+        work = partial(self._tokenize, body, self._fleet.max_seq_len)
+        return await self._dispatcher.compute(work, http[TENANT], len(body))
+
+    async def detokenize(self, http: web.Request) -> web.Response:
+        body = await _read_body(http)
+        return await self._dispatcher.compute(partial(self._detokenize, body), http[TENANT], len(body))
+
+    async def health(self, http: web.Request) -> web.Response:
+        if self._pipeline.dispatcher.draining:
+            raise Unavailable("this router is shutting down")
+        if not self._fleet.ready:
+            raise Unavailable("no gen worker is ready")
+        return _json({"status": "ok"})
+
+    async def live(self, http: web.Request) -> web.Response:
+        return _json({"status": "ok"})
+
+    async def cluster_info(self, http: web.Request) -> web.Response:
+        workers = await self._fleet.describe()
+        return _json({"model": self._planner.model_names[0], **self._fleet.describe_config(), "workers": workers})
+
+    async def metrics(self, http: web.Request) -> web.Response:
+        return web.Response(body=await exposition(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def version(self, http: web.Request) -> web.Response:
+        return _json({"version": version("kvbaton")})
+
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "kvbaton"}
+        return card | {"max_model_len": self._fleet.max_seq_len}
+
+    def _tokenize(self, body: bytes, context: int) -> web.Response:
+        fields, prompter = load_json(body), self._planner.prompter
+        request: TokenizeRequest | TokenizeChatRequest
+        if isinstance(fields, dict) and fields.get("messages") is not None:
+            request = validate(TokenizeChatRequest, fields)
+            tokens = prompter.encode_chat(prompter.render(request), request.add_special_tokens)
+        else:
+            request = validate(TokenizeRequest, fields)
+            tokens = prompter.encode(request.prompt, request.add_special_tokens)
+        self._planner.check_model(request.model)
+        spellings = self._planner.vocabulary.token_bytes
+        strings = [spell(spellings[token]) for token in tokens] if request.return_token_strs else None
+        return _json({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strings})
+
+    def _detokenize(self, body: bytes) -> web.Response:
+        request = validate(DetokenizeRequest, load_json(body))
+        self._planner.check_model(request.model)
+        self._planner.check_tokens(request.tokens, "tokens")
+        return _json({"prompt": self._planner.decode(request.tokens)})
+
+
+async def _read_body(http: web.Request) -> bytes:
+    too_large = web.HTTPRequestEntityTooLarge(
+        limits.BODY_BYTES, 0, text=f"the body is over the limit of {limits.BODY_BYTES} bytes"
+    )
+    if (http.content_length or 0) > limits.BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(port_limits.BODY_S):
+            async for chunk in http.content.iter_any():
+                body += chunk
+                if len(body) > limits.BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"the body did not arrive within {port_limits.BODY_S:g} seconds") from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise InvalidRequest("the body was cut short, or is not valid HTTP") from None
+    return bytes(body)
+
+
+def _parse(shape: type[ChatRequest | CompletionRequest], body: bytes) -> ChatRequest | CompletionRequest:
+    return validate(shape, load_json(body))
+
+
+def _json(value: Any) -> web.Response:
+    return web.Response(body=orjson.dumps(value), content_type="application/json")

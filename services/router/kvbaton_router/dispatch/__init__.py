@@ -1,0 +1,1 @@
+"""Admits requests, and sees their jobs through the workers, whatever fails on the way."""

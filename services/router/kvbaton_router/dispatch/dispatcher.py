@@ -1,0 +1,113 @@
+"""Admits requests, and sees the last of them out when the router drains."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from grpc import StatusCode
+
+from kvbaton.config import ClusterConfig
+from kvbaton.errors import RequestError, Unavailable
+from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, Watchdog, race
+from kvbaton.v1.job_pb2 import Job
+from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_runner import Run
+from kvbaton_router.dispatch.shares import Shares
+from kvbaton_router.request import limits
+from kvbaton_router.threads import Threads
+from kvbaton_router.workers.fleet import Fleet
+
+Result = TypeVar("Result")
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, config: ClusterConfig) -> None:
+        self.fleet = fleet
+        self.draining = False
+        self._config = config
+        self._runs: set[Run] = set()
+        self._pending = Shares(config.max_pending_choices)  # their unfinished choices, but for those of paused runs
+        # One request counts for no more than this, so that it cannot fill the router alone.
+        self._heaviest = max(1, min(limits.N, config.max_pending_choices - 1))
+        self._computing = Shares(config.max_pending_choices)  # requests that are on a thread, or wait for one
+        self._threads = Threads()
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    async def compute(self, work: Callable[[], Result], tenant: str, size: int = 0) -> Result:
+        """Parses or tokenises on a thread, however busy the workers are. The queue for threads has its own bound."""
+        self._check_room(self._computing, tenant, 1, "requests wait to be read")
+        self._computing.add(tenant, 1)
+        try:
+            return await self._threads.run(work, tenant, size)
+        finally:
+            self._computing.add(tenant, -1)
+
+    async def prepare(self, work: Callable[[], Result], tenant: str, size: int = 0) -> Result:
+        """`compute` for a request that will need workers. It is refused at once if even one choice would be."""
+        self._check_room(self._pending, tenant, 1, "choices are pending")
+        return await self.compute(work, tenant, size)
+
+    @asynccontextmanager
+    async def run(
+        self, jobs: Sequence[Job], n: int, record: Record | None = None, tenant: str = ""
+    ) -> AsyncIterator[Run]:
+        """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
+        self._check_room(self._pending, tenant, min(len(jobs) * n, self._heaviest), "choices are pending")
+        choices = 0
+
+        def count(change: int) -> None:
+            nonlocal choices
+            self._pending.add(tenant, min(choices + change, self._heaviest) - min(choices, self._heaviest))
+            choices += change
+
+        run = Run(self.fleet, self._config, jobs, n, count, record or Record())
+        self._runs.add(run)
+        self._idle.clear()
+        try:
+            await run.start()
+            yield run
+        finally:
+            run.stop()
+            count(-choices)
+            self._runs.remove(run)
+            if not self._runs:
+                self._idle.set()
+
+    async def drain(self) -> bool:
+        """Takes no more requests, and returns True when the last has ended.
+
+        If none has made progress for `drain_timeout_ms`, it fails those that are left, and returns False.
+        """
+        self.draining = True
+        await race(self._idle.wait(), self._stalled(self._config.drain_timeout_ms / 1000))
+        for run in self._runs:
+            run.on_failed(Unavailable("this router has shut down"))
+        return not self._runs
+
+    def _check_room(self, shares: Shares, tenant: str, amount: int, what: str) -> None:
+        if self.draining:
+            raise Unavailable("this router is shutting down")
+        if not shares.has_room(tenant, amount):
+            message = f"the server is overloaded: {shares.total} {what}, and max_pending_choices is {shares.limit}"
+            raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
+
+    async def _stalled(self, seconds: float) -> None:
+        watchdog, period = Watchdog(seconds), seconds / BEATS_PER_TIMEOUT
+
+        async def watch_clients() -> None:
+            while True:
+                before = {run: run.updates_read for run in self._runs}
+                await asyncio.sleep(period)
+                if before != {run: run.updates_read for run in self._runs}:
+                    watchdog.feed()
+
+        async def watch_workers() -> None:
+            """A request in a queue or a long prefill has no tokens to show. A worker whose steps hang ends itself."""
+            while True:
+                if self._pending.total and any(worker["requests_running"] for worker in await self.fleet.describe()):
+                    watchdog.feed()
+                await asyncio.sleep(period)
+
+        await race(watchdog.expiry(), watch_clients(), watch_workers())

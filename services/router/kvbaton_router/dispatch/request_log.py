@@ -1,0 +1,267 @@
+"""All that the router tells of one request: its spans, its part of the metrics, and one line in the log.
+
+Tokens are counted here, past the journal, so one that two workers made counts once.
+"""
+
+import logging
+import re
+from collections import defaultdict
+from itertools import product
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from grpc import StatusCode
+from prometheus_client import Counter, Gauge, Histogram
+
+from kvbaton.errors import RequestError
+from kvbaton.telemetry import tracing
+from kvbaton.telemetry.metrics import SECONDS, TokenHistogram
+from kvbaton.v1.common_pb2 import FinishReason, Usage
+from kvbaton.v1.job_pb2 import Job, Update
+
+if TYPE_CHECKING:
+    from kvbaton_router.output.deltas import Delta
+    from kvbaton_router.pipeline import Generation
+    from kvbaton_router.request.planner import Plan
+    from kvbaton_router.workers.fleet import Fleet
+    from kvbaton_router.workers.link import Link
+
+log = logging.getLogger(__name__)
+
+# Of a move: a fault, a worker that has drained, or a trial (the end of its own, or the start of another job's).
+Cause = RequestError | Literal["drain", "trial"]
+
+PHASES = ("prepare", "route", "queue", "prefill", "handoff", "decode", "failover")
+_OWN_PHASES = ("prepare", "route", "failover")  # the others' spans are the workers'
+_OUTCOMES = {  # of errors; any other is "failed"
+    StatusCode.INVALID_ARGUMENT: "refused",
+    StatusCode.NOT_FOUND: "refused",
+    StatusCode.UNAUTHENTICATED: "refused",
+    StatusCode.PERMISSION_DENIED: "refused",
+    StatusCode.RESOURCE_EXHAUSTED: "overloaded",
+}
+
+_REQUESTS = Counter("kvbaton_requests", "Requests that have ended.", ["api", "outcome"])
+_IN_FLIGHT = Gauge("kvbaton_requests_in_flight", "Requests that have not ended.")
+_DURATION = Histogram("kvbaton_request_duration_seconds", "The whole of a completed request.", buckets=SECONDS)
+_PHASE = Histogram("kvbaton_request_phase_seconds", "A request's time in one phase.", ["phase"], buckets=SECONDS)
+_FIRST_TOKEN = Histogram("kvbaton_time_to_first_token_seconds", "From arrival to the first token.", buckets=SECONDS)
+_NEXT_TOKEN = TokenHistogram(
+    "kvbaton_inter_token_latency_seconds",
+    "The time that each later token took. Tokens that come together share it.",
+    (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0),
+)
+_PROMPT_TOKENS = Counter("kvbaton_prompt_tokens", "Prompt tokens, as in the usage of ended requests.")
+_CACHED_TOKENS = Counter("kvbaton_cached_tokens", "Prompt tokens that the prefilling worker had cached.")
+_COMPLETION_TOKENS = Counter("kvbaton_completion_tokens", "Output tokens, as in the usage of ended requests.")
+_FAILOVERS = Counter("kvbaton_failovers", "Times that a prompt was moved to other workers.", ["reason"])
+_READY = Gauge("kvbaton_ready_workers", "Workers that this router would give a job to.", ["role"])
+
+# A series that first appears at 1 shows no increase.
+for _labels in product(("http", "grpc"), ("completed", "aborted", "refused", "overloaded", "failed")):
+    _REQUESTS.labels(*_labels)
+for _reason in ("fault", "drain", "trial"):
+    _FAILOVERS.labels(_reason)
+
+
+def count_workers(fleet: "Fleet") -> None:
+    _READY.labels("ctx").set_function(lambda: len(fleet.ctxs()))
+    _READY.labels("gen").set_function(lambda: len(fleet.gens()))
+
+
+class Record:
+    """A request is in one phase at a time, so their times add up to its own. Its end is the end of a `with`."""
+
+    def __init__(self, request_id: str = "", api: str = "", caller: tracing.Carrier | None = None) -> None:
+        self.id = request_id
+        self._api = api
+        self._span = tracing.root("generate", caller or {})
+        self._trace_id = _trace_id(self._span.carrier() or caller or {})
+        self._began = self._since = monotonic()
+        self._phase, self._phase_span = "prepare", self._span.child("prepare")
+        self._seconds: dict[str, float] = defaultdict(float)
+        self.size = 0  # of the body, in bytes, once it has been read
+        self._plan: Plan | None = None
+        self._attempts: dict[str, tracing.Span] = {}  # by job id
+        self._workers: dict[str, None] = {}  # in order
+        self._failovers = 0
+        self._first_token_s: float | None = None
+        self._last_tokens: dict[int, float] = {}  # when, by choice
+        self._finish_reasons: list[str] = []
+        self._usage = Usage()
+        self._fingerprint: str | None = None
+        self._error: RequestError | None = None
+
+    def __enter__(self) -> Self:
+        _IN_FLIGHT.inc()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _IN_FLIGHT.dec()
+        self._enter("")
+        outcome = self._outcome()
+        self._count(outcome)
+        self._end_span(outcome)
+        log.info("request", extra={"fields": _given(self._fields(outcome))})
+
+    def planned(self, plan: "Plan", operation: str, stream: bool) -> None:
+        self._plan = plan
+        self._enter("route")
+        sampling = plan.jobs[0].sampling
+        self._span.rename(f"{operation} {plan.model}")
+        self._span.note(
+            {
+                "gen_ai.operation.name": operation,
+                "gen_ai.request.model": plan.model,
+                "gen_ai.request.stream": stream,
+                "gen_ai.request.choice.count": plan.n,
+                "gen_ai.request.max_tokens": plan.jobs[0].stop.max_tokens,
+                "gen_ai.request.temperature": sampling.temperature,
+                "gen_ai.request.top_p": sampling.top_p,
+                "gen_ai.request.seed": (plan.seed + 2**63) % 2**64 - 2**63,  # the same seed, as an int64
+            }
+        )
+
+    def launched(self, job: Job) -> None:
+        """Tells the job which trace it is in."""
+        if self._phase == "route":
+            self._enter("prefill")
+        span = self._attempts[job.id] = self._span.child("attempt", "client")
+        job.trace.update(span.carrier())
+
+    def heard(self, link: "Link", update: Update) -> None:
+        """A worker has sent tokens, new or not."""
+        if self._phase != "decode":
+            phase = "handoff" if link.role == "ctx" and not update.finish_reason else "decode"
+            if phase != self._phase:
+                self._enter(phase, update.queue_seconds)
+
+    def moved(self, job: Job, cause: Cause) -> None:
+        """Its attempt is about to be stopped for another."""
+        self._failovers += 1
+        reason = "fault" if isinstance(cause, RequestError) else cause
+        _FAILOVERS.labels(reason).inc()
+        if self._phase != "failover":
+            self._enter("failover")
+        self._phase_span.note({"kvbaton.failover.reason": reason})
+        if isinstance(cause, RequestError):
+            self._attempts[job.id].fail(cause.status.name, cause.message)
+
+    def stopped(self, job: Job, *links: "Link | None") -> None:
+        span = self._attempts.pop(job.id)
+        for link in filter(None, links):
+            self._workers[link.id] = None
+            span.note({f"kvbaton.{link.role}.id": link.id, f"kvbaton.{link.role}.address": link.address})
+        span.end()
+
+    def relayed(self, delta: "Delta") -> None:
+        """Called for every token."""
+        now, last = monotonic(), self._last_tokens.get(delta.index)
+        self._last_tokens[delta.index] = now
+        if last is not None:
+            _NEXT_TOKEN.share(now - last, len(delta.tokens) or 1)
+        elif self._first_token_s is None:
+            self._first_token_s = now - self._began
+            _FIRST_TOKEN.observe(self._first_token_s)
+        if delta.finish_reason:
+            self._finish_reasons.append(FinishReason.Name(delta.finish_reason).removeprefix("FINISH_REASON_").lower())
+
+    def answered(self, generation: "Generation") -> None:
+        """What there is of the answer, however the request ends."""
+        if self._last_tokens:  # until then, the fingerprint could change
+            self._usage, self._fingerprint = generation.usage(), generation.system_fingerprint
+
+    def failed(self, error: RequestError) -> None:
+        self._error = error
+
+    def _enter(self, phase: str, queued_s: float = 0.0) -> None:
+        """Of the phase that ends, `queued_s` was spent in a worker's queue."""
+        now = monotonic()
+        queued_s = min(queued_s, now - self._since)
+        if queued_s:
+            self._seconds["queue"] += queued_s
+        self._seconds[self._phase] += now - self._since - queued_s
+        self._phase_span.end()
+        self._phase, self._since = phase, now
+        self._phase_span = self._span.child(phase) if phase in _OWN_PHASES else tracing.NO_SPAN
+
+    def _outcome(self) -> str:
+        if self._error:
+            return _OUTCOMES.get(self._error.status, "failed")
+        whole = self._plan and len(self._finish_reasons) == len(self._plan.jobs) * self._plan.n
+        return "completed" if whole else "aborted"
+
+    def _count(self, outcome: str) -> None:
+        _REQUESTS.labels(self._api, outcome).inc()
+        _PROMPT_TOKENS.inc(self._usage.prompt_tokens)
+        _CACHED_TOKENS.inc(self._usage.cached_tokens)
+        _COMPLETION_TOKENS.inc(self._usage.completion_tokens)
+        if outcome == "completed":
+            _DURATION.observe(self._since - self._began)
+        for phase, seconds in self._seconds.items():
+            _PHASE.labels(phase).observe(seconds)
+
+    def _end_span(self, outcome: str) -> None:
+        if error := self._error:
+            self._span.fail(error.status.name, _message(error) or error.code)
+        if self._plan and self._fingerprint:
+            self._span.note(
+                {
+                    "gen_ai.response.model": self._plan.model,
+                    "gen_ai.response.finish_reasons": self._finish_reasons,
+                    "gen_ai.response.time_to_first_chunk": self._first_token_s,
+                    "gen_ai.usage.input_tokens": self._usage.prompt_tokens,
+                    "gen_ai.usage.cache_read.input_tokens": self._usage.cached_tokens,
+                    "gen_ai.usage.output_tokens": self._usage.completion_tokens,
+                    "kvbaton.draft_tokens.proposed": self._usage.draft_tokens_proposed,
+                    "kvbaton.draft_tokens.accepted": self._usage.draft_tokens_accepted,
+                    "kvbaton.fingerprint": self._fingerprint,
+                }
+            )
+        self._span.note(
+            {
+                "gen_ai.provider.name": "kvbaton",
+                "kvbaton.request.id": self.id,
+                "kvbaton.api": self._api,
+                "kvbaton.outcome": outcome,
+            }
+        )
+        self._span.end()
+
+    def _fields(self, outcome: str) -> dict[str, Any]:
+        fields: dict[str, Any] = {"request_id": self.id, "trace_id": self._trace_id, "api": self._api}
+        fields["outcome"] = outcome
+        if error := self._error:
+            fields |= {"status": error.status.name, "code": error.code, "param": error.param[:200]}
+            fields["error"] = _message(error)
+        if plan := self._plan:
+            fields |= {
+                "model": plan.model,
+                "prompt_tokens": sum(len(job.prompt) for job in plan.jobs),
+                "cached_tokens": self._usage.cached_tokens,
+                "completion_tokens": self._usage.completion_tokens,
+                "draft_tokens_proposed": self._usage.draft_tokens_proposed,
+                "draft_tokens_accepted": self._usage.draft_tokens_accepted,
+                "finish_reasons": sorted(set(self._finish_reasons)),
+                "workers": list(self._workers),
+                "failovers": self._failovers,
+                "seed": plan.seed,
+                "fingerprint": self._fingerprint,
+            }
+        times = {"total": self._since - self._began, "first_token": self._first_token_s}
+        times |= {phase: self._seconds.get(phase) for phase in PHASES}
+        return fields | {f"{name}_ms": round(1000 * seconds, 1) for name, seconds in _given(times).items()}
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value not in (None, "", [])}
+
+
+def _message(error: RequestError) -> str:
+    """What a client is told of its own mistake may quote its prompt."""
+    return "" if _OUTCOMES.get(error.status) == "refused" else error.message
+
+
+def _trace_id(carrier: tracing.Carrier) -> str:
+    found = re.match(r"[0-9a-f]{2}-([0-9a-f]{32})-", carrier.get("traceparent", ""))
+    return found[1] if found else ""

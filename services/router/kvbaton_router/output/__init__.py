@@ -1,0 +1,1 @@
+"""A choice's tokens as what a client sees: text, reasoning and tool calls."""

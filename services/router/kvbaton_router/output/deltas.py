@@ -1,0 +1,84 @@
+"""A choice's tokens as what a client sees: text, reasoning and tool calls."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from kvbaton.text.detokenizer import TextRules, TextStream
+from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason, Usage
+from kvbaton.v1.job_pb2 import Token, Update
+from kvbaton_router.output.parsers import CallArguments, CallStart, Content, OutputParser, Piece, Thought
+from kvbaton_router.request.planner import Plan
+
+
+@dataclass(slots=True)
+class Call:
+    """A tool call, or more of one. Only its first piece has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one choice. Of an answer that is not streamed, all of it."""
+
+    index: int
+    first: bool
+    tokens: Sequence[Token]  # may run ahead of the text, part of which can be held back
+    usage: Usage  # the choice's own, so far
+    finish_reason: FinishReason.ValueType
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    echo: str = ""  # the prompt, if it is asked for
+    prompt: Sequence[Token] = ()  # its scores, if they are
+
+
+class ChoiceReader:
+    def __init__(self, index: int, plan: Plan, rules: TextRules) -> None:
+        self._index = index
+        self._text = TextStream(rules)
+        self._parser = OutputParser(plan.tool_format, plan.reasoning) if plan.tool_format or plan.reasoning else None
+        self._parallel = plan.parallel_tool_calls
+        self._first = True
+        self._called = False
+
+    def read(self, update: Update) -> Delta:
+        tokens, reason = update.tokens[:], update.finish_reason
+        text = "".join([self._text.push(token.id) for token in tokens])
+        if reason:
+            text += self._text.flush()
+        delta = Delta(self._index, self._first, tokens, update.usage, reason)
+        self._first = False
+        if self._parser is None:
+            delta.text = text
+            return delta
+        self._sort(self._parser.feed(text) + (self._parser.finish() if reason else []), delta)
+        if reason == FINISH_REASON_STOP and self._called:
+            delta.finish_reason = FINISH_REASON_TOOL_CALLS
+        return delta
+
+    def _sort(self, pieces: list[Piece], delta: Delta) -> None:
+        calls = []
+        for piece in pieces:
+            match piece:
+                case Content(text):
+                    delta.text += text
+                case Thought(text):
+                    delta.reasoning += text
+                case CallStart(index, name) if self._parallel or index == 0:
+                    self._called = True
+                    calls.append(Call(index, f"call_{secrets.token_hex(12)}", name))
+                case CallArguments(index, text) if self._parallel or index == 0:
+                    calls.append(Call(index, arguments=text))
+        delta.calls = _join_calls(calls)
+
+
+def _join_calls(pieces: Iterable[Call]) -> list[Call]:
+    calls: dict[int, list[Call]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.index, []).append(piece)
+    return [Call(i, parts[0].id, parts[0].name, "".join([p.arguments for p in parts])) for i, parts in calls.items()]

@@ -1,0 +1,270 @@
+"""A validated request into a Plan: one Job for each prompt, with every default resolved."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from grpc import StatusCode
+from pydantic import ValidationError
+
+from kvbaton.config import ClusterConfig
+from kvbaton.errors import InvalidRequest, RequestError
+from kvbaton.model.files import read_json
+from kvbaton.setup_error import SetupError
+from kvbaton.text.chat_template import ChatTemplate
+from kvbaton.text.vocabulary import Vocabulary
+from kvbaton.v1.common_pb2 import Grammar
+from kvbaton.v1.job_pb2 import Job, Sampling, StopRules
+from kvbaton_router.output import parsers
+from kvbaton_router.output.parsers import Reasoning, ToolFormat
+from kvbaton_router.request import ChatRequest, CompletionRequest, GenerationRequest, SamplingFields, limits
+from kvbaton_router.request.prompts import Prompter
+
+log = logging.getLogger(__name__)
+
+_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_GREEDY_BELOW = 1e-5  # a temperature; dividing by less can overflow a logit
+_COMPLETION_TOKENS = 16  # OpenAI's default
+_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>")
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    jobs: list[Job]
+    n: int  # choice i of job j is choice j * n + i of the answer
+    seed: int  # as the client would send it
+    echoes: list[str] | None = None  # for each job, the text that its choices begin with
+    grammar_param: str = ""  # the field that a grammar came from
+    tool_format: ToolFormat | None = None
+    reasoning: Reasoning | None = None
+    parallel_tool_calls: bool = True
+
+
+class Planner:
+    def __init__(self, config: ClusterConfig, folder: Path, vocabulary: Vocabulary) -> None:
+        template = ChatTemplate.load(folder, config.chat_template)
+        self.model_names = config.model_names
+        self.vocabulary = vocabulary
+        self._formats = parsers.pick_formats(config.tool_parser, config.reasoning_parser, template.source)
+        if config.tool_parser == "auto" and not template.shows_tools:
+            self._formats = replace(self._formats, tools=ToolFormat.HERMES)  # what the prompter asks of such a model
+        one_call_a_turn = self._formats.tools is ToolFormat.LLAMA3
+        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, one_call_a_turn)
+        self._tool_format_unknown = config.tool_parser == "auto" and self._formats.tools is None
+        self._markup_is_special = any(vocabulary.tokenizer.token_to_id(t) in vocabulary.special_ids for t in _MARKUP)
+        self._longest_token = max(map(len, vocabulary.token_bytes))
+        self._defaults = _sampling_defaults(folder / "generation_config.json")
+        drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
+        drafts_matter = bool(drafters[1] and drafters[1].use_rejection_sampling)
+        settings = (
+            template.digest,
+            config.chat_template_kwargs,
+            self._formats,
+            self._defaults,
+            drafts_matter and drafters,
+        )
+        self._settings = hashlib.sha256(repr(settings).encode()).digest()
+        self._dated = "strftime_now" in template.source
+        log.info("sampling defaults: %s", ", ".join(f"{name} {value}" for name, value in self._defaults.items()))
+
+    @property
+    def settings(self) -> bytes:
+        """Stands for what decides an answer's bits beside the request and the workers' fingerprint."""
+        return self._settings + str(date.today()).encode() * self._dated
+
+    def check_model(self, name: str) -> None:
+        if name and name not in self.model_names:
+            message = f"The model {name[:200]!r} does not exist. This server has: {', '.join(self.model_names)}."
+            raise RequestError(StatusCode.NOT_FOUND, message, param="model", code="model_not_found")
+
+    def check_tokens(self, tokens: Collection[int], param: str) -> None:
+        size = len(self.vocabulary)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            outside = next(token for token in tokens if not 0 <= token < size)
+            raise InvalidRequest(
+                f"{param}: token id {outside} is outside the vocabulary (0 to {size - 1})", param=param
+            )
+
+    def plan(self, request: ChatRequest | CompletionRequest, context: int, tenant: str = "") -> Plan:
+        """`context` is the most tokens that a prompt and its output may come to."""
+        self.check_model(request.model)
+        # A drawn seed is small enough to survive a client whose numbers are doubles.
+        seed = secrets.randbits(53) if request.seed is None else request.seed
+        salt = f"{tenant}:{request.cache_salt}"  # no tenant's name has a colon, so no salt can pass for another's
+        job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=salt)
+        job.always_draft = request.always_draft
+        param, grammar = request.constraint() or ("", None)
+        plan = Plan(self.model_names[0], [], request.n, seed, grammar_param=param)
+        if isinstance(request, ChatRequest):
+            return self._plan_chat(request, context, plan, job, grammar)
+        return self._plan_completion(request, context, plan, job, grammar)
+
+    def _plan_completion(
+        self, request: CompletionRequest, context: int, plan: Plan, common: Job, grammar: Grammar | None
+    ) -> Plan:
+        if len(request.prompt) * request.n > limits.CHOICES:
+            raise InvalidRequest(f"prompts times n may come to {limits.CHOICES} choices at most", param="n")
+        _constrain(common, grammar, plan.grammar_param)
+        if request.logprobs is not None:
+            common.top_logprobs, common.score_prompt = request.logprobs, request.echo
+        listed = len(request.logit_bias) + len(request.stop_token_ids)
+        if len(request.prompt) * (common.ByteSize() + listed * limits.LISTED_TOKEN_BYTES) > limits.COPIED_BYTES:
+            raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
+        jobs, echoes = [], []
+        prompt_tokens = echoed_chars = 0
+        for prompt in request.prompt:
+            if isinstance(prompt, str):
+                self._check_text_fits(prompt, request, context, "prompt")
+                tokens = self.prompter.encode(prompt, request.add_special_tokens, _last_tokens(request, context))
+            else:
+                self.check_tokens(tokens := prompt, "prompt")
+            job = _fit(common, tokens, request, context, "prompt", _COMPLETION_TOKENS)
+            jobs.append(job)
+            if (prompt_tokens := prompt_tokens + len(job.prompt)) > limits.PROMPT_TOKENS:
+                raise InvalidRequest(f"the prompts may come to {limits.PROMPT_TOKENS} tokens at most", param="prompt")
+            if request.echo:
+                if prompt_tokens * request.n * (1 + job.top_logprobs) > limits.HELD_TOKENS:
+                    message = f"echoed tokens times n times (1 + logprobs) may come to {limits.HELD_TOKENS} at most"
+                    raise InvalidRequest(message, param="echo")
+                as_given = isinstance(prompt, str) and len(job.prompt) == len(tokens)
+                echoes.append(str(prompt) if as_given else self.decode(list(job.prompt), "echo"))
+                if (echoed_chars := echoed_chars + len(echoes[-1]) * request.n) > limits.HELD_CHARS:
+                    message = f"echoed characters times n may come to {limits.HELD_CHARS} at most"
+                    raise InvalidRequest(message, param="echo")
+        return replace(plan, jobs=jobs, echoes=echoes or None)
+
+    def _plan_chat(self, request: ChatRequest, context: int, plan: Plan, job: Job, grammar: Grammar | None) -> Plan:
+        if request.logprobs:
+            job.top_logprobs = request.top_logprobs
+        elif request.top_logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
+
+        choice, tool_format = request.tool_choice, None
+        if choice.type in ("required", "function"):
+            tools = {tool.function.name: tool.function.parameters for tool in request.tools}
+            named = choice.function.name if choice.function else None
+            grammar = parsers.tool_grammar(tools, named=named, parallel=request.parallel_tool_calls)
+            plan, tool_format = replace(plan, grammar_param="tools"), ToolFormat.FORCED
+        elif choice.type == "auto" and request.tools and grammar is None:
+            if self._tool_format_unknown:
+                message = "this model's format for tool calls is unknown: require a call, or configure tool_parser"
+                raise InvalidRequest(message, param="tool_choice")
+            tool_format = self._formats.tools
+
+        text = self.prompter.render(request)
+        variables = {**self.prompter.variables, **request.chat_template_kwargs}
+        continued = request.messages[-1].content if request.continue_final_message else ""
+        thinking = parsers.thinking_is_on(self._formats, text, variables, continued)
+        if grammar is not None and not grammar.start_after and thinking:
+            grammar.start_after = parsers.THINK_END
+        reasoning = parsers.pick_reasoning(self._formats, text, grammar)
+        if self._markup_is_special and (reasoning or tool_format):
+            job.stop.skip_special_tokens = False  # or the parser would never see it
+        _constrain(job, grammar, plan.grammar_param)
+
+        self._check_text_fits(text, request, context, "messages")
+        tokens = self.prompter.encode_chat(text, request.add_special_tokens, _last_tokens(request, context))
+        return replace(
+            plan,
+            jobs=[_fit(job, tokens, request, context, "messages", context)],
+            tool_format=tool_format,
+            reasoning=reasoning,
+            parallel_tool_calls=request.parallel_tool_calls,
+        )
+
+    def decode(self, tokens: list[int], param: str = "tokens") -> str:
+        spellings = self.vocabulary.token_bytes
+        if (size := sum(len(spellings[token]) for token in tokens)) > limits.HELD_CHARS:
+            raise InvalidRequest(f"the tokens spell {size} bytes, of {limits.HELD_CHARS} allowed", param=param)
+        text: str = self.vocabulary.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def _sampling(self, request: GenerationRequest, seed: int) -> Sampling:
+        self.check_tokens(request.logit_bias, "logit_bias")
+        chosen = self._defaults | {name: v for name in self._defaults if (v := getattr(request, name)) is not None}
+        if chosen["temperature"] < _GREEDY_BELOW or chosen["top_p"] == 0:
+            chosen.update(temperature=0, top_p=1)
+        if not 0 < chosen["top_k"] < len(self.vocabulary):
+            chosen["top_k"] = 0
+        return Sampling(
+            seed=seed % 2**64,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=request.logit_bias,
+            **chosen,
+        )
+
+    def _stop_rules(self, request: GenerationRequest) -> StopRules:
+        self.check_tokens(request.stop_token_ids, "stop_token_ids")
+        return StopRules(
+            token_ids=sorted({*request.stop_token_ids, *(() if request.ignore_eos else self.vocabulary.eos_ids)}),
+            strings=request.stop,
+            include_in_text=request.include_stop_str_in_output,
+            skip_special_tokens=request.skip_special_tokens,
+        )
+
+    def _check_text_fits(self, text: str, request: GenerationRequest, context: int, param: str) -> None:
+        """Refuses a text that is far too long, without the time and memory that tokenising it would take."""
+        fewest = len(text) // self._longest_token
+        if fewest > context and request.truncate_prompt_tokens is None:
+            raise _overflow(context, f"your prompt has at least {fewest} tokens", param)
+
+
+def _sampling_defaults(path: Path) -> dict[str, Any]:
+    settings = read_json(path)
+    if settings.get("do_sample") is False:
+        settings["temperature"] = 0
+    try:
+        return _NEUTRAL_SAMPLING | SamplingFields.model_validate(settings).model_dump(exclude_none=True)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        raise SetupError(f"{path}: {error['loc'][0]}: {error['msg']}") from None
+
+
+def _constrain(job: Job, grammar: Grammar | None, param: str) -> None:
+    if grammar is None:
+        return
+    if (size := grammar.ByteSize()) > limits.GRAMMAR_BYTES:
+        raise InvalidRequest(f"{param} is too large: {size} bytes, of {limits.GRAMMAR_BYTES} allowed", param=param)
+    job.grammar.CopyFrom(grammar)
+
+
+def _last_tokens(request: GenerationRequest, context: int) -> int | None:
+    """How much of a prompt's end `_fit` needs to see, if not all of it: enough to tell that there was more."""
+    keep = request.truncate_prompt_tokens
+    return context + 1 if keep is not None and keep <= context else None
+
+
+def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: int, param: str, default: int) -> Job:
+    """The job for one prompt. `default` is the output's length if the request sets none; it yields to the context."""
+    asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    if asked is not None and request.min_tokens > asked:
+        raise InvalidRequest(f"min_tokens ({request.min_tokens}) is above max_tokens ({asked})", param="min_tokens")
+    needed = max(1, request.min_tokens) if asked is None else asked
+    if (keep := request.truncate_prompt_tokens) == 0:
+        raise InvalidRequest("truncate_prompt_tokens must be positive, or -1", param="truncate_prompt_tokens")
+    if keep is not None:
+        tokens = tokens[-(keep if keep > 0 else max(1, context - needed)) :]
+    if not tokens:
+        raise InvalidRequest("the prompt is empty", param=param)
+    if len(tokens) + needed > context:
+        detail = f"you requested {len(tokens) + needed} tokens ({len(tokens)} in the prompt, {needed} to generate)"
+        raise _overflow(context, detail, param)
+
+    job = Job(prompt=tokens)
+    job.MergeFrom(common)
+    job.stop.min_tokens = request.min_tokens
+    job.stop.max_tokens = min(max(default, needed), context - len(tokens)) if asked is None else asked
+    return job
+
+
+def _overflow(context: int, detail: str, param: str) -> InvalidRequest:
+    # LiteLLM and other clients know this error by its opening words.
+    message = f"This model's maximum context length is {context} tokens. However, {detail}."
+    return InvalidRequest(message, param=param, code="context_length_exceeded")
