@@ -14,8 +14,9 @@ unexport PYTHONDONTWRITEBYTECODE
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/backends/native/csrc -type f)
 IMAGE_INPUTS := $(BUILD_INPUTS) docker/Dockerfile docker/build-in-chroot.sh $(shell find libs services sidecar -name '*.py')
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
-GPU_TESTS := tests/cuda_backend tests/gpu tests/regressions tests/handoff tests/speculation
-GPU_TESTS += tests/eagle/test_handoff.py tests/ranks/test_split_clusters.py tests/failures/test_failover.py
+GPU_TESTS := tests/engine/backends/cuda tests/gpu tests/regressions tests/handoff tests/failures/test_failover.py
+GPU_TESTS += $(wildcard tests/engine/speculative/test_*.py) tests/engine/speculative/eagle3/test_handoff.py
+GPU_TESTS += tests/engine/ranks/test_split_clusters.py
 # A GPU's pool ends with its sidecar, so no worker outlives one there.
 GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
@@ -33,6 +34,10 @@ dev: .venv/.installed-dev
 ## Run the tests, side by side: make test [ARGS="tests/config -x"]
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto --dist=loadgroup --no-loadscope-reorder $(ARGS)
+
+## The tests that need a model over 1 GB, which they download: make test-models [ARGS="-k granite"]
+test-models: .venv/.installed-dev
+	$(BIN)/pytest tests/real_models $(ARGS)
 
 ## Install the chart against a real API server. Needs helm, kube-apiserver and etcd.
 test-chart: .venv/.installed-dev
@@ -92,7 +97,7 @@ build/atheris: | .venv/.created
 
 ## Check our EAGLE-3 head against the speculators package.
 test-speculators: .venv/.installed-dev .venv/speculators
-	PYTHONPATH=.venv/speculators $(BIN)/pytest tests/eagle/against_speculators.py $(ARGS)
+	PYTHONPATH=.venv/speculators $(BIN)/pytest tests/engine/speculative/eagle3/against_speculators.py $(ARGS)
 
 # Kept apart, and given only what its model needs: its full list of dependencies would bring another torch.
 .venv/speculators: | .venv/.created

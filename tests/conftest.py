@@ -1,8 +1,10 @@
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from kvbaton.net.credentials import Tls
 from support.checkpoints import make_checkpoint, smol_folder
 from support.cluster import Cluster, running_logs
 
@@ -68,6 +70,27 @@ def tiny_plain(tiny):
     config = {"context_servers": {"num_instances": 0}, "kv_cache_config": {"enable_block_reuse": False}}
     with Cluster(tiny, config) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    """A server and a client with different authorities, and a cluster whose certificate names no address."""
+    folder = tmp_path_factory.mktemp("tls")
+
+    def issue(name, *options):
+        cert, key = folder / f"{name}.pem", folder / f"{name}.key"
+        command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        command += ["-subj", f"/CN={name}", "-out", cert, "-keyout", key, *options]
+        subprocess.run(command, check=True, capture_output=True)
+        return cert, key
+
+    def with_authority(name, subject):
+        ca, ca_key = issue(f"{name}-ca")
+        extensions = ["-addext", f"subjectAltName={subject}", "-addext", "basicConstraints=CA:FALSE"]
+        return Tls(*issue(name, "-CA", ca, "-CAkey", ca_key, *extensions), ca)
+
+    subjects = {"server": "IP:127.0.0.1", "client": "DNS:client", "cluster": "DNS:kvbaton"}
+    return {name: with_authority(name, subject) for name, subject in subjects.items()}
 
 
 @pytest.hookimpl(wrapper=True)

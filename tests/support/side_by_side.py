@@ -12,9 +12,9 @@ TESTS = Path(__file__).parents[1]
 LONGEST = (
     "failures",
     "failures/test_failover.py",
-    "ranks/test_split_clusters.py",
-    "speculation",
-    "eagle",
+    "engine/ranks/test_split_clusters.py",
+    "engine/speculative",
+    "engine/speculative/eagle3",
     "simulation/test_any_schedule.py",
     "regressions/test_a_near_tie_has_one_winner.py",
     "regressions/test_transferred_tokens_are_not_cached_tokens.py",

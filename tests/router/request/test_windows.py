@@ -11,7 +11,7 @@ from kvbaton.errors import InvalidRequest
 from kvbaton_router.request import windows
 from support.heavy import EMOJI, cjk
 
-PROSE = Path(__file__).parents[2].joinpath("LICENSE").read_text()
+PROSE = Path(__file__).parents[3].joinpath("LICENSE").read_text()
 BITS = [
     "a",
     "ab",

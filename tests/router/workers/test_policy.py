@@ -85,7 +85,7 @@ def conversations(count, seed):
 
 @pytest.mark.parametrize("busy", [0.1, 1.2])
 async def test_a_replay_hits_nearly_as_often_as_one_shared_cache_and_stays_even(busy):
-    replay = runpy.run_path(Path(__file__).parents[2] / "benchmarks/routing_replay.py")["replay"]
+    replay = runpy.run_path(Path(__file__).parents[3] / "benchmarks/routing_replay.py")["replay"]
     trace = conversations(400, seed=1)
     aware, turns = [await replay(trace, policy, 4, 200, busy) for policy in ("kv_cache_aware", "round_robin")]
     shared = await replay(trace, "round_robin", 1, 800, busy)

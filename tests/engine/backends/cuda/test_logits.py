@@ -1,4 +1,4 @@
-"""The sampler against the native one, which tests/kernels/test_sampler.py holds to the definition."""
+"""The sampler against the native one, which tests/engine/backends/native/test_sampler.py holds to the definition."""
 
 import math
 

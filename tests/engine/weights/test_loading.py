@@ -105,7 +105,7 @@ def test_room_for_logits_costs_nothing_until_it_is_used(folder):
 
 def test_a_first_load_imports_no_torch(folder):
     script = "import sys, pathlib, support.native as h; h.load_model(pathlib.Path(sys.argv[1])); print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", script, folder], cwd=Path(__file__).parents[1], text=True)
+    modules = subprocess.check_output([sys.executable, "-c", script, folder], cwd=Path(__file__).parents[2], text=True)
     assert "kvbaton_engine._native" in modules.split()
     assert "torch" not in modules.split()
 

@@ -14,7 +14,7 @@ LEAST_SHARED_MEMORY = 99 * 1024  # that a thread block may have on any GPU that 
 
 @pytest.fixture(scope="module")
 def binaries(tmp_path_factory):
-    program = Path(__file__).parents[1] / "support/for_hopper.py"
+    program = Path(__file__).parents[3] / "support/for_hopper.py"
     settings = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
     done = subprocess.run([sys.executable, "-P", program], env=os.environ | settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -187,7 +187,7 @@ def test_leftovers_go_but_not_a_live_packers_files_or_a_strangers(models, cache)
         return sorted(path.suffix for path in cache.iterdir() if path.suffix != ".contents" and path.stem != "mine")
 
     command = [sys.executable, "-c", script, models[1]]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE) as packer:
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE) as packer:
         try:
             assert packer.stdout.readline()
             answer(models[0])

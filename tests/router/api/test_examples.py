@@ -8,7 +8,7 @@ import pytest
 
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 PRINTS = {
     "chat.py": r"Paris",
     "structured_output.py": r"City\(name='.*', country='.*'\)",
