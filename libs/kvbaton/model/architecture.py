@@ -42,6 +42,25 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class CacheGroup:
+    """Layers that keep the same kind of KV, and so share blocks and a block table."""
+
+    layers: tuple[int, ...]
+    window: int | None = None  # a token attends to itself and the `window - 1` before it; None for all before it
+
+
+@dataclass(frozen=True)
+class Moe:
+    """The mixture of experts that some layers have in place of an MLP."""
+
+    layers: tuple[int, ...]
+    experts: int  # in each of those layers
+    top_k: int  # experts for each token
+    intermediate_size: int  # of one expert
+    renormalise: bool = True  # the weights of a token's experts sum to 1
+
+
+@dataclass(frozen=True)
 class Architecture:
     family: str  # llama, qwen2 or qwen3
     layers: int
@@ -60,12 +79,26 @@ class Architecture:
     qk_norm: bool  # each head's query and key is normalised before the rotation
     tied_embeddings: bool
     quantization: str = ""  # such as `fp8 block`, or `AT_LOAD`; empty for none
+    sliding: CacheGroup | None = None  # the layers that attend through a sliding window
+    moe: Moe | None = None
+
+    @property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        """Each layer is in one group, and no group is empty. The layers with full attention come first."""
+        sliding = self.sliding or CacheGroup(())
+        full = CacheGroup(tuple(layer for layer in range(self.layers) if layer not in sliding.layers))
+        return tuple(group for group in (full, sliding) if group.layers)
 
     @property
     def digest(self) -> str:
         """Names the shape and constants."""
         left_out = ("rope", "quantization", "max_positions")  # two are fingerprinted apart; the last changes no bit
-        values = [(f.name, getattr(self, f.name)) for f in fields(self) if f.name not in left_out]
+        # A field at its default is left out too, so that adding one keeps the digests of the models that lack it.
+        values = [
+            (f.name, value)
+            for f in fields(self)
+            if f.name not in left_out and (value := getattr(self, f.name)) != f.default
+        ]
         return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
 
     def context(self, max_seq_len: int | None) -> int:

@@ -1,8 +1,8 @@
 """The ops that a model is written in.
 
-A model is a function that takes `Ops` and returns its results by name. It names its weights as its checkpoint does,
-less the `.weight` or `.bias`, and the backend finds, checks and lays them out. A backend may call the function once and
-replay what it did, so the function must not look at values.
+A model is a function that takes `Ops` and returns its results by name. It names its weights without the `.weight` or
+`.bias`, and the backend finds, checks and lays them out. A backend may call the function once and replay what it did,
+so the function must not look at values. It may also fuse ops that follow each other.
 
 A tensor has a row for each token of the pass. Sums are in fp32. What goes into a matrix product is first rounded to
 bf16, and so are the results of `rms_norm`, `swiglu`, `attention` and `concat`.
@@ -12,11 +12,12 @@ Where a width is given as `Columns`, only those columns of the weight are loaded
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from kvbaton.model.sharding import Columns
 
 Tensor = TypeVar("Tensor")
+Activation = Literal["silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,21 @@ class HeadNorms:
     query: str
     key: str
     eps: float
+    offset: float = 0.0  # as in `rms_norm`
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One layer's mixture of experts.
+
+    The router is `{name}.router`. Expert e is `{name}.experts.{e}.gate_proj`, `.up_proj` and `.down_proj`.
+    """
+
+    name: str
+    count: int
+    top_k: int
+    width: int  # one expert's intermediate size, whole
+    renormalise: bool  # the weights of a token's experts sum to 1
 
 
 class Ops(Protocol[Tensor]):
