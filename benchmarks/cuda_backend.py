@@ -21,6 +21,7 @@ from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.device import wait
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
+from kvbaton_engine.models.registry import load_architecture
 
 CONFIG = WorkerConfig(max_batch_size=32)
 GRAPHS = GraphSizes.of(CONFIG)
@@ -78,7 +79,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    arch = Architecture.load(folder := fetch_model(arguments.model))
+    arch = load_architecture(folder := fetch_model(arguments.model))
     has_fp8 = arguments.device == "cpu" or torch.cuda.get_device_capability(arguments.device) >= (8, 9)
     models = {name: load(folder, arch, arguments.device, name) for name in VARIANTS if has_fp8 or name != "FP8"}
     report_steps(models, arch.vocab_size, arguments.rounds)

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from served import served
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.models.registry import load_architecture
 
 SETUPS = {  # FP8 weights, FP8 KV
     "bf16": (False, False),
@@ -53,7 +53,7 @@ def report_speed(model: str, rounds: int, tokens: int) -> None:
 
 def logprobs(folder: Path, windows: list[list[int]], weights: bool, kv: bool) -> np.ndarray:
     """Of each token but a window's first."""
-    arch = Architecture.load(folder, quantize=weights)
+    arch = load_architecture(folder, quantize=weights)
     cache = np.zeros((1, arch.layers, 2, arch.kv_heads, WINDOW, arch.head_dim), np.uint8 if kv else np.uint16)
     model = NativeBackend().load(folder, arch, cache, WINDOW, lambda _: None)
     scored = []

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling
 from kvbaton_engine.backends.base import Draw, Model, Span
 from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.models.registry import load_architecture
 
 TOKENS_PER_BLOCK = 32
 BLOCKS = 256
@@ -82,7 +82,7 @@ def main() -> None:
     if not folder.is_dir():
         folder = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "model*.safetensors*"]))
 
-    arch = Architecture.load(folder)
+    arch = load_architecture(folder)
     # Written once, as pages that were never touched would all be the same page of zeros.
     kv = np.full((BLOCKS, arch.layers, 2, arch.kv_heads, TOKENS_PER_BLOCK, arch.head_dim), 0x3C00, np.uint16)
     backend = NativeBackend()

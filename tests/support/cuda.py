@@ -10,11 +10,11 @@ import torch
 from safetensors.numpy import save_file
 
 from kvbaton.config import WorkerConfig
-from kvbaton.model.architecture import Architecture
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.weights import Weights
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
 ON_GPU = os.environ["KVBATON_BACKEND"] == "cuda"
@@ -46,7 +46,7 @@ def compile_function(function, weights, kv=None, max_tokens=320):
 
 def load_model(folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat16, on=None, quantize=False, **options):
     """The model and its KV cache."""
-    arch = Architecture.load(folder, quantize)
+    arch = load_architecture(folder, quantize)
     kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim, dtype)
     return (on or backend()).load(folder, arch, kv, 320, lambda _: None, **options), kv
 

@@ -12,7 +12,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvbaton.model.architecture import Architecture
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.attention import TritonAttention
 from kvbaton_engine.backends.cuda.batch import Batch, Room
@@ -21,14 +20,12 @@ from kvbaton_engine.backends.cuda.kernels import sampling
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
 from kvbaton_engine.backends.cuda.model import CudaModel
 from kvbaton_engine.backends.cuda.ops import CudaOps
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward, read_architecture
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 SHAPE = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
-QWEN3 = Architecture.from_config(SHAPE | {"model_type": "qwen3", "num_hidden_layers": 2, "vocab_size": 9000})
-LLAMA = Architecture.from_config(
-    SHAPE | {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 9000, "head_dim": 64}
-)
+QWEN3 = read_architecture(SHAPE | {"model_type": "qwen3", "num_hidden_layers": 2, "vocab_size": 9000})
+LLAMA = read_architecture(SHAPE | {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 9000, "head_dim": 64})
 
 binaries = defaultdict(dict)  # by what they were compiled for, and then by their hashes
 stage = ""
@@ -85,7 +82,7 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_only
 
     stage = "at start"
-    model(partial(llama, arch=QWEN3), QWEN3, FP8, 32)
+    model(partial(forward, arch=QWEN3), QWEN3, FP8, 32)
     model(bf16_attention, LLAMA, BF16, 32)
     x, bias = torch.empty(1, 1024, dtype=BF16), torch.empty(512, dtype=BF16)
     matmul(x, Matrix(torch.empty(512, 1024, dtype=BF16), None, bias, gated=True))
@@ -94,7 +91,7 @@ if __name__ == "__main__":
 
     stage = "for other batches"
     for tokens_per_block in (1, 37):
-        loaded = model(partial(llama, arch=QWEN3), QWEN3, FP8, tokens_per_block)
+        loaded = model(partial(forward, arch=QWEN3), QWEN3, FP8, tokens_per_block)
         for spans, length in [(1, 1), (16, 1), (17, 3), (1, 64), (1, 199)]:
             loaded.run([Span([0] * length, 1, range(200), 1)] * spans)
     for draws in (3, 16):

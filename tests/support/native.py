@@ -10,11 +10,11 @@ from unittest import mock
 import numpy as np
 from safetensors.numpy import save
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.v1.job_pb2 import Sampling
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Draw, Span
 from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
 INSTRUCTION_SETS = _native.instruction_sets()
@@ -59,7 +59,7 @@ def load_model(
     folder, tokens_per_block=32, pool_tokens=1024, max_tokens=640, on=None, quantize=False, fp8_kv=False, **options
 ):
     """The model and its KV cache."""
-    arch = Architecture.load(folder, quantize)
+    arch = load_architecture(folder, quantize)
     kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim, fp8_kv)
     return (on or backend()).load(folder, arch, kv, max_tokens, lambda _: None, **options), kv
 

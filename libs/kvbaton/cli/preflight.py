@@ -7,7 +7,6 @@ from pathlib import Path
 from kvbaton.cli.ports import Ports
 from kvbaton.config import ClusterConfig, SpeculativeConfig, WorkerConfig
 from kvbaton.config.resolve import SECTIONS
-from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import shards
 from kvbaton.net.credentials import CLUSTER_SECRET, Keys, cluster_tls
 from kvbaton.net.rpc import Access, join_address, public_access
@@ -46,7 +45,9 @@ def with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
 
 def check_models(config: ClusterConfig, fetch: Fetch) -> None:
     """What the models' config.json files rule out, which is worth knowing before their weights are downloaded."""
-    architecture = Architecture.load(fetch(config.model, config.revision))
+    from kvbaton_engine.models.registry import load_architecture  # here, so that a router never loads the engine
+
+    architecture = load_architecture(fetch(config.model, config.revision))
     for name, section in _sections(config).items():
         try:
             shards(architecture, section.tensor_parallel_size, section.pipeline_parallel_size)
@@ -55,7 +56,7 @@ def check_models(config: ClusterConfig, fetch: Fetch) -> None:
             raise SetupError(f"{name}: {error}") from None
     for drafter in dict.fromkeys(section.speculative_config for section in _sections(config).values()):
         if drafter and drafter.speculative_model and drafter.decoding_type == "DraftTarget":
-            Architecture.load(fetch(drafter.speculative_model, None))
+            load_architecture(fetch(drafter.speculative_model, None))
 
 
 def with_folders(config: ClusterConfig, fetch: Fetch) -> ClusterConfig:

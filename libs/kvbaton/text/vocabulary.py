@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvbaton.model.files import read_json
+from kvbaton.model.files import read_config, read_json
 from kvbaton.text.tokenizer import SPACE, is_byte_level, load_tokenizer, named_tokens
 
 
@@ -27,7 +27,7 @@ class Vocabulary:
 
     @staticmethod
     def load(folder: Path) -> "Vocabulary":
-        tokenizer, config = load_tokenizer(folder), read_json(folder / "config.json")
+        tokenizer, config = load_tokenizer(folder), read_config(folder)
         added = tokenizer.get_added_tokens_decoder()
         spell = _byte_level_bytes if is_byte_level(tokenizer) else _sentencepiece_bytes
 

@@ -3,10 +3,9 @@
 The state is the target's, fused, where the target has been; past that, it is the head's own.
 """
 
+from kvbaton_engine.models.decoder import Decoder
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.models.llama import attend, mix
 from kvbaton_engine.models.ops import Ops, Tensor
-from kvbaton_engine.models.rope import frequencies
 
 
 def fuse(ops: Ops[Tensor], head: Head) -> dict[str, Tensor]:
@@ -24,9 +23,9 @@ def fuse(ops: Ops[Tensor], head: Head) -> dict[str, Tensor]:
 def eagle3(ops: Ops[Tensor], head: Head) -> dict[str, Tensor]:
     """From each token's `state`, to `logits` over the draft vocabulary and the next `state`, for the logit rows."""
     arch, name = head.architecture, head.first_layer
+    decoder = Decoder(ops, arch)
     state = ops.input("state", arch.hidden_size)
     embedded = ops.embed(head.embedding, arch.vocab_size, arch.hidden_size)
-    angles = ops.angles(frequencies(arch.rope, arch.head_dim))
     normed_state = ops.rms_norm(state, f"{name}.hidden_norm", arch.norm_eps)
     normed = ops.concat([ops.rms_norm(embedded, f"{name}.input_layernorm", arch.norm_eps), normed_state])
     x = normed_state if head.norm_before_residual else state
@@ -34,9 +33,9 @@ def eagle3(ops: Ops[Tensor], head: Head) -> dict[str, Tensor]:
         if layer:
             name = f"layers.{layer}"
             normed = ops.rms_norm(x, f"{name}.input_layernorm", arch.norm_eps)
-        attended = attend(ops, arch, name, normed, angles, layer)
+        attended = decoder.attention(name, layer, normed)
         if layer == arch.layers - 1:
             x, attended = ops.select(x), ops.select(attended)  # [logit rows, ...]
-        x = mix(ops, arch, name, attended, x)
+        x = decoder.o_proj_and_mlp(name, layer, attended, x)
     normed = ops.rms_norm(x, "norm", arch.norm_eps)
     return {"logits": ops.linear(normed, {"lm_head": len(head.token_ids)}), "state": normed if head.norm_output else x}

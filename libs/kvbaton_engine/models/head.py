@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.models.llama import EMBEDDING
+from kvbaton_engine.models.decoder import EMBEDDING
+from kvbaton_engine.models.registry import load_architecture, read_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint, StoredTensor
 from kvbaton_engine.weights.stamps import Stamp
 
@@ -47,7 +48,7 @@ class Head:
     @staticmethod
     def load(folder: Path, target_folder: Path, layers_to_capture: Sequence[int] | None = None) -> "Head":
         """`layers_to_capture` overrides the head's own. As in TensorRT-LLM, it names layers by their outputs."""
-        target = Architecture.load(target_folder)
+        target = load_architecture(target_folder)
         try:
             return _read(folder, target_folder, target, layers_to_capture)
         except SetupError as error:
@@ -68,7 +69,7 @@ def _read(folder: Path, target_folder: Path, target: Architecture, layers_to_cap
     layer = _section(config, "transformer_layer_config") or config
     # Configs name their architecture in many ways, and the layer is always Llama's. Its tensors say what it adds.
     architecture = replace(
-        Architecture.from_config({"vocab_size": target.vocab_size} | layer | {"architectures": ["LlamaForCausalLM"]}),
+        read_architecture({"vocab_size": target.vocab_size} | layer | {"architectures": ["LlamaForCausalLM"]}),
         qkv_bias=f"{first_layer}.self_attn.q_proj.bias" in tensors,
         output_bias=f"{first_layer}.self_attn.o_proj.bias" in tensors,
         qk_norm=f"{first_layer}.self_attn.q_norm.weight" in tensors,

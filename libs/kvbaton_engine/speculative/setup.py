@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from kvbaton.config import SpeculativeConfig
-from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.text.vocabulary import Vocabulary
@@ -16,7 +15,7 @@ from kvbaton_engine.kv_cache.layout import DRAFT, RegionShape
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.speculative.base import Drafter
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.eagle3 import Eagle3
@@ -67,7 +66,7 @@ def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
 
 
 def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
-    architecture = Architecture.load(folder)
+    architecture = load_architecture(folder)
     # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
     # which otherwise reads as nothing.
     ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes
@@ -82,5 +81,5 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 
     checkpoint = Checkpoint(folder, architecture.quantization)
-    check_tensors(partial(llama, arch=architecture), architecture, checkpoint)
+    check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     return DrafterPlan(load, held_bytes(checkpoint), RegionShape.of(DRAFT, architecture))

@@ -13,7 +13,7 @@ from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.grammar.compiler import fingerprint
 from kvbaton_engine.kv_cache.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.scheduling.scheduler import Limits
 from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.weights.checkpoint import Checkpoint
@@ -63,7 +63,8 @@ def plan_worker(
 ) -> WorkerPlan:
     """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
     files = FolderStamp(folder)
-    architecture, vocabulary = Architecture.load(folder, config.quantization == "fp8"), Vocabulary.load(folder)
+    architecture = load_architecture(folder, config.quantization == "fp8", config.max_seq_len)
+    vocabulary = Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = architecture.context(config.max_seq_len)
     split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
@@ -79,7 +80,7 @@ def plan_worker(
     pools = [areas, *([[shape]] for shape in others)]
     token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
     checkpoint = Checkpoint(folder, architecture.quantization)
-    check_tensors(partial(llama, arch=architecture), architecture, checkpoint)
+    check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
     if gpu_share is None:
         taken = weights + drafter_weights

@@ -7,9 +7,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from kvbaton.model.architecture import Architecture
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward, load_architecture
 from support.checkpoints import smol_folder
 from support.native import load_model
 from support.torch_ops import TorchOps
@@ -78,8 +77,8 @@ def test_captured_states_are_the_inputs_of_their_layers(small):
 
 def test_the_same_model_function_runs_on_other_ops(small):
     folder = small("qwen3", sharded=False)
-    arch = Architecture.load(folder)
+    arch = load_architecture(folder)
     oracle = TorchOps(load_file(folder / "model.safetensors"), TOKENS, 9, arch.kv_heads, arch.head_dim)
-    expected = llama(oracle, arch)["logits"]
+    expected = forward(oracle, arch)["logits"]
     actual = torch.from_numpy(load_model(folder)[0].forward([Span(TOKENS, 0, range(32), 9)]).values)
     assert (actual - expected).norm() < 0.02 * expected.norm()

@@ -9,10 +9,10 @@ from threading import Barrier
 import numpy as np
 import pytest
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import shards, tensor_sizes
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.models.registry import load_architecture
 from support.answers import ids
 from support.checkpoints import make_checkpoint
 from support.native import assert_same_bits, backend, stale_cache
@@ -52,7 +52,7 @@ class ThreadLinks:
 
 def run_split(folder, tensor_size, stages, capture, quantize=False):
     """All that rank 0 gives in each pass, and each rank's shard with its cache."""
-    arch = Architecture.load(folder, quantize)
+    arch = load_architecture(folder, quantize)
     split = shards(arch, tensor_size, stages)
     inboxes, groups = [Queue() for _ in split], defaultdict(lambda: (Barrier(tensor_size, timeout=120), {}))
 
@@ -73,7 +73,7 @@ def run_split(folder, tensor_size, stages, capture, quantize=False):
 @pytest.mark.parametrize("family", MODELS)
 def test_every_split_gives_the_bits_of_the_whole_model(family, tmp_path):
     folder = make_checkpoint(tmp_path, family, **SHAPE | MODELS[family])
-    arch = Architecture.load(folder)
+    arch = load_architecture(folder)
     for capture, stages, quantize in (((), 2, False), (CAPTURED, 3, False), (CAPTURED, 1, True)):
         expected, [(_, whole)] = run_split(folder, 1, 1, capture, quantize)
         assert all(np.isfinite(result).all() for result in expected)
@@ -95,7 +95,7 @@ def test_a_rank_loads_only_its_shard(tiny, tmp_path, monkeypatch):
 
 
 def test_a_split_that_cannot_work_is_refused_with_the_sizes_that_would(smol):
-    arch = Architecture.load(smol)
+    arch = load_architecture(smol)
     with pytest.raises(SetupError, match=r"tensor_parallel_size 2 .* 9 attention heads and 3 KV .* can: 1, 3, 9$"):
         shards(arch, 2, 1)
     with pytest.raises(SetupError, match=r"pipeline_parallel_size 31 .* from 1 to 30"):

@@ -9,11 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.config import WorkerConfig
-from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.kv_cache.layout import pool_bytes
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward, load_architecture, read_architecture
 from kvbaton_engine.speculative.training.module import TargetWeights
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.fp8 import held_bytes, kv_scales, read_fp8
@@ -38,11 +37,11 @@ def logits(folder, **options):
 
 
 def assert_near_the_oracle(folder, fp8_kv=False):
-    arch = Architecture.load(folder)
+    arch = load_architecture(folder)
     oracle = TorchOps(
         load_file(folder / "model.safetensors"), TOKENS, len(TOKENS), arch.kv_heads, arch.head_dim, fp8_kv
     )
-    expected = llama(oracle, arch)["logits"].numpy()
+    expected = forward(oracle, arch)["logits"].numpy()
     share = 0.03 if fp8_kv else 0.015  # a key that rounds the other way moves further in FP8
     assert np.linalg.norm(logits(folder, fp8_kv=fp8_kv) - expected) < share * np.linalg.norm(expected)
 
@@ -57,8 +56,8 @@ def rewrite(folder, changes):
 def test_each_format_gives_the_oracles_logits_and_stays_in_fp8(source, tmp_path, monkeypatch, kind):
     monkeypatch.setenv("KVBATON_CACHE", str(tmp_path / "cache"))
     folder = make_fp8_checkpoint(source, tmp_path / "model", kind, kv_scales=True)
-    assert Architecture.load(folder).quantization.startswith("fp8 ")
-    assert Architecture.load(folder, quantize=True) == Architecture.load(folder)
+    assert load_architecture(folder).quantization.startswith("fp8 ")
+    assert load_architecture(folder, quantize=True) == load_architecture(folder)
     assert kv_scales(Checkpoint(folder), 1) == pytest.approx((0.042, 0.026))
     assert_near_the_oracle(folder)
     assert_near_the_oracle(folder, fp8_kv=True)
@@ -79,7 +78,7 @@ def test_conversion_at_load_is_torchs_by_channel(source, tmp_path):
     rewrite(folder, tensors)
     assert_same_bits(logits(source, quantize=True), logits(folder))
     assert (logits(source, quantize=True) != logits(source)).any()
-    converted = Checkpoint(source, Architecture.load(source, quantize=True).quantization)
+    converted = Checkpoint(source, load_architecture(source, quantize=True).quantization)
     assert held_bytes(converted) == pytest.approx(held_bytes(Checkpoint(folder)), rel=0.01)
 
 
@@ -154,14 +153,14 @@ def test_a_bad_tensor_is_refused_by_name(source, tmp_path, changes, complaint):
 def test_other_quantisations_are_refused_by_name(source, settings, named):
     config = json.loads((source / "config.json").read_text())
     with pytest.raises(SetupError, match=named):
-        Architecture.from_config(config | {"quantization_config": settings})
+        read_architecture(config | {"quantization_config": settings})
 
 
 def test_modelopts_own_file_is_refused_by_name_too(source, tmp_path):
     shutil.copy(source / "config.json", tmp_path)
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A16_AWQ"}}')
     with pytest.raises(SetupError, match=r"hf_quant_config\.json: quant_algo \(W4A16_AWQ\)"):
-        Architecture.load(tmp_path)
+        load_architecture(tmp_path)
 
 
 def test_an_fp8_pool_is_half_the_size_with_a_drafters_region_too(tiny, tmp_path):

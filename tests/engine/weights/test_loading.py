@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native.packing import Weight
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from support.native import assert_same_bits, backend, load_model, stale_cache
 
@@ -69,7 +69,7 @@ def test_workers_that_start_together_hash_and_pack_once(folder):
 
 def test_loading_reports_its_progress_and_writes_nothing_beside_the_model(folder):
     files, shares = sorted(folder.iterdir()), []
-    backend().load(folder, Architecture.load(folder), stale_cache(32, 32, 2, 2), 8, shares.append)
+    backend().load(folder, load_architecture(folder), stale_cache(32, 32, 2, 2), 8, shares.append)
     assert shares == sorted(shares)
     assert shares[0] < 0.5 < shares[-1] == 1
     assert sorted(folder.iterdir()) == files
@@ -158,4 +158,4 @@ def test_an_unwritable_cache_names_the_variable(folder, monkeypatch):
 
 def test_a_cache_of_another_models_shape_is_refused(folder):
     with pytest.raises(ValueError, match="does not fit"):
-        backend().load(folder, Architecture.load(folder), stale_cache(32, 32, 2, 1), 8, lambda _: None)
+        backend().load(folder, load_architecture(folder), stale_cache(32, 32, 2, 1), 8, lambda _: None)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kvbaton.config import load_config
 from kvbaton.config.source import as_overrides
-from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import read_prompts
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from support.checkpoints import FAMILIES, SHAPE
 from support.fuzzing.target import target
@@ -53,7 +53,7 @@ def config_file(data):
 )
 def model_config(data):
     with file_of("config.json", data) as path:
-        architecture = Architecture.load(path.parent)
+        architecture = load_architecture(path.parent)
         assert architecture.digest
         assert architecture.heads % architecture.kv_heads == 0
 

@@ -31,7 +31,7 @@ from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.disk_cache import identified
 from kvbaton_engine.weights.fp8 import held_bytes
@@ -125,7 +125,7 @@ class CudaBackend:
         def on_read(loaded: int) -> None:
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * min(1, loaded / expected))
 
-        function = partial(llama, arch=architecture, capture=capture, shard=shard)
+        function = partial(forward, arch=architecture, capture=capture, shard=shard)
         with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, current(self._device):
             weights = Weights(checkpoint, self._device, on_read)
             model = self.compile(function, weights, kv, max_tokens, digest, links, layers.start)

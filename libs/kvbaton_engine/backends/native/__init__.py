@@ -17,7 +17,7 @@ from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
 _MOST_THREADS = 1024
@@ -69,7 +69,7 @@ class NativeBackend:
         block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
         if kv.shape[1:4] + kv.shape[5:] != block:
             raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
-        function = partial(llama, arch=architecture, capture=capture, shard=shard)
+        function = partial(forward, arch=architecture, capture=capture, shard=shard)
         checkpoint = Checkpoint(folder, architecture.quantization)
         return NativeModel(self.pool, function, checkpoint, kv, max_tokens, progress, links, layers.start)
 

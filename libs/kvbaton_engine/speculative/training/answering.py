@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from kvbaton.config import SpeculativeConfig
-from kvbaton.model.architecture import Architecture
 from kvbaton.text.prompt_file import Prompt
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.speculative.base import Ask, Drafter
@@ -69,7 +69,7 @@ def answer_prompts(
     go_on: Callable[[int], bool],
 ) -> None:
     """`go_on` is asked after each step, with the count of conversations begun. A resumed run passes that as `begun`."""
-    cache = StateCache(len(captured) * Architecture.load(folder).hidden_size)
+    cache = StateCache(len(captured) * load_architecture(folder).hidden_size)
     speculative = SpeculativeConfig(decoding_type="NGram", adaptive=False)
     target = Target(folder, speculative, DrafterPlan(cache.load, captured=captured))
     opening = chat.user_opening()

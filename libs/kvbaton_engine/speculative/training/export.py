@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from kvbaton_engine.models.registry import FAMILIES
 from kvbaton_engine.speculative.training.acceptance import DRAFTS
 from kvbaton_engine.speculative.training.corpus import Corpus
 from kvbaton_engine.speculative.training.module import ROPE_THETA, TorchHead, layers_to_capture
@@ -40,7 +41,7 @@ def write_head(folder: Path, head: TorchHead, token_ids: Tensor, model: str) -> 
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DRAFTS}],
-            "verifier": {"name_or_path": model, "architectures": [f"{arch.family.capitalize()}ForCausalLM"]},
+            "verifier": {"name_or_path": model, "architectures": FAMILIES[arch.family].architectures[:1]},
         },
         "dtype": "bfloat16",
         "draft_vocab_size": len(token_ids),

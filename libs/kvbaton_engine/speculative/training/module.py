@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from kvbaton.model.architecture import Architecture
-from kvbaton_engine.models.llama import EMBEDDING
+from kvbaton_engine.models.decoder import EMBEDDING
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.speculative.training.batches import Batch
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.fp8 import read_fp32
@@ -35,7 +36,7 @@ class TargetWeights:
 
     @staticmethod
     def load(folder: Path, device: torch.device) -> "TargetWeights":
-        arch, checkpoint = Architecture.load(folder), Checkpoint(folder)
+        arch, checkpoint = load_architecture(folder), Checkpoint(folder)
 
         def read(name: str) -> Tensor:
             return torch.from_numpy(read_fp32(checkpoint, f"{name}.weight")).to(device, torch.bfloat16)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import Prompt, read_prompts
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.speculative.training.acceptance import measure
 from kvbaton_engine.speculative.training.answering import answer_prompts
 from kvbaton_engine.speculative.training.corpus import Corpus
@@ -38,7 +38,7 @@ def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, devic
     device = _device(device_name)
     folder = fetch_model(model)
     began = time.monotonic()
-    architecture, chat = Architecture.load(folder), Chat(folder)
+    architecture, chat = load_architecture(folder), Chat(folder)
     limit = min(MAX_SEQ_LEN, architecture.max_positions) - 2
     tests = [tokens for prompt in held_out if len(tokens := chat.encode(prompt.messages)) < limit]
     if not tests or all(len(chat.encode(prompt.messages)) >= limit for prompt in prompts):
@@ -92,7 +92,7 @@ def _answer(
 
     ledger.save(work / "ledger.json")
     try:
-        captured = layers_to_capture(Architecture.load(folder))
+        captured = layers_to_capture(load_architecture(folder))
         answer_prompts(folder, chat, prompts, captured, corpus, ledger.conversations, go_on)
     finally:
         save()

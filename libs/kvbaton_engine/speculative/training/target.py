@@ -11,7 +11,6 @@ from typing import Any
 from kvbaton.config import SpeculativeConfig, WorkerConfig
 from kvbaton.config.schema import KvCacheConfig
 from kvbaton.errors import InvalidRequest
-from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton.text.chat_template import ChatTemplate
 from kvbaton.text.vocabulary import Vocabulary
@@ -19,6 +18,7 @@ from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.scheduling.chunk import Chunk
@@ -73,7 +73,7 @@ class Target:
     def __init__(self, folder: Path, speculative: SpeculativeConfig, drafter: DrafterPlan | None = None) -> None:
         config = WorkerConfig(
             max_batch_size=BATCH,
-            max_seq_len=min(MAX_SEQ_LEN, Architecture.load(folder).max_positions),
+            max_seq_len=min(MAX_SEQ_LEN, load_architecture(folder).max_positions),
             kv_cache_config=KvCacheConfig(
                 max_tokens=BATCH * 512, free_gpu_memory_fraction=0.4, enable_partial_reuse=False
             ),

@@ -12,12 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import shards
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward, load_architecture
 from support import native
 from support.checkpoints import make_checkpoint
 from support.cuda import FP8, ON_GPU, backend, load_model, stale_cache
@@ -54,11 +53,11 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_a_pass_matches_the_oracle(small, family):
     folder = small(family)
-    arch = Architecture.load(folder)
+    arch = load_architecture(folder)
     ops = TorchOps(load_file(folder / "model.safetensors"), A, 4, arch.kv_heads, arch.head_dim)
     model, _ = load_model(folder, capture=[0, 2])
     actual = {"logits": model.forward([Span(A, 0, [3], 4)]).values}
-    for name, expected in llama(ops, arch, [0, 2]).items():
+    for name, expected in forward(ops, arch, [0, 2]).items():
         assert_close(actual[name] if name in actual else model.result(name), expected.numpy())
 
 
@@ -66,7 +65,7 @@ def test_a_pass_matches_the_oracle(small, family):
 def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, kind):
     folder, quantize = small("qwen3", **WIDE), kind == "at load"
     folder = folder if quantize else make_fp8_checkpoint(folder, tmp_path, kind, kv_scales=True)
-    arch, spans = Architecture.load(folder, quantize), [Span(B, 0, [0], len(B))]
+    arch, spans = load_architecture(folder, quantize), [Span(B, 0, [0], len(B))]
     kv = np.zeros((1, arch.layers, 2, arch.kv_heads, 32, arch.head_dim), np.uint8)
     expected = native.backend().load(folder, arch, kv, 32, lambda _: None).forward(spans).values
     model, ours = load_model(folder, dtype=FP8, quantize=quantize)
@@ -163,7 +162,7 @@ class ThreadLinks:
 @pytest.mark.parametrize(("tensor_size", "stages"), [(4, 1), (2, 2)])
 def test_no_split_changes_a_bit(qwen3, tensor_size, stages):
     folder, logits, hidden = qwen3
-    arch = Architecture.load(folder)
+    arch = load_architecture(folder)
     split = shards(arch, tensor_size, stages)
     shared = Lock(), [Barrier(tensor_size) for _ in range(stages)], {}, [Queue() for _ in split]
 

@@ -11,7 +11,7 @@ from kvbaton.model.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend, packing
 from kvbaton_engine.backends.native.recorder import Recorder
-from kvbaton_engine.models.llama import llama
+from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.fp8 import narrow
 from support.native import INSTRUCTION_SETS, backend, compile_function, draw, noise, save_weights, stale_cache
@@ -55,7 +55,7 @@ SETTINGS = [
 
 def weights(arch=ARCH):
     recorder = Recorder(arch.kv_heads * arch.head_dim)
-    llama(recorder, arch)
+    forward(recorder, arch)
     return {
         name: noise(name, outputs.total, weight.inputs.total, scale=0.125)
         if weight.inputs
@@ -68,7 +68,7 @@ def weights(arch=ARCH):
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_bits_move_only_with_the_numerics_version(isa):
     kv = stale_cache(300, 30, ARCH.layers, ARCH.kv_heads, ARCH.head_dim)
-    model = compile_function(lambda ops: llama(ops, ARCH), weights(), kv, on=backend(isa))
+    model = compile_function(lambda ops: forward(ops, ARCH), weights(), kv, on=backend(isa))
     logits = model.forward([Span([i * i % ARCH.vocab_size for i in range(300)], 0, range(10), 300)])
     draws = [draw(row, position=row + 1, **SETTINGS[row % len(SETTINGS)]) for row in range(300)]
     tokens = logits.sample(draws)
@@ -103,7 +103,7 @@ def test_packed_bytes_move_only_with_the_packing_version(tmp_path):
     save_weights(weights(), tmp_path)
     digests = []
     for checkpoint in (Checkpoint(tmp_path), Checkpoint(tmp_path, AT_LOAD)):
-        llama(recorder := Recorder(ARCH.kv_heads * ARCH.head_dim, checkpoint=checkpoint), ARCH)
+        forward(recorder := Recorder(ARCH.kv_heads * ARCH.head_dim, checkpoint=checkpoint), ARCH)
         packed = b"".join(array.tobytes() for weight in recorder.weights() for array in weight.pack(checkpoint))
         digests.append(hashlib.sha256(packed).hexdigest()[:16])
     assert digests == PACKINGS.get(packing.VERSION)

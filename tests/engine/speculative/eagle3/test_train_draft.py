@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import read_prompts
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.speculative.training import answering
 from kvbaton_engine.speculative.training.batches import Batch, batches
 from kvbaton_engine.speculative.training.corpus import Corpus
@@ -41,7 +41,7 @@ def corpus(learnable, tmp_path_factory):
     folder = tmp_path_factory.mktemp("corpus")
     (folder / "prompts").write_text("\n".join(map(json.dumps, RECORDS)))
     corpus, steps = Corpus(folder / "answers"), count(120, -1)
-    captured = layers_to_capture(Architecture.load(learnable))
+    captured = layers_to_capture(load_architecture(learnable))
     prompts = read_prompts(folder / "prompts")
     with mock.patch.multiple(answering, BATCH=16, ANSWER_TOKENS=32, INVENTED_TOKENS=8):
         answering.answer_prompts(learnable, Chat(learnable), prompts, captured, corpus, 0, lambda _: next(steps) > 0)
@@ -61,7 +61,7 @@ def test_the_model_answers_every_format_every_turn_and_prompts_of_its_own(learna
 
 
 def test_kept_states_are_the_targets_also_where_a_prefix_was_reused(learnable, corpus):
-    captured = layers_to_capture(Architecture.load(learnable))
+    captured = layers_to_capture(load_architecture(learnable))
     model, kv = load_model(learnable, capture=captured)
     for sample in corpus.samples[:: len(corpus.samples) // 12]:
         model.forward([Span(sample.tokens[:-1].tolist(), 0, range(len(kv)), 0)])

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from kvbaton.model.architecture import Architecture, Llama3Scaling, Rope
+from kvbaton.model.architecture import Llama3Scaling, Rope
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.models.registry import load_architecture
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -28,7 +29,7 @@ LLAMA3 = {
 def load(tmp_path):
     def load(**changes):
         (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes), encoding="utf-8-sig")
-        return Architecture.load(tmp_path)
+        return load_architecture(tmp_path)
 
     return load
 
@@ -66,8 +67,7 @@ def test_a_window_that_no_layer_uses_is_accepted(load, window):
         ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"}, "LlamaForSequence"),
         ({"architectures": None, "model_type": "gpt2"}, "gpt2"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1}}}, "rope_parameters"),
         ({"rope_scaling": LLAMA3 | {"factor": None}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -90,4 +90,4 @@ def test_what_cannot_run_is_refused_by_name(load, changes, named):
 
 def test_a_folder_without_a_config_is_refused(tmp_path):
     with pytest.raises(SetupError, match=r"no config\.json"):
-        Architecture.load(tmp_path)
+        load_architecture(tmp_path)

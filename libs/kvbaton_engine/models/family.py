@@ -1,0 +1,115 @@
+"""What a family of models declares, and the reading of the config keys that families have in common."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvbaton.model.architecture import Architecture, CacheGroup, Moe
+from kvbaton.setup_error import SetupError
+from kvbaton_engine.models.config import Config
+from kvbaton_engine.models.decoder import Decoder
+from kvbaton_engine.models.rope import read_max_positions, read_rope
+
+_MOST_LAYERS, _MOST_EXPERTS, _MOST_HEAD_DIM = 1024, 4096, 4096
+
+
+@dataclass(frozen=True)
+class Family:
+    """Each module in `families/` has one, named `FAMILY`."""
+
+    model_type: str
+    architectures: tuple[str, ...]  # the names under which config.json may list it
+    read: Callable[[Config], Architecture]
+    decoder: type[Decoder[Any]] = Decoder
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes where config.json is silent
+
+
+def read_decoder(
+    config: Config,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    mlp_bias: bool = False,
+    qk_norm: bool = False,
+    partial_rotary: bool = False,
+    activation: tuple[str, ...] = ("hidden_act", "silu", "swish"),
+    window: int | None = None,
+    slides: Callable[[int], bool] = lambda layer: True,
+) -> Architecture:
+    """Reads a Llama-like model. The options say what the family has; a config that asks for more is refused.
+
+    `activation` is its key and the names that it may have. The layers that attend through `window` are those that
+    `layer_types` lists, or without that key those of which `slides` is true.
+    """
+    config.require(*activation)
+    config.require("attention_bias", False, qkv_bias)
+    config.require("mlp_bias", False, mlp_bias)
+    for key in ("lm_head_bias", "rope_interleaved", "use_bidirectional_attention"):
+        config.require(key, False)
+    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+        config.require(key)
+    config.require("is_causal", True)
+    config.require("per_layer_config", {})
+
+    layers = config.count("num_hidden_layers", most=_MOST_LAYERS)
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    head_dim = config.count("head_dim", hidden_size // heads, most=_MOST_HEAD_DIM)
+    if heads % kv_heads:
+        raise SetupError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
+    if head_dim % 16:
+        raise SetupError(f"head_dim {head_dim} is not supported; it must be a multiple of 16")
+    rope = read_rope(config, head_dim, partial_rotary)
+    max_positions = read_max_positions(config, rope)
+    return Architecture(
+        family=config.get("model_type"),
+        layers=layers,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        hidden_size=hidden_size,
+        intermediate_size=config.count("intermediate_size"),
+        vocab_size=config.count("vocab_size"),
+        max_positions=max_positions,
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        rope=rope,
+        qkv_bias=qkv_bias,
+        output_bias=output_bias,
+        mlp_bias=mlp_bias,
+        qk_norm=qk_norm,
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        sliding=_sliding_group(sliding_layers(config, window, slides), window, max_positions),
+    )
+
+
+def read_window(config: Config, switch: str | None = None) -> int | None:
+    """`sliding_window`, unless the family has a key that switches it on, and that is off."""
+    in_use = config.get("sliding_window") is not None and (switch is None or config.flag(switch))
+    return config.count("sliding_window") if in_use else None
+
+
+def sliding_layers(config: Config, window: int | None, slides: Callable[[int], bool]) -> tuple[int, ...]:
+    layers, types = range(config.count("num_hidden_layers", most=_MOST_LAYERS)), config.sequence("layer_types")
+    if not types:
+        return tuple(filter(slides, layers)) if window else ()
+    if others := sorted({str(kind) for kind in types} - {"full_attention", "sliding_attention"}):
+        raise SetupError(f"layer_types {', '.join(others)} is not supported")
+    if "sliding_attention" not in types:
+        return ()
+    if not window:
+        raise SetupError("layer_types has sliding_attention, but no sliding_window is in use")
+    if len(types) < len(layers):
+        raise SetupError(f"layer_types lists {len(types)} layers, but num_hidden_layers is {len(layers)}")
+    return tuple(layer for layer in layers if types[layer] == "sliding_attention")
+
+
+def read_moe(config: Config, layers: Iterable[int], width: int, renormalise: bool = True) -> Moe:
+    # transformers takes either name for the count, and has written both.
+    key = "num_local_experts" if config.get("num_experts") is None else "num_experts"
+    experts = config.count(key, most=_MOST_EXPERTS)
+    return Moe(tuple(layers), experts, config.count("num_experts_per_tok", most=experts), width, renormalise)
+
+
+def _sliding_group(layers: tuple[int, ...], window: int | None, max_positions: int) -> CacheGroup | None:
+    """A window that no sequence can outgrow is full attention."""
+    return CacheGroup(layers, window) if layers and window and window < max_positions else None

@@ -1,0 +1,63 @@
+"""From a config.json to its family: each module in `families/` is found here, and needs no other mention.
+
+Nothing here imports NumPy or torch, so `kvbaton serve` can check a config before it starts a worker.
+"""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.files import read_config
+from kvbaton.model.quantization import AT_LOAD, declared, declared_beside
+from kvbaton.model.sharding import WHOLE, Shard
+from kvbaton.setup_error import SetupError
+from kvbaton_engine.models import families
+from kvbaton_engine.models.config import Config
+from kvbaton_engine.models.family import Family
+from kvbaton_engine.models.ops import Ops, Tensor
+
+_MODULES = [import_module(module.name) for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}.")]
+FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
+_BY_ARCHITECTURE = {name: family for family in FAMILIES.values() for name in family.architectures}
+
+
+def load_architecture(folder: Path, quantize: bool = False, max_seq_len: int | None = None) -> Architecture:
+    """`quantize` asks for FP8 weights even if the checkpoint's are not. `max_seq_len` is the server's setting."""
+    path = folder / "config.json"
+    if not path.is_file():
+        raise SetupError(f"{folder} has no config.json")
+    config = read_config(folder)
+    try:
+        architecture = read_architecture(config, max_seq_len)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
+    quantization = architecture.quantization or declared_beside(folder) or (AT_LOAD if quantize else "")
+    return replace(architecture, quantization=quantization)
+
+
+def read_architecture(config: dict[str, Any], max_seq_len: int | None = None) -> Architecture:
+    family = _family(config)
+    values = {**family.defaults, **config, "model_type": family.model_type}
+    architecture = family.read(Config(values, max_seq_len))
+    if architecture.sliding or architecture.rope.magnitude != 1:
+        raise SetupError("use_sliding_window, sliding_attention, yarn and longrope are not supported")
+    return replace(architecture, quantization=declared(config))
+
+
+def forward(
+    ops: Ops[Tensor], arch: Architecture, capture: Sequence[int] = (), shard: Shard = WHOLE
+) -> dict[str, Tensor]:
+    """The model function of the architecture's family. See `Decoder.forward`."""
+    return FAMILIES[arch.family].decoder(ops, arch, shard).forward(capture)
+
+
+def _family(config: Mapping[str, Any]) -> Family:
+    named = config.get("architectures") or config.get("model_type")
+    name = str(named[0] if named and isinstance(named, list) else named)
+    if family := _BY_ARCHITECTURE.get(name) or FAMILIES.get(name):
+        return family
+    raise SetupError(f"architecture {name} is not supported; kvbaton runs {', '.join(_BY_ARCHITECTURE)}")
