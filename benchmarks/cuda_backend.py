@@ -39,7 +39,7 @@ def load(folder: Path, arch: Architecture, device: str, variant: str) -> Model:
     kv = torch.randn(shape, device=device).to(torch.float8_e4m3fn if fp8 else torch.bfloat16)
     arch = replace(arch, quantization=arch.quantization or AT_LOAD) if fp8 else arch
     backend = CudaBackend(device, CONFIG, graphs, attention)
-    model = backend.load(folder, arch, kv, 800, lambda _: None)
+    model = backend.load(folder, arch, [kv], 800, lambda _: None)
     print(f"{variant}: {backend.summary}")
     return model
 

@@ -55,11 +55,11 @@ def logprobs(folder: Path, windows: list[list[int]], weights: bool, kv: bool) ->
     """Of each token but a window's first."""
     arch = load_architecture(folder, quantize=weights)
     cache = np.zeros((1, arch.layers, 2, arch.kv_heads, WINDOW, arch.head_dim), np.uint8 if kv else np.uint16)
-    model = NativeBackend().load(folder, arch, cache, WINDOW, lambda _: None)
+    model = NativeBackend().load(folder, arch, [cache], WINDOW, lambda _: None)
     scored = []
     for window in windows:
         rows = len(window) - 1
-        scored += model.forward([Span(window[:-1], 0, [0], rows)]).score(range(rows), window[1:], [0] * rows)
+        scored += model.forward([Span(window[:-1], 0, [[0]], rows)]).score(range(rows), window[1:], [0] * rows)
     return np.array([token.logprob for token in scored])
 
 

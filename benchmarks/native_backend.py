@@ -43,7 +43,7 @@ def batch(vocab_size: int, sequences: int, context: int, new: int, logit_rows: i
     random = np.random.default_rng(0)
     each = math.ceil((context + new) / TOKENS_PER_BLOCK)
     tables = random.permutation(BLOCKS)[: sequences * each].reshape(sequences, each).tolist()
-    return [Span(random.integers(vocab_size, size=new).tolist(), context, blocks, logit_rows) for blocks in tables]
+    return [Span(random.integers(vocab_size, size=new).tolist(), context, [blocks], logit_rows) for blocks in tables]
 
 
 def best_seconds(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -86,7 +86,7 @@ def main() -> None:
     # Written once, as pages that were never touched would all be the same page of zeros.
     kv = np.full((BLOCKS, arch.layers, 2, arch.kv_heads, TOKENS_PER_BLOCK, arch.head_dim), 0x3C00, np.uint16)
     backend = NativeBackend()
-    model = backend.load(folder, arch, kv, 800, lambda _: None)
+    model = backend.load(folder, arch, [kv], 800, lambda _: None)
     print(f"{arguments.model}, {backend.isa}, {backend.threads} threads")
     report_passes(model, arch.vocab_size, arguments.rounds)
     report_sampling(model, arch.vocab_size, arguments.rounds)

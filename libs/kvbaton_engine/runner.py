@@ -96,7 +96,7 @@ class Runner:
         """Every request in a step has failed. If the plainest of passes fails too, the engine is at fault, and ends."""
         block, slot = divmod(failed.start, self._kv.tokens_per_block)  # which only the failed chunk was to write
         try:
-            logits = self._model.forward([Span([0], slot, [failed.table.blocks[block]], 1)])
+            logits = self._model.forward([Span([0], slot, [[failed.table.blocks[block]]], 1)])
             (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, slot + 1)])
             if token is None:
                 raise ValueError("the model's logits are not finite")
@@ -129,7 +129,7 @@ class Runner:
 def _span(chunk: Chunk) -> Span:
     tokens = [*chunk.answer.tokens[chunk.start : chunk.end], *chunk.drafts.tokens]
     logit_rows = max(0, chunk.start + len(tokens) - max(chunk.start, chunk.answer.first_logits))
-    return Span(tokens, chunk.start, chunk.table.blocks, logit_rows)
+    return Span(tokens, chunk.start, [chunk.table.blocks], logit_rows)
 
 
 def _request_masks(verdicts: Iterable[Verdict]) -> dict[Verdict, Future[Masks]]:

@@ -48,7 +48,7 @@ def load_model(folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat1
     """The model and its KV cache."""
     arch = load_architecture(folder, quantize)
     kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim, dtype)
-    return (on or backend()).load(folder, arch, kv, 320, lambda _: None, **options), kv
+    return (on or backend()).load(folder, arch, [kv], 320, lambda _: None, **options), kv
 
 
 def given_logits(rows):

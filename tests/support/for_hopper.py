@@ -93,7 +93,7 @@ if __name__ == "__main__":
     for tokens_per_block in (1, 37):
         loaded = model(partial(forward, arch=QWEN3), QWEN3, FP8, tokens_per_block)
         for spans, length in [(1, 1), (16, 1), (17, 3), (1, 64), (1, 199)]:
-            loaded.run([Span([0] * length, 1, range(200), 1)] * spans)
+            loaded.run([Span([0] * length, 1, [range(200)], 1)] * spans)
     for draws in (3, 16):
         sample(draws)
     print(json.dumps({when: list(found.values()) for when, found in binaries.items()}))

@@ -105,8 +105,8 @@ def unroll_natively(head, tokens, hidden, steps):
     model, blocks = backend().load_head(head, kv, 1), range(len(kv))
     result = torch.empty(steps, len(hidden), len(head.token_ids))
     for position, row in enumerate(hidden.float().numpy()):
-        state = model.fuse([Span([0], 0, blocks, 0)], row[None])
+        state = model.fuse([Span([0], 0, [blocks], 0)], row[None])
         for step in range(steps):
-            logits, state = model.forward([Span([int(tokens[position + step])], position + step, blocks, 1)], state)
+            logits, state = model.forward([Span([int(tokens[position + step])], position + step, [blocks], 1)], state)
             result[step, position] = torch.from_numpy(logits.values[0, head.token_ids])
     return result

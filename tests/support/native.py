@@ -61,14 +61,14 @@ def load_model(
     """The model and its KV cache."""
     arch = load_architecture(folder, quantize)
     kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim, fp8_kv)
-    return (on or backend()).load(folder, arch, kv, max_tokens, lambda _: None, **options), kv
+    return (on or backend()).load(folder, arch, [kv], max_tokens, lambda _: None, **options), kv
 
 
 def given_logits(rows, on=None):
     """The backend's `Logits`, holding these rows."""
     rows = np.atleast_2d(np.asarray(rows, np.float32))
     model = compile_function(lambda ops: {"logits": ops.input("x", rows.shape[1])}, {}, max_tokens=len(rows), on=on)
-    return model.forward([Span([0] * len(rows), 0, range(math.ceil(len(rows) / 32)), len(rows))], x=rows)
+    return model.forward([Span([0] * len(rows), 0, [range(math.ceil(len(rows) / 32))], len(rows))], x=rows)
 
 
 def draw(row=0, choice=0, position=0, noise=0, seen=None, allowed=None, banned=(), **sampling):

@@ -77,7 +77,7 @@ class Rig:
             self.runner.announce(chunks)
 
     def _tell(self, copies, spans):
-        in_use = [span.blocks[: -(-(span.start + len(span.tokens)) // self.pool.tokens_per_block)] for span in spans]
+        in_use = [span.blocks[0][: -(-(span.start + len(span.tokens)) // self.pool.tokens_per_block)] for span in spans]
         self.told.append((copies, [(span.tokens, span.start, span.logit_rows) for span in spans], in_use))
 
     def run_ahead(self):

@@ -81,9 +81,9 @@ class ToyModel:
     def forward(self, spans):
         size, states = self._kv.shape[2], []
         for span in spans:
-            history = self._kv[list(span.blocks), 0].ravel()[: span.start].tolist()
+            history = self._kv[list(span.blocks[0]), 0].ravel()[: span.start].tolist()
             for position, token in enumerate(span.tokens, span.start):
                 history.append(_kv(history, token))
-                self._kv[span.blocks[position // size], :, position % size] = history[-1]
+                self._kv[span.blocks[0][position // size], :, position % size] = history[-1]
             states += history[len(history) - span.logit_rows :]
         return ToyLogits(states, self._errs)

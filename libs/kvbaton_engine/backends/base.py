@@ -35,7 +35,9 @@ class Span:
 
     tokens: Sequence[int]
     start: int  # the position of the first token
-    blocks: Sequence[int]
+    # A block table for each cache group, indexed by position // block size. A block that lies wholly before the
+    # first token's window must not be read: it may have been freed, and its entry is then -1.
+    blocks: Sequence[Sequence[int]]
     logit_rows: int  # how many of the last tokens get a row of logits
 
 
@@ -156,7 +158,7 @@ class Backend(Protocol):
         self,
         folder: Path,
         architecture: Architecture,
-        kv: Region,
+        kv: Sequence[Region],
         max_tokens: int,
         progress: Callable[[float], None],
         capture: Sequence[int] = (),
@@ -164,7 +166,8 @@ class Backend(Protocol):
     ) -> Model:
         """Loads a model for passes of at most `max_tokens` tokens, calling `progress` with the share that is done.
 
-        With `links`, it loads only their shard, and `kv` has only that shard's layers and heads.
+        `kv` has a region for each of the architecture's cache groups, with that group's layers in order. With `links`,
+        it loads only their shard, and a region has only that shard's layers and heads: it may have no layers at all.
         """
 
     def load_head(self, head: Head, kv: Region, max_tokens: int) -> HeadModel: ...

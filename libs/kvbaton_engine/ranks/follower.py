@@ -25,7 +25,7 @@ async def follow(worker: Connection) -> None:
         links = TorchLinks(task.shard, backend.device, task.rendezvous)
         cache = kv.regions[TARGET]
         return backend.load(
-            task.folder, task.architecture, cache, task.step_tokens, lambda _: None, task.captured, links
+            task.folder, task.architecture, [cache], task.step_tokens, lambda _: None, task.captured, links
         )
 
     async def report() -> None:

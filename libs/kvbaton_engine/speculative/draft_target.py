@@ -26,7 +26,7 @@ class DraftTarget:
             # The KV of drafts is scratch: those that are accepted come round again in the next catch-up.
             going = [g for g in going if g.ask.table.drafted + len(g.tokens) <= self._max_positions]
             logits = self._model.forward(
-                [Span(g.tokens[-1:], g.ask.table.drafted + len(g.tokens) - 1, g.ask.table.blocks, 1) for g in going]
+                [Span(g.tokens[-1:], g.ask.table.drafted + len(g.tokens) - 1, [g.ask.table.blocks], 1) for g in going]
             )
         return [guesses[ask].proposal() for ask in asks]
 

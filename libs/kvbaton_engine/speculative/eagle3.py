@@ -70,4 +70,4 @@ class Eagle3:
         return results
 
     def _span(self, table: Table, origin: int, tokens: Sequence[int], start: int, width: int) -> Span:
-        return Span(tokens, start - origin, table.blocks[origin // self._tokens_per_block :], min(1, width))
+        return Span(tokens, start - origin, [table.blocks[origin // self._tokens_per_block :]], min(1, width))

@@ -76,7 +76,7 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         raise SetupError(f"speculative_model {config.speculative_model} does not have the target's vocabulary")
 
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
-        model = backend.load(folder, architecture, kv.regions[DRAFT], max_tokens, lambda share: None)
+        model = backend.load(folder, architecture, [kv.regions[DRAFT]], max_tokens, lambda share: None)
         drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 

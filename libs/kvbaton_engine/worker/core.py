@@ -50,7 +50,7 @@ def build(
     model = backend.load(
         plan.folder,
         architecture,
-        kv.regions[TARGET],
+        [kv.regions[TARGET]],
         step_tokens,
         lambda share: report(f"loading weights, {share:.0%}"),
         captured,

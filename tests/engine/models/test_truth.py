@@ -29,7 +29,7 @@ def transformers_logprobs(folder, tokens, dtype):
 
 def assert_as_close_as_bf16(folder, tokens):
     truth, rival = (transformers_logprobs(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
-    logits = load_model(folder)[0].forward([Span(tokens, 0, range(32), len(tokens))])
+    logits = load_model(folder)[0].forward([Span(tokens, 0, [range(32)], len(tokens))])
     ours = torch.from_numpy(logits.values).log_softmax(-1)
     our_errors, rival_errors = (ours - truth).abs(), (rival - truth).abs()
     assert our_errors.mean() <= rival_errors.mean()
@@ -65,7 +65,7 @@ def test_qwen3_with_biases(small):
 def test_captured_states_are_the_inputs_of_their_layers(small):
     folder = small("qwen3", num_hidden_layers=4)
     model, _ = load_model(folder, capture=(0, 2, 3))
-    model.forward([Span(TOKENS, 0, range(32), 1)])
+    model.forward([Span(TOKENS, 0, [range(32)], 1)])
     with torch.no_grad():
         reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         states = reference(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
@@ -80,5 +80,5 @@ def test_the_same_model_function_runs_on_other_ops(small):
     arch = load_architecture(folder)
     oracle = TorchOps(load_file(folder / "model.safetensors"), TOKENS, 9, arch.kv_heads, arch.head_dim)
     expected = forward(oracle, arch)["logits"]
-    actual = torch.from_numpy(load_model(folder)[0].forward([Span(TOKENS, 0, range(32), 9)]).values)
+    actual = torch.from_numpy(load_model(folder)[0].forward([Span(TOKENS, 0, [range(32)], 9)]).values)
     assert (actual - expected).norm() < 0.02 * expected.norm()

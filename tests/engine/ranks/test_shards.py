@@ -25,9 +25,9 @@ MODELS = {
     "qwen3": {"num_key_value_heads": 2, "hidden_size": 70},
 }
 PASSES = [
-    [Span(ids(11, 0), 0, [2, 0], 0)],
-    [Span(ids(3, 1), 11, [2, 0], 2), Span(ids(7, 2), 0, [1], 1)],
-    [Span([5], 14, [2, 0], 1)],
+    [Span(ids(11, 0), 0, [[2, 0]], 0)],
+    [Span(ids(3, 1), 11, [[2, 0]], 2), Span(ids(7, 2), 0, [[1]], 1)],
+    [Span([5], 14, [[2, 0]], 1)],
 ]
 CAPTURED = (0, 2, 3)
 
@@ -58,7 +58,7 @@ def run_split(folder, tensor_size, stages, capture, quantize=False):
 
     def run(links):
         kv = stale_cache(24, 8, len(links.shard.layers(arch)), len(links.shard.kv_heads(arch)), arch.head_dim)
-        model, results = backend(threads=1).load(folder, arch, kv, 16, lambda _: None, capture, links), []
+        model, results = backend(threads=1).load(folder, arch, [kv], 16, lambda _: None, capture, links), []
         for spans in PASSES:
             model.run(spans)
             if links.shard.rank == 0:

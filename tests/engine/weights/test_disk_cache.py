@@ -45,7 +45,7 @@ def models(small, tmp_path):
 def answer(folder, **options):
     """The weights' part of the fingerprint, and some logits. Nothing stays mapped."""
     model, _ = load_model(folder, **options)
-    return model.digest, model.forward([Span([5, 900, 17], 0, [0], 3)]).values.tobytes()
+    return model.digest, model.forward([Span([5, 900, 17], 0, [[0]], 3)]).values.tobytes()
 
 
 def zero_the_middle(path, _):

@@ -33,7 +33,7 @@ def source(small):
 
 
 def logits(folder, **options):
-    return load_model(folder, **options)[0].forward([Span(TOKENS, 0, range(2), len(TOKENS))]).values
+    return load_model(folder, **options)[0].forward([Span(TOKENS, 0, [range(2)], len(TOKENS))]).values
 
 
 def assert_near_the_oracle(folder, fp8_kv=False):

@@ -38,7 +38,7 @@ def rewrite(folder, change):
 
 
 def logits(folder):
-    return load_model(folder)[0].forward([Span([5, 900, 17], 0, [0], 3)]).values
+    return load_model(folder)[0].forward([Span([5, 900, 17], 0, [[0]], 3)]).values
 
 
 def test_the_digest_names_the_contents_and_not_the_files(small, folder, weight_cache):
@@ -69,7 +69,7 @@ def test_workers_that_start_together_hash_and_pack_once(folder):
 
 def test_loading_reports_its_progress_and_writes_nothing_beside_the_model(folder):
     files, shares = sorted(folder.iterdir()), []
-    backend().load(folder, load_architecture(folder), stale_cache(32, 32, 2, 2), 8, shares.append)
+    backend().load(folder, load_architecture(folder), [stale_cache(32, 32, 2, 2)], 8, shares.append)
     assert shares == sorted(shares)
     assert shares[0] < 0.5 < shares[-1] == 1
     assert sorted(folder.iterdir()) == files
@@ -99,7 +99,7 @@ def test_wider_checkpoints_are_rounded_as_torch_rounds(folder, dtype):
 def test_room_for_logits_costs_nothing_until_it_is_used(folder):
     before = psutil.Process().memory_info().rss
     model, _ = load_model(folder, max_tokens=250_000)  # 1 GB of logits
-    model.forward([Span([1], 0, [0], 1)])
+    model.forward([Span([1], 0, [[0]], 1)])
     assert psutil.Process().memory_info().rss - before < 100e6
 
 
@@ -158,4 +158,4 @@ def test_an_unwritable_cache_names_the_variable(folder, monkeypatch):
 
 def test_a_cache_of_another_models_shape_is_refused(folder):
     with pytest.raises(ValueError, match="does not fit"):
-        backend().load(folder, load_architecture(folder), stale_cache(32, 32, 2, 1), 8, lambda _: None)
+        backend().load(folder, load_architecture(folder), [stale_cache(32, 32, 2, 1)], 8, lambda _: None)

@@ -103,7 +103,7 @@ class CudaBackend:
         self,
         folder: Path,
         architecture: Architecture,
-        kv: torch.Tensor,
+        kv: Sequence[torch.Tensor],
         max_tokens: int,
         progress: Callable[[float], None],
         capture: Sequence[int] = (),
@@ -113,8 +113,11 @@ class CudaBackend:
         shard = links.shard if links else WHOLE
         layers = shard.layers(architecture)
         block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
-        if kv.shape[1:4] + kv.shape[5:] != block:
-            raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
+        (cache,) = kv
+        if cache.shape[1:4] + cache.shape[5:] != block:
+            raise ValueError(
+                f"a KV cache of shape {cache.shape} does not fit (layers, 2, KV heads, head_dim) = {block}"
+            )
         if self._on_gpu:
             _check_capability(
                 torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
@@ -128,7 +131,7 @@ class CudaBackend:
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
         with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, current(self._device):
             weights = Weights(checkpoint, self._device, on_read)
-            model = self.compile(function, weights, kv, max_tokens, digest, links, layers.start)
+            model = self.compile(function, weights, cache, max_tokens, digest, links, layers.start)
             if shard.stages == 1:  # a stage's sends wait on its neighbour, which a capture cannot do
                 model.capture(self._sizes, self._capture)
             if shard.rank == 0:

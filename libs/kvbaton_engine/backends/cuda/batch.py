@@ -57,7 +57,9 @@ class Batch:
         """Checks every index, because a bad one would end the GPU's context. Padding also pads the logit rows."""
         self.spans = spans = [span for span in spans if len(span.tokens)]
         starts, lengths, wanted, given = (
-            np.array([(s.start, len(s.tokens), s.logit_rows, len(s.blocks)) for s in spans], np.int64).reshape(-1, 4).T
+            np.array([(s.start, len(s.tokens), s.logit_rows, len(s.blocks[0])) for s in spans], np.int64)
+            .reshape(-1, 4)
+            .T
         )
         needed = -(-(starts + lengths) // self.tokens_per_block)
         if lengths.sum() > self.room.tokens or len(spans) > self.room.spans or needed.sum() > len(self.tables):
@@ -65,7 +67,7 @@ class Batch:
         if ((starts < 0) | (needed > given) | (wanted < 0) | (wanted > lengths)).any():
             raise ValueError("a span lies outside its blocks, or wants more rows of logits than it has tokens")
         tokens = np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int64)
-        tables = np.fromiter(chain.from_iterable(s.blocks[:n] for s, n in zip(spans, needed, strict=True)), np.int64)
+        tables = np.fromiter(chain.from_iterable(s.blocks[0][:n] for s, n in zip(spans, needed, strict=True)), np.int64)
         for what, values, limit in (("token id", tokens, vocab_size), ("block", tables, self._pool_blocks)):
             if len(bad := values[(values < 0) | (values >= limit)]):
                 raise ValueError(f"{what} {bad[0]} is not in [0, {limit})")
@@ -88,7 +90,7 @@ class Batch:
 
     def rehearse(self, rows: int) -> None:
         """A padded pass of this size that changes nothing."""
-        self.load([Span([0] * rows, 0, [0] * self._blocks_for(rows), rows)], vocab_size=1, padded_to=rows)
+        self.load([Span([0] * rows, 0, [[0] * self._blocks_for(rows)], rows)], vocab_size=1, padded_to=rows)
         self.blocks.fill_(-1)
 
     def _blocks_for(self, tokens: int) -> int:

@@ -32,7 +32,7 @@ def fault(make: MakeAttention, kv: torch.Tensor, heads: int) -> str | None:
         cache = paged[:, None].contiguous().to(kv.dtype).to(kv.device)
         batch = Batch(cache, Room(_TOKENS, max(map(len, _PASSES)), _TOKENS))
         attention = make(batch, cache, heads)
-        batch.load([Span([0] * (end - start), start, range(blocks)[::-1], 0) for start, end in spans], vocab_size=1)
+        batch.load([Span([0] * (end - start), start, [range(blocks)[::-1]], 0) for start, end in spans], vocab_size=1)
         attention.plan()
         return attention.run(_rows(queries[:, :heads], spans).to(kv.device), 0, scales).cpu()
 

@@ -57,7 +57,7 @@ class NativeBackend:
         self,
         folder: Path,
         architecture: Architecture,
-        kv: KvCache,
+        kv: Sequence[KvCache],
         max_tokens: int,
         progress: Callable[[float], None],
         capture: Sequence[int] = (),
@@ -67,11 +67,14 @@ class NativeBackend:
         shard = links.shard if links else WHOLE
         layers = shard.layers(architecture)
         block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
-        if kv.shape[1:4] + kv.shape[5:] != block:
-            raise ValueError(f"a KV cache of shape {kv.shape} does not fit (layers, 2, KV heads, head_dim) = {block}")
+        (cache,) = kv
+        if cache.shape[1:4] + cache.shape[5:] != block:
+            raise ValueError(
+                f"a KV cache of shape {cache.shape} does not fit (layers, 2, KV heads, head_dim) = {block}"
+            )
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
         checkpoint = Checkpoint(folder, architecture.quantization)
-        return NativeModel(self.pool, function, checkpoint, kv, max_tokens, progress, links, layers.start)
+        return NativeModel(self.pool, function, checkpoint, cache, max_tokens, progress, links, layers.start)
 
     def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:
         return NativeHead(self.pool, head, kv, max_tokens)

@@ -59,7 +59,7 @@ class NativeModel:
             if rows.shape != target.shape:
                 raise ValueError(f"input {name} has shape {rows.shape}, not {target.shape}")
             target[:] = rows
-        batch = [(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans]
+        batch = [(span.tokens, span.start, span.blocks[0], span.logit_rows) for span in spans]
         logit_rows = sum(span.logit_rows for span in spans)
         for leg in self._legs:
             if isinstance(leg, Exchange):

@@ -17,7 +17,7 @@ BF16_STEP = 2**-7  # a result that is rounded to bf16 may fall to either side of
 
 
 def run(model, x, start=0, blocks=range(10)):
-    model.run([Span([0] * len(x), start, blocks, len(x))], x=x)
+    model.run([Span([0] * len(x), start, [blocks], len(x))], x=x)
     return model.result("y")
 
 
@@ -139,5 +139,5 @@ def test_attention_passes_the_check_that_a_gpu_makes_at_start():
 
 def test_angles_are_as_precise_at_a_far_position():
     model = compile_function(lambda ops: {"y": ops.angles([1 / (2 * np.pi)])}, {}, stale_cache(131072, 4096))
-    model.run([Span([0], 131071, range(32), 0)])
+    model.run([Span([0], 131071, [range(32)], 0)])
     np.testing.assert_allclose(model.result("y"), [[np.cos(131071), np.sin(131071)]], atol=1e-7)

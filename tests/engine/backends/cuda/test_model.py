@@ -42,7 +42,7 @@ def small(tmp_path_factory):
 def qwen3(small):
     """The folder, and A's logits and last layer's input from one plain pass."""
     model, _ = load_model(small("qwen3"), capture=[1])
-    return small("qwen3"), model.forward([Span(A, 0, [0], len(A))]).values, model.result("hidden.1")
+    return small("qwen3"), model.forward([Span(A, 0, [[0]], len(A))]).values, model.result("hidden.1")
 
 
 def assert_close(actual, expected):
@@ -56,7 +56,7 @@ def test_a_pass_matches_the_oracle(small, family):
     arch = load_architecture(folder)
     ops = TorchOps(load_file(folder / "model.safetensors"), A, 4, arch.kv_heads, arch.head_dim)
     model, _ = load_model(folder, capture=[0, 2])
-    actual = {"logits": model.forward([Span(A, 0, [3], 4)]).values}
+    actual = {"logits": model.forward([Span(A, 0, [[3]], 4)]).values}
     for name, expected in forward(ops, arch, [0, 2]).items():
         assert_close(actual[name] if name in actual else model.result(name), expected.numpy())
 
@@ -65,9 +65,9 @@ def test_a_pass_matches_the_oracle(small, family):
 def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, kind):
     folder, quantize = small("qwen3", **WIDE), kind == "at load"
     folder = folder if quantize else make_fp8_checkpoint(folder, tmp_path, kind, kv_scales=True)
-    arch, spans = load_architecture(folder, quantize), [Span(B, 0, [0], len(B))]
+    arch, spans = load_architecture(folder, quantize), [Span(B, 0, [[0]], len(B))]
     kv = np.zeros((1, arch.layers, 2, arch.kv_heads, 32, arch.head_dim), np.uint8)
-    expected = native.backend().load(folder, arch, kv, 32, lambda _: None).forward(spans).values
+    expected = native.backend().load(folder, arch, [kv], 32, lambda _: None).forward(spans).values
     model, ours = load_model(folder, dtype=FP8, quantize=quantize)
     assert_close(model.forward(spans).values, expected)
     assert (ours.view(torch.uint8)[0, ..., : len(B), :].cpu().numpy() == kv[0, ..., : len(B), :]).mean() > 0.99
@@ -77,9 +77,9 @@ def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, k
 def test_chunks_mates_blocks_and_graphs_change_no_bit(qwen3, graphs):
     folder, logits, hidden = qwen3
     model, kv = load_model(folder, 5, 50, on=backend(graphs), capture=[1])
-    blocks, mate = [7, 1, 4, 2, 9], Span(B[:2], 0, [5], 1)
+    blocks, mate = [7, 1, 4, 2, 9], Span(B[:2], 0, [[5]], 1)
     for start, end, wanted, mates in [(0, 9, 0, 0), (9, 10, 1, 0), (10, 14, 3, 1), (14, 15, 1, 1), (15, 21, 6, 0)]:
-        values = model.forward([mate] * mates + [Span(A[start:end], start, blocks, wanted)]).values
+        values = model.forward([mate] * mates + [Span(A[start:end], start, [blocks], wanted)]).values
         assert_same_bits(values[mates:], logits[end - wanted : end])
         assert_same_bits(model.result("hidden.1")[2 * mates :], hidden[start:end])
     assert kv[[0, 3, 6, 8]].isnan().all()  # neither padding nor start-up has written anything
@@ -98,7 +98,7 @@ def test_what_a_graph_would_freeze_is_the_same_for_any_pass_of_its_size(qwen3, m
         launches[-1].append((function.__name__, grid, options, arguments))
 
     monkeypatch.setattr(InterpretedFunction, "run", note)
-    for spans in ([Span(A[:8], 30, range(10), 0)], [Span([1], 0, [2], 1), Span([2, 3], 4, [1, 3], 2)]):
+    for spans in ([Span(A[:8], 30, [range(10)], 0)], [Span([1], 0, [[2]], 1), Span([2, 3], 4, [[1, 3]], 2)]):
         launches.append([])
         model.run(spans)
     assert len(launches[0]) > 15
@@ -114,12 +114,12 @@ def test_what_a_graph_would_freeze_is_the_same_for_any_pass_of_its_size(qwen3, m
 @pytest.mark.parametrize(
     ("span", "complaint"),
     [
-        (Span([VOCAB], 0, [0], 1), f"token id {VOCAB}"),
-        (Span([-1], 0, [0], 1), "token id -1"),
-        (Span([1], 0, [16], 1), "block 16"),
-        (Span([1], 32, [0], 1), "outside its blocks"),
-        (Span([1], 0, [0], 2), "more rows"),
-        (Span([1] * 321, 0, range(16), 1), "does not fit"),
+        (Span([VOCAB], 0, [[0]], 1), f"token id {VOCAB}"),
+        (Span([-1], 0, [[0]], 1), "token id -1"),
+        (Span([1], 0, [[16]], 1), "block 16"),
+        (Span([1], 32, [[0]], 1), "outside its blocks"),
+        (Span([1], 0, [[0]], 2), "more rows"),
+        (Span([1] * 321, 0, [range(16)], 1), "does not fit"),
     ],
 )
 def test_a_bad_span_is_refused_before_the_gpu_sees_it(refusing, span, complaint):
@@ -169,9 +169,9 @@ def test_no_split_changes_a_bit(qwen3, tensor_size, stages):
     def rank(shard):
         with shared[0]:
             kv = stale_cache(32, 32, len(shard.layers(arch)), len(shard.kv_heads(arch)), arch.head_dim)
-            model = backend().load(folder, arch, kv, 32, lambda _: None, [1], ThreadLinks(shard, *shared))
-            model.run([Span(A[:5], 0, [0], 0)])
-            spans = [Span(A[5:7], 5, [0], 2)]
+            model = backend().load(folder, arch, [kv], 32, lambda _: None, [1], ThreadLinks(shard, *shared))
+            model.run([Span(A[:5], 0, [[0]], 0)])
+            spans = [Span(A[5:7], 5, [[0]], 2)]
             return model.run(spans) if shard.rank else (model.forward(spans).values, model.result("hidden.1"))
 
     with ThreadPoolExecutor(len(split)) as threads:
@@ -185,7 +185,7 @@ def test_no_split_changes_a_bit(qwen3, tensor_size, stages):
 )
 def test_an_eagle3_head_gives_what_the_native_backend_does(small, tmp_path, settings):
     head = Head.load(make_head(tmp_path, draft_vocab_size=50, layer={"vocab_size": VOCAB}, **settings), small("llama"))
-    spans, hidden = [Span(B, 0, [0], 1), Span(A[:1], 0, [1], 1)], noise("hidden", 7, 128)
+    spans, hidden = [Span(B, 0, [[0]], 1), Span(A[:1], 0, [[1]], 1)], noise("hidden", 7, 128)
 
     def drafted(model):
         logits, states = model.forward(spans, model.fuse(spans, hidden))
@@ -214,8 +214,8 @@ class TestChoiceOfAttention:
         assert chosen.name.endswith("flashinfer stand-in attention")
         assert plain.name.endswith("triton attention")
         for spans in (
-            [Span(B, 0, [4, 2], 6), Span(A[:4], 0, [1], 1)],
-            [Span([7], 4, [1, 0], 1), Span([8], 6, [4, 2], 1)],
+            [Span(B, 0, [[4, 2]], 6), Span(A[:4], 0, [[1]], 1)],
+            [Span([7], 4, [[1, 0]], 1), Span([8], 6, [[4, 2]], 1)],
         ):
             assert_close(model.forward(spans).values, reference.forward(spans).values)
 

@@ -33,7 +33,7 @@ def test_numpy_narrows_to_the_nearest_and_saturates():
 def test_the_kernels_widen_every_value(isa, rows):
     weights = {"a.weight": CODES[:, None], "a.weight_scale": np.float32([1])}
     model = compile_function(lambda ops: {"out": ops.linear(ops.input("x", 1), {"a": 256})}, weights, on=backend(isa))
-    model.run([Span([0] * rows, 0, [0], 0)], x=np.ones((rows, 1), np.float32))
+    model.run([Span([0] * rows, 0, [[0]], 0)], x=np.ones((rows, 1), np.float32))
     np.testing.assert_array_equal(model.result("out"), np.tile(VALUES, (rows, 1)))
 
 
@@ -47,6 +47,6 @@ def test_the_kernels_narrow_every_value(isa, scale):
         kv,
         on=backend(isa),
     )
-    model.run([Span([0] * 256, 0, [0], 0)], x=np.pad(EVERY_BF16.reshape(256, 256), [(0, 0), (512, 0)]))
+    model.run([Span([0] * 256, 0, [[0]], 0)], x=np.pad(EVERY_BF16.reshape(256, 256), [(0, 0), (512, 0)]))
     expected = by_torch((torch.from_numpy(EVERY_BF16) / scale).numpy())
     np.testing.assert_array_equal(widen(kv[0, 0, 1].ravel()), expected)

@@ -69,7 +69,7 @@ def weights(arch=ARCH):
 def test_bits_move_only_with_the_numerics_version(isa):
     kv = stale_cache(300, 30, ARCH.layers, ARCH.kv_heads, ARCH.head_dim)
     model = compile_function(lambda ops: forward(ops, ARCH), weights(), kv, on=backend(isa))
-    logits = model.forward([Span([i * i % ARCH.vocab_size for i in range(300)], 0, range(10), 300)])
+    logits = model.forward([Span([i * i % ARCH.vocab_size for i in range(300)], 0, [range(10)], 300)])
     draws = [draw(row, position=row + 1, **SETTINGS[row % len(SETTINGS)]) for row in range(300)]
     tokens = logits.sample(draws)
 
@@ -92,8 +92,8 @@ def test_so_do_the_bits_of_fp8(isa, tmp_path):
     arch = replace(ARCH, intermediate_size=300, quantization=AT_LOAD)
     save_weights(weights(arch) | stored, tmp_path)
     kv = stale_cache(60, 30, arch.layers, arch.kv_heads, arch.head_dim, fp8=True)
-    model = backend(isa).load(tmp_path, arch, kv, 60, lambda _: None)
-    logits = model.forward([Span([i * i % arch.vocab_size for i in range(60)], 0, range(2), 60)]).values
+    model = backend(isa).load(tmp_path, arch, [kv], 60, lambda _: None)
+    logits = model.forward([Span([i * i % arch.vocab_size for i in range(60)], 0, [range(2)], 60)]).values
     assert np.isfinite(logits).all()
     assert hashlib.sha256(logits.tobytes() + kv.tobytes()).hexdigest()[:16] == FP8_DIGESTS.get(NativeBackend.numerics)
 

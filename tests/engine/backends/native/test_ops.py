@@ -55,9 +55,9 @@ class Case:
         parts = []
         for start in range(0, self.tokens, chunk):
             ids, rows = self.ids()[start : start + chunk], x[start : start + chunk]
-            spans = [Span(ids, start, mine, len(ids))]
+            spans = [Span(ids, start, [mine], len(ids))]
             if mate is not None:
-                spans.insert(0, Span(ids, start, theirs, 1))
+                spans.insert(0, Span(ids, start, [theirs], 1))
                 rows = np.concatenate([mate[start : start + chunk], rows])
             model.run(spans, x=rows)
             parts.append(model.result("out")[-len(ids) :])
@@ -205,14 +205,14 @@ def test_a_span_reads_the_kv_that_a_later_span_of_the_pass_writes():
     case = CASES["attention with small heads and norms"]
     model = compile_function(case.function, case.weights, stale_cache(64, 16, 1, 2))
     x = case.x()
-    model.run([Span([0] * 17, 16, [3, 1, 2], 0), Span([0] * 16, 0, [3], 0)], x=np.concatenate([x[16:], x[:16]]))
+    model.run([Span([0] * 17, 16, [[3, 1, 2]], 0), Span([0] * 16, 0, [[3]], 0)], x=np.concatenate([x[16:], x[:16]]))
     assert_same_bits(model.result("out")[:17], case.run()[0][16:])
 
 
 def test_a_pass_writes_only_its_own_slots():
     case = CASES["attention with small heads"]
     kv = stale_cache(64, 16, 2, 2)
-    compile_function(case.function, case.weights, kv).run([Span([0] * 3, 15, [2, 0], 0)], x=case.x()[:3])
+    compile_function(case.function, case.weights, kv).run([Span([0] * 3, 15, [[2, 0]], 0)], x=case.x()[:3])
     assert (kv[2, 0, :, :, 15] != NAN).all()
     assert (kv[0, 0, :, :, :2] != NAN).all()
     assert (kv.base != NAN).sum() == 3 * 2 * 2 * 16
@@ -220,7 +220,7 @@ def test_a_pass_writes_only_its_own_slots():
 
 def test_angles_stay_accurate_at_far_positions():
     model = compile_function(lambda ops: {"out": ops.angles([0.159])}, {}, stale_cache(1024, 1024))
-    model.run([Span([0], 1_000_003, [0] * 1024, 0)])
+    model.run([Span([0], 1_000_003, [[0] * 1024], 0)])
     angle = 2 * np.pi * 0.159 * 1_000_003
     np.testing.assert_allclose(model.result("out")[0], [np.cos(angle), np.sin(angle)], atol=1e-7)
 
@@ -228,17 +228,17 @@ def test_angles_stay_accurate_at_far_positions():
 @pytest.mark.parametrize(
     ("span", "complaint"),
     [
-        (Span([45], 0, [0], 1), "token id 45"),
-        (Span([-1], 0, [0], 1), "token id -1"),
-        (Span([1], 0, [2], 1), "block id 2"),
-        (Span([1], 0, [-1], 1), "block id -1"),
-        (Span([1], -1, [0], 1), "outside its blocks"),
-        (Span([1, 1], 31, [0], 1), "outside its blocks"),
-        (Span([1], 2**63 - 1, [0], 1), "outside its blocks"),
-        (Span([1], 0, [0], 2), "logit_rows 2"),
-        (Span([1], 0, [0], -1), "logit_rows -1"),
-        (Span([], 0, [0], 0), "no tokens"),
-        (Span([1] * 8, 0, [0], 0), "max_tokens"),
+        (Span([45], 0, [[0]], 1), "token id 45"),
+        (Span([-1], 0, [[0]], 1), "token id -1"),
+        (Span([1], 0, [[2]], 1), "block id 2"),
+        (Span([1], 0, [[-1]], 1), "block id -1"),
+        (Span([1], -1, [[0]], 1), "outside its blocks"),
+        (Span([1, 1], 31, [[0]], 1), "outside its blocks"),
+        (Span([1], 2**63 - 1, [[0]], 1), "outside its blocks"),
+        (Span([1], 0, [[0]], 2), "logit_rows 2"),
+        (Span([1], 0, [[0]], -1), "logit_rows -1"),
+        (Span([], 0, [[0]], 0), "no tokens"),
+        (Span([1] * 8, 0, [[0]], 0), "max_tokens"),
     ],
 )
 def test_a_bad_span_is_refused_before_any_kv_is_written(span, complaint):
@@ -248,9 +248,9 @@ def test_a_bad_span_is_refused_before_any_kv_is_written(span, complaint):
     kv = stale_cache(64)
     model = compile_function(function, {"e.weight": noise("e", 45, 48)}, kv, max_tokens=8)
     with pytest.raises(ValueError, match=complaint):
-        model.run([Span([1], 0, [1], 1), span])
+        model.run([Span([1], 0, [[1]], 1), span])
     assert (kv == NAN).all()
-    model.run([Span([1], 0, [1], 1)])
+    model.run([Span([1], 0, [[1]], 1)])
     assert np.isfinite(model.result("out")).all()
 
 

@@ -26,7 +26,7 @@ def chain(on):
     x = noise("x", 3, 200)
 
     def run():
-        model.run([Span([0] * 3, 0, [0], 0)], x=x)
+        model.run([Span([0] * 3, 0, [[0]], 0)], x=x)
         return model.result("out")
 
     return run

@@ -84,7 +84,7 @@ def test_drafts_are_the_heads_own_continuation_of_the_targets_states(tiny, head)
     loaded, (target, kv) = Head.load(head, tiny), load_model(tiny, capture=(0, 1))
     assert len(worker.drafts) >= 5
     for (_, _, length), proposal in worker.drafts.items():
-        target.forward([Span(answer.tokens[: length - 1], 0, range(len(kv)), 0)])
+        target.forward([Span(answer.tokens[: length - 1], 0, [range(len(kv))], 0)])
         hidden = torch.from_numpy(np.hstack([target.result("hidden.0"), target.result("hidden.1")]))
         logits = unroll_natively(loaded, answer.tokens[1:length] + proposal.tokens, hidden, len(proposal))
         assert proposal.tokens == loaded.token_ids[logits[:, -1].argmax(-1).tolist()].tolist()

@@ -64,7 +64,7 @@ def test_kept_states_are_the_targets_also_where_a_prefix_was_reused(learnable, c
     captured = layers_to_capture(load_architecture(learnable))
     model, kv = load_model(learnable, capture=captured)
     for sample in corpus.samples[:: len(corpus.samples) // 12]:
-        model.forward([Span(sample.tokens[:-1].tolist(), 0, range(len(kv)), 0)])
+        model.forward([Span(sample.tokens[:-1].tolist(), 0, [range(len(kv))], 0)])
         expected = torch.cat([torch.from_numpy(model.result(f"hidden.{layer}")) for layer in captured], dim=1)
         torch.testing.assert_close(sample.states().float(), expected, rtol=2**-8, atol=0)
 
