@@ -20,7 +20,7 @@ from kvbaton.kv.block_hash import Name
 from kvbaton.v1.job_pb2 import Job
 from kvbaton_engine.kv_cache.blocks import BlockPool, Table
 from kvbaton_engine.worker.cache_feed import CacheFeed
-from kvbaton_router.workers.cache_index import CacheIndex, Prompt
+from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 from kvbaton_router.workers.routing import POLICIES
 
 Trace = Sequence[tuple[float, list[int]]]  # (arrival in seconds, the prompt's blocks), in order
@@ -47,7 +47,7 @@ class Worker:
         self._table: Table | None = None
         self._report()
 
-    def send(self, arrival: float, blocks: list[int], prompt: Prompt) -> None:
+    def send(self, arrival: float, blocks: list[int], prompt: HashedPrompt) -> None:
         self.queue.append(Request(arrival, blocks, self.cache.match(prompt).lacking, self.cache.expect(prompt)))
         self.load += self.queue[-1].load
 
@@ -100,7 +100,7 @@ async def replay(trace: Trace, policy_name: str, count: int, blocks: int, busy: 
 
     for arrival, tokens in trace:
         run_until(arrival)
-        prompt = Prompt(Job(prompt=tokens))
+        prompt = HashedPrompt(Job(prompt=tokens))
         if policy.reads_caches:
             await prompt.cut({worker.cache.blocking for worker in workers})
         worker = policy.pick(workers, prompt)

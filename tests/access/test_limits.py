@@ -18,9 +18,9 @@ from kvbaton.errors import InvalidRequest
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job, Token
+from kvbaton_router.api.buffer import joined
 from kvbaton_router.api.grpc.wire import parse_request
 from kvbaton_router.api.whole import whole_choices
-from kvbaton_router.api.written import joined
 from kvbaton_router.output.deltas import Delta
 from kvbaton_router.request import limits, load_json, parse
 from support.answers import ask, ids

@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton.bench.figures import Limits, Result, sustained_rate
 from kvbaton.bench.load import Load
-from kvbaton.bench.stream import Answer
+from kvbaton.bench.stream import TimedResponse
 from kvbaton.bench.workload import Lengths, Workload
 from kvbaton.text.prompt_file import Prompt
 
@@ -61,7 +61,7 @@ def text(piece, finish=None):
 
 
 def answer(*timed, due=0.0):
-    made = Answer(due, due, max_tokens=3, ended=timed[-1][0])
+    made = TimedResponse(due, due, max_tokens=3, ended=timed[-1][0])
     for now, event in timed:
         made.read(event if isinstance(event, bytes) else b"data: %b\r\n" % json.dumps(event).encode(), now)
     return made
@@ -136,7 +136,8 @@ def paced(*times):
 def test_goodput_counts_requests_within_all_three_limits():
     late, slow, paused = paced(2.1, 2.2), paced(1, 2.2, 3.4), paced(1, 1.1, 1.2, 3)
     failed = [
-        Answer(0, 0, 3, ended=10, failure=cause) for cause in ("HTTP 400: 9 > 8", "HTTP 429: ", "HTTP 400: 12 > 8")
+        TimedResponse(0, 0, 3, ended=10, failure=cause)
+        for cause in ("HTTP 400: 9 > 8", "HTTP 429: ", "HTTP 400: 12 > 8")
     ]
     figures = Result(Load(rate=1), [paced(2, 3), paced(1), late, slow, paused, *failed], LIMITS).figures
     assert (figures["share_within_limits"], figures["goodput_per_s"], figures["requests_per_s"]) == (0.25, 0.2, 0.5)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvbaton_router.dispatch.blame import FIRST_BAN_S
+from kvbaton_router.workers.culprits import FIRST_BAN_S
 from support.simulated import LONGEST, World
 from support.toy import reference, toy_job
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_router.workers.cache_index import Prompt
+from kvbaton_router.workers.cache_index import HashedPrompt
 
 
 def store(pool, tokens, salt=""):
@@ -20,7 +20,7 @@ def catch_up(index, feed):
 
 def cut_prompt(tokens, *indexes, salt=""):
     """A short prompt, which is cut with no need of an event loop."""
-    prompt = Prompt(Job(prompt=tokens, cache_salt=salt))
+    prompt = HashedPrompt(Job(prompt=tokens, cache_salt=salt))
     with suppress(StopIteration):
         prompt.cut({index.blocking for index in indexes}).send(None)
     return prompt

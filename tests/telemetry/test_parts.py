@@ -10,13 +10,13 @@ from grpc import StatusCode
 from prometheus_client import REGISTRY
 
 from kvbaton.errors import RequestError
+from kvbaton.runtime import logs
 from kvbaton.setup_error import SetupError
-from kvbaton.telemetry import logs
 from kvbaton.telemetry.metrics import TokenHistogram
 from kvbaton.v1.handoff_pb2 import Handoff
 from kvbaton.v1.transfer_pb2 import PullRequest
 from kvbaton_ctx.lease import Lease
-from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_sidecar.telemetry import measured
 
 ODD = 'two words\n12:00:00 INFO outcome="completed" \x1b[2J\u2028%s {0} \ud800'
@@ -64,8 +64,11 @@ def test_an_unknown_layout_is_refused(monkeypatch):
 )
 def test_an_error_s_message_is_logged_unless_it_may_quote_the_request(caplog, status, outcome, quoted):
     before, trace_id = value("requests_total", api="http", outcome=outcome), "ab" * 16
-    with caplog.at_level("INFO"), Record("id", "http", {"traceparent": f"00-{trace_id}-{'cd' * 8}-01"}) as record:
-        record.failed(RequestError(status, "why"))
+    with (
+        caplog.at_level("INFO"),
+        RequestLog("id", "http", {"traceparent": f"00-{trace_id}-{'cd' * 8}-01"}) as request_log,
+    ):
+        request_log.failed(RequestError(status, "why"))
     [fields] = [each.fields for each in caplog.records]
     assert (fields["outcome"], fields["trace_id"], "error" in fields) == (outcome, trace_id, quoted)
     assert value("requests_total", api="http", outcome=outcome) == before + 1

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvbaton.bench.load import Load
-from kvbaton.bench.stream import Answer
+from kvbaton.bench.stream import TimedResponse
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Limits:
     pause_ms: float
     share: float  # of a load's requests, for that load to count as sustained
 
-    def admit(self, answer: Answer) -> bool:
+    def admit(self, answer: TimedResponse) -> bool:
         return (
             not answer.failure
             and answer.first_token * 1000 <= self.ttft_ms
@@ -32,11 +32,11 @@ class Limits:
 @dataclass(frozen=True)
 class Result:
     load: Load
-    answers: list[Answer]
+    answers: list[TimedResponse]
     limits: Limits
 
     @cached_property
-    def whole(self) -> list[Answer]:
+    def whole(self) -> list[TimedResponse]:
         return [answer for answer in self.answers if not answer.failure]
 
     @cached_property

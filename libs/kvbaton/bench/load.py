@@ -9,10 +9,10 @@ from typing import Any
 
 import aiohttp
 
-from kvbaton.bench.stream import Answer, explain
+from kvbaton.bench.stream import TimedResponse, explain
 from kvbaton.bench.workload import Question, Workload
-from kvbaton.cli.api import Api
 from kvbaton.net.credentials import API_KEY
+from kvbaton.net.http_client import Api
 
 _LONGEST_LINE = 1 << 22  # bytes
 
@@ -49,10 +49,12 @@ class Server:
         return json.dumps(asked | {"max_tokens": question.max_tokens} | streamed | self.fields).encode()
 
 
-async def apply(server: Server, workload: Workload, load: Load, on_answer: Callable[[Answer], None]) -> list[Answer]:
+async def apply(
+    server: Server, workload: Workload, load: Load, on_answer: Callable[[TimedResponse], None]
+) -> list[TimedResponse]:
     """Returns when every request has ended."""
     requests = [(server.body(question), question.max_tokens) for question in workload.questions()]
-    answers: list[Answer] = []
+    answers: list[TimedResponse] = []
     # A connection for each request, as separate users have. One that was kept could be closed just as it is used.
     connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=server.api.tls or True)
     session = aiohttp.ClientSession(
@@ -64,7 +66,7 @@ async def apply(server: Server, workload: Workload, load: Load, on_answer: Calla
         return time.perf_counter() - began
 
     async def ask(body: bytes, max_tokens: int, due: float) -> None:
-        answers.append(answer := Answer(due, clock(), max_tokens))
+        answers.append(answer := TimedResponse(due, clock(), max_tokens))
         try:
             async with asyncio.timeout(server.timeout_s):
                 await _stream(session, server.url, body, answer, clock)
@@ -91,7 +93,7 @@ async def apply(server: Server, workload: Workload, load: Load, on_answer: Calla
 
 
 async def _stream(
-    session: aiohttp.ClientSession, url: str, body: bytes, answer: Answer, clock: Callable[[], float]
+    session: aiohttp.ClientSession, url: str, body: bytes, answer: TimedResponse, clock: Callable[[], float]
 ) -> None:
     async with session.post(url, data=body, allow_redirects=False) as response:
         if response.status == 401:

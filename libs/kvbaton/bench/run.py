@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from kvbaton.bench import table
 from kvbaton.bench.figures import Limits, Result, sustained_rate
 from kvbaton.bench.load import Load, Server, apply
-from kvbaton.bench.stream import Answer
+from kvbaton.bench.stream import TimedResponse
 from kvbaton.bench.workload import Lengths, Workload
 from kvbaton.setup_error import SetupError
 
@@ -59,14 +59,14 @@ def run(server: Server, workload: Workload, loads: list[Load], limits: Limits, r
         raise SetupError("every request failed")
 
 
-def _watch(server: Server, workload: Workload, load: Load) -> list[Answer]:
+def _watch(server: Server, workload: Workload, load: Load) -> list[TimedResponse]:
     counts = TextColumn("{task.fields[failed]} failed")
     columns = (TextColumn(f"{load!s:>12}"), BarColumn(), MofNCompleteColumn(), counts, TimeElapsedColumn())
     # Drawing takes time from the measurement, so it is seldom done.
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
         bar, failed = progress.add_task("", total=workload.requests, failed=0), 0
 
-        def count(answer: Answer) -> None:
+        def count(answer: TimedResponse) -> None:
             nonlocal failed
             failed += bool(answer.failure)
             progress.update(bar, advance=1, failed=failed)

@@ -10,7 +10,7 @@ _LONGEST_CAUSE = 300
 
 
 @dataclass
-class Answer:
+class TimedResponse:
     """Times are seconds since the load began."""
 
     due: float  # when it was to be sent. Latency counts from here, so a client that falls behind hides nothing.

@@ -73,7 +73,7 @@ def check(model: Model = None, file: ConfigFile = None, overrides: Overrides = N
     import logging
 
     from kvbaton.cli.check import check
-    from kvbaton.telemetry.logs import start_logging
+    from kvbaton.runtime.logs import start_logging
 
     start_logging("check")
     logging.disable(logging.INFO)  # the roles would tell of a start that is not happening
@@ -140,7 +140,7 @@ def _add_role(role: str, summary: str) -> None:
 
 for _role, _summary in roles.SUMMARIES.items():
     _add_role(_role, _summary)
-train_draft.register(app)
+app.command()(train_draft.train_draft)
 
 
 def main() -> None:

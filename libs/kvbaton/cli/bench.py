@@ -15,7 +15,7 @@ from kvbaton.setup_error import SetupError
 
 if TYPE_CHECKING:
     from kvbaton.bench.workload import Source
-    from kvbaton.cli.api import Api
+    from kvbaton.net.http_client import Api
 
 N = TypeVar("N", int, float)
 
@@ -74,7 +74,7 @@ def bench(
     from kvbaton.bench.load import Load, Server
     from kvbaton.bench.run import Reports, run
     from kvbaton.bench.workload import Lengths, Workload
-    from kvbaton.cli.api import Api
+    from kvbaton.net.http_client import Api
 
     if rate and concurrency:
         raise SetupError("give --rate or --concurrency, not both")

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from kvbaton.cli.api import Api
+from kvbaton.net.http_client import Api
 from kvbaton.setup_error import SetupError
 
 # Answers go to stdout and all else to stderr, so that a pipe gets the answers alone.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kvbaton.cli.api import Api
+from kvbaton.net.http_client import Api
 
 _COUNTERS = (
     "prompt_tokens_computed",

@@ -12,7 +12,6 @@ from functools import partial
 from itertools import accumulate
 
 from kvbaton.cli import preflight
-from kvbaton.cli.api import Api, LocalApi
 from kvbaton.cli.ports import Ports
 from kvbaton.cli.sidecars import sidecar_children
 from kvbaton.config import ClusterConfig
@@ -20,11 +19,12 @@ from kvbaton.config.source import as_overrides
 from kvbaton.kv.shared_memory import allocate
 from kvbaton.model.hub import fetch_model
 from kvbaton.net.credentials import API_KEY, CLUSTER_SECRET, Keys, Tls, client_tls
+from kvbaton.net.http_client import Api, LocalApi
 from kvbaton.net.rpc import join_address
-from kvbaton.runtime.launch import CORES_FILE_BYTES, role_command, socket_path
+from kvbaton.runtime.launch import CORES_FILE_BYTES, ROUTER_SOCKET_VARIABLE, role_command, socket_path
 from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
-from kvbaton.telemetry import family
+from kvbaton.telemetry import scrape_group
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +38,9 @@ async def serve(config: ClusterConfig) -> None:
     if not Keys.read(CLUSTER_SECRET):
         os.environ[CLUSTER_SECRET] = secrets.token_urlsafe(32)  # the children inherit it
     router_socket = socket_path(f"{os.getpid()}-router")
-    os.environ[LocalApi.VARIABLE] = str(router_socket)
+    os.environ[ROUTER_SOCKET_VARIABLE] = str(router_socket)
     api = LocalApi(router_socket)
-    with Ports() as ports, family.founded(), ExitStack() as cleanup:
+    with Ports() as ports, scrape_group.created(), ExitStack() as cleanup:
         cleanup.callback(router_socket.unlink, missing_ok=True)
         config = preflight.with_addresses(config, ports)
         await asyncio.to_thread(preflight.check_models, config, partial(fetch_model, weights=False))

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from kvbaton.cli.api import Api
+from kvbaton.net.http_client import Api
 from kvbaton.setup_error import SetupError
 
 _REFRESH_S = 1.0

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from kvbaton.cli.api import Api
 from kvbaton.cli.crossing import Crossing
+from kvbaton.net.http_client import Api
 from kvbaton.setup_error import SetupError
 
 _WORDS = ("the", "a", "river", "city", "runner", "night", "under", "slowly", "carried", "passed", "old", "and", "with")

@@ -1,1 +1,1 @@
-"""How our processes start, watch each other and end."""
+"""How our processes start, log, watch each other and end."""

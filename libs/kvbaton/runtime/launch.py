@@ -9,6 +9,7 @@ from pathlib import Path
 from kvbaton.setup_error import SetupError
 
 CORES_FILE_BYTES = 4096 + 8  # the native backend's board, then the pacers' word
+ROUTER_SOCKET_VARIABLE = "KVBATON_ROUTER_SOCKET"  # names a Unix socket at which the router also serves its HTTP API
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from kvbaton.runtime.logs import start_logging
 from kvbaton.setup_error import SetupError
-from kvbaton.telemetry.logs import start_logging
 
 Main = Coroutine[Any, Any, None]
 

@@ -1,1 +1,1 @@
-"""Logs, metrics and traces, as every service has them. docs/observability.md lists what they hold."""
+"""Metrics and traces, as every service has them. docs/observability.md lists what they hold."""

@@ -11,7 +11,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from kvbaton.setup_error import SetupError
-from kvbaton.telemetry.tracing import Attributes, Carrier, Kind, Span, otlp_setting
+from kvbaton.telemetry.otlp_settings import otlp_setting
+from kvbaton.telemetry.span import Attributes, Carrier, Kind, Span
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Answering Prometheus: with this process's metrics, and with those of its family if it has one."""
+"""Answering Prometheus: with this process's metrics, and with those of its scrape group if it has one."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from prometheus_client import generate_latest
 from prometheus_client.core import REGISTRY, GaugeMetricFamily, Metric
 
-from kvbaton.telemetry import family
+from kvbaton.telemetry import scrape_group
 from kvbaton.telemetry.metrics import Collector
 
 _MEMBER_TIMEOUT_S = 1.0
@@ -25,7 +25,7 @@ async def exposition() -> bytes:
 
 @asynccontextmanager
 async def at_socket(path: Path) -> AsyncIterator[None]:
-    """For the other members of the family."""
+    """For the other members of the scrape group."""
 
     def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         reading = [(m.name, m.documentation, m.type, [sample[:3] for sample in m.samples]) for m in REGISTRY.collect()]
@@ -40,7 +40,7 @@ async def at_socket(path: Path) -> AsyncIterator[None]:
 
 
 async def scrape() -> list[Metric]:
-    if not (members := family.members()):
+    if not (members := scrape_group.members()):
         return list(REGISTRY.collect())
     up = GaugeMetricFamily("kvbaton_process_up", "Whether a process answered this scrape.", labels=["process"])
     merged: dict[str, Metric] = {up.name: up}

@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 
 from kvbaton.runtime.process import Main
-from kvbaton.telemetry import family, scraping, tracing
+from kvbaton.telemetry import scrape_group, scraping, tracing
 
 
 async def observed(main: Main, name: str, host: str, metrics_port: int | None, has_children: bool = False) -> None:
@@ -15,7 +15,7 @@ async def observed(main: Main, name: str, host: str, metrics_port: int | None, h
 
             await stack.enter_async_context(listen(host, metrics_port))
             if has_children:
-                stack.enter_context(family.founded())
-        if path := family.socket_of(name):
+                stack.enter_context(scrape_group.created())
+        if path := scrape_group.socket_of(name):
             await stack.enter_async_context(scraping.at_socket(path))
         await main

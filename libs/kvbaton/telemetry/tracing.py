@@ -1,49 +1,22 @@
-"""Spans. Unless tracing is asked for they do nothing, and OpenTelemetry is not imported."""
+"""Begins spans. Unless tracing is asked for they do nothing, and OpenTelemetry is not imported."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING
 
 from kvbaton.setup_error import SetupError
+from kvbaton.telemetry.otlp_settings import otlp_setting
+from kvbaton.telemetry.span import NO_SPAN, Carrier, Span
 
 if TYPE_CHECKING:
     from kvbaton.telemetry.otlp import Tracer
-
-Carrier = Mapping[str, str]  # W3C's traceparent and tracestate: how a span is named to another process
-Attributes = Mapping[str, Any]
-Kind = Literal["internal", "server", "client"]
 
 configured_endpoint = ""  # that of `otlp_config`, for a worker to pass on to its sidecars
 _who = ("", "")  # the service and the process
 _tracer: "Tracer | None" = None
 _current: ContextVar[Carrier] = ContextVar("span")
-
-
-class Span:
-    """This one records nothing."""
-
-    def carrier(self) -> Carrier:
-        return {}
-
-    def child(self, name: str, kind: Kind = "internal") -> "Span":
-        return self
-
-    def rename(self, name: str) -> None:
-        pass
-
-    def note(self, attributes: Attributes) -> None:
-        """Sets those that are not None."""
-
-    def fail(self, kind: str, message: str) -> None:
-        pass
-
-    def end(self) -> None:
-        pass
-
-
-NO_SPAN = Span()
 
 
 def start(service: str, process: str, endpoint: str | None = None) -> None:
@@ -71,10 +44,6 @@ def send_to(endpoint: str) -> None:
 def flush() -> None:
     if _tracer:
         _tracer.flush()
-
-
-def otlp_setting(name: str) -> str:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
 def root(name: str, caller: Carrier) -> Span:

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from kvbaton.config import WorkerConfig
 from kvbaton.telemetry import tracing
 from kvbaton.telemetry.metrics import SECONDS
+from kvbaton.telemetry.span import NO_SPAN, Attributes
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, WorkerStatus
@@ -34,7 +35,7 @@ class JobPhaseTracer:
         self._job = job
         self._role = role
         self._answers = answers  # as the ticket gains them
-        self._phase, self._since, self._span = "", 0.0, tracing.NO_SPAN
+        self._phase, self._since, self._span = "", 0.0, NO_SPAN
         self._queued_s = 0.0  # that the router has not been told of
 
     def moved(self, answer: Answer, phase: str) -> None:
@@ -57,13 +58,13 @@ class JobPhaseTracer:
         if self._phase == "queue":
             self._queued_s += now - self._since
             _QUEUE.labels(self._role).observe(now - self._since)
-        if self._span is not tracing.NO_SPAN:
+        if self._span is not NO_SPAN:
             self._span.note(self._attributes())
             self._span.end()
         self._phase, self._since = phase, now
-        self._span = tracing.begin(phase, self._job.trace) if traced else tracing.NO_SPAN
+        self._span = tracing.begin(phase, self._job.trace) if traced else NO_SPAN
 
-    def _attributes(self) -> tracing.Attributes:
+    def _attributes(self) -> Attributes:
         if self._phase == "decode":
             return {
                 "kvbaton.output_tokens": sum(answer.output_length for answer in self._answers),

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from prometheus_client import Counter, Gauge
 
 from kvbaton.telemetry import tracing
+from kvbaton.telemetry.span import NO_SPAN, Carrier
 from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.kv_cache.blocks import Table
@@ -27,14 +28,14 @@ class Lease:
         seconds: float,
         free: Callable[[Table], None],
         recall: Callable[[Offer], None],
-        trace: tracing.Carrier,
+        trace: Carrier,
     ) -> None:
         self.claimed = False
         self._seconds = seconds
         self._free = free
         self._recall = recall
         self._trace = trace
-        self._span = tracing.NO_SPAN
+        self._span = NO_SPAN
         self._offer: Offer | None = None
         self._ended = False
         self._table: Table | None = None

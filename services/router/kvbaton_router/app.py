@@ -11,12 +11,12 @@ from pathlib import Path
 
 from aiohttp import web
 
-from kvbaton.cli.api import LocalApi
 from kvbaton.config import ClusterConfig
 from kvbaton.net import http_server, port_limits, rpc
 from kvbaton.runtime import process
+from kvbaton.runtime.launch import ROUTER_SOCKET_VARIABLE
 from kvbaton.runtime.liveness import race
-from kvbaton_router.api.grpc.service import SERVICE_NAME, InferenceService, record_refusal
+from kvbaton_router.api.grpc.service import SERVICE_NAME, InferenceService, log_refusal
 from kvbaton_router.api.openai.routes import http_app
 from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.dispatch.request_log import count_workers
@@ -34,7 +34,7 @@ _LAST_WORDS_S = 1.0  # for the errors that end a drain to go out
 async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None, health_port: int | None) -> None:
     """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
     connections = max(port_limits.CONNECTIONS, 4 * config.max_pending_choices)  # so that a 429 comes first
-    access = replace(rpc.public_access(limits.BODY_BYTES), connections=connections, on_refusal=record_refusal)
+    access = replace(rpc.public_access(limits.BODY_BYTES), connections=connections, on_refusal=log_refusal)
     rpc.cluster_access()  # a bad secret fails the start, not a link
     planner = plan_router(config)
     with http_server.bind(config.hostname, config.port) as http_socket:
@@ -54,7 +54,7 @@ async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | Non
                 await race(
                     _serve_until_drained(dispatcher, grpc, http, config.drain_timeout_ms / 1000),
                     Discovery(fleet, config, reread).follow(),
-                    *([_serve_locally(new_app(), path)] if (path := os.environ.get(LocalApi.VARIABLE)) else []),
+                    *([_serve_locally(new_app(), path)] if (path := os.environ.get(ROUTER_SOCKET_VARIABLE)) else []),
                 )
 
 

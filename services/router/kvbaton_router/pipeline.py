@@ -14,9 +14,10 @@ from kvbaton.text.detokenizer import TextRules
 from kvbaton.v1.common_pb2 import Usage
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.dispatch.dispatcher import Dispatcher
-from kvbaton_router.dispatch.request_log import Record
-from kvbaton_router.dispatch.request_runner import Run
+from kvbaton_router.dispatch.request_log import RequestLog
+from kvbaton_router.dispatch.request_runner import RequestRunner
 from kvbaton_router.output.deltas import ChoiceReader, Delta
+from kvbaton_router.output.parsers import OutputParser
 from kvbaton_router.request import ChatRequest, CompletionRequest
 from kvbaton_router.request.planner import Plan, Planner
 
@@ -33,21 +34,24 @@ class Pipeline:
 
     @asynccontextmanager
     async def generate(
-        self, request: ChatRequest | CompletionRequest, record: Record, tenant: str
+        self, request: ChatRequest | CompletionRequest, request_log: RequestLog, tenant: str
     ) -> AsyncIterator["Generation"]:
         """Enters once workers have accepted every prompt, or raises RequestError. Leaving cancels what is left."""
         try:
             async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
                 planning = partial(self.planner.plan, request, self.fleet.max_seq_len, tenant)
-                plan = await self.dispatcher.prepare(planning, tenant, record.size)
-                record.planned(plan, "chat" if isinstance(request, ChatRequest) else "text_completion", request.stream)
+                plan = await self.dispatcher.prepare(planning, tenant, request_log.size)
+                request_log.planned(
+                    plan, "chat" if isinstance(request, ChatRequest) else "text_completion", request.stream
+                )
                 with _blaming(plan.grammar_param):
-                    async with self.dispatcher.run(plan.jobs, plan.n, record, tenant) as run:
-                        generation = Generation(plan, run, self.planner, record)
+                    async with self.dispatcher.run(plan.jobs, plan.n, request_log, tenant) as runner:
+                        generation = Generation(plan, runner, self.planner, request_log)
                         try:
                             yield generation
                         finally:
-                            record.answered(generation)
+                            if generation.has_output:
+                                request_log.answered(generation.usage(), generation.system_fingerprint)
         except TimeoutError:
             message = f"the request took longer than request_timeout_ms, which is {self._timeout_ms}"
             raise RequestError(StatusCode.DEADLINE_EXCEEDED, message) from None
@@ -67,12 +71,12 @@ def _blaming(grammar_param: str) -> Iterator[None]:
 class Generation:
     """Yields Deltas, in order for each choice, until every choice has finished."""
 
-    def __init__(self, plan: Plan, run: Run, planner: Planner, record: Record) -> None:
+    def __init__(self, plan: Plan, runner: RequestRunner, planner: Planner, request_log: RequestLog) -> None:
         self.plan = plan
-        self._run = run
-        self._updates = aiter(run)
+        self._runner = runner
+        self._updates = aiter(runner)
         self._planner = planner
-        self._record = record
+        self._request_log = request_log
         self._unfinished = len(plan.jobs) * plan.n
         self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop)  # the jobs differ only in max_tokens
         self._per_token = 1 + plan.jobs[0].top_logprobs
@@ -84,10 +88,14 @@ class Generation:
         self._prompts_added: set[int] = set()
         self._scored_prompts: dict[int, Sequence[Token]] = {}
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self._readers)
+
     @cached_property
     def system_fingerprint(self) -> str:
-        """To be read once there has been a Delta."""
-        return short_name(self._run.fingerprint, self._planner.settings)
+        """Read this only once `has_output` is true. Until then, the request may move to another fingerprint."""
+        return short_name(self._runner.fingerprint, self._planner.settings)
 
     def __aiter__(self) -> Self:
         return self
@@ -95,14 +103,15 @@ class Generation:
     async def __anext__(self) -> Delta:
         if not self._unfinished:
             raise StopAsyncIteration
-        if self._read_this_turn > _TURN_TOKENS:  # while updates are waiting, nothing else would let others run
+        if self._read_this_turn > _TURN_TOKENS:  # while updates are waiting, nothing else would let others runner
             self._read_this_turn = 0
             await asyncio.sleep(0)
         number, update = await anext(self._updates)
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
-            reader = self._readers[index] = ChoiceReader(index, plan, self._text_rules)
+            parser = OutputParser(plan.tool_format, plan.reasoning) if plan.tool_format or plan.reasoning else None
+            reader = self._readers[index] = ChoiceReader(index, self._text_rules, parser, plan.parallel_tool_calls)
         delta = reader.read(update)
         self._read_this_turn += 1 + len(delta.tokens) * self._per_token
         if delta.first and plan.echoes:
@@ -112,7 +121,7 @@ class Generation:
         self._unadded[index] = delta.usage
         if delta.finish_reason:
             self._unfinished -= 1
-        self._record.relayed(delta)
+        self._request_log.relayed(delta)
         return delta
 
     def usage(self) -> Usage:

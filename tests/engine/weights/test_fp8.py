@@ -13,7 +13,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.models.registry import forward, load_architecture, read_architecture
-from kvbaton_engine.speculative.training.module import TargetWeights
+from kvbaton_engine.training.module import TargetWeights
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.fp8 import held_bytes, kv_scales, read_fp8
 from kvbaton_engine.worker.plan import plan_worker

@@ -45,7 +45,7 @@ class Script:
         return work()
 
     @asynccontextmanager
-    async def run(self, jobs, n, record, tenant):
+    async def run(self, jobs, n, request_log, tenant):
         self.jobs += jobs
         if self.refusal:
             raise self.refusal

@@ -10,7 +10,7 @@ from kvbaton.kv.block_hash import Blocking
 from kvbaton.v1.job_pb2 import Job
 from kvbaton_engine.kv_cache.blocks import BlockPool
 from kvbaton_engine.worker.cache_feed import NAMES_PER_MESSAGE, CacheFeed
-from kvbaton_router.workers.cache_index import INLINE_TOKENS, CacheIndex, Prompt
+from kvbaton_router.workers.cache_index import INLINE_TOKENS, CacheIndex, HashedPrompt
 from support.caches import catch_up, cut_prompt, store
 
 texts = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=12), st.sampled_from(["", "salt"]))
@@ -75,7 +75,7 @@ def test_blocks_are_expected_until_the_last_job_that_brings_them_has_left():
     ids=["short", "long", "scored"],
 )
 async def test_a_prompt_is_hashed_once_for_each_blocking_and_a_long_one_on_a_thread(job, on_the_loop, monkeypatch):
-    threads, prompt = [], Prompt(job)
+    threads, prompt = [], HashedPrompt(job)
     monkeypatch.setattr(Blocking, "names", lambda *_: threads.append(threading.current_thread()) or [])
     for _ in range(2):
         await prompt.cut([Blocking(32, 0), Blocking(32, 1)])

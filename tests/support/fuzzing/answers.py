@@ -5,7 +5,7 @@ import random
 from collections import Counter
 from itertools import pairwise, product
 
-from kvbaton.bench.stream import Answer
+from kvbaton.bench.stream import TimedResponse
 from kvbaton.text.detokenizer import TextRules, TextStream
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
@@ -99,6 +99,6 @@ def stop_strings(data):
 )
 def streamed_event(data):
     """`kvbaton bench` counts another server's event, or fails that one answer with a line that can be printed."""
-    answer = Answer(due=0, sent=0, max_tokens=1)
+    answer = TimedResponse(due=0, sent=0, max_tokens=1)
     answer.read(b"data: " + data, now=1)
     assert answer.failure.isprintable()

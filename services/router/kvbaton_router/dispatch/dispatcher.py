@@ -11,8 +11,8 @@ from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, Watchdog, race
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_router.dispatch.request_log import Record
-from kvbaton_router.dispatch.request_runner import Run
+from kvbaton_router.dispatch.request_log import RequestLog
+from kvbaton_router.dispatch.request_runner import RequestRunner
 from kvbaton_router.dispatch.shares import Shares
 from kvbaton_router.request import limits
 from kvbaton_router.threads import Threads
@@ -26,8 +26,8 @@ class Dispatcher:
         self.fleet = fleet
         self.draining = False
         self._config = config
-        self._runs: set[Run] = set()
-        self._pending = Shares(config.max_pending_choices)  # their unfinished choices, but for those of paused runs
+        self._runners: set[RequestRunner] = set()
+        self._pending = Shares(config.max_pending_choices)  # their unfinished choices, but for those of paused requests
         # One request counts for no more than this, so that it cannot fill the router alone.
         self._heaviest = max(1, min(limits.N, config.max_pending_choices - 1))
         self._computing = Shares(config.max_pending_choices)  # requests that are on a thread, or wait for one
@@ -51,8 +51,8 @@ class Dispatcher:
 
     @asynccontextmanager
     async def run(
-        self, jobs: Sequence[Job], n: int, record: Record | None = None, tenant: str = ""
-    ) -> AsyncIterator[Run]:
+        self, jobs: Sequence[Job], n: int, request_log: RequestLog | None = None, tenant: str = ""
+    ) -> AsyncIterator[RequestRunner]:
         """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
         self._check_room(self._pending, tenant, min(len(jobs) * n, self._heaviest), "choices are pending")
         choices = 0
@@ -62,17 +62,17 @@ class Dispatcher:
             self._pending.add(tenant, min(choices + change, self._heaviest) - min(choices, self._heaviest))
             choices += change
 
-        run = Run(self.fleet, self._config, jobs, n, count, record or Record())
-        self._runs.add(run)
+        runner = RequestRunner(self.fleet, self._config, jobs, n, count, request_log or RequestLog())
+        self._runners.add(runner)
         self._idle.clear()
         try:
-            await run.start()
-            yield run
+            await runner.start()
+            yield runner
         finally:
-            run.stop()
+            runner.stop()
             count(-choices)
-            self._runs.remove(run)
-            if not self._runs:
+            self._runners.remove(runner)
+            if not self._runners:
                 self._idle.set()
 
     async def drain(self) -> bool:
@@ -82,9 +82,9 @@ class Dispatcher:
         """
         self.draining = True
         await race(self._idle.wait(), self._stalled(self._config.drain_timeout_ms / 1000))
-        for run in self._runs:
-            run.on_failed(Unavailable("this router has shut down"))
-        return not self._runs
+        for runner in self._runners:
+            runner.on_failed(Unavailable("this router has shut down"))
+        return not self._runners
 
     def _check_room(self, shares: Shares, tenant: str, amount: int, what: str) -> None:
         if self.draining:
@@ -98,9 +98,9 @@ class Dispatcher:
 
         async def watch_clients() -> None:
             while True:
-                before = {run: run.updates_read for run in self._runs}
+                before = {runner: runner.updates_read for runner in self._runners}
                 await asyncio.sleep(period)
-                if before != {run: run.updates_read for run in self._runs}:
+                if before != {runner: runner.updates_read for runner in self._runners}:
                     watchdog.feed()
 
         async def watch_workers() -> None:

@@ -21,8 +21,8 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.dispatch.blame import Suspicion
-from kvbaton_router.dispatch.request_log import Cause, Record
-from kvbaton_router.workers.cache_index import Prompt
+from kvbaton_router.dispatch.request_log import Cause, RequestLog
+from kvbaton_router.workers.cache_index import HashedPrompt
 from kvbaton_router.workers.fleet import Fleet
 from kvbaton_router.workers.link import CtxLink, GenLink, Link
 from kvbaton_router.workers.routing import CHOICE, PULLED_TOKEN
@@ -34,14 +34,14 @@ class Owner(Protocol):
     """The request that a job belongs to."""
 
     id: str
-    record: Record
+    request_log: RequestLog
 
-    def on_accepted(self, flight: "JobRunner") -> None: ...
+    def on_accepted(self, job_runner: "JobRunner") -> None: ...
 
-    def on_update(self, flight: "JobRunner", update: Update) -> None:
+    def on_update(self, job_runner: "JobRunner", update: Update) -> None:
         """In order for each choice, and never a token twice."""
 
-    def on_suspended(self, flight: "JobRunner") -> None:
+    def on_suspended(self, job_runner: "JobRunner") -> None:
         """The attempt has ended early. Another may be launched."""
 
     def on_failed(self, error: RequestError) -> None: ...
@@ -77,7 +77,7 @@ class JobRunner:
     def __init__(self, owner: Owner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
         self.job = job
         self._lineage = secrets.token_hex(16)
-        self.prompt = Prompt(job)
+        self.prompt = HashedPrompt(job)
         self.journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
         self.suspicion = Suspicion(config.max_retries)
         self._owner = owner
@@ -95,7 +95,7 @@ class JobRunner:
             self.suspicion.trial_due = True
         job = copy(self.job)
         job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
-        self._owner.record.launched(job)
+        self._owner.request_log.launched(job)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
         choices = list(attempt.choices)
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
@@ -125,7 +125,7 @@ class JobRunner:
             self._attempt = None
             attempt.leave(attempt.gen)  # first, or it may take the end of its lease for a fault
             attempt.leave(attempt.ctx)
-            self._owner.record.stopped(attempt.job, attempt.ctx, attempt.gen)
+            self._owner.request_log.stopped(attempt.job, attempt.ctx, attempt.gen)
 
     def suspend(self) -> None:
         self.stop()
@@ -157,7 +157,7 @@ class JobRunner:
             return
         if self._on_trial:
             ban = self._fleet.culprits.ban(self.job)
-            request = self._owner.record.id
+            request = self._owner.request_log.id
             log.error(
                 "%s was lost with only request %s on it; repeats are refused for %d s", link.id, request, ban.seconds
             )
@@ -194,7 +194,7 @@ class JobRunner:
             self._move("trial")
 
     def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
-        self._owner.record.heard(link, update)
+        self._owner.request_log.heard(link, update)
         if self._cached_tokens is None:
             self._cached_tokens = update.usage.cached_tokens
         update.usage.cached_tokens = self._cached_tokens
@@ -209,7 +209,7 @@ class JobRunner:
             attempt.needing_ctx.discard(choice.index)
             if not attempt.needing_ctx:
                 attempt.leave(attempt.ctx)
-        self._record(attempt, choice, update)
+        self._add_to_journal(attempt, choice, update)
 
     def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> bool:
         if attempt.gen is None:
@@ -242,7 +242,7 @@ class JobRunner:
         if attempt.gen:
             attempt.weigh(attempt.gen, CHOICE * len(self.journal.keys() & attempt.sent_to_gen))
 
-    def _record(self, attempt: Attempt, choice: Choice, update: Update) -> None:
+    def _add_to_journal(self, attempt: Attempt, choice: Choice, update: Update) -> None:
         """ctx and gen both report the first token; whichever comes first is passed on."""
         if repeated := len(choice.output) - update.offset:
             del update.tokens[:repeated]
@@ -276,5 +276,5 @@ class JobRunner:
 
     def _move(self, cause: Cause) -> None:
         if self._attempt:
-            self._owner.record.moved(self._attempt.job, cause)
+            self._owner.request_log.moved(self._attempt.job, cause)
             self.suspend()

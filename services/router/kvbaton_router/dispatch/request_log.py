@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from itertools import product
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from grpc import StatusCode
 from prometheus_client import Counter, Gauge, Histogram
@@ -16,15 +16,13 @@ from prometheus_client import Counter, Gauge, Histogram
 from kvbaton.errors import RequestError
 from kvbaton.telemetry import tracing
 from kvbaton.telemetry.metrics import SECONDS, TokenHistogram
+from kvbaton.telemetry.span import NO_SPAN, Carrier, Span
 from kvbaton.v1.common_pb2 import FinishReason, Usage
 from kvbaton.v1.job_pb2 import Job, Update
-
-if TYPE_CHECKING:
-    from kvbaton_router.output.deltas import Delta
-    from kvbaton_router.pipeline import Generation
-    from kvbaton_router.request.planner import Plan
-    from kvbaton_router.workers.fleet import Fleet
-    from kvbaton_router.workers.link import Link
+from kvbaton_router.output.deltas import Delta
+from kvbaton_router.request.planner import Plan
+from kvbaton_router.workers.fleet import Fleet
+from kvbaton_router.workers.link import Link
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +62,15 @@ for _reason in ("fault", "drain", "trial"):
     _FAILOVERS.labels(_reason)
 
 
-def count_workers(fleet: "Fleet") -> None:
+def count_workers(fleet: Fleet) -> None:
     _READY.labels("ctx").set_function(lambda: len(fleet.ctxs()))
     _READY.labels("gen").set_function(lambda: len(fleet.gens()))
 
 
-class Record:
+class RequestLog:
     """A request is in one phase at a time, so their times add up to its own. Its end is the end of a `with`."""
 
-    def __init__(self, request_id: str = "", api: str = "", caller: tracing.Carrier | None = None) -> None:
+    def __init__(self, request_id: str = "", api: str = "", caller: Carrier | None = None) -> None:
         self.id = request_id
         self._api = api
         self._span = tracing.root("generate", caller or {})
@@ -82,7 +80,7 @@ class Record:
         self._seconds: dict[str, float] = defaultdict(float)
         self.size = 0  # of the body, in bytes, once it has been read
         self._plan: Plan | None = None
-        self._attempts: dict[str, tracing.Span] = {}  # by job id
+        self._attempts: dict[str, Span] = {}  # by job id
         self._workers: dict[str, None] = {}  # in order
         self._failovers = 0
         self._first_token_s: float | None = None
@@ -104,7 +102,7 @@ class Record:
         self._end_span(outcome)
         log.info("request", extra={"fields": _given(self._fields(outcome))})
 
-    def planned(self, plan: "Plan", operation: str, stream: bool) -> None:
+    def planned(self, plan: Plan, operation: str, stream: bool) -> None:
         self._plan = plan
         self._enter("route")
         sampling = plan.jobs[0].sampling
@@ -129,7 +127,7 @@ class Record:
         span = self._attempts[job.id] = self._span.child("attempt", "client")
         job.trace.update(span.carrier())
 
-    def heard(self, link: "Link", update: Update) -> None:
+    def heard(self, link: Link, update: Update) -> None:
         """A worker has sent tokens, new or not."""
         if self._phase != "decode":
             phase = "handoff" if link.role == "ctx" and not update.finish_reason else "decode"
@@ -147,14 +145,14 @@ class Record:
         if isinstance(cause, RequestError):
             self._attempts[job.id].fail(cause.status.name, cause.message)
 
-    def stopped(self, job: Job, *links: "Link | None") -> None:
+    def stopped(self, job: Job, *links: Link | None) -> None:
         span = self._attempts.pop(job.id)
         for link in filter(None, links):
             self._workers[link.id] = None
             span.note({f"kvbaton.{link.role}.id": link.id, f"kvbaton.{link.role}.address": link.address})
         span.end()
 
-    def relayed(self, delta: "Delta") -> None:
+    def relayed(self, delta: Delta) -> None:
         """Called for every token."""
         now, last = monotonic(), self._last_tokens.get(delta.index)
         self._last_tokens[delta.index] = now
@@ -166,10 +164,9 @@ class Record:
         if delta.finish_reason:
             self._finish_reasons.append(FinishReason.Name(delta.finish_reason).removeprefix("FINISH_REASON_").lower())
 
-    def answered(self, generation: "Generation") -> None:
-        """What there is of the answer, however the request ends."""
-        if self._last_tokens:  # until then, the fingerprint could change
-            self._usage, self._fingerprint = generation.usage(), generation.system_fingerprint
+    def answered(self, usage: Usage, fingerprint: str) -> None:
+        """Called when a request that has produced output ends, whether or not it was completed."""
+        self._usage, self._fingerprint = usage, fingerprint
 
     def failed(self, error: RequestError) -> None:
         self._error = error
@@ -183,7 +180,7 @@ class Record:
         self._seconds[self._phase] += now - self._since - queued_s
         self._phase_span.end()
         self._phase, self._since = phase, now
-        self._phase_span = self._span.child(phase) if phase in _OWN_PHASES else tracing.NO_SPAN
+        self._phase_span = self._span.child(phase) if phase in _OWN_PHASES else NO_SPAN
 
     def _outcome(self) -> str:
         if self._error:
@@ -262,6 +259,6 @@ def _message(error: RequestError) -> str:
     return "" if _OUTCOMES.get(error.status) == "refused" else error.message
 
 
-def _trace_id(carrier: tracing.Carrier) -> str:
+def _trace_id(carrier: Carrier) -> str:
     found = re.match(r"[0-9a-f]{2}-([0-9a-f]{32})-", carrier.get("traceparent", ""))
     return found[1] if found else ""

@@ -11,7 +11,7 @@ from kvbaton.errors import RequestError, Unavailable
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.dispatch.job_runner import JobRunner
-from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.workers.fleet import Fleet
 from kvbaton_router.workers.link import GenLink
 
@@ -19,7 +19,7 @@ from kvbaton_router.workers.link import GenLink
 BACKLOG = 2048
 
 
-class Run:
+class RequestRunner:
     """One request. Yields (the number of a job, an Update of it) until every choice has finished."""
 
     def __init__(
@@ -29,13 +29,13 @@ class Run:
         jobs: Sequence[Job],
         n: int,
         count: Callable[[int], None],
-        record: Record,
+        request_log: RequestLog,
     ) -> None:
         """`count` is told of every change to `pending`."""
         self._fleet = fleet
         self._config = config
-        self.record = record
-        self.id = secrets.token_hex(16)  # unlike the record's, which a client may choose
+        self.request_log = request_log
+        self.id = secrets.token_hex(16)  # unlike the request_log's, which a client may choose
         self._numbers = {JobRunner(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
         self._unaccepted = set(self._numbers)
         self._suspended = dict.fromkeys(self._numbers)  # in order
@@ -53,8 +53,8 @@ class Run:
         await self._until(lambda: not self._unaccepted)
 
     def stop(self) -> None:
-        for flight in self._numbers:
-            flight.stop()
+        for job_runner in self._numbers:
+            job_runner.stop()
 
     def __aiter__(self) -> Self:
         return self
@@ -67,23 +67,23 @@ class Run:
         self.updates_read += 1
         return self._updates.popleft()
 
-    def on_accepted(self, flight: JobRunner) -> None:
-        self._unaccepted.discard(flight)
+    def on_accepted(self, job_runner: JobRunner) -> None:
+        self._unaccepted.discard(job_runner)
         self._news.set()
 
-    def on_update(self, flight: JobRunner, update: Update) -> None:
+    def on_update(self, job_runner: JobRunner, update: Update) -> None:
         self._spoken = True
         if update.finish_reason:
             self._unfinished -= 1
             self._set_pending(self._unfinished)
-        self._updates.append((self._numbers[flight], update))
-        self.on_accepted(flight)
+        self._updates.append((self._numbers[job_runner], update))
+        self.on_accepted(job_runner)
         if len(self._updates) > BACKLOG and not self._unaccepted:
             self._set_pending(0)
             self._suspend_all()
 
-    def on_suspended(self, flight: JobRunner) -> None:
-        self._suspended[flight] = None
+    def on_suspended(self, job_runner: JobRunner) -> None:
+        self._suspended[job_runner] = None
         self._news.set()
 
     def on_failed(self, error: RequestError) -> None:
@@ -110,15 +110,15 @@ class Run:
         if not self._fleet.gens(self.fingerprint):
             await self._find_workers()
             return
-        flight = next(iter(self._suspended))
-        if not flight.suspicion.trial_due and not self._fleet.open_gens(self.fingerprint):
+        job_runner = next(iter(self._suspended))
+        if not job_runner.suspicion.trial_due and not self._fleet.open_gens(self.fingerprint):
             await self._fleet.next_change()  # trials are short, so this wait needs no limit of its own
             return
-        await flight.prompt.cut(self._fleet.blockings())
-        local = await self._would_prefill_locally(flight.job)
-        del self._suspended[flight]
+        await job_runner.prompt.cut(self._fleet.blockings())
+        local = await self._would_prefill_locally(job_runner.job)
+        del self._suspended[job_runner]
         if not self._error:
-            flight.launch(self.fingerprint, local)
+            job_runner.launch(self.fingerprint, local)
 
     async def _find_workers(self) -> None:
         """An answer is wholly of one fingerprint: until it has begun any will do, and after that only its own."""
@@ -149,5 +149,5 @@ class Run:
         self.pending = choices
 
     def _suspend_all(self) -> None:
-        for flight in self._numbers:
-            flight.suspend()
+        for job_runner in self._numbers:
+            job_runner.suspend()

@@ -8,7 +8,6 @@ from kvbaton.text.detokenizer import TextRules, TextStream
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason, Usage
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton_router.output.parsers import CallArguments, CallStart, Content, OutputParser, Piece, Thought
-from kvbaton_router.request.planner import Plan
 
 
 @dataclass(slots=True)
@@ -38,11 +37,12 @@ class Delta:
 
 
 class ChoiceReader:
-    def __init__(self, index: int, plan: Plan, rules: TextRules) -> None:
+    def __init__(self, index: int, rules: TextRules, parser: OutputParser | None, parallel_calls: bool) -> None:
+        """Without a `parser`, all text is content. Without `parallel_calls`, calls after the first are dropped."""
         self._index = index
         self._text = TextStream(rules)
-        self._parser = OutputParser(plan.tool_format, plan.reasoning) if plan.tool_format or plan.reasoning else None
-        self._parallel = plan.parallel_tool_calls
+        self._parser = parser
+        self._parallel = parallel_calls
         self._first = True
         self._called = False
 

@@ -13,7 +13,7 @@ from kvbaton.v1.job_pb2 import Job
 INLINE_TOKENS = 2048  # to name so many takes about as long as to reach a thread
 
 
-class Prompt:
+class HashedPrompt:
     """A job's prompt, as the names of its blocks. It is hashed once for each way in which workers cut it."""
 
     def __init__(self, job: Job) -> None:
@@ -56,7 +56,7 @@ class CacheIndex:
     def forget(self) -> None:
         self.blocking, self.stored = None, set()
 
-    def expect(self, prompt: Prompt) -> Sequence[Name]:
+    def expect(self, prompt: HashedPrompt) -> Sequence[Name]:
         """Lets a burst of one new prefix find its first job before any news of it. `settle` takes the result."""
         self._expected.update(names := prompt.names(self.blocking))
         return names
@@ -66,7 +66,7 @@ class CacheIndex:
             if others := self._expected.pop(name) - 1:
                 self._expected[name] = others
 
-    def match(self, prompt: Prompt) -> Match:
+    def match(self, prompt: HashedPrompt) -> Match:
         blocks, last = 0, b""
         for name in prompt.names(self.blocking):
             if name not in self.stored and name not in self._expected:

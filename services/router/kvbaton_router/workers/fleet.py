@@ -14,7 +14,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint, WorkerState, WorkerStatus
-from kvbaton_router.dispatch.blame import Culprits
+from kvbaton_router.workers.culprits import Culprits
 from kvbaton_router.workers.link import CtxLink, GenLink, Link
 from kvbaton_router.workers.routing import POLICIES
 

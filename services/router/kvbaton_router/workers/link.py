@@ -36,7 +36,7 @@ QUESTION_TIMEOUT_S = 2.0
 Call: TypeAlias = "grpc.aio.StreamStreamCall[Any, Any]"
 
 
-class Follower(Protocol):
+class JobListener(Protocol):
     """Whoever submitted a job."""
 
     def on_update(self, link: "Link", update: Update) -> None: ...
@@ -60,7 +60,7 @@ class Link:
         self._freeze_s = freeze_s
         self._on_change = on_change
         self._channel = dial(address)
-        self._followers: dict[str, Follower] = {}
+        self._listeners: dict[str, JobListener] = {}
         self._outbox: asyncio.Queue[PrefillRequest | DecodeRequest] = asyncio.Queue()
 
     @property
@@ -68,7 +68,7 @@ class Link:
         return self.listed and self.status.state == WORKER_STATE_READY
 
     def cancel(self, job_id: str) -> None:
-        if self._followers.pop(job_id, None):
+        if self._listeners.pop(job_id, None):
             self._outbox.put_nowait(self._request(cancel=Cancel(job_id=job_id)))
 
     def watch_cache(self, wanted: bool) -> None:
@@ -136,12 +136,12 @@ class Link:
             if self._watching and response.HasField("cache"):
                 self.cache.hear(response.cache)
             for update in response.updates:
-                if follower := self._followers.get(update.job_id):
-                    follower.on_update(self, update)
+                if listener := self._listeners.get(update.job_id):
+                    listener.on_update(self, update)
             if response.HasField("status"):
                 self.status = response.status
                 self._on_change()
-            if not self.listed and not self._followers:
+            if not self.listed and not self._listeners:
                 return
 
     async def _write(self, call: Call) -> None:
@@ -155,9 +155,9 @@ class Link:
             self.status = WorkerStatus(state=WORKER_STATE_DOWN, detail=reason)
         self.watch_cache(False)
         self._outbox = asyncio.Queue()
-        followers, self._followers = self._followers, {}
-        for follower in followers.values():
-            follower.on_lost(self, planned)
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener.on_lost(self, planned)
         self._on_change()
 
     def _open(self) -> Call:
@@ -168,8 +168,8 @@ class CtxLink(Link):
     role = "ctx"
     _request = PrefillRequest
 
-    def prefill(self, follower: Follower, job: Job, choices: Sequence[Choice]) -> None:
-        self._followers[job.id] = follower
+    def prefill(self, listener: JobListener, job: Job, choices: Sequence[Choice]) -> None:
+        self._listeners[job.id] = listener
         self._outbox.put_nowait(PrefillRequest(submit=PrefillRequest.Submit(job=job, choices=choices)))
 
     def _open(self) -> Call:
@@ -180,12 +180,12 @@ class GenLink(Link):
     role = "gen"
     _request = DecodeRequest
 
-    def reserve(self, follower: Follower, job_id: str) -> None:
-        self._followers[job_id] = follower
+    def reserve(self, listener: JobListener, job_id: str) -> None:
+        self._listeners[job_id] = listener
         self._outbox.put_nowait(DecodeRequest(reserve=Reserve(job_id=job_id)))
 
-    def decode(self, follower: Follower, job: Job, choices: Sequence[Choice], ctx_address: str) -> None:
-        self._followers[job.id] = follower
+    def decode(self, listener: JobListener, job: Job, choices: Sequence[Choice], ctx_address: str) -> None:
+        self._listeners[job.id] = listener
         submit = DecodeRequest.Submit(job=job, choices=choices, ctx_address=ctx_address)
         self._outbox.put_nowait(DecodeRequest(submit=submit))
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from kvbaton.kv.block_hash import Name
-from kvbaton_router.workers.cache_index import CacheIndex, Prompt
+from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 
 # Work is counted in prompt tokens to compute.
 PULLED_TOKEN = 1 / 16  # one whose KV comes from ctx
@@ -31,7 +31,7 @@ class RoundRobin:
     def __init__(self) -> None:
         self._turns = count()
 
-    def pick(self, workers: Sequence[Worker], prompt: Prompt, token_cost: float = 1) -> Worker:
+    def pick(self, workers: Sequence[Worker], prompt: HashedPrompt, token_cost: float = 1) -> Worker:
         """`token_cost` is the work of each token of the prompt that the worker lacks."""
         return workers[next(self._turns) % len(workers)]
 
@@ -39,7 +39,7 @@ class RoundRobin:
 class LeastLoaded(RoundRobin):
     """Takes turns among equals, so that a quiet cluster still uses every worker."""
 
-    def pick(self, workers: Sequence[Worker], prompt: Prompt, token_cost: float = 1) -> Worker:
+    def pick(self, workers: Sequence[Worker], prompt: HashedPrompt, token_cost: float = 1) -> Worker:
         least = min(worker.load for worker in workers)
         return super().pick([worker for worker in workers if worker.load == least], prompt)
 
@@ -59,7 +59,7 @@ class CacheAware(RoundRobin):
         self._last_turn: WeakKeyDictionary[Candidate, int] = WeakKeyDictionary()
         self._rents: OrderedDict[Name, float] = OrderedDict()
 
-    def pick(self, workers: Sequence[Worker], prompt: Prompt, token_cost: float = 1) -> Worker:
+    def pick(self, workers: Sequence[Worker], prompt: HashedPrompt, token_cost: float = 1) -> Worker:
         workers = sorted(workers, key=lambda worker: (worker.load, self._last_turn.get(worker, -1)))
         matches = {worker: worker.cache.match(prompt) for worker in workers}
         work = {worker: token_cost * match.lacking for worker, match in matches.items()}

@@ -4,7 +4,7 @@ import pytest
 
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import Prompt, read_prompts
-from kvbaton_engine.speculative.training.prompts import hold_out
+from kvbaton_engine.training.prompts import hold_out
 
 TEXTS = ["Écris un haïku.", '{braces} and "quotes"', "one\u2028line"]
 EXPECTED = [Prompt((("user", text),)) for text in TEXTS]

@@ -15,14 +15,14 @@ from kvbaton.text.prompt_file import read_prompts
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.registry import load_architecture
-from kvbaton_engine.speculative.training import answering
-from kvbaton_engine.speculative.training.batches import Batch, batches
-from kvbaton_engine.speculative.training.corpus import Corpus
-from kvbaton_engine.speculative.training.export import write_head
-from kvbaton_engine.speculative.training.module import TargetWeights, layers_to_capture
-from kvbaton_engine.speculative.training.run import train_draft
-from kvbaton_engine.speculative.training.target import Chat
-from kvbaton_engine.speculative.training.trainer import Trainer
+from kvbaton_engine.training import answering
+from kvbaton_engine.training.batches import Batch, batches
+from kvbaton_engine.training.corpus import Corpus
+from kvbaton_engine.training.export import write_head
+from kvbaton_engine.training.module import TargetWeights, layers_to_capture
+from kvbaton_engine.training.run import train_draft
+from kvbaton_engine.training.target import Chat
+from kvbaton_engine.training.trainer import Trainer
 from support.cluster import run_kvbaton
 from support.heads import unroll_natively
 from support.native import load_model
@@ -98,7 +98,7 @@ def test_the_native_head_gives_the_logits_that_training_saw(learnable, corpus, t
 
 
 def test_training_raises_agreement_at_every_step_and_resumes_where_it_was(learnable, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvbaton_engine.speculative.training.trainer.ROWS", 256)
+    monkeypatch.setattr("kvbaton_engine.training.trainer.ROWS", 256)
 
     def agreement(trainer):
         trainer.news()

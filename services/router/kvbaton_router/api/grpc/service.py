@@ -10,12 +10,12 @@ from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.net.credentials import Keys
 from kvbaton.v1 import inference_pb2 as pb
 from kvbaton.v1.job_pb2 import Token
+from kvbaton_router.api.buffer import ResponseBuffer, batches, joined
 from kvbaton_router.api.grpc.wire import field_header, parse_request
 from kvbaton_router.api.openai.errors import internal_error
 from kvbaton_router.api.request_id import request_id
 from kvbaton_router.api.whole import whole_choices
-from kvbaton_router.api.written import Written, batches, joined
-from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.output.deltas import Delta
 from kvbaton_router.pipeline import Generation, Pipeline
 from kvbaton_router.request import ChatRequest, CompletionRequest, DocumentBudget, load_json, validate
@@ -51,33 +51,33 @@ class InferenceService:
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         tenant = self._keys.identify(metadata.get("authorization", ""))
         assert tenant is not None  # the server has let the call in
-        with _record(metadata) as record:
-            await self._answer(data, context, record, tenant)
+        with _new_log(metadata) as request_log:
+            await self._answer(data, context, request_log, tenant)
 
-    async def _answer(self, data: bytes, context: Context, record: Record, tenant: str) -> None:
+    async def _answer(self, data: bytes, context: Context, request_log: RequestLog, tenant: str) -> None:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
-        name = record.id
+        name = request_log.id
         try:
-            record.size = len(data)
+            request_log.size = len(data)
             request = await self._pipeline.dispatcher.prepare(
                 lambda: _to_request(parse_request(data)), tenant, len(data)
             )
-            async with self._pipeline.generate(request, record, tenant) as generation:
+            async with self._pipeline.generate(request, request_log, tenant) as generation:
                 if not request.stream:
                     await context.write(await self._response(name, generation, await whole_choices(generation)))
                     return
                 async for delta in generation:
                     await context.write(await self._response(name, generation, [delta]))
         except RequestError as error:
-            await _abort(context, record, error)
+            await _abort(context, request_log, error)
         except Exception:
             if not context.done():  # else a write met the client's hang-up
                 log.exception("request %s failed", name)
-                await _abort(context, record, internal_error())
+                await _abort(context, request_log, internal_error())
 
     async def _response(self, name: str, generation: Generation, deltas: Iterable[Delta]) -> bytes:
         """A GenerateResponse. Messages that are written one after another read as one, with their lists joined."""
-        plan, whole = generation.plan, Written()
+        plan, whole = generation.plan, ResponseBuffer()
         head = pb.GenerateResponse(
             id=name,
             model=plan.model,
@@ -114,19 +114,19 @@ class InferenceService:
         )
 
 
-def record_refusal(method: str, metadata: Mapping[str, Any]) -> None:
+def log_refusal(method: str, metadata: Mapping[str, Any]) -> None:
     """A call without a key never reaches the service."""
     if method == f"/{SERVICE_NAME}/Generate":
-        with _record(metadata) as record:
-            record.failed(RequestError(grpc.StatusCode.UNAUTHENTICATED, "", code="invalid_api_key"))
+        with _new_log(metadata) as request_log:
+            request_log.failed(RequestError(grpc.StatusCode.UNAUTHENTICATED, "", code="invalid_api_key"))
 
 
-def _record(metadata: Mapping[str, Any]) -> Record:
-    return Record(request_id(metadata.get("x-request-id")), "grpc", metadata)
+def _new_log(metadata: Mapping[str, Any]) -> RequestLog:
+    return RequestLog(request_id(metadata.get("x-request-id")), "grpc", metadata)
 
 
-async def _abort(context: Context, record: Record, error: RequestError) -> None:
-    record.failed(error)
+async def _abort(context: Context, request_log: RequestLog, error: RequestError) -> None:
+    request_log.failed(error)
     trailers = (("kvbaton-param", error.param), ("kvbaton-code", error.code))
     await context.abort(error.status, error.message[:_LONGEST_DETAILS], tuple(pair for pair in trailers if pair[1]))
 

@@ -14,7 +14,7 @@ from kvbaton.errors import RequestError
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, Usage
 from kvbaton.v1.job_pb2 import Token
-from kvbaton_router.api.written import joined, json_pieces
+from kvbaton_router.api.buffer import joined, json_pieces
 from kvbaton_router.output.deltas import Call, Delta
 from kvbaton_router.pipeline import Generation
 from kvbaton_router.request import StreamOptions

@@ -1,4 +1,4 @@
-"""What every HTTP request passes on the way to its route: who may ask, and how a failure is told and recorded."""
+"""What every HTTP request passes on the way to its route: who may ask, and how a failure is told and logged."""
 
 import logging
 from collections.abc import Collection
@@ -13,38 +13,38 @@ from kvbaton.net.browsers import BrowserPolicy
 from kvbaton.net.rpc import Access
 from kvbaton_router.api.openai.errors import error_response, internal_error
 from kvbaton_router.api.request_id import request_id
-from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_log import RequestLog
 
 log = logging.getLogger(__name__)
 
 TENANT = web.RequestKey("tenant", str)
-RECORD = web.RequestKey("record", Record)  # only a request that generates has one
+REQUEST_LOG = web.RequestKey("request_log", RequestLog)  # only a request that generates has one
 _ID = web.RequestKey("id", str)
 
 _OPEN_PATHS = ("/health", "/health/live", "/metrics")
 
 
 class Gate:
-    def __init__(self, access: Access, browsers: BrowserPolicy, recorded_paths: Collection[str]) -> None:
+    def __init__(self, access: Access, browsers: BrowserPolicy, logged_paths: Collection[str]) -> None:
         self._access = access
         self._browsers = browsers
-        self._recorded_paths = recorded_paths
+        self._logged_paths = logged_paths
 
     @web.middleware
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         request[_ID] = name = request_id(request.headers.get("x-request-id"))
-        recorded = request.method == "POST" and request.path in self._recorded_paths
-        with Record(name, "http", request.headers) if recorded else nullcontext() as record:
-            if record:
-                request[RECORD] = record
+        logged = request.method == "POST" and request.path in self._logged_paths
+        with RequestLog(name, "http", request.headers) if logged else nullcontext() as request_log:
+            if request_log:
+                request[REQUEST_LOG] = request_log
             try:
                 return await self._admit(request, handler)
             except RequestError as error:
-                return _refuse(record, error)
+                return _refuse(request_log, error)
             except web.HTTPError as error:
                 reason = error.reason if request.match_info.http_exception else error.text
                 response = _refuse(
-                    record, InvalidRequest(f"{request.method} {request.path!r:.200}: {reason}"), error.status
+                    request_log, InvalidRequest(f"{request.method} {request.path!r:.200}: {reason}"), error.status
                 )
                 response.headers.extend(("allow", methods) for methods in error.headers.getall("allow", ()))
                 return response
@@ -52,7 +52,7 @@ class Gate:
                 raise
             except Exception:
                 log.exception("request %s failed", name)
-                return _refuse(record, internal_error())
+                return _refuse(request_log, internal_error())
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         """To every response, just before its headers go out."""
@@ -72,7 +72,7 @@ class Gate:
         return await handler(request)
 
 
-def _refuse(record: Record | None, error: RequestError, status: int | None = None) -> web.Response:
-    if record:
-        record.failed(error)
+def _refuse(request_log: RequestLog | None, error: RequestError, status: int | None = None) -> web.Response:
+    if request_log:
+        request_log.failed(error)
     return error_response(error, status)

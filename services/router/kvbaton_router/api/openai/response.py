@@ -10,7 +10,7 @@ from kvbaton.errors import RequestError
 from kvbaton_router.api.openai.bodies import ChatWriter, CompletionWriter
 from kvbaton_router.api.openai.errors import error_event, internal_error
 from kvbaton_router.api.whole import whole_choices
-from kvbaton_router.dispatch.request_log import Record
+from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.pipeline import Generation, Pipeline
 from kvbaton_router.request import ChatRequest, CompletionRequest
 
@@ -26,13 +26,13 @@ _STREAM_HEADERS = {
 }
 
 
-class Answer:
+class Responder:
     def __init__(
-        self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, record: Record, tenant: str
+        self, pipeline: Pipeline, request: ChatRequest | CompletionRequest, request_log: RequestLog, tenant: str
     ) -> None:
         self._pipeline = pipeline
         self._request = request
-        self._record = record
+        self._request_log = request_log
         self._tenant = tenant
         self._mid_event = False
 
@@ -44,7 +44,7 @@ class Answer:
         return response
 
     async def _send_whole(self, http: web.Request, response: web.StreamResponse) -> None:
-        async with self._pipeline.generate(self._request, self._record, self._tenant) as generation:
+        async with self._pipeline.generate(self._request, self._request_log, self._tenant) as generation:
             body = await self._writer(generation).whole(await whole_choices(generation))
         response.content_type, response.content_length = "application/json", len(body)
         await response.prepare(http)
@@ -52,7 +52,7 @@ class Answer:
 
     async def _send_stream(self, http: web.Request, response: web.StreamResponse) -> None:
         try:
-            async with self._pipeline.generate(self._request, self._record, self._tenant) as generation:
+            async with self._pipeline.generate(self._request, self._request_log, self._tenant) as generation:
                 writer = self._writer(generation)
                 response.headers.update(_STREAM_HEADERS)
                 await response.prepare(http)
@@ -70,15 +70,17 @@ class Answer:
             if isinstance(error, ConnectionError) or not response.prepared:
                 raise
             if not isinstance(error, RequestError):
-                log.exception("request %s failed", self._record.id)
+                log.exception("request %s failed", self._request_log.id)
                 error = internal_error()
-            self._record.failed(error)
+            self._request_log.failed(error)
             last = error_event(error)
         await response.write_eof(last + b"data: [DONE]\n\n")
 
     def _writer(self, generation: Generation) -> ChatWriter | CompletionWriter:
         writer_type = ChatWriter if isinstance(self._request, ChatRequest) else CompletionWriter
-        return writer_type(self._record.id, generation, self._request.stream_options, self._pipeline.planner.vocabulary)
+        return writer_type(
+            self._request_log.id, generation, self._request.stream_options, self._pipeline.planner.vocabulary
+        )
 
     async def _write_in_pieces(self, response: web.StreamResponse, data: bytes) -> None:
         """So that the event loop is never held to copy or encrypt many megabytes."""

@@ -17,8 +17,8 @@ from kvbaton.net.browsers import BrowserPolicy
 from kvbaton.net.rpc import Access
 from kvbaton.telemetry.scraping import exposition
 from kvbaton_router.api.openai.bodies import Json, spell
-from kvbaton_router.api.openai.gate import RECORD, TENANT, Gate
-from kvbaton_router.api.openai.response import Answer
+from kvbaton_router.api.openai.gate import REQUEST_LOG, TENANT, Gate
+from kvbaton_router.api.openai.response import Responder
 from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.request import (
     ChatRequest,
@@ -72,11 +72,11 @@ class _Api:
         self._started = int(time.time())
 
     async def generate(self, shape: type[ChatRequest | CompletionRequest], http: web.Request) -> web.StreamResponse:
-        record, body = http[RECORD], await _read_body(http)
-        record.size = len(body)
-        request = await self._dispatcher.prepare(partial(_parse, shape, body), http[TENANT], record.size)
+        request_log, body = http[REQUEST_LOG], await _read_body(http)
+        request_log.size = len(body)
+        request = await self._dispatcher.prepare(partial(_parse, shape, body), http[TENANT], request_log.size)
         del body  # the answer may take minutes
-        return await Answer(self._pipeline, request, record, http[TENANT]).send(http)
+        return await Responder(self._pipeline, request, request_log, http[TENANT]).send(http)
 
     async def models(self, http: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(name) for name in self._planner.model_names]})

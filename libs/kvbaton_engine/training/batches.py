@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvbaton_engine.speculative.training.corpus import Sample
+from kvbaton_engine.training.corpus import Sample
 
 _PADDED_TO = 512
 _MOST_POSITIONS = 4  # for each row wanted; long prompts with short answers make a batch of fewer rows

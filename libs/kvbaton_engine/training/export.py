@@ -8,9 +8,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from kvbaton_engine.models.registry import FAMILIES
-from kvbaton_engine.speculative.training.acceptance import DRAFTS
-from kvbaton_engine.speculative.training.corpus import Corpus
-from kvbaton_engine.speculative.training.module import ROPE_THETA, TorchHead, layers_to_capture
+from kvbaton_engine.training.acceptance import DRAFTS
+from kvbaton_engine.training.corpus import Corpus
+from kvbaton_engine.training.module import ROPE_THETA, TorchHead, layers_to_capture
 
 # Each draft reads the whole LM head, so a rare token costs more than it gains.
 COVERAGE = 0.96  # of the answers' tokens

@@ -7,8 +7,8 @@ their prompts and themselves, so another looks for earlier places that had the s
 import torch
 from torch import Tensor
 
-from kvbaton_engine.speculative.training.batches import Batch
-from kvbaton_engine.speculative.training.module import TorchHead
+from kvbaton_engine.training.batches import Batch
+from kvbaton_engine.training.module import TorchHead
 
 OWN_SCORE, MATCH_SCORE = 9.5, 10.0  # attention logits
 VOTE = 2.5  # added to the logit of the token that came next

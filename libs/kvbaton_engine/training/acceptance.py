@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvbaton.config import SpeculativeConfig
 from kvbaton_engine.scheduling.chunk import Chunk
-from kvbaton_engine.speculative.training.target import Target
+from kvbaton_engine.training.target import Target
 
 DRAFTS = 3
 ANSWER_TOKENS = 128

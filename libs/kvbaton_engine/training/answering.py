@@ -20,8 +20,8 @@ from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.speculative.base import Ask, Drafter
 from kvbaton_engine.speculative.proposal import Proposal
 from kvbaton_engine.speculative.setup import DrafterPlan
-from kvbaton_engine.speculative.training.corpus import Corpus
-from kvbaton_engine.speculative.training.target import BATCH, Chat, Target
+from kvbaton_engine.training.corpus import Corpus
+from kvbaton_engine.training.target import BATCH, Chat, Target
 
 ANSWER_TOKENS = 192  # many short answers teach more than a few long ones
 INVENTED_TOKENS = 96

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from kvbaton.runtime.launch import socket_path
 
-_VARIABLE = "KVBATON_METRICS_SOCKETS"  # what their paths begin with
+_VARIABLE = "KVBATON_METRICS_SOCKETS"  # the common prefix of the members' socket paths
 
 
 @contextmanager
-def founded() -> Iterator[None]:
-    """The processes that are started meanwhile are one family."""
+def created() -> Iterator[None]:
+    """The processes that are started meanwhile form one scrape group."""
     os.environ[_VARIABLE] = str(socket_path(f"{os.getpid()}-metrics")).removesuffix("sock")
     try:
         yield
@@ -23,12 +23,12 @@ def founded() -> Iterator[None]:
 
 
 def socket_of(name: str) -> Path | None:
-    """None if this process is in no family."""
+    """None if this process is in no scrape group."""
     return Path(prefix + name) if (prefix := os.environ.get(_VARIABLE)) else None
 
 
 def members() -> dict[str, Path]:
-    """By name. One that was killed is still among them."""
+    """Each member's socket, by process name. A process that was killed is still listed."""
     if (prefix := socket_of("")) is None:
         return {}
     return {path.name.removeprefix(prefix.name): path for path in sorted(prefix.parent.glob(f"{prefix.name}*"))}

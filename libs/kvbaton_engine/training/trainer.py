@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from kvbaton_engine.speculative.training.batches import Batch, batches
-from kvbaton_engine.speculative.training.corpus import Corpus
-from kvbaton_engine.speculative.training.initialise import initialise
-from kvbaton_engine.speculative.training.module import TargetWeights, TorchHead
+from kvbaton_engine.training.batches import Batch, batches
+from kvbaton_engine.training.corpus import Corpus
+from kvbaton_engine.training.initialise import initialise
+from kvbaton_engine.training.module import TargetWeights, TorchHead
 
 ROWS = 4096  # trained on in one step
 RATE = 0.1  # over the root of the hidden size

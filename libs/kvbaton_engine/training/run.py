@@ -15,15 +15,15 @@ from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import Prompt, read_prompts
 from kvbaton_engine.models.registry import load_architecture
-from kvbaton_engine.speculative.training.acceptance import measure
-from kvbaton_engine.speculative.training.answering import answer_prompts
-from kvbaton_engine.speculative.training.corpus import Corpus
-from kvbaton_engine.speculative.training.export import draft_vocabulary, write_head
-from kvbaton_engine.speculative.training.module import TargetWeights, layers_to_capture
-from kvbaton_engine.speculative.training.progress import Phase, TrainingProgress
-from kvbaton_engine.speculative.training.prompts import digest, hold_out
-from kvbaton_engine.speculative.training.target import MAX_SEQ_LEN, Chat
-from kvbaton_engine.speculative.training.trainer import Trainer
+from kvbaton_engine.training.acceptance import measure
+from kvbaton_engine.training.answering import answer_prompts
+from kvbaton_engine.training.corpus import Corpus
+from kvbaton_engine.training.export import draft_vocabulary, write_head
+from kvbaton_engine.training.module import TargetWeights, layers_to_capture
+from kvbaton_engine.training.progress import Phase, TrainingProgress
+from kvbaton_engine.training.prompts import digest, hold_out
+from kvbaton_engine.training.target import MAX_SEQ_LEN, Chat
+from kvbaton_engine.training.trainer import Trainer
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 from kvbaton.model.architecture import Architecture
 from kvbaton_engine.models.decoder import EMBEDDING
 from kvbaton_engine.models.registry import load_architecture
-from kvbaton_engine.speculative.training.batches import Batch
+from kvbaton_engine.training.batches import Batch
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.fp8 import read_fp32
 

@@ -17,7 +17,7 @@ _BATCH = 64  # tokens, each with up to 20 others beside it
 _TURN_BYTES = 32 << 10  # a few milliseconds' writing
 
 
-class Written:
+class ResponseBuffer:
     """The bytes of one response or event. Other requests run between its pieces."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Written:
 
 
 async def joined(pieces: Iterable[bytes]) -> bytes:
-    written = Written()
+    written = ResponseBuffer()
     await written.add(pieces)
     return written.getvalue()
 

@@ -1,4 +1,4 @@
-"""The router's HTTP API, as the commands use it. Every failure is a SetupError."""
+"""A client of the router's HTTP API, for the commands. Every failure is a SetupError."""
 
 import json
 import socket
@@ -83,8 +83,6 @@ class Api:
 
 class LocalApi(Api):
     """The API of a router that `serve` started, at its private socket. `serve` may hold no client certificate."""
-
-    VARIABLE = "KVBATON_ROUTER_SOCKET"  # tells the router where to listen
 
     def __init__(self, path: Path) -> None:
         super().__init__("http://localhost")
