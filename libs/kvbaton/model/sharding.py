@@ -1,7 +1,8 @@
 """How a model is split among a worker's ranks. Pure arithmetic.
 
 Pipeline stages take runs of layers. The ranks of one stage each take a run of every matrix's outputs, and then swap
-their results, so each sum is made whole by one rank, in the same order as with no split at all.
+their results, so each sum is made whole by one rank, in the same order as with no split at all. With expert
+parallelism, a stage's ranks form groups. Each group takes a run of the experts, and its ranks split their outputs.
 """
 
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Shard:
     stages: int = 1
     # Counted from the last stage, so that rank 0, the worker's own process, is where the logits come out.
     rank: int = 0
+    expert_size: int = 1  # groups into which a stage's ranks fall, each with its own experts; divides `tensor_size`
 
     @property
     def tensor_rank(self) -> int:
@@ -44,6 +46,16 @@ class Shard:
     @property
     def stage(self) -> int:
         return self.stages - 1 - self.rank // self.tensor_size
+
+    @property
+    def expert_tensor_size(self) -> int:
+        """The ranks in one group, which are neighbours."""
+        return self.tensor_size // self.expert_size
+
+    @property
+    def expert_rank(self) -> int:
+        """Which group this rank is in."""
+        return self.tensor_rank // self.expert_tensor_size
 
     def layers(self, arch: Architecture) -> range:
         """The last stage also makes the logits, so it never has more layers than another."""
@@ -58,6 +70,14 @@ class Shard:
         """All ranks have as many, but for the last, which may have fewer."""
         each = -(-total // self.tensor_size)
         return Columns(self.tensor_rank * each, min(total, (self.tensor_rank + 1) * each), total)
+
+    def experts(self, count: int) -> range:
+        """Those that this rank's group holds. The groups' shares differ by one at most."""
+        return range(*(group * count // self.expert_size for group in (self.expert_rank, self.expert_rank + 1)))
+
+    def expert_columns(self, total: int) -> Columns:
+        """This rank's outputs of each matrix of those experts."""
+        return Shard(self.expert_tensor_size, rank=self.tensor_rank).columns(total)
 
 
 WHOLE = Shard()

@@ -21,7 +21,7 @@ from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.eagle3 import Eagle3
 from kvbaton_engine.speculative.ngram import NGram
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import held_bytes
+from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 
 

@@ -16,7 +16,7 @@ from kvbaton_engine.models.decoder import EMBEDDING
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.training.batches import Batch
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import read_fp32
+from kvbaton_engine.weights.registry import read_fp32
 
 # So large that most of a key's dimensions barely turn, and can match a token however far back it is.
 ROPE_THETA = 1e8

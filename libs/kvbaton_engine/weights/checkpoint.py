@@ -6,8 +6,9 @@ They are read here because the safetensors package hands out bf16 only through t
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,12 @@ from kvbaton.model.files import read_json
 from kvbaton.model.hub import MissingWeights
 from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.weights.names import Rule, Source, find_sources
 from kvbaton_engine.weights.stamps import FileChanged, Stamp
 
 _FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
-_PIECE = 4 << 20  # bytes of a tensor under one checksum, so that a rank can verify its rows without reading the rest
+# Bytes of a tensor under one checksum, so that one rank's rows or one expert can be verified without reading the rest.
+PIECE = 512 << 10
 _DIGEST_LENGTH = 32
 
 
@@ -43,18 +46,26 @@ class StoredTensor:
     @property
     def pieces(self) -> range:
         """Where each begins."""
-        return range(0, self.size, _PIECE)
+        return range(0, self.size, PIECE)
 
-    def read(self, rows: range | None = None) -> NDArray[np.uint8]:
-        """All its bytes, or only those of some rows. Raises `FileChanged` rather than give another version's."""
-        start, stop = 0, self.size
-        if rows is not None:
-            start, stop = (row * self.size // self.shape[0] for row in (rows.start, rows.stop))
-        first, last = start // _PIECE, math.ceil(stop / _PIECE)
-        data = self._bytes(first * _PIECE, min(last * _PIECE, self.size))
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """All its bytes, or a range of them. Raises `FileChanged` rather than give another version's."""
+        stop = self.size if stop is None else stop
+        first, last = start // PIECE, math.ceil(stop / PIECE)
+        data = self._bytes(first * PIECE, min(last * PIECE, self.size))
         if self.checksums and _checksums(data) != self.checksums[first:last]:
             raise FileChanged(self.path)
-        return data[start - first * _PIECE : stop - first * _PIECE]
+        return data[start - first * PIECE : stop - first * PIECE]
+
+    def fp32(self) -> NDArray[np.float32]:
+        """The values of a tensor that passed `check`."""
+        return _to_fp32(self.read(), self.dtype).reshape(self.shape)
+
+    def check(self, name: str, dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
+        if self.dtype not in dtypes:
+            raise SetupError(f"{name} in {self.path} is {self.dtype}; kvbaton reads it as {', '.join(dtypes)}")
+        if self.size != math.prod(self.shape) * dtypes[self.dtype].itemsize:
+            raise SetupError(f"{name} in {self.path} has {self.size} bytes, which does not fit its shape")
 
     def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         with self.file.open() as file:
@@ -82,13 +93,37 @@ class Contents:
 
 
 class Checkpoint:
-    convert = False  # whether its layers' matrices are to be turned into FP8 as they are read
+    """`tensors` is keyed by the names in the files. Methods take the plain names that `rules` make of those."""
 
-    def __init__(self, folder: Path, quantization: str = "") -> None:
+    convert = False  # whether its layers' matrices are to be turned into FP8 as they are read
+    rules: Sequence[Rule] = ()
+
+    def __init__(self, folder: Path, quantization: str = "", rules: Sequence[Rule] = ()) -> None:
         """`quantization` is the architecture's."""
         self.folder = folder
         self.convert = quantization == AT_LOAD
+        self.rules = rules
         self.tensors = {name: tensor for path in _files(folder) for name, tensor in _read_header(path).items()}
+
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """By plain name. They are worked out at first use, after which no tensor may be added."""
+        try:
+            return find_sources({name: tensor.shape for name, tensor in self.tensors.items()}, self.rules)
+        except SetupError as error:
+            raise SetupError(f"the checkpoint in {self.folder}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.sources
+
+    def source(self, name: str) -> Source:
+        if name not in self:
+            raise SetupError(f"the checkpoint in {self.folder} has no tensor {name}")
+        return self.sources[name]
+
+    def stored(self, name: str) -> StoredTensor:
+        """The whole of the stored tensor in which `name` lies."""
+        return self.tensors[self.source(name).stored]
 
     @property
     def stamps(self) -> list[Stamp]:
@@ -97,32 +132,37 @@ class Checkpoint:
         return [replace(stamp, path=stamp.path.resolve()) for stamp in files]
 
     def check(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
-        tensor = self.tensors.get(name)
-        if tensor is None:
-            raise SetupError(f"the checkpoint in {self.folder} has no tensor {name}")
-        if tensor.shape != shape:
-            raise SetupError(f"{name} in {tensor.path} has shape {tensor.shape}, but config.json implies {shape}")
-        if tensor.dtype not in dtypes:
-            raise SetupError(f"{name} in {tensor.path} is {tensor.dtype}; kvbaton reads it as {', '.join(dtypes)}")
-        if tensor.size != math.prod(shape) * dtypes[tensor.dtype].itemsize:
-            raise SetupError(f"{name} in {tensor.path} has {tensor.size} bytes, which does not fit its shape")
+        self.check_shape(name, shape)
+        self.stored(name).check(self.source(name).stored, dtypes)
+
+    def check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        source, tensor = self.source(name), self.stored(name)
+        if source.shape != shape:
+            called = name if name == source.stored else f"{name} (from {source.stored})"
+            raise SetupError(f"{called} in {tensor.path} has shape {source.shape}, but config.json implies {shape}")
+
+    def read(self, name: str, rows: range | None = None) -> NDArray[np.uint8]:
+        """The bytes of a tensor that passed `check`, or of some of its rows."""
+        source, tensor = self.source(name), self.stored(name)
+        if not source.shape:
+            return tensor.read()
+        rows = range(source.shape[0]) if rows is None else rows
+        first = source.first_row + (0 if source.expert is None else source.expert * tensor.shape[1])
+        row_bytes = tensor.size // math.prod(tensor.shape) * math.prod(source.shape[1:])
+        return tensor.read((first + rows.start) * row_bytes, (first + rows.stop) * row_bytes)
 
     def bf16(self, name: str, rows: range | None = None) -> NDArray[np.uint16]:
         """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
-        tensor = self.tensors[name]
-        values = tensor.read(rows).view(_FLOATS[tensor.dtype]).reshape(-1, *tensor.shape[1:])
-        if tensor.dtype == "BF16":
+        dtype = self.stored(name).dtype
+        values = self.read(name, rows).view(_FLOATS[dtype]).reshape(-1, *self.source(name).shape[1:])
+        if dtype == "BF16":
             return values
         bits = values.astype(np.float32, copy=False).view(np.uint32)
         return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
     def fp32(self, name: str) -> NDArray[np.float32]:
         """The values of a tensor that passed `check`."""
-        tensor = self.tensors[name]
-        values = tensor.read().view(_FLOATS[tensor.dtype])
-        if tensor.dtype == "BF16":
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32, copy=False).reshape(tensor.shape)
+        return _to_fp32(self.read(name), self.stored(name).dtype).reshape(self.source(name).shape)
 
     def contents(self, progress: Callable[[float], None]) -> Contents:
         """Reads every tensor."""
@@ -147,8 +187,15 @@ class Checkpoint:
             self.tensors[name] = replace(tensor, checksums=tuple(islice(checksums, len(tensor.pieces))))
 
 
+def _to_fp32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    values = data.view(_FLOATS[dtype])
+    if dtype == "BF16":
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
 def _checksums(data: NDArray[np.uint8]) -> tuple[int, ...]:
-    return tuple(xxh3_64_intdigest(data[start : start + _PIECE].data) for start in range(0, len(data), _PIECE))
+    return tuple(xxh3_64_intdigest(data[start : start + PIECE].data) for start in range(0, len(data), PIECE))
 
 
 def _files(folder: Path) -> list[Path]:

@@ -24,15 +24,15 @@ from typing import BinaryIO
 from xxhash import xxh3_128_digest
 
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.checkpoint import Checkpoint, Contents
+from kvbaton_engine.weights.checkpoint import PIECE, Checkpoint, Contents
 from kvbaton_engine.weights.stamps import FileChanged
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_LIMIT_GB = 50
-_CONTENTS_LIMIT = 16 << 20  # bytes, for all the `.contents` entries; a checkpoint of 16 GB takes about 40 kB
+_CONTENTS_LIMIT = 16 << 20  # bytes, for all the `.contents` entries; a checkpoint of 16 GB takes about 250 kB
 _CHECKSUM_BYTES = 16
-_PIECE = 32 << 20  # bytes that one thread verifies at a time
+_THREAD_BYTES = 32 << 20  # bytes that one thread verifies at a time
 # The folder may hold other people's files too, so only names of these two forms are ever removed.
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(weights|contents)")
 # What a killed writer leaves, and the entries of version 0.1, which have no checksum.
@@ -87,7 +87,7 @@ def identified(checkpoint: Checkpoint, progress: Callable[[float], None]) -> Ite
     def write(file: BinaryIO) -> None:
         file.write(checkpoint.contents(progress).to_bytes())
 
-    path = entry_path(checkpoint.stamps, ".contents")
+    path = entry_path((checkpoint.stamps, PIECE), ".contents")
     size = Contents.size(checkpoint)
     with map_entry(path, size, write, _CONTENTS_LIMIT) as memory:
         contents = Contents.from_bytes(memory[:size])
@@ -168,7 +168,9 @@ def _map(file: BinaryIO) -> mmap.mmap:
 def _checksum(path: Path, memory: mmap.mmap) -> bytes:
     """It reads every page through the mapping, which also spares the first request the page faults."""
     with memoryview(memory)[:-_CHECKSUM_BYTES] as body, ThreadPoolExecutor() as threads:
-        pieces = threads.map(lambda start: xxh3_128_digest(body[start : start + _PIECE]), range(0, len(body), _PIECE))
+        pieces = threads.map(
+            lambda start: xxh3_128_digest(body[start : start + _THREAD_BYTES]), range(0, len(body), _THREAD_BYTES)
+        )
         return xxh3_128_digest(path.name.encode() + b"".join(pieces))
 
 

@@ -17,7 +17,8 @@ from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.scheduling.scheduler import Limits
 from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import held_bytes, kv_scales_name
+from kvbaton_engine.weights.kv_scales import kv_scales_name
+from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
 

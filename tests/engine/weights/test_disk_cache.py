@@ -135,7 +135,7 @@ def test_a_change_is_noticed_even_where_the_file_system_shows_none(models):
 
 
 def test_a_ranks_rows_are_verified_without_reading_the_rest(tmp_path):
-    values = noise("rows", 3000, 1000)  # three pieces
+    values = noise("rows", 3000, 1000)
     save_file({"w": torch.from_numpy(values)}, tmp_path / WEIGHTS)
     checkpoint = Checkpoint(tmp_path)
     checkpoint.expect(checkpoint.contents(lambda _: None))
@@ -143,9 +143,9 @@ def test_a_ranks_rows_are_verified_without_reading_the_rest(tmp_path):
     with mock.patch.object(Stamp, "of", return_value=tensor.file):
         zero_the_middle(tensor.path, None)
         for rows in (range(1000), range(2100, 2101), range(2500, 3000)):
-            assert_same_bits(tensor.read(rows).view(np.float32), values[rows.start : rows.stop].ravel())
+            assert_same_bits(checkpoint.read("w", rows).view(np.float32), values[rows.start : rows.stop].ravel())
         with pytest.raises(SetupError, match=CHANGED):
-            tensor.read(range(1000, 1100))
+            checkpoint.read("w", range(1450, 1550))
 
 
 def packing_of(folder, cache):

@@ -9,13 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.config import WorkerConfig
+from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.models.registry import forward, load_architecture, read_architecture
 from kvbaton_engine.training.module import TargetWeights
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import held_bytes, kv_scales, read_fp8
+from kvbaton_engine.weights.kv_scales import kv_scales
+from kvbaton_engine.weights.registry import format_of, held_bytes, read_fp32
 from kvbaton_engine.worker.plan import plan_worker
 from support.fp8 import FORMATS, QWEN, compressed_tensors, make_fp8_checkpoint, quantized
 from support.native import assert_same_bits, load_model
@@ -85,18 +87,19 @@ def test_conversion_at_load_is_torchs_by_channel(source, tmp_path):
 def test_a_row_of_zeros_converts_to_zeros(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model")
     rewrite(folder, {UP: torch.zeros(264, 144)})
-    assert not read_fp8(Checkpoint(folder), UP).bits.any()
+    assert not read_fp32(Checkpoint(folder, AT_LOAD), UP).any()
     assert np.isfinite(logits(folder, quantize=True)).all()
 
 
 @pytest.mark.parametrize("kind", [None, "qwen", "compressed channel", "compressed tensor"])
 def test_any_slice_of_outputs_has_the_bits_of_the_whole(source, tmp_path, kind):
-    checkpoint = Checkpoint(make_fp8_checkpoint(source, tmp_path, kind) if kind else source)
-    whole = read_fp8(checkpoint, UP)
+    checkpoint = Checkpoint(make_fp8_checkpoint(source, tmp_path, kind) if kind else source, AT_LOAD)
+    read = format_of(checkpoint, UP).read
+    whole_bits, whole_scales = read(checkpoint, UP, range(264))
     for start, stop in [(0, 1), (88, 176), (127, 129), (256, 264)]:
-        part = read_fp8(checkpoint, UP, range(start, stop))
-        np.testing.assert_array_equal(part.bits, whole.bits[start:stop])
-        np.testing.assert_array_equal(part.scales, whole.scales[start:stop])
+        bits, scales = read(checkpoint, UP, range(start, stop))
+        np.testing.assert_array_equal(bits, whole_bits[start:stop])
+        np.testing.assert_array_equal(scales, whole_scales[start:stop])
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.disk_cache import identified
-from kvbaton_engine.weights.fp8 import held_bytes
+from kvbaton_engine.weights.registry import held_bytes
 
 log = logging.getLogger(__name__)
 

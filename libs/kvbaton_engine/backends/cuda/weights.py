@@ -1,6 +1,6 @@
 """A checkpoint's tensors on the GPU. Each is read when it is first asked for, and only the part that is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -10,10 +10,14 @@ from numpy.typing import NDArray
 
 from kvbaton.model.sharding import Columns
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix
+from kvbaton_engine.weights.base import Format
+from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import joint_block, kv_scales, read_fp8
+from kvbaton_engine.weights.kv_scales import kv_scales
+from kvbaton_engine.weights.registry import joint_format
 
 Parts = tuple[tuple[str, Columns], ...]  # each projection's name, and which of its outputs are taken
+_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}  # of each format's values
 
 
 class Weights:
@@ -24,22 +28,35 @@ class Weights:
         self._checkpoint, self._device, self._on_read = checkpoint, device, on_read
         self._loaded = 0
         self.matrix, self.table, self.gain = cache(self._matrix), cache(self._table), cache(self._gain)
+        self.experts = cache(self._experts)
         self.kv_scales = cache(lambda layer: kv_scales(checkpoint, layer))
 
     def _matrix(self, parts: Parts, inputs: int, bias: bool, gated: bool) -> Matrix:
-        def joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
-            return np.stack(arrays, 1).reshape(-1, *arrays[0].shape[1:]) if gated else np.concatenate(arrays)
-
-        block = joint_block(self._checkpoint, {f"{name}.weight": outputs.total for name, outputs in parts}, inputs)
-        biases = self._bf16(joined([self._read(f"{n}.bias", outputs) for n, outputs in parts])) if bias else None
-        if block:
-            read = [read_fp8(self._checkpoint, f"{n}.weight", range(o.start, o.stop)) for n, o in parts]
-            weight = self._moved(joined([part.bits for part in read])).view(torch.float8_e4m3fn)
-            return Matrix(weight, self._moved(joined([part.scales for part in read]).T), biases, gated)
-        if len(parts) == 1:  # it may be the embeddings too
+        held_as = self._format(parts, inputs)
+        biases = self._bf16(_joined([self._read(f"{n}.bias", cut) for n, cut in parts], gated)) if bias else None
+        if held_as == BF16 and len(parts) == 1:  # it may be the embeddings too
             return Matrix(self.table(*parts[0], Columns.of(inputs)), None, biases)
-        weight = self._bf16(joined([self._read(f"{name}.weight", outputs, inputs) for name, outputs in parts]))
-        return Matrix(weight, None, biases, gated)
+        return Matrix(*self._values_and_scales(held_as, self._planes(held_as, parts, gated)), biases, gated)
+
+    def _experts(self, name: str, experts: range, parts: Parts, inputs: int, gated: bool) -> Matrix:
+        """The same projections of each expert, stacked: [expert, output, input], and scales [expert, block, output]."""
+        each = [tuple((f"{name}.experts.{expert}.{part}", cut) for part, cut in parts) for expert in experts]
+        held_as = self._format(sum(each, ()), inputs)
+        planes = zip(*(self._planes(held_as, own, gated) for own in each), strict=True)
+        return Matrix(*self._values_and_scales(held_as, [np.stack(plane) for plane in planes]), None, gated)
+
+    def _format(self, parts: Parts, inputs: int) -> Format:
+        return joint_format(self._checkpoint, {f"{name}.weight": cut.total for name, cut in parts}, inputs)
+
+    def _planes(self, held_as: Format, parts: Parts, gated: bool) -> list[NDArray[Any]]:
+        read = [held_as.read(self._checkpoint, f"{name}.weight", range(cut.start, cut.stop)) for name, cut in parts]
+        return [_joined(plane, gated) for plane in zip(*read, strict=True)]
+
+    def _values_and_scales(
+        self, held_as: Format, planes: Sequence[NDArray[Any]]
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        values = self._moved(planes[0].view(np.uint8)).view(_DTYPES[held_as.name])
+        return values, self._moved(planes[1].swapaxes(-1, -2)) if held_as.block else None
 
     def _table(self, name: str, rows: Columns, columns: Columns) -> torch.Tensor:
         return self._bf16(self._read(f"{name}.weight", rows, columns.total)[:, columns.start : columns.stop])
@@ -58,3 +75,8 @@ class Weights:
         self._loaded += array.nbytes
         self._on_read(self._loaded)
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device, copy=True)
+
+
+def _joined(parts: Sequence[NDArray[Any]], gated: bool) -> NDArray[Any]:
+    """Along the outputs. A gate's rows take turns with those that they gate."""
+    return np.stack(parts, 1).reshape(-1, *parts[0].shape[1:]) if gated else np.concatenate(parts)

@@ -16,7 +16,7 @@ from kvbaton_engine.backends.native.recorder import Exchange, Recorder, Value
 from kvbaton_engine.backends.native.weight_cache import load_weights
 from kvbaton_engine.models.ops import Ops
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import kv_scales
+from kvbaton_engine.weights.kv_scales import kv_scales
 
 ModelFunction = Callable[[Ops[Value]], Mapping[str, Value]]
 

@@ -1,6 +1,5 @@
 """Weights as the kernels read them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from mmap import mmap
@@ -11,8 +10,10 @@ from numpy.typing import NDArray
 
 from kvbaton.model.sharding import Columns
 from kvbaton_engine._native import PANEL
+from kvbaton_engine.weights.base import Format, Plane
+from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import joint_block, read_fp8
+from kvbaton_engine.weights.registry import joint_format
 
 # Raise it when the same weights would be packed differently.
 VERSION = 1
@@ -22,12 +23,14 @@ VERSION = 1
 class Weight:
     """Tensors of a checkpoint, joined along their outputs and padded with zeros to whole panels.
 
-    A matrix is packed as bf16 [panel, pair of inputs, output, 2], and a vector as fp32.
+    Each plane of a matrix's format is packed as [panel, group of columns, output, column], one plane after another.
+    A vector is packed as fp32.
     """
 
     parts: tuple[tuple[str, Columns], ...]  # each tensor's name, and which of its outputs are taken
     inputs: Columns | None = None  # None for a vector. Only an embedding ever takes fewer than all.
     gated: bool = False  # two parts, which take turns by half panels, so that a gate lies beside what it gates
+    format: Format = BF16
 
     @property
     def outputs(self) -> int:
@@ -35,84 +38,58 @@ class Weight:
         return 2 * _padded(widths[0]) if self.gated else _padded(sum(widths))
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (
-            (self.outputs,) if self.inputs is None else (self.outputs // PANEL, (self.inputs.width + 1) // 2, PANEL, 2)
-        )
-
-    @property
     def size(self) -> int:
         """In bytes, once packed."""
-        return math.prod(self.shape) * (4 if self.inputs is None else 2)
+        return self.outputs * sum(plane.row_bytes for plane in self._planes)
 
     def check(self, checkpoint: Checkpoint) -> None:
+        inputs = () if self.inputs is None else (self.inputs.total,)
         for name, outputs in self.parts:
-            checkpoint.check(name, (outputs.total,) if self.inputs is None else (outputs.total, self.inputs.total))
+            self.format.check(checkpoint, name, (outputs.total, *inputs))
 
     def pack(self, checkpoint: Checkpoint) -> list[NDArray[Any]]:
         """Arrays whose bytes, one after another, are what `view` reads."""
-        inputs = self.inputs or Columns.of(1)
-        parts = [checkpoint.bf16(name, range(cut.start, cut.stop)) for name, cut in self.parts]
-        rows = self._joined([part.reshape(-1, inputs.total)[:, inputs.start : inputs.stop] for part in parts], 2)
-        pairs = rows.view(np.uint32)
-        return [pairs[:, 0] << 16 if self.inputs is None else _in_panels(pairs)]
+        parts = [self._read(checkpoint, name, range(cut.start, cut.stop)) for name, cut in self.parts]
+        return [self._in_panels(plane, arrays) for plane, *arrays in zip(self._planes, *parts, strict=True)]
 
     def view(self, memory: mmap, offset: int) -> Any:
         """As a program takes it."""
-        return np.ndarray(self.shape, np.float32 if self.inputs is None else np.uint16, memory, offset)
+        planes: list[NDArray[Any]] = []
+        for plane in self._planes:
+            shape = (self.outputs // PANEL, plane.groups, PANEL, plane.group)
+            planes.append(np.ndarray(shape, plane.dtype, memory, offset))
+            offset += planes[-1].nbytes
+        if self.inputs is None:
+            return planes[0].ravel()
+        return (planes[0], planes[1].ravel(), self.format.block) if self.format.block else planes[0]
 
-    def _joined(self, parts: Sequence[NDArray[Any]], unit: int) -> NDArray[Any]:
-        """A row for each output, padded to a multiple of `unit`."""
-        width = parts[0].shape[1]
-        rows = np.zeros((self.outputs, width + -width % unit), parts[0].dtype)
+    @property
+    def _planes(self) -> Sequence[Plane]:
+        return [Plane(np.float32, 1)] if self.inputs is None else self.format.planes(self.inputs.width)
+
+    def _read(self, checkpoint: Checkpoint, name: str, outputs: range) -> Sequence[NDArray[Any]]:
+        if self.inputs is None:
+            return [(checkpoint.bf16(name, outputs).astype(np.uint32) << 16).view(np.float32)[:, None]]
+        if self.inputs.width < self.inputs.total:
+            return [checkpoint.bf16(name, outputs)[:, self.inputs.start : self.inputs.stop]]
+        return self.format.read(checkpoint, name, outputs)
+
+    def _in_panels(self, plane: Plane, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """From each part's [output, column] to one [panel, group, output], with a group's columns as one integer."""
+        rows = np.zeros((self.outputs, plane.groups * plane.group), plane.dtype)
         start = 0
         for part in parts:
-            rows[start : start + len(part), :width] = part
+            rows[start : start + len(part), : plane.width] = part
             start += _padded(len(part)) if self.gated else len(part)
-        if self.gated:
-            return rows.reshape(2, -1, PANEL // 2, rows.shape[1]).swapaxes(0, 1).reshape(rows.shape)
-        return rows
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fp8Weight(Weight):
-    """A matrix that is packed in the same order as FP8, and followed by its scales as fp32 [panel, block, output]."""
-
-    inputs: Columns
-    block: int  # inputs that share a scale
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) + 4 * math.prod(self._scales_shape)
-
-    def check(self, checkpoint: Checkpoint) -> None:
-        """`matrix` did."""
-
-    def pack(self, checkpoint: Checkpoint) -> list[NDArray[Any]]:
-        parts = [read_fp8(checkpoint, name, range(cut.start, cut.stop)) for name, cut in self.parts]
-        pairs = self._joined([part.bits for part in parts], 2).view(np.uint16)
-        return [_in_panels(pairs), _in_panels(self._joined([part.scales for part in parts], 1))]
-
-    def view(self, memory: mmap, offset: int) -> Any:
-        bits = np.ndarray(self.shape, np.uint8, memory, offset)
-        return bits, np.ndarray(self._scales_shape, np.float32, memory, offset + bits.size).ravel(), self.block
-
-    @property
-    def _scales_shape(self) -> tuple[int, int, int]:
-        return self.outputs // PANEL, -(-self.inputs.width // self.block), PANEL
+        groups = rows.view(f"u{plane.group * rows.itemsize}")
+        sides = 2 if self.gated else 1
+        return np.ascontiguousarray(groups.reshape(sides, -1, PANEL // sides, plane.groups).transpose(1, 3, 0, 2))
 
 
 def matrix(checkpoint: Checkpoint | None, parts: tuple[tuple[str, Columns], ...], inputs: int, gated: bool) -> Weight:
-    """In FP8 if that is how the checkpoint gives its parts."""
-    block = joint_block(checkpoint, {name: cut.total for name, cut in parts}, inputs) if checkpoint else None
-    if block is None:
-        return Weight(parts, Columns.of(inputs), gated)
-    return Fp8Weight(parts, gated=gated, inputs=Columns.of(inputs), block=block)
-
-
-def _in_panels(rows: NDArray[Any]) -> NDArray[Any]:
-    """From [output, column] to [panel, column, output]."""
-    return np.ascontiguousarray(rows.reshape(-1, PANEL, rows.shape[1]).swapaxes(1, 2))
+    """In the format in which the checkpoint gives its parts."""
+    held_as = joint_format(checkpoint, {name: cut.total for name, cut in parts}, inputs) if checkpoint else BF16
+    return Weight(parts, Columns.of(inputs), gated, held_as)
 
 
 def _padded(width: int) -> int:

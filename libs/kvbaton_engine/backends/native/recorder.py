@@ -9,9 +9,10 @@ from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import Columns
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Links, States
-from kvbaton_engine.backends.native.packing import Fp8Weight, Weight, matrix
+from kvbaton_engine.backends.native.packing import Weight, matrix
 from kvbaton_engine.models.ops import HeadNorms
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.fp8 import Fp8
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +159,7 @@ class Recorder:
         weight = matrix(self._checkpoint, tuple((f"{name}.weight", cut) for name, cut in parts), x.width, out.rounded)
         biases = Weight(tuple((f"{name}.bias", cut) for name, cut in parts), gated=out.rounded) if bias else None
         x = x if x.rounded else self.concat([x])
-        method = _linear_fp8 if isinstance(weight, Fp8Weight) else _native.Program.linear
+        method = _linear_fp8 if isinstance(weight.format, Fp8) else _native.Program.linear
         return self._step(method, x, weight, biases, residual, out=out)
 
     def _step(self, method: Callable[..., None] | Exchange, *arguments: object, out: Value) -> Value:

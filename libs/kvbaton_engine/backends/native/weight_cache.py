@@ -36,7 +36,7 @@ def load_weights(
         file.write(pending)
 
     with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest:
-        path = entry_path((digest, list(weights), PANEL, packing.VERSION), ".weights")
+        path = entry_path((digest, checkpoint.rules, list(weights), PANEL, packing.VERSION), ".weights")
         memory = map_entry(path, size, write_weights, weights_limit())
     progress(1.0)
     return digest, {w: w.view(memory, at) for w, at in zip(weights, offsets, strict=True)}
