@@ -1,6 +1,6 @@
 """What a family of models declares, and the reading of the config keys that families have in common."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 from kvbaton_engine.models.decoder import Decoder
 from kvbaton_engine.models.rope import read_max_positions, read_rope
+from kvbaton_engine.weights.names import Rule, Split, Unstack
 
 _MOST_LAYERS, _MOST_EXPERTS, _MOST_HEAD_DIM = 1024, 4096, 4096
 
@@ -21,6 +22,7 @@ class Family:
     architectures: tuple[str, ...]  # the names under which config.json may list it
     read: Callable[[Config], Architecture]
     decoder: type[Decoder[Any]] = Decoder
+    tensors: Callable[[Architecture], Sequence[Rule]] = lambda arch: ()  # from its checkpoints' names to the decoder's
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes where config.json is silent
 
 
@@ -51,7 +53,6 @@ def read_decoder(
     config.require("is_causal", True)
     config.require("per_layer_config", {})
 
-    layers = config.count("num_hidden_layers", most=_MOST_LAYERS)
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     head_dim = config.count("head_dim", hidden_size // heads, most=_MOST_HEAD_DIM)
@@ -63,7 +64,7 @@ def read_decoder(
     max_positions = read_max_positions(config, rope)
     return Architecture(
         family=config.get("model_type"),
-        layers=layers,
+        layers=len(read_layers(config)),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -82,6 +83,10 @@ def read_decoder(
     )
 
 
+def read_layers(config: Config) -> range:
+    return range(config.count("num_hidden_layers", most=_MOST_LAYERS))
+
+
 def read_window(config: Config, switch: str | None = None) -> int | None:
     """`sliding_window`, unless the family has a key that switches it on, and that is off."""
     in_use = config.get("sliding_window") is not None and (switch is None or config.flag(switch))
@@ -89,7 +94,7 @@ def read_window(config: Config, switch: str | None = None) -> int | None:
 
 
 def sliding_layers(config: Config, window: int | None, slides: Callable[[int], bool]) -> tuple[int, ...]:
-    layers, types = range(config.count("num_hidden_layers", most=_MOST_LAYERS)), config.sequence("layer_types")
+    layers, types = read_layers(config), config.sequence("layer_types")
     if not types:
         return tuple(filter(slides, layers)) if window else ()
     if others := sorted({str(kind) for kind in types} - {"full_attention", "sliding_attention"}):
@@ -108,6 +113,18 @@ def read_moe(config: Config, layers: Iterable[int], width: int, renormalise: boo
     key = "num_local_experts" if config.get("num_experts") is None else "num_experts"
     experts = config.count(key, most=_MOST_EXPERTS)
     return Moe(tuple(layers), experts, config.count("num_experts_per_tok", most=experts), width, renormalise)
+
+
+def stacked_experts(arch: Architecture) -> list[Rule]:
+    """For the layout of transformers 5: all experts in one tensor, each with its gate's rows before its up's."""
+    if arch.moe is None:
+        return []
+    count, width = arch.moe.experts, arch.moe.intermediate_size
+    return [
+        Unstack("experts.gate_up_proj", "experts.{}.gate_up_proj", count),
+        Unstack("experts.down_proj", "experts.{}.down_proj", count),
+        Split("gate_up_proj", {"gate_proj": width, "up_proj": width}),
+    ]
 
 
 def _sliding_group(layers: tuple[int, ...], window: int | None, max_positions: int) -> CacheGroup | None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.decoder import EMBEDDING
 from kvbaton_engine.models.registry import load_architecture, read_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint, StoredTensor
@@ -84,7 +85,7 @@ def _read(folder: Path, target_folder: Path, target: Architecture, layers_to_cap
         if ours != theirs:
             raise SetupError(f"{name} is {ours}, but the target's is {theirs}")
     if borrows:
-        checkpoint.borrow(Checkpoint(target_folder), f"{EMBEDDING}.weight")
+        checkpoint.borrow(open_checkpoint(target_folder, target), f"{EMBEDDING}.weight")
 
     source, captured = _captured(config, target, layers_to_capture)
     if (fc := tensors.get("fc.weight")) and fc.shape[-1] != len(captured) * target.hidden_size:
@@ -161,8 +162,8 @@ class _HeadCheckpoint(Checkpoint):
             self.folder, self.tensors = folder, _unpickle(pickled)
 
     def borrow(self, target: Checkpoint, name: str) -> None:
-        if tensor := target.tensors.get(name):
-            self.tensors[name] = tensor
+        if name in target:
+            self.tensors[name] = target.stored(name)
 
 
 @dataclass(frozen=True)

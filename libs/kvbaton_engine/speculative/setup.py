@@ -13,6 +13,7 @@ from kvbaton_engine.backends.base import Backend
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.kv_cache.layout import DRAFT, RegionShape
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.registry import forward, load_architecture
@@ -20,7 +21,6 @@ from kvbaton_engine.speculative.base import Drafter
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.eagle3 import Eagle3
 from kvbaton_engine.speculative.ngram import NGram
-from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 
@@ -80,6 +80,6 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 
-    checkpoint = Checkpoint(folder, architecture.quantization)
+    checkpoint = open_checkpoint(folder, architecture)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     return DrafterPlan(load, held_bytes(checkpoint), RegionShape.of(DRAFT, architecture))

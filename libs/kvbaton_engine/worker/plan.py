@@ -13,10 +13,10 @@ from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.grammar.compiler import fingerprint
 from kvbaton_engine.kv_cache.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.scheduling.scheduler import Limits
 from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
-from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.kv_scales import kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
@@ -80,7 +80,7 @@ def plan_worker(
         areas = [[own, draft]] if drafter.in_target_blocks else [[own], [draft]]
     pools = [areas, *([[shape]] for shape in others)]
     token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
-    checkpoint = Checkpoint(folder, architecture.quantization)
+    checkpoint = open_checkpoint(folder, architecture)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
     if gpu_share is None:

@@ -29,6 +29,7 @@ from kvbaton_engine.backends.cuda.ops import CudaOps
 from kvbaton_engine.backends.cuda.pool import CudaPool
 from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.backends.cuda.weights import Weights
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.registry import forward
@@ -122,7 +123,7 @@ class CudaBackend:
             _check_capability(
                 torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
             )
-        checkpoint = Checkpoint(folder, architecture.quantization)
+        checkpoint = open_checkpoint(folder, architecture)
         expected = held_bytes(checkpoint) / (shard.tensor_size * shard.stages)
 
         def on_read(loaded: int) -> None:

@@ -16,6 +16,7 @@ from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.checkpoint import Checkpoint
@@ -73,7 +74,7 @@ class NativeBackend:
                 f"a KV cache of shape {cache.shape} does not fit (layers, 2, KV heads, head_dim) = {block}"
             )
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
-        checkpoint = Checkpoint(folder, architecture.quantization)
+        checkpoint = open_checkpoint(folder, architecture)
         return NativeModel(self.pool, function, checkpoint, cache, max_tokens, progress, links, layers.start)
 
     def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:

@@ -1,0 +1,11 @@
+"""A model's checkpoint, with its tensors under the plain names that `Decoder` uses."""
+
+from pathlib import Path
+
+from kvbaton.model.architecture import Architecture
+from kvbaton_engine.models.registry import FAMILIES
+from kvbaton_engine.weights.checkpoint import Checkpoint
+
+
+def open_checkpoint(folder: Path, arch: Architecture) -> Checkpoint:
+    return Checkpoint(folder, arch.quantization, FAMILIES[arch.family].tensors(arch))
