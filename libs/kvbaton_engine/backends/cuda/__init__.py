@@ -33,7 +33,6 @@ from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.registry import forward
-from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.disk_cache import identified
 from kvbaton_engine.weights.registry import held_bytes
 
