@@ -50,7 +50,7 @@ def check_models(config: ClusterConfig, fetch: Fetch) -> None:
     architecture = load_architecture(fetch(config.model, config.revision))
     for name, section in _sections(config).items():
         try:
-            shards(architecture, section.tensor_parallel_size, section.pipeline_parallel_size)
+            shards(architecture, *section.parallel_sizes)
             architecture.context(section.max_seq_len)
         except SetupError as error:
             raise SetupError(f"{name}: {error}") from None

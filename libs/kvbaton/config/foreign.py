@@ -1,10 +1,9 @@
 """TensorRT-LLM's keys that are not settings here: those that tune what we do not have, and those that ask for it.
 
-Names are relative to the top level or to a `*_servers` section. Those in LACKING may hold `*`.
+Names are relative to the top level or to a `*_servers` section.
 """
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 NO_EFFECT = (
@@ -14,6 +13,7 @@ NO_EFFECT = (
     "enable_autotuner",
     "enable_iter_perf_stats",
     "gpus_per_node",
+    "moe_config",
     "num_postprocess_workers",
     "perf_metrics_max_requests",
     "print_iter_log",
@@ -53,7 +53,7 @@ LACKING = (
     Lacking("context_parallel_size", _above_one, "context parallelism"),
     Lacking("enable_attention_dp", bool, "attention data parallelism"),
     Lacking("enable_lm_head_tp_in_adp", bool, "attention data parallelism"),
-    Lacking("moe_*", bool, "mixture-of-experts models"),
+    Lacking("moe_cluster_parallel_size", lambda value: value not in (1, -1), "cluster parallelism for experts"),
     Lacking("dtype", lambda value: str(value).lower() not in ("auto", "bfloat16"), "arithmetic other than bf16"),
     Lacking("max_beam_width", _above_one, "beam search"),
     Lacking("disagg_cluster", bool, "discovery of workers through a cluster store"),
@@ -69,4 +69,4 @@ LACKING = (
 
 
 def lacking(key: str) -> list[Lacking]:
-    return [row for row in LACKING if fnmatchcase(key, row.key)]
+    return [row for row in LACKING if row.key == key]

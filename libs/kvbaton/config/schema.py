@@ -59,6 +59,7 @@ _Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # o
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
 _UNSET_IF_OFF = BeforeValidator(lambda value: value or None)
+_UNSET_IF_AUTO = BeforeValidator(lambda value: None if value == -1 else value)  # TensorRT-LLM's mark for a default
 _ONE_OR_SEVERAL = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
@@ -124,6 +125,8 @@ class WorkerConfig(Section):
     router: RouterConfig = RouterConfig()
     tensor_parallel_size: _Size = 1
     pipeline_parallel_size: _Size = 1
+    moe_expert_parallel_size: Annotated[_Size | None, _UNSET_IF_AUTO] = None
+    moe_tensor_parallel_size: Annotated[_Size | None, _UNSET_IF_AUTO] = None
     max_batch_size: _Count = 64
     max_num_tokens: _Count = 512
     max_seq_len: _Count | None = None
@@ -140,6 +143,16 @@ class WorkerConfig(Section):
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def parallel_sizes(self) -> tuple[int, int, int | None, int | None]:
+        """As `sharding.shards` takes them."""
+        return (
+            self.tensor_parallel_size,
+            self.pipeline_parallel_size,
+            self.moe_expert_parallel_size,
+            self.moe_tensor_parallel_size,
+        )
 
     @model_validator(mode="before")
     @classmethod

@@ -83,7 +83,13 @@ class Shard:
 WHOLE = Shard()
 
 
-def shards(arch: Architecture, tensor_size: int, stages: int) -> list[Shard]:
+def shards(
+    arch: Architecture,
+    tensor_size: int,
+    stages: int,
+    expert_size: int | None = None,
+    expert_tensor_size: int | None = None,
+) -> list[Shard]:
     """By rank. A split that cannot work is refused, with the sizes that would."""
     if tensor_size not in (sizes := tensor_sizes(arch)):
         raise SetupError(
@@ -95,7 +101,8 @@ def shards(arch: Architecture, tensor_size: int, stages: int) -> list[Shard]:
             f"pipeline_parallel_size {stages} is more than this model's {arch.layers} layers; "
             f"any size from 1 to {arch.layers} works"
         )
-    return [Shard(tensor_size, stages, rank) for rank in range(tensor_size * stages)]
+    expert_size = _expert_size(arch, tensor_size, expert_size, expert_tensor_size)
+    return [Shard(tensor_size, stages, rank, expert_size) for rank in range(tensor_size * stages)]
 
 
 def tensor_sizes(arch: Architecture) -> list[int]:
@@ -108,3 +115,37 @@ def tensor_sizes(arch: Architecture) -> list[int]:
         and (arch.kv_heads % size == 0 or size % arch.kv_heads == 0)
         and all(Shard(size, rank=size - 1).columns(width).width > 0 for width in widths)
     ]
+
+
+def expert_sizes(arch: Architecture, tensor_size: int) -> list[int]:
+    """Every group needs as many ranks and at least one expert, and every rank some columns of its experts."""
+    if arch.moe is None:
+        return [1]
+    return [
+        size
+        for size in range(1, min(tensor_size, arch.moe.experts) + 1)
+        if tensor_size % size == 0
+        and all(
+            Shard(tensor_size, rank=tensor_size - 1, expert_size=size).expert_columns(width).width > 0
+            for width in (arch.hidden_size, arch.moe.intermediate_size)
+        )
+    ]
+
+
+def _expert_size(arch: Architecture, tensor_size: int, expert_size: int | None, expert_tensor_size: int | None) -> int:
+    """As in TensorRT-LLM, the two sizes multiply to `tensor_size`. With neither given, every rank has every expert."""
+    keys = {"moe_expert_parallel_size": expert_size, "moe_tensor_parallel_size": expert_tensor_size}
+    given = " with ".join(f"{key} {size}" for key, size in keys.items() if size)
+    if arch.moe is None:
+        if any(size not in (None, 1) for size in keys.values()):
+            raise SetupError(f"{given} cannot split this model, which has no experts; only 1 works")
+        return 1
+    size = expert_size or tensor_size // (expert_tensor_size or tensor_size)
+    sizes = expert_sizes(arch, tensor_size)
+    if size in sizes and expert_tensor_size in (None, tensor_size // size):
+        return size
+    pairs = ", ".join(f"{each} x {tensor_size // each}" for each in sizes) or "none"
+    raise SetupError(
+        f"{given or f'moe_tensor_parallel_size {tensor_size}'} cannot split this model's {arch.moe.experts} experts "
+        f"under tensor_parallel_size {tensor_size}; as {' x '.join(keys)}, these can: {pairs}"
+    )

@@ -68,7 +68,7 @@ def plan_worker(
     vocabulary = Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = architecture.context(config.max_seq_len)
-    split = shards(architecture, config.tensor_parallel_size, config.pipeline_parallel_size)
+    split = shards(architecture, *config.parallel_sizes)
     grammar_engine = fingerprint(config.guided_decoding_backend)
     drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
     element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
