@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.numpy import save_file
 
 from kvbaton.config import WorkerConfig
+from kvbaton.model.architecture import CacheGroup
+from kvbaton.model.sharding import WHOLE
 from kvbaton_engine.backends.cuda import CudaBackend
-from kvbaton_engine.backends.cuda.graphs import GraphSizes
+from kvbaton_engine.backends.cuda.graphs import GraphSizes, cuda_capture
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from support.native import save_weights
 
 ON_GPU = os.environ["KVBATON_BACKEND"] == "cuda"
 DEVICE = "cuda:0" if ON_GPU else "cpu"
@@ -37,18 +39,30 @@ def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16, 
     return pool[:, : math.prod(shape)].unflatten(1, shape)
 
 
-def compile_function(function, weights, kv=None, max_tokens=320):
+def compile_function(function, weights, kv=None, max_tokens=320, window=None, links=None, graphs=()):
     with tempfile.TemporaryDirectory() as folder:
-        save_file(weights, Path(folder) / "model.safetensors")
+        save_weights(weights, folder)
         kv = stale_cache(max_tokens) if kv is None else kv
-        return backend().compile(function, Weights(Checkpoint(Path(folder)), kv.device), kv, max_tokens)
+        loaded, caches = Weights(Checkpoint(Path(folder)), kv.device), [(CacheGroup((0,), window), kv)]
+        model = backend().compile(function, loaded, caches, max_tokens, links=links)
+    if graphs:
+        model.capture(GraphSizes(graphs), cuda_capture() if ON_GPU else lambda action: action)
+    return model
+
+
+def stale_caches(arch, tokens, tokens_per_block=32, dtype=torch.bfloat16, shard=WHOLE):
+    """One for each cache group."""
+    counts = (len(set(group.layers) & set(shard.layers(arch))) for group in arch.cache_groups)
+    return [stale_cache(tokens, tokens_per_block, n, len(shard.kv_heads(arch)), arch.head_dim, dtype) for n in counts]
 
 
 def load_model(folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat16, on=None, quantize=False, **options):
-    """The model and its KV cache."""
+    """The model, and its KV cache for each cache group."""
     arch = load_architecture(folder, quantize)
-    kv = stale_cache(pool_tokens, tokens_per_block, arch.layers, arch.kv_heads, arch.head_dim, dtype)
-    return (on or backend()).load(folder, arch, [kv], 320, lambda _: None, **options), kv
+    kv = stale_caches(
+        arch, pool_tokens, tokens_per_block, dtype, options["links"].shard if "links" in options else WHOLE
+    )
+    return (on or backend()).load(folder, arch, kv, 320, lambda _: None, **options), kv
 
 
 def given_logits(rows):

@@ -45,6 +45,7 @@ def stand_in(spoil=lambda out, rows: out):
                         keys * scales["k_scale"],
                         values * scales["v_scale"],
                         seen.tril(length - count) if plan.causal else seen,
+                        scale=plan.sm_scale,
                         enable_gqa=True,
                     )
                     out[rows] = spoil(result.transpose(0, 1), count)

@@ -6,26 +6,29 @@ It is a program of its own, since a process that has imported Triton for its int
 import json
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kvbaton.model.architecture import CacheGroup
+from kvbaton.model.sharding import WHOLE, Columns
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.attention import TritonAttention
-from kvbaton_engine.backends.cuda.batch import Batch, Room
-from kvbaton_engine.backends.cuda.device import Pulse
+from kvbaton_engine.backends.cuda.batch import Batch, BatchLimits
+from kvbaton_engine.backends.cuda.device import Heartbeat
 from kvbaton_engine.backends.cuda.kernels import sampling
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
 from kvbaton_engine.backends.cuda.model import CudaModel
 from kvbaton_engine.backends.cuda.ops import CudaOps
+from kvbaton_engine.models.ops import Experts, HeadNorms
 from kvbaton_engine.models.registry import forward, read_architecture
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 SHAPE = {"hidden_size": 1024, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
 QWEN3 = read_architecture(SHAPE | {"model_type": "qwen3", "num_hidden_layers": 2, "vocab_size": 9000})
-LLAMA = read_architecture(SHAPE | {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 9000, "head_dim": 64})
 
 binaries = defaultdict(dict)  # by what they were compiled for, and then by their hashes
 stage = ""
@@ -44,21 +47,38 @@ def matrix(parts, inputs, bias, gated):
     return Matrix(torch.empty(outputs, inputs, dtype=FP8), torch.empty(inputs // 128, outputs), None, gated)
 
 
-def model(function, arch, dtype, tokens_per_block):
-    kv = torch.empty(200, arch.layers, 2, arch.kv_heads, tokens_per_block, arch.head_dim, dtype=dtype)
+def stacked(name, experts, parts, inputs, gated):
+    shape = (len(experts), sum(columns.width for _, columns in parts), inputs)
+    if gated:  # so that each format is compiled once
+        return Matrix(torch.empty(shape, dtype=FP8), torch.empty(shape[0], inputs // 128, shape[1]), None, gated)
+    return Matrix(torch.empty(shape, dtype=BF16))
+
+
+def model(function, dtype, tokens_per_block, head_dim=128, window=None):
+    kv = torch.empty(200, 2, 2, 2, tokens_per_block, head_dim, dtype=dtype)
     weights = SimpleNamespace(
         matrix=matrix,
+        experts=stacked,
         table=lambda name, rows, columns: torch.empty(rows.width, columns.width, dtype=BF16),
         gain=lambda name, width: torch.empty(width, dtype=BF16),
         kv_scales=lambda layer: (1.0, 0.5),
     )
-    batch = Batch(kv, Room(tokens=201, spans=17, positions=200))
-    return CudaModel(function, CudaOps(batch, weights, kv, TritonAttention, Pulse(kv.device), 0), batch, "", None)
+    batch = Batch([(CacheGroup((0, 1), window), kv)], BatchLimits(tokens=201, spans=17))
+    return CudaModel(function, CudaOps(batch, weights, WHOLE, TritonAttention, Heartbeat(kv.device)), batch, "", None)
 
 
-def bf16_attention(ops):
-    qkv = torch.empty(1, (LLAMA.heads + 2 * LLAMA.kv_heads) * 64)
-    return {"y": ops.attention(qkv, torch.empty(1, 64), 0)}
+def what_qwen3_lacks(ops):
+    """With a wide head, a window and bf16 KV."""
+    x = ops.embed("embedding", 9000, 1024)
+    normed = ops.rms_norm(ops.columns(torch.zeros(len(x), 1025), Columns(1, 1025, 1025)), "norm", 1e-6, offset=1.0)
+    qkv = ops.norm_heads(torch.zeros(len(x), 6 * 256), HeadNorms("q", "k", 1e-6, offset=1.0))
+    attended = ops.attend(ops.rotate(qkv, ops.angles([0.1] * 48, 1.2)), 0, 0.1)
+    return {"y": attended, "moe": ops.moe(normed, Experts("mlp", count=60, top_k=6, width=1024, renormalise=True))}
+
+
+def unrotated(ops):
+    """With a head whose size is no power of two."""
+    return {"y": ops.attend(torch.zeros(1, 6 * 80), 0, 0.1)}
 
 
 def sample(draws):
@@ -82,17 +102,19 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_only
 
     stage = "at start"
-    model(partial(forward, arch=QWEN3), QWEN3, FP8, 32)
-    model(bf16_attention, LLAMA, BF16, 32)
+    model(partial(forward, arch=QWEN3), FP8, 32)
+    model(what_qwen3_lacks, BF16, 32, head_dim=256, window=100)
+    model(unrotated, BF16, 32, head_dim=80)
     x, bias = torch.empty(1, 1024, dtype=BF16), torch.empty(512, dtype=BF16)
-    matmul(x, Matrix(torch.empty(512, 1024, dtype=BF16), None, bias, gated=True))
+    matmul(x, Matrix(torch.empty(512, 1024, dtype=BF16), None, bias, gated=True), activation="gelu_tanh")
     matmul(x, Matrix(torch.empty(512, 1024, dtype=FP8), torch.empty(1, 512), bias))
     sample(1)
 
     stage = "for other batches"
-    for tokens_per_block in (1, 37):
-        loaded = model(partial(forward, arch=QWEN3), QWEN3, FP8, tokens_per_block)
-        for spans, length in [(1, 1), (16, 1), (17, 3), (1, 64), (1, 199)]:
+    for tokens_per_block, window in [(1, 1), (37, 4096)]:
+        qwen3 = model(partial(forward, arch=QWEN3), FP8, tokens_per_block)
+        other = model(what_qwen3_lacks, BF16, tokens_per_block, head_dim=256, window=window)
+        for loaded, (spans, length) in product([qwen3, other], [(1, 1), (16, 1), (17, 3), (1, 64), (1, 199)]):
             loaded.run([Span([0] * length, 1, [range(200)], 1)] * spans)
     for draws in (3, 16):
         sample(draws)

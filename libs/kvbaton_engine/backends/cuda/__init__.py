@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -13,19 +14,19 @@ import torch
 
 from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import Architecture
-from kvbaton.model.sharding import WHOLE
+from kvbaton.model.sharding import WHOLE, Shard
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import Links
-from kvbaton_engine.backends.cuda.attention import Attention, TritonAttention
-from kvbaton_engine.backends.cuda.batch import Batch, Room
-from kvbaton_engine.backends.cuda.device import Pulse, current, wait
+from kvbaton_engine.backends.cuda.attention import MakeAttention, TritonAttention
+from kvbaton_engine.backends.cuda.batch import Batch, BatchLimits, Caches
+from kvbaton_engine.backends.cuda.device import Heartbeat, current, wait
 from kvbaton_engine.backends.cuda.flashinfer_attention import FlashInferAttention
 from kvbaton_engine.backends.cuda.graphs import Capture, GraphSizes, cuda_capture
 from kvbaton_engine.backends.cuda.head import CudaHead
 from kvbaton_engine.backends.cuda.logits import warm_up
-from kvbaton_engine.backends.cuda.model import CudaModel, ModelFunction
-from kvbaton_engine.backends.cuda.ops import CudaOps
+from kvbaton_engine.backends.cuda.model import CudaModel
+from kvbaton_engine.backends.cuda.ops import CudaOps, ModelFunction
 from kvbaton_engine.backends.cuda.pool import CudaPool
 from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.backends.cuda.weights import Weights
@@ -63,7 +64,7 @@ class CudaBackend:
             _check_capability((card.major, card.minor), config.kv_cache_config.dtype == "fp8", self._card)
             torch.cuda.set_device(self._device)
             self._capture = cuda_capture()
-        self._pulse = Pulse(self._device)
+        self._heartbeat = Heartbeat(self._device)
 
     @property
     def name(self) -> str:
@@ -76,7 +77,7 @@ class CudaBackend:
         return f"CUDA kernels on {self._card}, with {self._attention} attention and {graphs}"
 
     def progress(self) -> int:
-        return self._pulse.count()
+        return self._heartbeat.count()
 
     def gpu(self, rank: int) -> str:
         if not self._on_gpu:
@@ -111,13 +112,7 @@ class CudaBackend:
     ) -> CudaModel:
         """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
         shard = links.shard if links else WHOLE
-        layers = shard.layers(architecture)
-        block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
-        (cache,) = kv
-        if cache.shape[1:4] + cache.shape[5:] != block:
-            raise ValueError(
-                f"a KV cache of shape {cache.shape} does not fit (layers, 2, KV heads, head_dim) = {block}"
-            )
+        caches = _caches(architecture, shard, kv)
         if self._on_gpu:
             _check_capability(
                 torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
@@ -131,7 +126,9 @@ class CudaBackend:
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
         with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, current(self._device):
             weights = Weights(checkpoint, self._device, on_read)
-            model = self.compile(function, weights, cache, max_tokens, digest, links, layers.start)
+            heads = architecture.heads // shard.tensor_size
+            attention = TritonAttention if self._attention else self._choose_attention(caches, heads)
+            model = self.compile(function, weights, caches, max_tokens, digest, links, attention)
             if shard.stages == 1:  # a stage's sends wait on its neighbour, which a capture cannot do
                 model.capture(self._sizes, self._capture)
             if shard.rank == 0:
@@ -141,10 +138,10 @@ class CudaBackend:
         return model
 
     def load_head(self, head: Head, kv: torch.Tensor, max_tokens: int) -> CudaHead:
-        weights = Weights(head.checkpoint, self._device)
+        weights, caches = Weights(head.checkpoint, self._device), _caches(head.architecture, WHOLE, [kv])
         with identified(head.checkpoint, lambda _: None) as digest, current(self._device):
-            fusing = self.compile(partial(fuse, head=head), weights, kv, max_tokens, digest)
-            layer = self.compile(partial(eagle3, head=head), weights, kv, max_tokens, digest)
+            fusing = self.compile(partial(fuse, head=head), weights, caches, max_tokens, digest)
+            layer = self.compile(partial(eagle3, head=head), weights, caches, max_tokens, digest)
             layer.capture(self._sizes, self._capture)
             wait(self._device)
         return CudaHead(head, fusing, layer, self._device)
@@ -153,33 +150,58 @@ class CudaBackend:
         self,
         function: ModelFunction,
         weights: Weights,
-        kv: torch.Tensor,
+        caches: Caches,
         max_tokens: int,
         digest: str = "",
         links: Links | None = None,
-        first_layer: int = 0,
+        full_attention: MakeAttention = TritonAttention,
     ) -> CudaModel:
         """Loads any model that is written in `Ops`."""
-        pool_tokens = kv.shape[0] * kv.shape[4]
-        positions = min(self._config.max_seq_len or pool_tokens, pool_tokens)
-        batch = Batch(kv, Room(max_tokens, self._config.max_batch_size, positions))
-        attention = TritonAttention if self._attention else self._proven_attention
-        return CudaModel(
-            function, CudaOps(batch, weights, kv, attention, self._pulse, first_layer), batch, digest, links
-        )
+        batch = Batch(caches, BatchLimits(max_tokens, self._config.max_batch_size, self._config.max_seq_len))
+        ops = CudaOps(batch, weights, links.shard if links else WHOLE, full_attention, self._heartbeat)
+        return CudaModel(function, ops, batch, digest, links)
 
-    def _proven_attention(self, batch: Batch, kv: torch.Tensor, heads: int) -> Attention:
-        if self._wanted != "triton" and not (problem := _flashinfer_fault(kv, heads)):
-            self._attention = f"flashinfer {import_module('flashinfer').__version__}"
-            return FlashInferAttention(batch, kv, heads)
-        if self._wanted == "flashinfer":
+    def _choose_attention(self, caches: Caches, heads: int) -> MakeAttention:
+        """Checks the kernel of each of the target's cache groups, and returns the one for full attention.
+
+        Groups of which this rank has no layer count too, so that the name is the same under any split.
+        """
+        kv, windowed = caches[0][1], {group.window is not None for group, _ in caches}
+        flashinfer = self._wanted != "triton" and self._accept_flashinfer(kv, heads, False in windowed)
+        if self._on_gpu:
+            for kind in sorted(windowed - {False} if flashinfer else windowed):
+                if problem := fault(TritonAttention, kv, heads, windowed=kind):
+                    raise SetupError(
+                        f"Triton's attention is not exact on {self._card}: {problem}; set KVBATON_BACKEND=native"
+                    )
+        if not flashinfer:
+            self._attention = "triton"
+            return TritonAttention
+        self._attention = f"flashinfer {import_module('flashinfer').__version__}"
+        if True in windowed:
+            self._attention += " full and triton sliding-window"
+        return FlashInferAttention
+
+    def _accept_flashinfer(self, kv: torch.Tensor, heads: int, any_full_attention: bool) -> bool:
+        problem = _flashinfer_fault(kv, heads) if any_full_attention else "it is not exact with a sliding window"
+        if problem and self._wanted == "flashinfer":
             raise SetupError(f"KVBATON_ATTENTION is flashinfer, but {problem}")
-        if self._wanted == "auto":
+        if problem:
             log.warning("using Triton's attention instead of FlashInfer's: %s", problem)
-        if self._on_gpu and (problem := fault(TritonAttention, kv, heads)):
-            raise SetupError(f"Triton's attention is not exact on {self._card}: {problem}; set KVBATON_BACKEND=native")
-        self._attention = "triton"
-        return TritonAttention(batch, kv, heads)
+        return not problem
+
+
+def _caches(architecture: Architecture, shard: Shard, kv: Sequence[torch.Tensor]) -> Caches:
+    stage, caches = shard.layers(architecture), []
+    if len(kv) != len(architecture.cache_groups):
+        raise ValueError(f"the model has {len(architecture.cache_groups)} cache groups, not {len(kv)}")
+    for group, region in zip(architecture.cache_groups, kv, strict=True):
+        layers = tuple(layer for layer in group.layers if layer in stage)
+        fit = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
+        if region.shape[1:4] + region.shape[5:] != fit:
+            raise ValueError(f"a KV cache of shape {region.shape} does not fit (layers, 2, KV heads, head_dim) = {fit}")
+        caches.append((replace(group, layers=layers), region))
+    return caches
 
 
 def _flashinfer_fault(kv: torch.Tensor, heads: int) -> str | None:

@@ -6,92 +6,137 @@ from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from kvbaton.model.architecture import CacheGroup
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.device import fill, upload
 
+Integers = NDArray[np.int64]
+# Each cache group, with only the layers that this rank has, and the region of the pool that holds their KV.
+Caches = Sequence[tuple[CacheGroup, torch.Tensor]]
+
 
 @dataclass(frozen=True)
-class Room:
+class BatchLimits:
     """The most that a pass may hold."""
 
     tokens: int
     spans: int
-    positions: int  # in one sequence
+    positions: int | None = None  # in one sequence; None for as many as the pool allows
+
+
+class BlockTables:
+    """The spans' blocks in one cache group. Those before a span's window are left out, so no kernel can read them."""
+
+    def __init__(self, group: CacheGroup, kv: torch.Tensor, limits: BatchLimits) -> None:
+        self.layers, self.window, self.kv = group.layers, group.window, kv
+        self._tokens_per_block = kv.shape[4]
+        each = min(self.blocks_for(limits.positions), len(kv)) if limits.positions else len(kv)
+        size = limits.spans * each + self.blocks_for(limits.tokens)  # the second term is for a rehearsal
+        self.entries = torch.zeros(size, dtype=torch.int32, device=kv.device)  # each span's blocks, in turn
+        self.starts = np.zeros(1, np.int32)  # of each span's entries, and then their end
+        self.origins = np.zeros(0, np.int64)  # a span's block i is `entries[origin + i]`
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._tokens_per_block)
+
+    def load(self, spans: Sequence[Span], group: int, row_spans: Integers, positions: Integers) -> Integers:
+        """Given each row's span and position, returns the block that its KV goes to."""
+        firsts = [max(0, s.start - self.window + 1) // self._tokens_per_block if self.window else 0 for s in spans]
+        tables = []
+        for span, first in zip(spans, firsts, strict=True):
+            table, stop = span.blocks[group], self.blocks_for(span.start + len(span.tokens))
+            if len(table) < stop:
+                raise ValueError("a span lies outside its blocks")
+            tables.append(table[first:stop])
+        entries = np.fromiter(chain.from_iterable(tables), np.int64)
+        if len(entries) > len(self.entries):
+            raise ValueError(f"a pass over {len(entries)} blocks does not fit tables of {len(self.entries)}")
+        _require_below(entries, len(self.kv), "block")
+
+        self.starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
+        self.origins = self.starts[:-1] - np.array(firsts, np.int64)
+        fill(self.entries, entries.astype(np.int32))
+        return entries[self.origins[row_spans] + positions // self._tokens_per_block]
 
 
 class Batch:
     """A pass may be padded with rows that belong to no span. They write no KV, and no other row sees them."""
 
-    def __init__(self, kv: torch.Tensor, room: Room) -> None:
-        self.room = room
-        self._pool_blocks, self.tokens_per_block = kv.shape[0], kv.shape[4]
-        # Each column starts on a multiple of 16 bytes, since Triton compiles anew for one that does not.
-        self._columns = torch.zeros(4, -(-room.tokens // 4) * 4, dtype=torch.int32, device=kv.device)
-        most_blocks = room.spans * self._blocks_for(room.positions) + self._blocks_for(room.tokens)
-        self.tables = torch.zeros(most_blocks, dtype=torch.int32, device=kv.device)  # each span's blocks, in turn
+    # What is kept for each row. After these comes the row's block in each cache group.
+    _TOKEN, _POSITION, _REAL, _SELECTED, _REAL_SELECTED, _BLOCK = range(6)
+
+    def __init__(self, caches: Caches, limits: BatchLimits) -> None:
+        self.limits, self.device = limits, caches[0][1].device
+        self.groups = [BlockTables(group, kv, limits) for group, kv in caches]
+        # Each field starts on a multiple of 16 bytes, since Triton compiles anew for an array that does not.
+        shape = (self._BLOCK + len(caches), -(-limits.tokens // 4) * 4)
+        self._fields = torch.zeros(shape, dtype=torch.int32, device=self.device)
         self.spans: Sequence[Span] = ()
-        self.row_starts = self.table_starts = np.zeros(1, np.int32)  # of each span, and then the end
+        self.row_starts = np.zeros(1, np.int32)  # of each span, and then the end
         self.rows = self.logit_rows = 0  # with padding
         self.padded = False
 
     @property
     def tokens(self) -> torch.Tensor:
-        return self._columns[0, : self.rows]
+        return self._fields[self._TOKEN, : self.rows]
 
     @property
     def positions(self) -> torch.Tensor:
-        return self._columns[1, : self.rows]
-
-    @property
-    def blocks(self) -> torch.Tensor:
-        """Where each row's KV goes; -1 for nowhere."""
-        return self._columns[2, : self.rows]
+        return self._fields[self._POSITION, : self.rows]
 
     @property
     def selected(self) -> torch.Tensor:
         """The rows that want logits."""
-        return self._columns[3, : self.logit_rows]
+        return self._fields[self._SELECTED, : self.logit_rows]
+
+    def real(self, selected: bool) -> torch.Tensor:
+        """For each row, or each selected one: 0 if it is padding, and otherwise 1."""
+        return self._fields[self._REAL_SELECTED if selected else self._REAL]
+
+    def blocks(self, group: int) -> torch.Tensor:
+        """Where each row's KV goes in that cache group; -1 for nowhere."""
+        return self._fields[self._BLOCK + group, : self.rows]
 
     def load(self, spans: Sequence[Span], vocab_size: int, padded_to: int = 0) -> None:
         """Checks every index, because a bad one would end the GPU's context. Padding also pads the logit rows."""
         self.spans = spans = [span for span in spans if len(span.tokens)]
-        starts, lengths, wanted, given = (
-            np.array([(s.start, len(s.tokens), s.logit_rows, len(s.blocks[0])) for s in spans], np.int64)
-            .reshape(-1, 4)
-            .T
-        )
-        needed = -(-(starts + lengths) // self.tokens_per_block)
-        if lengths.sum() > self.room.tokens or len(spans) > self.room.spans or needed.sum() > len(self.tables):
-            raise ValueError(f"a pass of {lengths.sum()} tokens in {len(spans)} spans does not fit {self.room}")
-        if ((starts < 0) | (needed > given) | (wanted < 0) | (wanted > lengths)).any():
-            raise ValueError("a span lies outside its blocks, or wants more rows of logits than it has tokens")
+        shapes = [(span.start, len(span.tokens), span.logit_rows) for span in spans]
+        starts, lengths, wanted = np.array(shapes, np.int64).reshape(-1, 3).T
+        if lengths.sum() > self.limits.tokens or len(spans) > self.limits.spans:
+            raise ValueError(f"a pass of {lengths.sum()} tokens in {len(spans)} spans does not fit {self.limits}")
+        if ((starts < 0) | (wanted < 0) | (wanted > lengths)).any():
+            raise ValueError("a span starts before position 0, or wants more rows of logits than it has tokens")
+        if any(len(span.blocks) != len(self.groups) for span in spans):
+            raise ValueError(f"a span needs a block table for each of {len(self.groups)} cache groups")
         tokens = np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int64)
-        tables = np.fromiter(chain.from_iterable(s.blocks[0][:n] for s, n in zip(spans, needed, strict=True)), np.int64)
-        for what, values, limit in (("token id", tokens, vocab_size), ("block", tables, self._pool_blocks)):
-            if len(bad := values[(values < 0) | (values >= limit)]):
-                raise ValueError(f"{what} {bad[0]} is not in [0, {limit})")
+        _require_below(tokens, vocab_size, "token id")
 
-        self.row_starts, self.table_starts = (np.cumsum([0, *counts], dtype=np.int32) for counts in (lengths, needed))
-        owner = np.arange(len(spans)).repeat(lengths)
-        offset = np.arange(len(tokens)) - self.row_starts[owner]
-        positions = starts[owner] + offset
-        blocks = tables[self.table_starts[owner] + positions // self.tokens_per_block]
-        selected = np.flatnonzero(offset >= (lengths - wanted)[owner])
+        self.row_starts = np.cumsum([0, *lengths], dtype=np.int32)
+        row_spans = np.arange(len(spans)).repeat(lengths)
+        offset = np.arange(len(tokens)) - self.row_starts[row_spans]
+        positions = starts[row_spans] + offset
+        selected = np.flatnonzero(offset >= (lengths - wanted)[row_spans])
         self.rows, self.logit_rows = padded_to or len(tokens), padded_to or len(selected)
         self.padded = bool(padded_to)
 
-        columns = np.zeros((4, self.rows), np.int32)
-        columns[2] = -1
-        columns[:3, : len(tokens)] = tokens, positions, blocks
-        columns[3, : len(selected)] = selected
-        self._columns[:, : self.rows] = upload(columns, self.tables.device)
-        fill(self.tables, tables.astype(np.int32))
+        fields = np.zeros((len(self._fields), self.rows), np.int32)
+        fields[self._BLOCK :] = -1
+        rows, logit_rows = fields[:, : len(tokens)], fields[:, : len(selected)]
+        rows[self._TOKEN], rows[self._POSITION], rows[self._REAL] = tokens, positions, 1
+        logit_rows[self._SELECTED], logit_rows[self._REAL_SELECTED] = selected, 1
+        rows[self._BLOCK :] = [tables.load(spans, at, row_spans, positions) for at, tables in enumerate(self.groups)]
+        self._fields[:, : self.rows] = upload(fields, self.device)
 
     def rehearse(self, rows: int) -> None:
-        """A padded pass of this size that changes nothing."""
-        self.load([Span([0] * rows, 0, [[0] * self._blocks_for(rows)], rows)], vocab_size=1, padded_to=rows)
-        self.blocks.fill_(-1)
+        """Loads a pass of this size that is all padding, and so changes nothing."""
+        tables = [[0] * group.blocks_for(rows) for group in self.groups]
+        self.load([Span([0] * rows, 0, tables, 0)], vocab_size=1, padded_to=rows)
+        self._fields[self._REAL] = 0
+        self._fields[self._BLOCK :] = -1
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.tokens_per_block)
+
+def _require_below(values: Integers, limit: int, what: str) -> None:
+    if len(bad := values[(values < 0) | (values >= limit)]):
+        raise ValueError(f"{what} {bad[0]} is not in [0, {limit})")

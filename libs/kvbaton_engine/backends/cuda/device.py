@@ -28,20 +28,20 @@ def fill(buffer: torch.Tensor, array: NDArray[Any]) -> None:
 
 
 def wait(device: torch.device) -> None:
-    """Until all that has been queued is done."""
+    """Returns once all queued work is done."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
 
-class Pulse:
+class Heartbeat:
     """A count that the GPU raises as it works through its queue, and that any thread can read without waiting."""
 
     def __init__(self, device: torch.device) -> None:
-        self._there = torch.zeros(1, dtype=torch.int64, device=device)
-        self._here = torch.zeros(1, dtype=torch.int64, pin_memory=device.type == "cuda")
+        self._on_device = torch.zeros(1, dtype=torch.int64, device=device)
+        self._on_host = torch.zeros(1, dtype=torch.int64, pin_memory=device.type == "cuda")
 
     def beat(self) -> None:
-        self._here.copy_(self._there.add_(1), non_blocking=True)
+        self._on_host.copy_(self._on_device.add_(1), non_blocking=True)
 
     def count(self) -> int:
-        return int(self._here)
+        return int(self._on_host)

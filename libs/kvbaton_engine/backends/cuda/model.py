@@ -1,8 +1,10 @@
 """A model function on the GPU: called anew for a large pass, and replayed from a graph for a small one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvbaton_engine.backends.base import Links, Span, States
@@ -10,23 +12,22 @@ from kvbaton_engine.backends.cuda.batch import Batch
 from kvbaton_engine.backends.cuda.device import current, fill, wait
 from kvbaton_engine.backends.cuda.graphs import Action, Capture, GraphSizes
 from kvbaton_engine.backends.cuda.logits import CudaLogits
-from kvbaton_engine.backends.cuda.ops import CudaOps
-from kvbaton_engine.models.ops import Ops
-
-ModelFunction = Callable[[Ops[Tensor]], Mapping[str, Tensor]]
+from kvbaton_engine.backends.cuda.moe import ExpertLoad
+from kvbaton_engine.backends.cuda.ops import CudaOps, ModelFunction
 
 
 class CudaModel:
     def __init__(self, function: ModelFunction, ops: CudaOps, batch: Batch, digest: str, links: Links | None) -> None:
         self.digest = digest
         self._function, self._ops, self._batch = function, ops, batch
-        self._device = batch.tables.device
+        self._device = batch.device
         self._sizes = GraphSizes()
         self._graphs: dict[int, Action] = {}
         self._replayed: dict[str, Tensor] = {}  # where every graph leaves its results
         # This loads the weights and compiles the kernels. The other ranks take no part in it.
         batch.rehearse(1)
-        self._results = function(ops)
+        self._results = ops.run(function)
+        self._expert_load = ExpertLoad(list(ops.moe_layers.values()))
         self._tokens = self._logit_rows = 0
         ops.links = links
 
@@ -34,7 +35,7 @@ class CudaModel:
         """All ranks must call this together."""
 
         def run() -> None:
-            for name, result in self._function(self._ops).items():
+            for name, result in self._ops.run(self._function).items():
                 self._replayed[name][: len(result)] = result
 
         most = max(sizes.rows, default=0)
@@ -72,8 +73,12 @@ class CudaModel:
                     fill(self._ops.inputs[name], rows)
                 if size:
                     self._graphs[size]()
-                self._results = self._replayed if size else self._function(self._ops)
+                self._results = self._replayed if size else self._ops.run(self._function)
+                self._expert_load.queue_copy()
         self._tokens, self._logit_rows = tokens, sum(span.logit_rows for span in spans)
+
+    def expert_load(self) -> NDArray[np.int64]:
+        return self._expert_load.read()
 
     def result(self, name: str) -> States:
         """A copy of one of the last pass's results. One that has only the logit rows may be padded past them."""

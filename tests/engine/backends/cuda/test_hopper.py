@@ -27,8 +27,9 @@ def named(binaries, *names):
 
 def test_every_kernel_compiles_and_fits_in_shared_memory(binaries):
     model = {"_matmul", "_rms_norm", "_angles", "_store_kv", "_attend"}
+    experts = {"_route", "_group", "_grouped_matmul", "_combine"}
     sampler = {"_masked_copy", "_edit", "_cut", "_race", "_weigh", "_log_totals"}
-    assert {binary["name"] for binary in binaries["at start"]} == model | sampler
+    assert {binary["name"] for binary in binaries["at start"]} == model | experts | sampler
     for binary in binaries["at start"]:
         assert ".target sm_90" in binary["ptx"]
         assert binary["shared"] <= LEAST_SHARED_MEMORY, binary["name"]
@@ -39,7 +40,7 @@ def test_one_binary_serves_every_batch_and_block_size(binaries):
 
 
 def test_products_are_bf16_on_the_tensor_cores_and_summed_in_fp32(binaries):
-    for binary in named(binaries, "_matmul", "_attend"):
+    for binary in named(binaries, "_matmul", "_grouped_matmul", "_attend"):
         assert set(re.findall(r"wgmma\.mma_async\S*?k16\.(\S+)", binary["ptx"])) == {"f32.bf16.bf16"}
 
 

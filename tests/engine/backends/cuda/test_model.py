@@ -68,7 +68,7 @@ def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, k
     arch, spans = load_architecture(folder, quantize), [Span(B, 0, [[0]], len(B))]
     kv = np.zeros((1, arch.layers, 2, arch.kv_heads, 32, arch.head_dim), np.uint8)
     expected = native.backend().load(folder, arch, [kv], 32, lambda _: None).forward(spans).values
-    model, ours = load_model(folder, dtype=FP8, quantize=quantize)
+    model, (ours,) = load_model(folder, dtype=FP8, quantize=quantize)
     assert_close(model.forward(spans).values, expected)
     assert (ours.view(torch.uint8)[0, ..., : len(B), :].cpu().numpy() == kv[0, ..., : len(B), :]).mean() > 0.99
 
@@ -76,7 +76,7 @@ def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, k
 @pytest.mark.parametrize("graphs", [(), (2, 8)])
 def test_chunks_mates_blocks_and_graphs_change_no_bit(qwen3, graphs):
     folder, logits, hidden = qwen3
-    model, kv = load_model(folder, 5, 50, on=backend(graphs), capture=[1])
+    model, (kv,) = load_model(folder, 5, 50, on=backend(graphs), capture=[1])
     blocks, mate = [7, 1, 4, 2, 9], Span(B[:2], 0, [[5]], 1)
     for start, end, wanted, mates in [(0, 9, 0, 0), (9, 10, 1, 0), (10, 14, 3, 1), (14, 15, 1, 1), (15, 21, 6, 0)]:
         values = model.forward([mate] * mates + [Span(A[start:end], start, [blocks], wanted)]).values

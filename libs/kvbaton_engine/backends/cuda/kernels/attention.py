@@ -1,7 +1,7 @@
 """Paged causal attention: one kernel for prefill, decode and verification.
 
-Softmax advances in stretches of positions, counted from the start of the sequence. A stretch that lies wholly past
-a token, and is read for a later one in its tile, multiplies that token's sums by one and adds zero.
+The online softmax advances in blocks of 64 positions, counted from the start of the sequence. A softmax block that a
+token cannot see, but that is read for another token of its tile, leaves that token's sums as they were.
 """
 
 import math
@@ -14,15 +14,22 @@ from kvbaton_engine.backends.cuda.kernels import STRICT
 
 TILE_QUERIES = 64  # (token, query head) pairs of one sequence and one KV head
 _QUERIES = tl.constexpr(TILE_QUERIES)
-_STRETCH = tl.constexpr(64)
+_SOFTMAX_BLOCK = tl.constexpr(64)
 
 
 def attend(
-    queries: torch.Tensor, cache: torch.Tensor, tiles: torch.Tensor, tables: torch.Tensor, scales: tuple[float, float]
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    tiles: torch.Tensor,
+    tables: torch.Tensor,
+    scale: float,
+    kv_scales: tuple[float, float],
+    window: int | None,
 ) -> torch.Tensor:
     """From [token, head, head_dim] to the same. Tokens that are in no tile are left unwritten.
 
-    A tile is (first row, rows, first position, where its sequence's blocks begin in `tables`); all zeros is none.
+    A tile is (first row, rows, first position, origin), where block i of its sequence is `tables[origin + i]`. A tile
+    of all zeros does nothing. No position before the window of a tile's first row is read, nor its entry in `tables`.
     """
     _, _, kv_heads, tokens_per_block, head_dim = cache.shape
     out = torch.empty_like(queries)
@@ -36,19 +43,21 @@ def attend(
         kv_heads,
         queries.shape[1] // kv_heads,
         tokens_per_block,
-        scales[0] * math.log2(math.e) / math.sqrt(head_dim),
-        scales[1],
+        kv_scales[0] * math.log2(math.e) * scale,
+        kv_scales[1],
+        window,
         HEAD_DIM=head_dim,
         PADDED=triton.next_power_of_2(head_dim),
         num_warps=4,
-        num_stages=2,
+        num_stages=2 if head_dim <= 128 else 1,  # two stages of a wider head would not fit Ada's shared memory
         **STRICT,
     )
     return out
 
 
-# The heads and the block size are local choices, so they must not choose the binary either.
-@triton.jit(do_not_specialize=["kv_heads", "group", "tokens_per_block"])
+# The heads and the block size are local choices, so they must not choose the binary either. Nor may the window's
+# length, since the start-up check tries a short one.
+@triton.jit(do_not_specialize=["kv_heads", "group", "tokens_per_block", "window"])
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
@@ -61,6 +70,7 @@ def _attend(
     tokens_per_block: tl.tensor,
     score_scale: tl.tensor,
     value_scale: tl.tensor,
+    window: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -72,23 +82,31 @@ def _attend(
     at, live = head[:, None] * HEAD_DIM + dim, (token < count)[:, None] & (dim < HEAD_DIM)
     query = tl.load(queries + at, live, 0.0)
 
+    oldest = 0 if window is None else tl.maximum(start - window + 1, 0)  # the first position that the tile sees
     peak = tl.full((_QUERIES,), -float("inf"), tl.float32)
     total = tl.zeros((_QUERIES,), tl.float32)
     mixed = tl.zeros((_QUERIES, PADDED), tl.float32)
-    for stretch in range(0, start + count, _STRETCH):
-        position = stretch + tl.arange(0, _STRETCH)
-        written = position < start + count
-        block = tl.load(table + position // tokens_per_block, written, 0).to(tl.int64)
+    for begin in range(oldest // _SOFTMAX_BLOCK * _SOFTMAX_BLOCK, start + count, _SOFTMAX_BLOCK):
+        position = begin + tl.arange(0, _SOFTMAX_BLOCK)
+        held = position < start + count
+        if window is not None:
+            held &= position >= oldest
+        block = tl.load(table + position // tokens_per_block, held, 0).to(tl.int64)
         slot = kv_head * tokens_per_block + position % tokens_per_block
         key_at = cache + (block * block_stride + slot * HEAD_DIM)[:, None] + dim
-        stored = written[:, None] & (dim < HEAD_DIM)
+        stored = held[:, None] & (dim < HEAD_DIM)
         keys = tl.load(key_at, stored, 0.0).to(tl.bfloat16)
         values = tl.load(key_at + kv_heads * tokens_per_block * HEAD_DIM, stored, 0.0).to(tl.bfloat16)
 
         scores = tl.dot(query, tl.trans(keys)) * score_scale  # in powers of two
-        scores = tl.where(position[None, :] <= (start + token)[:, None], scores, -float("inf"))
+        visible = position[None, :] <= (start + token)[:, None]
+        if window is not None:
+            visible &= position[None, :] > (start + token - window)[:, None]
+        scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        # A token whose window has not yet begun has no peak, and -inf less -inf would be NaN.
+        shift = higher if window is None else tl.where(higher == -float("inf"), 0.0, higher)
+        weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
         total = total * fade + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(tl.bfloat16), values, mixed * fade[:, None])
         peak = higher
