@@ -15,7 +15,8 @@ set(csrc libs/kvbaton_engine/backends/native/csrc)
 set(exact -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE
-  ${csrc}/module.cpp ${csrc}/platform.cpp ${csrc}/pool.cpp ${csrc}/program.cpp ${csrc}/sampler.cpp)
+  ${csrc}/module.cpp ${csrc}/platform.cpp ${csrc}/pool.cpp ${csrc}/program.cpp ${csrc}/sampler.cpp
+  ${csrc}/ops/attention.cpp ${csrc}/ops/linear.cpp ${csrc}/ops/moe.cpp ${csrc}/ops/rows.cpp)
 target_compile_options(_native PRIVATE ${exact})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -48,11 +48,11 @@ def save_weights(weights, folder):
     (Path(folder) / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
 
 
-def compile_function(function, weights, kv=None, max_tokens=640, on=None):
+def compile_function(function, weights, kv=None, max_tokens=640, on=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         save_weights(weights, folder)
         kv = stale_cache(max_tokens) if kv is None else kv
-        return (on or backend()).compile(function, Checkpoint(Path(folder)), kv, max_tokens, lambda _: None)
+        return (on or backend()).compile(function, Checkpoint(Path(folder)), kv, max_tokens, lambda _: None, **options)
 
 
 def load_model(

@@ -6,7 +6,7 @@ from functools import partial
 from mmap import mmap
 from pathlib import Path
 
-from kvbaton.model.architecture import Architecture
+from kvbaton.model.architecture import Architecture, CacheGroup
 from kvbaton.model.sharding import WHOLE
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.handoff_pb2 import KvLayout
@@ -67,15 +67,19 @@ class NativeBackend:
         """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
         shard = links.shard if links else WHOLE
         layers = shard.layers(architecture)
-        block = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
-        (cache,) = kv
-        if cache.shape[1:4] + cache.shape[5:] != block:
-            raise ValueError(
-                f"a KV cache of shape {cache.shape} does not fit (layers, 2, KV heads, head_dim) = {block}"
-            )
+        groups = [
+            CacheGroup(tuple(layer for layer in group.layers if layer in layers), group.window)
+            for group in architecture.cache_groups
+        ]
+        if len(kv) != len(groups):
+            raise ValueError(f"the model has {len(groups)} cache groups, not {len(kv)}")
+        for region, group in zip(kv, groups, strict=True):
+            block = (len(group.layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
+            if region.shape[1:4] + region.shape[5:] != block:
+                raise ValueError(f"a cache of shape {region.shape} does not fit (layers, 2, heads, head_dim) = {block}")
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
         checkpoint = open_checkpoint(folder, architecture)
-        return NativeModel(self.pool, function, checkpoint, cache, max_tokens, progress, links, layers.start)
+        return NativeModel(self.pool, function, checkpoint, kv, groups, max_tokens, progress, links)
 
     def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:
         return NativeHead(self.pool, head, kv, max_tokens)
@@ -87,9 +91,12 @@ class NativeBackend:
         kv: KvCache,
         max_tokens: int,
         progress: Callable[[float], None],
+        window: int | None = None,
+        links: Links | None = None,
     ) -> NativeModel:
-        """Loads any model that is written in `Ops`."""
-        return NativeModel(self.pool, function, checkpoint, kv, max_tokens, progress)
+        """Loads any model that is written in `Ops`, and whose layers make one cache group."""
+        group = CacheGroup(tuple(range(kv.shape[1])), window)
+        return NativeModel(self.pool, function, checkpoint, [kv], [group], max_tokens, progress, links)
 
 
 def _instruction_set() -> str:

@@ -1,9 +1,11 @@
 """An EAGLE-3 head on the native kernels."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
+from kvbaton.model.architecture import CacheGroup
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import KvCache, Span, States
 from kvbaton_engine.backends.native.logits import NativeLogits
@@ -16,8 +18,11 @@ class NativeHead:
     def __init__(self, pool: _native.Pool, head: Head, kv: KvCache, max_tokens: int) -> None:
         self._pool = pool
         self._head = head
-        self._fuse = NativeModel(pool, lambda ops: fuse(ops, head), head.checkpoint, kv, max_tokens, lambda _: None)
-        self._layer = NativeModel(pool, lambda ops: eagle3(ops, head), head.checkpoint, kv, max_tokens, lambda _: None)
+        groups = [CacheGroup(tuple(range(kv.shape[1])))]
+        self._fuse, self._layer = (
+            NativeModel(pool, partial(function, head=head), head.checkpoint, [kv], groups, max_tokens, lambda _: None)
+            for function in (fuse, eagle3)
+        )
         self.digest = self._layer.digest
         # Logits by the target's token ids. Rows are filled as they come into use, and so is their memory.
         self._spread = _native.Buffer(max_tokens, head.architecture.vocab_size, False, False)

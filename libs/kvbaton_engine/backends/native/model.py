@@ -9,10 +9,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from kvbaton.model.architecture import CacheGroup
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import KvCache, Links, Span
 from kvbaton_engine.backends.native.logits import NativeLogits
-from kvbaton_engine.backends.native.recorder import Exchange, Recorder, Value
+from kvbaton_engine.backends.native.recorder import Recorder
+from kvbaton_engine.backends.native.steps import Exchange, Value, build
 from kvbaton_engine.backends.native.weight_cache import load_weights
 from kvbaton_engine.models.ops import Ops
 from kvbaton_engine.weights.checkpoint import Checkpoint
@@ -27,20 +29,23 @@ class NativeModel:
         pool: _native.Pool,
         function: ModelFunction,
         checkpoint: Checkpoint,
-        kv: KvCache,
+        kv: Sequence[KvCache],
+        groups: Sequence[CacheGroup],
         max_tokens: int,
         progress: Callable[[float], None],
         links: Links | None = None,
-        first_layer: int = 0,
     ) -> None:
+        """`groups` say which layers each region of `kv` holds."""
         self._pool = pool
-        recorder = Recorder(kv.shape[3] * kv.shape[5], links, first_layer, checkpoint)
+        recorder = Recorder(kv[0].shape[3], kv[0].shape[5], checkpoint, groups, links)
         self._results = {name: recorder.widened(value) for name, value in function(recorder).items()}
-        self.digest, arrays = load_weights(checkpoint, recorder.weights(), progress)
-        scaled = range(first_layer, first_layer + kv.shape[1]) if kv.dtype == np.uint8 else ()
-        scales = [scale for layer in scaled for scale in kv_scales(checkpoint, layer)]
-        new_program = partial(_native.Program, pool, kv, max_tokens, scales)
-        self._legs, self._buffers = recorder.build(new_program, arrays, self._results.values(), max_tokens)
+        self._routings = recorder.routings
+        self.digest, packed = load_weights(checkpoint, recorder.weights(), progress)
+        caches = [_cache_group(region, group, checkpoint) for region, group in zip(kv, groups, strict=True)]
+        new_program = partial(_native.Program, pool, caches, max_tokens)
+        self._segments, self._buffers = build(
+            recorder.steps, new_program, packed, recorder.inputs.values(), self._results.values(), max_tokens
+        )
         self._inputs = {name: self._buffers[value].array() for name, value in recorder.inputs.items()}
         self._tokens = self._logit_rows = 0
 
@@ -59,15 +64,19 @@ class NativeModel:
             if rows.shape != target.shape:
                 raise ValueError(f"input {name} has shape {rows.shape}, not {target.shape}")
             target[:] = rows
-        batch = [(span.tokens, span.start, span.blocks[0], span.logit_rows) for span in spans]
-        logit_rows = sum(span.logit_rows for span in spans)
-        for leg in self._legs:
-            if isinstance(leg, Exchange):
-                rows_in_use = logit_rows if leg.selected else tokens
-                leg.call(*(array[:rows_in_use] for array in leg.arrays))
+        batch = [(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans]
+        self._tokens, self._logit_rows = tokens, sum(span.logit_rows for span in spans)
+        for segment in self._segments:
+            if isinstance(segment, Exchange):
+                segment.call(*(array[: self._rows(segment.rows)] for array in segment.arrays))
             else:
-                leg.run(batch)
-        self._tokens, self._logit_rows = tokens, logit_rows
+                segment.run(batch)
+
+    def expert_load(self) -> NDArray[np.int64]:
+        """Tokens routed so far, as [this stage's layer of experts, expert]. Any thread may ask."""
+        if not self._routings:
+            return np.zeros((0, 0), np.int64)
+        return np.array([routing.load() for routing in self._routings], np.int64)
 
     def result(self, name: str) -> NDArray[np.float32]:
         """A copy of one of the last pass's results, as [row, width]."""
@@ -75,4 +84,9 @@ class NativeModel:
         return self._buffers[value].array()[: self._rows(value)].copy()
 
     def _rows(self, value: Value) -> int:
-        return self._logit_rows if value.selected else self._tokens
+        return (self._logit_rows if value.selected else self._tokens) * value.rows_per_token
+
+
+def _cache_group(region: KvCache, group: CacheGroup, checkpoint: Checkpoint) -> _native.CacheGroup:
+    scaled = group.layers if region.dtype == np.uint8 else ()
+    return _native.CacheGroup(region, group.window, [s for layer in scaled for s in kv_scales(checkpoint, layer)])

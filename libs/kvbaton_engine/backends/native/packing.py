@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.model.sharding import Columns
-from kvbaton_engine._native import PANEL
+from kvbaton_engine._native import PANEL, Matrix
 from kvbaton_engine.weights.base import Format, Plane
 from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
@@ -52,7 +52,7 @@ class Weight:
         parts = [self._read(checkpoint, name, range(cut.start, cut.stop)) for name, cut in self.parts]
         return [self._in_panels(plane, arrays) for plane, *arrays in zip(self._planes, *parts, strict=True)]
 
-    def view(self, memory: mmap, offset: int) -> Any:
+    def view(self, memory: mmap, offset: int) -> Matrix | NDArray[np.float32]:
         """As a program takes it."""
         planes: list[NDArray[Any]] = []
         for plane in self._planes:
@@ -61,7 +61,7 @@ class Weight:
             offset += planes[-1].nbytes
         if self.inputs is None:
             return planes[0].ravel()
-        return (planes[0], planes[1].ravel(), self.format.block) if self.format.block else planes[0]
+        return Matrix(self.format.name, planes, self.format.block)
 
     @property
     def _planes(self) -> Sequence[Plane]:

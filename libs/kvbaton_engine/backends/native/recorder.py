@@ -1,53 +1,60 @@
-"""The ops of a model, written down as calls that build a native program."""
+"""The ops of a model, written down as the steps of a native program."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from kvbaton.model.architecture import Architecture
-from kvbaton.model.sharding import Columns
+from kvbaton.model.architecture import Architecture, CacheGroup
+from kvbaton.model.sharding import WHOLE, Columns, Shard
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import Links, States
+from kvbaton_engine._native import Program
+from kvbaton_engine.backends.base import Links
 from kvbaton_engine.backends.native.packing import Weight, matrix
-from kvbaton_engine.models.ops import HeadNorms
+from kvbaton_engine.backends.native.steps import Exchange, Step, Value
+from kvbaton_engine.models.ops import Activation, Experts, HeadNorms
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.fp8 import Fp8
+
+_Projections = Sequence[tuple[str, Columns]]
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """Stands for a tensor while a model is recorded."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Heads(Value):
+    """Queries, keys and values whose norms and rotation wait for `attend`, which does them as it writes the cache."""
 
-    width: int
-    rounded: bool = False  # bf16, not fp32
-    selected: bool = False  # only the rows that want logits
-    # Written by an exchange, which leaves the padding alone. So it shares no buffer with what a kernel writes.
-    exchanged: bool = False
+    qkv: Value
+    norms: HeadNorms | None = None
+    angles: Value | None = None
 
-
-@dataclass(frozen=True)
-class Exchange:
-    """A call to the other ranks, between two programs."""
-
-    call: Callable[..., None]
-    selected: bool = False
-    arrays: Sequence[States] = ()  # its arguments, less the rows that a pass does not use
+    @staticmethod
+    def of(qkv: Value) -> "_Heads":
+        return qkv if isinstance(qkv, _Heads) else _Heads(qkv.width, qkv=qkv)
 
 
 class Recorder:
-    """Implements `Ops`."""
+    """Implements `Ops`.
+
+    `cache_groups` have only this rank's layers. Without them, the steps serve to list the weights and no more.
+    """
 
     def __init__(
-        self, kv_width: int, links: Links | None = None, first_layer: int = 0, checkpoint: Checkpoint | None = None
+        self,
+        kv_heads: int,
+        head_dim: int,
+        checkpoint: Checkpoint | None = None,
+        cache_groups: Sequence[CacheGroup] | None = None,
+        links: Links | None = None,
     ) -> None:
-        self._kv_width = kv_width  # of one token's keys in one layer
+        self._kv_heads, self._head_dim = kv_heads, head_dim
+        self._checkpoint = checkpoint  # says in which format each matrix comes
+        self._cache_groups = cache_groups
         self._links = links
-        self._first_layer = first_layer  # of the cache
-        self._checkpoint = checkpoint  # says which matrices are FP8
-        # A method of the program, and its arguments, with Values for buffers and Weights for arrays.
-        self._steps: list[tuple[Callable[..., None] | Exchange, tuple[object, ...]]] = []
+        self._shard = links.shard if links else WHOLE
+        self.steps: list[Step] = []
         self.inputs: dict[str, Value] = {}
+        self.routings: list[_native.Routing] = []  # one for each `moe`
+
+    def weights(self) -> list[Weight]:
+        """In the order of their first use, which is then the order in which memory is read."""
+        return list(dict.fromkeys(weight for step in self.steps for weight in step.weights()))
 
     def input(self, name: str, width: int) -> Value:
         return self.inputs.setdefault(name, Value(width))
@@ -55,129 +62,211 @@ class Recorder:
     def embed(self, name: str, vocab_size: int, width: int | Columns) -> Value:
         columns = Columns.of(width)
         table = Weight(((f"{name}.weight", Columns.of(vocab_size)),), columns)
-        return self._step(_native.Program.embed, table, vocab_size, out=Value(columns.width))
+        return self._step(Program.embed, Value(columns.width), table=table, vocab_size=vocab_size)
 
-    def angles(self, frequencies: Sequence[float]) -> Value:
-        return self._step(_native.Program.angles, frequencies, out=Value(2 * len(frequencies)))
+    def angles(self, frequencies: Sequence[float], magnitude: float = 1.0) -> Value:
+        return self._step(Program.angles, Value(2 * len(frequencies)), frequencies=frequencies, magnitude=magnitude)
 
-    def rms_norm(self, x: Value, name: str, eps: float) -> Value:
-        out = Value(x.width, True, x.selected)
-        return self._step(_native.Program.rms_norm, self.widened(x), _gain(name, x.width), eps, out=out)
+    def rms_norm(self, x: Value, name: str, eps: float, offset: float = 0.0) -> Value:
+        out, gain = x.like(rounded=True), _gain(name, x.width)
+        return self._step(Program.rms_norm, out, x=self.widened(x), weight=gain, offset=offset, eps=eps)
 
     def linear(
         self, x: Value, widths: Mapping[str, int | Columns], bias: bool = False, residual: Value | None = None
     ) -> Value:
         parts = [(name, Columns.of(width)) for name, width in widths.items()]
-        out = Value(sum(columns.width for _, columns in parts), False, x.selected)
-        return self._product(x, parts, bias, residual and self.widened(residual), out)
+        return self._step(
+            Program.linear,
+            x.like(sum(columns.width for _, columns in parts)),
+            x=self._rounded(x),
+            matrix=self._matrix(parts, x.width),
+            bias=_biases(parts) if bias else None,
+            factor=1.0,
+            residual=residual and self.widened(residual),
+        )
+
+    def glu(
+        self, x: Value, gate: str, up: str, width: int | Columns, bias: bool = False, activation: Activation = "silu"
+    ) -> Value:
+        columns = Columns.of(width)
+        parts = [(gate, columns), (up, columns)]
+        return self._step(
+            Program.glu,
+            x.like(columns.width, rounded=True),
+            x=self._rounded(x),
+            matrix=self._matrix(parts, x.width, gated=True),
+            bias=_biases(parts, gated=True) if bias else None,
+            activation=_native.Activation[activation],
+        )
 
     def swiglu(self, x: Value, gate: str, up: str, width: int | Columns, bias: bool = False) -> Value:
-        columns = Columns.of(width)
-        return self._product(x, [(gate, columns), (up, columns)], bias, None, Value(columns.width, True, x.selected))
+        return self.glu(x, gate, up, width, bias)
 
     def attention(self, qkv: Value, angles: Value, layer: int, norms: HeadNorms | None = None) -> Value:
-        width = qkv.width - 2 * self._kv_width
-        gains = [_gain(name, angles.width) for name in (norms.query, norms.key)] if norms else [None, None]
-        eps = norms.eps if norms else 0.0
-        layer -= self._first_layer
-        queries = self._step(_native.Program.store_kv, qkv, angles, *gains, eps, layer, out=Value(width, True))
-        return self._step(_native.Program.attend, queries, layer, out=Value(width, True))
+        qkv = self.norm_heads(qkv, norms) if norms else qkv
+        return self.attend(self.rotate(qkv, angles), layer, self._head_dim**-0.5)
+
+    def moe(self, x: Value, experts: Experts) -> Value:
+        """Every rank routes every token, and computes its own columns of its own experts' rows."""
+        shard, hidden_size, x = self._shard, x.width, self._rounded(x)
+        own = shard.experts(experts.count)
+        names = [f"{experts.name}.experts.{expert}" for expert in own]
+        routing = _native.Routing(experts.count, experts.top_k, experts.renormalise, own.start, len(own))
+        self.routings.append(routing)
+
+        logits = self.linear(x, {f"{experts.name}.router": experts.count})
+        rows = Value(hidden_size, True, x.selected, rows_per_token=experts.top_k)
+        rows = self._step(Program.dispatch, rows, x=x, logits=logits, routing=routing)
+
+        inner = shard.expert_columns(experts.width)
+        gate_up = [self._matrix([(f"{n}.gate_proj", inner), (f"{n}.up_proj", inner)], hidden_size, True) for n in names]
+        rows = self._step(
+            Program.expert_linear, rows.like(inner.width, True), x=rows, routing=routing, matrices=gate_up
+        )
+        if shard.expert_tensor_size > 1:
+            rows = self._from_their_ranks(rows, routing, experts.count, Columns.of(experts.width))
+
+        outer = shard.expert_columns(hidden_size)
+        down = [self._matrix([(f"{name}.down_proj", outer)], experts.width) for name in names]
+        rows = self._step(Program.expert_linear, rows.like(outer.width), x=rows, routing=routing, matrices=down)
+        if shard.expert_size > 1:
+            rows = self._from_their_ranks(rows, routing, experts.count, shard.columns(hidden_size))
+        return self._step(Program.combine, x.like(rows.width), x=rows, routing=routing, factor=1.0, residual=None)
+
+    def norm_heads(self, qkv: Value, norms: HeadNorms) -> Value:
+        if isinstance(qkv, _Heads):
+            raise ValueError("norm_heads must come once, and before rotate")
+        return replace(_Heads.of(qkv), norms=norms)
+
+    def rotate(self, qkv: Value, angles: Value) -> Value:
+        if (heads := _Heads.of(qkv)).angles:
+            raise ValueError("the heads are already rotated")
+        return replace(heads, angles=angles)
+
+    def attend(self, qkv: Value, layer: int, scale: float) -> Value:
+        heads, place = _Heads.of(qkv), self._place_in_cache(layer)
+        norms = heads.norms
+        queries = self._step(
+            Program.store_kv,
+            Value(qkv.width - 2 * self._kv_heads * self._head_dim, rounded=True),
+            qkv=self.widened(heads.qkv),
+            q_norm=norms and _gain(norms.query, self._head_dim),
+            k_norm=norms and _gain(norms.key, self._head_dim),
+            offset=norms.offset if norms else 0.0,
+            eps=norms.eps if norms else 0.0,
+            angles=heads.angles,
+            **place,
+        )
+        return self._step(Program.attend, queries.like(rounded=True), queries=queries, scale=scale, **place)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return self._step(Program.scale_add, x.like(), x=self.widened(x), column=0, factor=factor, residual=None)
+
+    def add(self, x: Value, y: Value) -> Value:
+        if (x.width, x.selected) != (y.width, y.selected):
+            raise ValueError("the terms of a sum differ in their width or in their rows")
+        x, y = self.widened(x), self.widened(y)
+        return self._step(Program.scale_add, x.like(), x=x, column=0, factor=1.0, residual=y)
+
+    def columns(self, x: Value, columns: Columns) -> Value:
+        if x.width != columns.total:
+            raise ValueError(f"a tensor of width {x.width} has no {columns}")
+        x = self.widened(x)
+        if columns.width == x.width:
+            return x
+        return self._step(
+            Program.scale_add, x.like(columns.width), x=x, column=columns.start, factor=1.0, residual=None
+        )
 
     def concat(self, parts: Sequence[Value]) -> Value:
-        out = Value(sum(part.width for part in parts), True, parts[0].selected)
+        out = parts[0].like(sum(part.width for part in parts), rounded=True)
         column = 0
         for part in parts:
-            self._step(_native.Program.copy, part, column, out=out)
+            self._step(Program.copy, out, x=part, column=column)
             column += part.width
         return out
 
     def select(self, x: Value) -> Value:
-        return self._step(_native.Program.copy, x, 0, out=Value(x.width, x.rounded, True))
+        return self._step(Program.copy, Value(x.width, x.rounded, selected=True), x=x, column=0)
 
     def gather(self, x: Value, width: int) -> Value:
         if x.width == width:
             return x
         assert self._links
-        out = Value(width, False, x.selected, exchanged=True)
-        return self._step(Exchange(self._links.gather, x.selected), self.widened(x), out=out)
+        return self._step(Exchange(self._links.gather, x), replace(x.like(width), exchanged=True), x=self.widened(x))
 
     def send(self, x: Value) -> None:
         assert self._links
-        self._steps.append((Exchange(self._links.send), (self.widened(x),)))
+        self.steps.append(Step(Exchange(self._links.send, x), {"x": self.widened(x)}))
 
     def receive(self, width: int) -> Value:
         assert self._links
-        return self._step(Exchange(self._links.receive), out=Value(width, exchanged=True))
+        out = Value(width, exchanged=True)
+        return self._step(Exchange(self._links.receive, out), out)
 
     def widened(self, x: Value) -> Value:
         """`x` in fp32."""
-        return self._step(_native.Program.copy, x, 0, out=Value(x.width, False, x.selected)) if x.rounded else x
+        return self._step(Program.copy, x.like(), x=x, column=0) if _computed(x).rounded else x
 
-    def weights(self) -> list[Weight]:
-        """In the order of their first use, which is then the order in which memory is read."""
-        return list(dict.fromkeys(a for _, arguments in self._steps for a in arguments if isinstance(a, Weight)))
+    def _rounded(self, x: Value) -> Value:
+        return x if x.rounded else self.concat([x])
 
-    def build(
-        self,
-        new_program: Callable[[], _native.Program],
-        arrays: Mapping[Weight, Any],
-        results: Collection[Value],
-        rows: int,
-    ) -> tuple[list[_native.Program | Exchange], dict[Value, _native.Buffer]]:
-        """A pass's legs and buffers. A value that is past its last use, and is no result, gives up its buffer."""
-        kept = {*self.inputs.values(), *results}
-        last_use = {a: i for i, (_, arguments) in enumerate(self._steps) for a in arguments if isinstance(a, Value)}
-        buffers = {value: _native.Buffer(rows, value.width, False, False) for value in self.inputs.values()}
-        spare: defaultdict[tuple[object, ...], list[_native.Buffer]] = defaultdict(list)
+    def _matrix(self, parts: _Projections, inputs: int, gated: bool = False) -> Weight:
+        return matrix(self._checkpoint, tuple((f"{name}.weight", columns) for name, columns in parts), inputs, gated)
 
-        def resolve(argument: object) -> Any:
-            if isinstance(argument, Weight):
-                return arrays[argument]
-            if not isinstance(argument, Value):
-                return argument
-            if argument not in buffers:
-                free, kind = spare[astuple(argument)], (argument.width, argument.rounded, argument.selected)
-                buffers[argument] = free.pop() if free else _native.Buffer(rows, *kind)
-            return buffers[argument]
+    def _from_their_ranks(self, rows: Value, routing: _native.Routing, experts: int, wanted: Columns) -> Value:
+        """The `wanted` columns of the experts' rows, of which each rank has computed a part.
 
-        legs: list[_native.Program | Exchange] = [new_program()]
-        for i, (method, arguments) in enumerate(self._steps):
-            if isinstance(method, Exchange):
-                legs.append(replace(method, arrays=[resolve(a).array() for a in arguments]))
-            else:
-                if isinstance(legs[-1], Exchange):
-                    legs.append(new_program())
-                method(legs[-1], *map(resolve, arguments))
-            for a in arguments:
-                if isinstance(a, Value) and last_use[a] == i and a not in kept and a in buffers:
-                    spare[astuple(a)].append(buffers.pop(a))
-        return legs, buffers
+        Ranks swap values that are already whole, never partial sums, so the split changes no bit.
+        """
+        size = self._shard.tensor_size
+        peers = [Shard(size, rank=rank, expert_size=self._shard.expert_size) for rank in range(size)]
+        each = peers[0].expert_columns(wanted.total).width
+        pieces = []
+        for peer in peers:
+            held, columns = peer.experts(experts), peer.expert_columns(wanted.total)
+            start, stop = max(columns.start, wanted.start), min(columns.stop, wanted.stop)
+            if start < stop:
+                source = peer.rank * each + start - columns.start
+                pieces.append((held.start, held.stop, source, start - wanted.start, stop - start))
+        out = rows.like(wanted.width, rows.rounded)
+        if rows.rounded or rows.width < each:
+            rows = self._step(Program.copy, rows.like(each), x=rows, column=0)
+        return self._step(Program.assemble, out, x=self.gather(rows, size * each), routing=routing, pieces=pieces)
 
-    def _product(
-        self, x: Value, parts: list[tuple[str, Columns]], bias: bool, residual: Value | None, out: Value
-    ) -> Value:
-        weight = matrix(self._checkpoint, tuple((f"{name}.weight", cut) for name, cut in parts), x.width, out.rounded)
-        biases = Weight(tuple((f"{name}.bias", cut) for name, cut in parts), gated=out.rounded) if bias else None
-        x = x if x.rounded else self.concat([x])
-        method = _linear_fp8 if isinstance(weight.format, Fp8) else _native.Program.linear
-        return self._step(method, x, weight, biases, residual, out=out)
+    def _place_in_cache(self, layer: int) -> dict[str, int]:
+        if self._cache_groups is None:
+            return {}
+        for index, group in enumerate(self._cache_groups):
+            if layer in group.layers:
+                return {"group": index, "layer": group.layers.index(layer)}
+        raise ValueError(f"KV layer {layer} is in no cache group of this rank")
 
-    def _step(self, method: Callable[..., None] | Exchange, *arguments: object, out: Value) -> Value:
-        self._steps.append((method, (*arguments, out)))
+    def _step(self, op: Callable[..., None] | Exchange, out: Value, **arguments: object) -> Value:
+        step = Step(op, {**arguments, "out": out})
+        for value in step.values():
+            _computed(value)
+        self.steps.append(step)
         return out
 
 
 def check_tensors(function: Callable[[Recorder], object], architecture: Architecture, checkpoint: Checkpoint) -> None:
     """Refuses, by its headers alone, a checkpoint that lacks what a model would read of it on any backend."""
-    recorder = Recorder(architecture.kv_heads * architecture.head_dim, checkpoint=checkpoint)
+    recorder = Recorder(architecture.kv_heads, architecture.head_dim, checkpoint)
     function(recorder)
     for weight in recorder.weights():
         weight.check(checkpoint)
 
 
-def _linear_fp8(program: _native.Program, x: _native.Buffer, weight: Any, *others: Any) -> None:
-    program.linear_fp8(x, *weight, *others)
+def _computed(x: Value) -> Value:
+    if isinstance(x, _Heads):
+        raise ValueError("what norm_heads and rotate give may go only to rotate and attend")
+    return x
 
 
 def _gain(name: str, width: int) -> Weight:
     return Weight(((f"{name}.weight", Columns.of(width)),))
+
+
+def _biases(parts: _Projections, gated: bool = False) -> Weight:
+    return Weight(tuple((f"{name}.bias", columns) for name, columns in parts), gated=gated)

@@ -1,16 +1,21 @@
 """Each op gives the oracle's values, and the same bits however it is run."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+from kvbaton.model.sharding import Columns, Shard
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.models.ops import HeadNorms
+from kvbaton_engine.backends.native.recorder import Recorder
+from kvbaton_engine.backends.native.steps import fused
+from kvbaton_engine.models.ops import Experts, HeadNorms
 from kvbaton_engine.weights.fp8 import widen
 from support.fp8 import quantized
 from support.native import INSTRUCTION_SETS, NAN, assert_same_bits, backend, compile_function, noise, stale_cache
+from support.thread_links import on_threads
 from support.torch_ops import TorchOps
 
 ONE_BF16_STEP = {"rtol": 2**-7, "atol": 1e-5}
@@ -28,6 +33,7 @@ class Case:
     kv_heads: int = 1
     head_dim: int = 16
     kv_scales: tuple = ()  # of keys and of values, for an FP8 cache
+    window: int | None = None
 
     def function(self, ops):
         return {"out": self.op(ops, ops.input("x", self.width))}
@@ -41,7 +47,14 @@ class Case:
     def oracle(self):
         weights = {name: torch.from_numpy(weight) for name, weight in self.weights.items()}
         return TorchOps(
-            weights, self.ids(), self.tokens, self.kv_heads, self.head_dim, bool(self.kv_scales), x=self.x()
+            weights,
+            self.ids(),
+            self.tokens,
+            self.kv_heads,
+            self.head_dim,
+            bool(self.kv_scales),
+            {0: self.window},
+            x=self.x(),
         )
 
     def run(self, x=None, chunk=None, tokens_per_block=32, on=None, mate=None):
@@ -51,7 +64,7 @@ class Case:
         fp8 = bool(self.kv_scales)
         kv = stale_cache(2 * each * tokens_per_block, tokens_per_block, 1, self.kv_heads, self.head_dim, fp8)
         mine, theirs = np.random.default_rng(0).permutation(2 * each).reshape(2, each).tolist()
-        model = compile_function(self.function, self.weights, kv, 2 * self.tokens, on)
+        model = compile_function(self.function, self.weights, kv, 2 * self.tokens, on, window=self.window)
         parts = []
         for start in range(0, self.tokens, chunk):
             ids, rows = self.ids()[start : start + chunk], x[start : start + chunk]
@@ -72,19 +85,35 @@ def projections(inputs, **widths):
     return weights | {f"{name}.bias": noise((name, "bias"), width) for name, width in widths.items()}
 
 
-def attention(heads, kv_heads, head_dim, tokens, normed=False):
-    norms = HeadNorms("q", "k", 1e-6) if normed else None
-    frequencies = [0.15 / (1 + i) ** 2 for i in range(head_dim // 2)]
+def attention(heads, kv_heads, head_dim, tokens, normed=False, rotary=None, offset=0.0, scale=None, window=None):
+    frequencies = [0.15 / (1 + i) ** 2 for i in range((head_dim if rotary is None else rotary) // 2)]
+
+    def op(ops, x):
+        x = ops.norm_heads(x, HeadNorms("q", "k", 1e-6, offset)) if normed else x
+        x = ops.rotate(x, ops.angles(frequencies)) if frequencies else x
+        return ops.attend(x, 0, scale or head_dim**-0.5)
+
     return Case(
-        lambda ops, x: ops.attention(x, ops.angles(frequencies), 0, norms),
+        op,
         (heads + 2 * kv_heads) * head_dim,
         {"rtol": 2**-7, "atol": 0.01},  # the softmax's weights are rounded to bf16
-        {f"{name}.weight": 1 + noise(name, head_dim, scale=0.2) for name in "qk"},
+        {f"{name}.weight": 1 - offset + noise(name, head_dim, scale=0.2) for name in "qk"},
         tokens,
         1.3,
         kv_heads,
         head_dim,
+        window=window,
     )
+
+
+def mixture(hidden, count, top_k, width, renormalise=True, made_by=projections):
+    weights = projections(hidden, **{"m.router": count})
+    for name in (f"m.experts.{expert}" for expert in range(count)):
+        weights |= made_by(hidden, **{f"{name}.gate_proj": width, f"{name}.up_proj": width})
+        weights |= made_by(width, **{f"{name}.down_proj": hidden})
+    experts = Experts("m", count, top_k, width, renormalise)
+    # A sum that differs in its last bit may round an expert's inner value the other way.
+    return Case(lambda ops, x: ops.moe(x, experts), hidden, {"rtol": 1e-5, "atol": 1e-3}, weights)
 
 
 def fp8_projections(sharing, inputs, **widths):
@@ -113,21 +142,47 @@ CASES = {
     "linear in blocks of rows": Case(
         lambda ops, x: ops.linear(x, {"a": 40}), 4100, FP32_SUMS, projections(4100, a=40), tokens=101
     ),
-    "swiglu": Case(lambda ops, x: ops.swiglu(x, "g", "u", 75, True), 40, ONE_BF16_STEP, projections(40, g=75, u=75)),
-    "swiglu far from zero": Case(
-        lambda ops, x: ops.swiglu(x, "g", "u", 16),
+    "glu": Case(lambda ops, x: ops.glu(x, "g", "u", 75, True), 40, ONE_BF16_STEP, projections(40, g=75, u=75)),
+    "glu far from zero": Case(
+        lambda ops, x: ops.glu(x, "g", "u", 16),
         8,
         {"rtol": 2**-7, "atol": 1e-3},
         projections(8, g=16, u=16),
         scale=100,
     ),
+    "glu with GELU": Case(
+        lambda ops, x: ops.glu(x, "g", "u", 75, True, "gelu_tanh"),
+        40,
+        ONE_BF16_STEP,
+        projections(40, g=75, u=75),
+        scale=3,
+    ),
+    "angles with a magnitude": Case(lambda ops, x: ops.angles([0.159, 0.01], 1.19), 1, {"atol": 2e-7}),
+    "rms_norm with an offset": Case(
+        lambda ops, x: ops.rms_norm(x, "n", 0.1, 1.0), 203, ONE_BF16_STEP, {"n.weight": noise("n", 203, scale=0.01)}
+    ),
+    "scale and add": Case(lambda ops, x: ops.add(ops.scale(ops.scale(x, 12), 0.22), ops.concat([x])), 19, FP32_SUMS),
+    "columns": Case(lambda ops, x: ops.columns(ops.concat([x]), Columns(5, 42, 70)), 70, {"rtol": 0}),
+    "moe": mixture(64, 8, 2, 32),
+    "moe of ragged sizes, not renormalised": mixture(71, 37, 5, 21, renormalise=False),
+    "moe with every expert": mixture(40, 3, 3, 24),
+    "FP8 moe": mixture(136, 4, 2, 130, made_by=partial(fp8_projections, "block")),
     "concat": Case(lambda ops, x: ops.concat([x, ops.concat([x]), x]), 19, {"rtol": 0}),
     "select": Case(lambda ops, x: ops.select(x), 19, {"rtol": 0}),
-    "attention over three stretches": attention(6, 2, 64, 531),
+    "attention over three softmax blocks": attention(6, 2, 64, 531),
     "attention with small heads": attention(2, 2, 16, 270),
     "attention with ragged heads and norms": attention(5, 1, 48, 70, normed=True),
     "attention with small heads and norms": attention(4, 2, 16, 33, normed=True),
     "attention with a large group": attention(50, 1, 128, 9),
+    "attention with no rotation, and a scale": attention(4, 2, 64, 40, rotary=0, scale=1 / 64),
+    "attention with three quarters rotated": attention(3, 1, 96, 40, normed=True, rotary=72),
+    "attention with a few dimensions rotated": attention(2, 1, 80, 40, normed=True, rotary=6),
+    "attention with large heads and offset norms": attention(2, 1, 256, 70, normed=True, offset=1.0),
+    "attention in a window of one": attention(2, 1, 16, 70, window=1),
+    "attention in a small window": attention(1, 1, 16, 330, window=5),
+    "attention in a window of several runs": attention(3, 1, 48, 420, window=130),
+    "attention in a window over a softmax block": attention(2, 1, 16, 600, window=301),
+    "FP8 attention in a window": fp8_cache(attention(4, 2, 64, 290, window=24), 0.037, 0.011),
     "FP8 linear in ragged blocks": Case(
         lambda ops, x: ops.linear(x, {"a": 150, "b": 151}, True, x),
         301,
@@ -137,13 +192,13 @@ CASES = {
     "FP8 linear by channel": Case(
         lambda ops, x: ops.linear(x, {"a": 40}), 4101, FP32_SUMS, fp8_projections("channel", 4101, a=40)
     ),
-    "FP8 swiglu by tensor": Case(
-        lambda ops, x: ops.swiglu(x, "g", "u", 75, True), 40, ONE_BF16_STEP, fp8_projections("tensor", 40, g=75, u=75)
+    "FP8 glu by tensor": Case(
+        lambda ops, x: ops.glu(x, "g", "u", 75, True), 40, ONE_BF16_STEP, fp8_projections("tensor", 40, g=75, u=75)
     ),
-    "FP8 swiglu in blocks": Case(
-        lambda ops, x: ops.swiglu(x, "g", "u", 136), 192, ONE_BF16_STEP, fp8_projections("block", 192, g=136, u=136)
+    "FP8 glu in blocks": Case(
+        lambda ops, x: ops.glu(x, "g", "u", 136), 192, ONE_BF16_STEP, fp8_projections("block", 192, g=136, u=136)
     ),
-    "FP8 attention over two stretches": fp8_cache(attention(4, 2, 64, 275), 0.037, 0.011),
+    "FP8 attention over two softmax blocks": fp8_cache(attention(4, 2, 64, 275), 0.037, 0.011),
     "FP8 attention with no scales": fp8_cache(attention(2, 2, 16, 70)),
     "FP8 attention with ragged heads and norms": fp8_cache(attention(3, 1, 112, 40, normed=True), 3, 0.02),
     "FP8 attention that saturates": fp8_cache(attention(4, 1, 128, 20), 0.003, 0.002),
@@ -175,7 +230,7 @@ def test_bits_depend_on_nothing_but_the_sequence(case, isa):
         assert_same_bits(actual[1], expected[1])
 
 
-@pytest.mark.parametrize("name", ["linear", "swiglu", "rms_norm", "attention with small heads"])
+@pytest.mark.parametrize("name", ["linear", "glu", "rms_norm", "attention with small heads"])
 @pytest.mark.parametrize("scale", [1e-39, 3e-38, 1e-19, 1e18, 3e37])
 def test_instruction_sets_agree_near_underflow_and_overflow(name, scale):
     x = CASES[name].x() * np.float32(scale)
@@ -191,7 +246,7 @@ def test_the_callers_denormals_survive_a_pass():
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 @pytest.mark.parametrize("position", [1, 40, 41, 256, 257])
-@pytest.mark.parametrize("name", ["attention with small heads", "FP8 attention over two stretches"])
+@pytest.mark.parametrize("name", ["attention with small heads", "FP8 attention over two softmax blocks"])
 def test_a_nan_touches_no_earlier_token_of_its_own_span(isa, position, name):
     case = CASES[name]
     x = case.x()
@@ -199,6 +254,87 @@ def test_a_nan_touches_no_earlier_token_of_its_own_span(isa, position, name):
     out, _ = case.run(x, on=backend(isa))
     assert_same_bits(out[:position], case.run()[0][:position])
     assert np.isnan(out[position:]).all()
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@pytest.mark.parametrize("position", [0, 41, 254])
+@pytest.mark.parametrize("name", ["attention in a small window", "FP8 attention in a window"])
+def test_a_nan_touches_no_token_whose_window_has_passed_it(isa, position, name):
+    case = CASES[name]
+    x = case.x()
+    x[position] = np.nan
+    out, _ = case.run(x, on=backend(isa))
+    assert np.isnan(out[position : position + case.window]).all()
+    assert_same_bits(out[position + case.window :], case.run()[0][position + case.window :])
+
+
+def test_blocks_that_a_span_does_not_need_may_be_freed():
+    case = CASES["attention in a window of several runs"]
+    kv, x = stale_cache(420, 10, head_dim=48), case.x()
+    model = compile_function(case.function, case.weights, kv, window=case.window)
+    model.run([Span([0] * 394, 0, [[*range(40), -1, -1]], 0)], x=x[:394])
+    kv[:26], kv[26, :, :, :, :5] = NAN, NAN  # the next token sees positions 265 to 394
+    model.run([Span([0] * 26, 394, [[-1] * 26 + [*range(26, 42)]], 0)], x=x[394:])
+    assert_same_bits(model.result("out"), case.run()[0][394:])
+    with pytest.raises(ValueError, match="block id -1"):
+        model.run([Span([0], 394, [[-1] * 27 + [*range(27, 42)]], 0)], x=x[:1])
+
+
+@pytest.mark.parametrize("case", [CASES["linear of ragged parts with bias and residual"], CASES["moe"]])
+def test_scale_and_add_are_fused_into_their_source_and_keep_their_bits(case):
+    def function(ops):
+        x = ops.input("x", case.width)
+        branch = ops.linear(x, {"a": 50, "b": 21}, True) if "a.weight" in case.weights else case.op(ops, x)
+        return {"branch": branch, "out": ops.add(x, ops.scale(branch, 0.22))}
+
+    results = function(recorder := Recorder(1, 16))
+    assert len(fused(recorder.steps, [results["out"]])) == len(recorder.steps) - 2
+    apart = compile_function(function, case.weights)
+    apart.run([Span(case.ids(), 0, [[0, 1]], 0)], x=case.x())
+    together = compile_function(lambda ops: {"out": function(ops)["out"]}, case.weights)
+    together.run([Span(case.ids(), 0, [[0, 1]], 0)], x=case.x())
+    for model in (apart, together):
+        assert_same_bits(model.result("out"), case.x() + apart.result("branch") * np.float32(0.22))
+
+
+def test_tied_experts_go_to_the_lower_index_and_are_counted():
+    case = mixture(40, 6, 3, 24)
+    router = np.zeros((6, 40), np.float32)
+    router[:, 0] = [0, 1, 0, 1, 0, 0]  # a token's logits are these, times its first value
+    x = case.x()
+    x[:, 0] = np.resize([1, -1, 0, 1], len(x))
+    case = replace(case, weights=case.weights | {"m.router.weight": router})
+    model = compile_function(case.function, case.weights)
+    for _ in range(2):
+        model.run([Span(case.ids(), 0, [[0, 1]], 0)], x=x)
+
+    picks = {1: [0, 1, 3], -1: [0, 2, 4], 0: [0, 1, 2]}
+    assert model.expert_load().tolist() == [(2 * np.bincount([e for v in x[:, 0] for e in picks[v]], None, 6)).tolist()]
+    oracle = case.oracle()
+    oracle.inputs["x"] = x
+    np.testing.assert_allclose(model.result("out"), case.function(oracle)["out"].numpy(), **case.tolerance)
+
+
+def test_a_dense_model_has_no_expert_load():
+    assert compile_function(CASES["linear"].function, CASES["linear"].weights).expert_load().shape == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["moe of ragged sizes, not renormalised", "FP8 moe"])
+@pytest.mark.parametrize(("ranks", "expert_size"), [(2, 1), (2, 2), (4, 2), (3, 3), (6, 2)])
+def test_no_split_of_the_experts_changes_a_bit(name, ranks, expert_size):
+    case = CASES[name]
+
+    def run(links):
+        def function(ops):
+            return {"out": ops.gather(case.op(ops, ops.select(ops.input("x", case.width))), case.width)}
+
+        model = compile_function(function, case.weights, on=backend(threads=1), links=links)
+        for logit_rows in (0, 1, case.tokens):
+            model.run([Span(case.ids(), 0, [[0, 1]], logit_rows)], x=case.x())
+        return model.result("out")
+
+    for out in on_threads(run, [Shard(ranks, rank=rank, expert_size=expert_size) for rank in range(ranks)]):
+        assert_same_bits(out, case.run()[0])
 
 
 def test_a_span_reads_the_kv_that_a_later_span_of_the_pass_writes():
@@ -243,7 +379,7 @@ def test_angles_stay_accurate_at_far_positions():
 )
 def test_a_bad_span_is_refused_before_any_kv_is_written(span, complaint):
     def function(ops):
-        return {"out": ops.attention(ops.embed("e", 45, 48), ops.angles([0.1] * 8), 0)}
+        return {"out": ops.attend(ops.embed("e", 45, 48), 0, 0.25)}
 
     kv = stale_cache(64)
     model = compile_function(function, {"e.weight": noise("e", 45, 48)}, kv, max_tokens=8)
@@ -257,8 +393,13 @@ def test_a_bad_span_is_refused_before_any_kv_is_written(span, complaint):
 @pytest.mark.parametrize(
     ("op", "complaint"),
     [
-        (lambda ops, x: ops.attention(x, ops.angles([0.1] * 8), 1), "KV layer 1"),
-        (lambda ops, x: ops.attention(x, ops.angles([0.1] * 4), 0), "do not fit"),
+        (lambda ops, x: ops.attend(x, 1, 0.25), "KV layer 1"),
+        (lambda ops, x: ops.attend(ops.rotate(x, ops.angles([0.1] * 9)), 0, 0.25), "do not fit"),
+        (lambda ops, x: ops.attend(x, 0, 0.0), "scale"),
+        (lambda ops, x: ops.linear(ops.rotate(x, ops.angles([0.1])), {"a": 8}), "only to rotate and attend"),
+        (lambda ops, x: ops.norm_heads(ops.rotate(x, ops.angles([0.1])), HeadNorms("q", "k", 1)), "before rotate"),
+        (lambda ops, x: ops.add(x, ops.linear(x, {"a": 8})), "differ in their width"),
+        (lambda ops, x: ops.moe(x, Experts("m", 2, 3, 8, True)), "top_k"),
         (lambda ops, x: ops.linear(x, {"a": 8}, residual=x), "residual"),
         (lambda ops, x: ops.concat([x, ops.select(x)]), "selected rows"),
     ],

@@ -18,25 +18,39 @@ using Size = std::ptrdiff_t;
 constexpr Size kPanel = 32;
 // Sums along a row keep this many partial sums, whatever the width of the processor's vectors.
 constexpr Size kSumLanes = 16;
-// Softmax advances in stretches of this many positions, counted from the start of the sequence.
-constexpr Size kStretch = 256;
+// Softmax advances in blocks of this many positions, counted from the start of the sequence.
+constexpr Size kSoftmaxBlock = 256;
 // Positions whose values are packed at a time. Unlike the two above, it changes no bit.
-constexpr Size kRun = 64;
+constexpr Size kValueRun = 64;
+
+enum class WeightFormat {
+  kBf16,
+  kFp8,  // with an fp32 scale for each output and each block of inputs
+};
+
+// What a gated product applies to its gates.
+enum class Activation { kSilu, kGeluTanh };
 
 // Some rows times one panel. Strides are in elements; `bias`, `residual` and the outputs begin at the panel's column.
 struct PanelProduct {
   const bf16* x;
   Size x_stride, rows;
-  const void* panel;  // fp8 if there are `scales`, or else bf16
+  WeightFormat format;
+  const void* panel;
   Size pairs;
-  const float* scales;  // [block][kPanel], for blocks of `block_pairs`; may be null
+  // For kFp8 only.
+  const float* scales;  // [block][kPanel], for blocks of `block_pairs`
   Size block_pairs;
-  bf16* widened;          // with `scales`, this thread's room for the panel as bf16
-  const float* bias;      // may be null
-  const float* residual;  // may be null; strided as `out`
-  // One of these is set. For `gated`, the panel's first half are gates, and it yields silu(gate) * second half.
+  bf16* widened;  // this thread's room for the panel as bf16
+
+  const float* bias;  // may be null
+  // Either out = (product + bias) * factor + residual,
   float* out;
+  float factor;
+  const float* residual;  // may be null; strided as `out`
+  // or gated = activation(first half of the panel's outputs) * second half.
   bf16* gated;
+  Activation activation;
   Size out_stride;
 };
 
@@ -46,6 +60,8 @@ struct AttentionTile {
   bf16* out;            // likewise
   Size stride;          // between tokens, in both
   Size position, tokens, group, head_dim;
+  Size window;  // a token sees itself and the window - 1 before it
+  float score_divisor;
   const void *keys, *values;  // this layer's and head's [token][head_dim] in block 0
   bool in_fp8;
   float key_scale, value_scale;
@@ -57,9 +73,9 @@ struct AttentionTile {
 // A thread's working memory for one tile of `tokens * group` rows. `width` is head_dim, padded to whole panels.
 struct AttentionScratch {
   bf16* queries;  // [row][width]
-  bf16* panels;   // [kRun][width]: some keys, or some values, packed as a matrix is
-  float* scores;  // [row][kStretch]
-  bf16* weights;  // [row][kStretch]
+  bf16* panels;   // [kValueRun][width]: some keys, or some values, packed as a matrix is
+  float* scores;  // [row][kSoftmaxBlock]
+  bf16* weights;  // [row][kSoftmaxBlock]
   float* out;     // [row][width]
   float* totals;  // [row][kSumLanes]
   float* peaks;   // [row]
@@ -71,8 +87,10 @@ struct Kernels {
   void (*attend)(const AttentionTile&, const AttentionScratch&);
   // The mean is over `count` elements; those from there to `size` are zeros.
   void (*rms_norm)(const float* x, const float* weight, float eps, Size count, Size size, bf16* out);
-  // Normalises one head if `norm` is set, and then rotates it if `angles` ([cosines, sines]) is.
-  void (*prepare_head)(const float* x, const float* norm, float eps, const float* angles, Size size, bf16* out);
+  // Normalises one head if `norm` is set, and then rotates its first `rotary` dimensions by `angles` ([cosines,
+  // sines]).
+  void (*prepare_head)(const float* x, const float* norm, float eps, const float* angles, Size rotary, Size size,
+                       bf16* out);
   // out = x / scale, rounded to the nearest, ties to even, and saturated.
   void (*narrow)(const bf16* x, float scale, Size size, fp8* out);
   float (*peak)(const float* x, Size size);

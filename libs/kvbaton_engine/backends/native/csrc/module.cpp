@@ -20,52 +20,67 @@ namespace {
 
 template <class T, class Shape = nb::ndim<1>>
 using Array = nb::ndarray<T, Shape, nb::c_contig, nb::device::cpu>;
-using MatrixArray = Array<const bf16, nb::shape<-1, -1, kPanel, 2>>;
-using Fp8Array = Array<const fp8, nb::shape<-1, -1, kPanel, 2>>;
-using VectorArray = Array<const float>;
+using Plane = nb::ndarray<nb::ro, nb::shape<-1, -1, kPanel, -1>, nb::c_contig, nb::device::cpu>;
 using KvArray = nb::ndarray<nb::shape<-1, -1, 2, -1, -1, -1>, nb::device::cpu>;
 
-// A program that keeps alive the arrays that its ops point into.
-struct BoundProgram : Program {
-  BoundProgram(std::shared_ptr<Pool> pool, KvArray kv, Size max_tokens, std::vector<float> kv_scales)
-      : Program(pool, cache(kv, kv_scales), max_tokens), kv(kv) {}
+template <class T>
+Owner owner_of(T array) {
+  return std::make_shared<T>(std::move(array));
+}
 
-  static KvCache cache(const KvArray& kv, const std::vector<float>& scales) {
-    const bool in_fp8 = kv.dtype() == nb::dtype<fp8>();
-    if (!in_fp8 && kv.dtype() != nb::dtype<bf16>()) throw nb::type_error("the KV cache must hold uint16 or uint8");
+using OptionalVector = std::optional<Array<const float>>;
+Vector to_vector(const OptionalVector& array) {
+  return array ? Vector{array->data(), Size(array->size()), owner_of(*array)} : Vector{};
+}
+
+// Whether the plane is [panel][group of inputs][kPanel][`group`] of T.
+template <class T>
+bool holds(const Plane& plane, size_t group) {
+  return plane.dtype() == nb::dtype<T>() && plane.shape(3) == group;
+}
+
+// `block` inputs share a scale.
+Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes, Size block) {
+  require(!planes.empty(), "a matrix needs a plane of values");
+  const Size panels = Size(planes[0].shape(0)), pairs = Size(planes[0].shape(1));
+  if (format == "bf16") {
+    require(planes.size() == 1 && holds<bf16>(planes[0], 2), "a bf16 matrix is one plane of pairs of uint16");
+    return {WeightFormat::kBf16, planes[0].data(), owner_of(planes), panels, pairs};
+  }
+  require(format == "fp8", "the kernels know no such weight format");
+  require(planes.size() == 2 && holds<fp8>(planes[0], 2) && holds<float>(planes[1], 1),
+          "an FP8 matrix is a plane of pairs of uint8 and a plane of float32 scales");
+  require(block > 0 && (block % 2 == 0 || block + 1 >= 2 * pairs), "a block of scales must not split a pair");
+  const Vector scales{static_cast<const float*>(planes[1].data()), Size(planes[1].size())};
+  const Matrix matrix{WeightFormat::kFp8, planes[0].data(), owner_of(planes), panels, pairs, scales,
+                      ceil_div(block, 2)};
+  require(scales.size == panels * matrix.panel_scales(), "the scales do not fit the matrix");
+  return matrix;
+}
+
+CacheGroup cache_group(const KvArray& kv, std::optional<Size> window, std::vector<float> scales) {
+  const bool in_fp8 = kv.dtype() == nb::dtype<fp8>();
+  if (!in_fp8 && kv.dtype() != nb::dtype<bf16>()) throw nb::type_error("the KV cache must hold uint16 or uint8");
+  if (kv.size() > 0) {  // a pipeline stage may have no layer of a group
     Size size = 1;
     for (int axis = 5; axis > 0; size *= kv.shape(axis--)) {
       require(kv.shape(axis) == 1 || kv.stride(axis) == size, "each block of the KV cache must be contiguous");
     }
     require(kv.shape(0) == 1 || kv.stride(0) >= size, "the blocks of the KV cache overlap");
-    auto extent = [&](int axis) { return Size(kv.shape(axis)); };
-    return {kv.data(), in_fp8, extent(0), Size(kv.stride(0)), extent(1), extent(3), extent(4), extent(5), scales};
   }
-
-  Matrix keep(const MatrixArray& array) {
-    matrices.push_back(array);
-    return {array.data(), Size(array.shape(0)), Size(array.shape(1))};
-  }
-
-  // `block` inputs share a scale.
-  Matrix keep(const Fp8Array& array, const VectorArray& scales, Size block) {
-    const Size pairs = Size(array.shape(1));
-    require(block > 0 && (block % 2 == 0 || block + 1 >= 2 * pairs), "a block of scales must not split a pair");
-    fp8_matrices.push_back(array);
-    return {array.data(), Size(array.shape(0)), pairs, keep(std::optional(scales)), ceil_div(block, 2)};
-  }
-
-  Vector keep(const std::optional<VectorArray>& array) {
-    if (!array) return {};
-    vectors.push_back(*array);
-    return {array->data(), array->size()};
-  }
-
-  KvArray kv;
-  std::vector<MatrixArray> matrices;
-  std::vector<Fp8Array> fp8_matrices;
-  std::vector<VectorArray> vectors;
-};
+  auto extent = [&](int axis) { return Size(kv.shape(axis)); };
+  return {.data = kv.data(),
+          .owner = owner_of(kv),
+          .in_fp8 = in_fp8,
+          .blocks = extent(0),
+          .block_stride = Size(kv.stride(0)),
+          .layers = extent(1),
+          .heads = extent(3),
+          .tokens_per_block = extent(4),
+          .head_dim = extent(5),
+          .window = std::min(window.value_or(CacheGroup::kNoWindow), CacheGroup::kNoWindow),
+          .scales = std::move(scales)};
+}
 
 void bind_pool(nb::module_& m) {
   m.def("instruction_sets", [] {
@@ -88,9 +103,10 @@ void bind_pool(nb::module_& m) {
       .def_prop_ro("progress", &Pool::progress);
 }
 
-void bind_program(nb::module_& m) {
+void bind_operands(nb::module_& m) {
   nb::class_<Buffer>(m, "Buffer")
-      .def(nb::init<Size, Size, bool, bool>(), "capacity"_a, "width"_a, "rounded"_a, "selected"_a)
+      .def(nb::init<Size, Size, bool, bool, Size>(), "tokens"_a, "width"_a, "rounded"_a, "selected"_a,
+           "rows_per_token"_a = 1)
       .def(
           "array",
           [](const Buffer& self) {
@@ -99,44 +115,79 @@ void bind_program(nb::module_& m) {
                                                  nb::handle(), {int64_t(self.stride), 1});
           },
           nb::rv_policy::reference_internal);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const std::string& format, const std::vector<Plane>& planes, Size block) {
+            new (self) Matrix(packed_matrix(format, planes, block));
+          },
+          "format"_a, "planes"_a, "block"_a);
+  nb::class_<CacheGroup>(m, "CacheGroup")
+      .def(
+          "__init__",
+          [](CacheGroup* self, KvArray kv, std::optional<Size> window, std::vector<float> scales) {
+            new (self) CacheGroup(cache_group(kv, window, std::move(scales)));
+          },
+          "kv"_a.noconvert(), "window"_a.none(), "scales"_a);
+  nb::class_<Routing>(m, "Routing")
+      .def(nb::init<Size, Size, bool, Size, Size>(), "experts"_a, "top_k"_a, "renormalise"_a, "first_own"_a, "own"_a)
+      .def("load", &Routing::load);
+  nb::enum_<Activation>(m, "Activation").value("silu", Activation::kSilu).value("gelu_tanh", Activation::kGeluTanh);
+}
 
-  using Optional = std::optional<VectorArray>;
-  using SpanTuple = std::tuple<std::vector<int64_t>, int64_t, std::vector<int64_t>, int64_t>;
-  nb::class_<BoundProgram>(m, "Program")
-      .def(nb::init<std::shared_ptr<Pool>, KvArray, Size, std::vector<float>>(), "pool"_a, "kv"_a.noconvert(),
-           "max_tokens"_a, "kv_scales"_a = std::vector<float>())
-      .def("embed", [](BoundProgram& self, MatrixArray table, Size vocab_size,
-                       BufferPtr out) { self.embed(self.keep(table), vocab_size, out); })
-      .def("angles", &Program::angles)
-      .def("rms_norm", [](BoundProgram& self, BufferPtr x, VectorArray weight, float eps,
-                          BufferPtr out) { self.rms_norm(x, self.keep(Optional(weight)), eps, out); })
+void bind_program(nb::module_& m) {
+  using SpanTuple = std::tuple<std::vector<int64_t>, int64_t, std::vector<BlockTable>, int64_t>;
+  using PieceTuple = std::tuple<Size, Size, Size, Size, Size>;
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Pool>, std::vector<CacheGroup>, Size>(), "pool"_a, "cache_groups"_a, "max_tokens"_a)
+      .def("embed", &Program::embed, "table"_a, "vocab_size"_a, "out"_a)
+      .def("angles", &Program::angles, "frequencies"_a, "magnitude"_a, "out"_a)
+      .def(
+          "rms_norm",
+          [](Program& self, BufferPtr x, Array<const float> weight, float offset, float eps, BufferPtr out) {
+            self.rms_norm(x, to_vector(weight).plus(offset), eps, out);
+          },
+          "x"_a, "weight"_a, "offset"_a, "eps"_a, "out"_a)
+      .def("copy", &Program::copy, "x"_a, "column"_a, "out"_a)
+      .def("scale_add", &Program::scale_add, "x"_a, "column"_a, "factor"_a, "residual"_a.none(), "out"_a)
       .def(
           "linear",
-          [](BoundProgram& self, BufferPtr x, MatrixArray matrix, Optional bias, BufferPtr residual, BufferPtr out) {
-            self.linear(x, self.keep(matrix), self.keep(bias), residual, out);
-          },
-          "x"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "out"_a)
+          [](Program& self, BufferPtr x, Matrix matrix, OptionalVector bias, float factor, BufferPtr residual,
+             BufferPtr out) { self.linear(x, matrix, to_vector(bias), factor, residual, out); },
+          "x"_a, "matrix"_a, "bias"_a.none(), "factor"_a, "residual"_a.none(), "out"_a)
       .def(
-          "linear_fp8",
-          [](BoundProgram& self, BufferPtr x, Fp8Array matrix, VectorArray scales, Size block, Optional bias,
-             BufferPtr residual,
-             BufferPtr out) { self.linear(x, self.keep(matrix, scales, block), self.keep(bias), residual, out); },
-          "x"_a, "matrix"_a.noconvert(), "scales"_a, "block"_a, "bias"_a.none(), "residual"_a.none(), "out"_a)
+          "glu",
+          [](Program& self, BufferPtr x, Matrix matrix, OptionalVector bias, Activation activation, BufferPtr out) {
+            self.glu(x, matrix, to_vector(bias), activation, out);
+          },
+          "x"_a, "matrix"_a, "bias"_a.none(), "activation"_a, "out"_a)
       .def(
           "store_kv",
-          [](BoundProgram& self, BufferPtr qkv, BufferPtr angles, Optional q_norm, Optional k_norm, float eps,
-             Size layer, BufferPtr queries) {
-            self.store_kv(qkv, angles, self.keep(q_norm), self.keep(k_norm), eps, layer, queries);
+          [](Program& self, BufferPtr qkv, OptionalVector q_norm, OptionalVector k_norm, float offset, float eps,
+             BufferPtr angles, Size group, Size layer, BufferPtr out) {
+            self.store_kv(qkv, to_vector(q_norm).plus(offset), to_vector(k_norm).plus(offset), eps, angles, group,
+                          layer, out);
           },
-          "qkv"_a, "angles"_a, "q_norm"_a.none(), "k_norm"_a.none(), "eps"_a, "layer"_a, "queries"_a)
-      .def("attend", &Program::attend)
-      .def("copy", &Program::copy)
+          "qkv"_a, "q_norm"_a.none(), "k_norm"_a.none(), "offset"_a, "eps"_a, "angles"_a.none(), "group"_a, "layer"_a,
+          "out"_a)
+      .def("attend", &Program::attend, "queries"_a, "group"_a, "layer"_a, "scale"_a, "out"_a)
+      .def("dispatch", &Program::dispatch, "x"_a, "logits"_a, "routing"_a, "out"_a)
+      .def("expert_linear", &Program::expert_linear, "x"_a, "routing"_a, "matrices"_a, "out"_a)
+      .def(
+          "assemble",
+          [](Program& self, BufferPtr x, RoutingPtr routing, const std::vector<PieceTuple>& tuples, BufferPtr out) {
+            std::vector<Piece> pieces;
+            for (auto [first, stop, from, to, width] : tuples) pieces.push_back({first, stop, from, to, width});
+            self.assemble(x, routing, pieces, out);
+          },
+          "x"_a, "routing"_a, "pieces"_a, "out"_a)
+      .def("combine", &Program::combine, "x"_a, "routing"_a, "factor"_a, "residual"_a.none(), "out"_a)
       .def(
           "run",
-          [](BoundProgram& self, std::vector<SpanTuple> tuples) {
+          [](Program& self, std::vector<SpanTuple> tuples) {
             std::vector<Span> spans;
-            for (auto& [tokens, start, blocks, logit_rows] : tuples) {
-              spans.push_back({std::move(tokens), start, std::move(blocks), logit_rows});
+            for (auto& [tokens, start, tables, logit_rows] : tuples) {
+              spans.push_back({std::move(tokens), start, std::move(tables), logit_rows});
             }
             self.run(spans);
           },
@@ -187,6 +238,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   m.attr("PANEL") = kPanel;
   bind_pool(m);
+  bind_operands(m);
   bind_program(m);
   bind_sampler(m);
 }

@@ -55,8 +55,8 @@ class Row {
   std::optional<int32_t> sample(const Draw& draw) {
     if (!edit(draw)) return std::nullopt;
     if (is_greedy(draw)) return likeliest();
-    weigh(draw);
-    return race(hash(hash(hash(hash(0, draw.seed), draw.choice), draw.position), draw.noise));
+    filter(draw);
+    return gumbel_argmax(hash(hash(hash(hash(0, draw.seed), draw.choice), draw.position), draw.noise));
   }
 
   void distribution(const Draw& draw, std::span<float> out) {
@@ -65,7 +65,7 @@ class Row {
       out[likeliest()] = 1;
       return;
     }
-    weigh(draw);
+    filter(draw);
     const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0);
     for (Size token = 0; token < size_; ++token) out[token] = float(weights_[token] / total);
   }
@@ -114,7 +114,7 @@ class Row {
   }
 
   // Leaves each token's weight relative to the likeliest, and 0 for those that a filter drops.
-  void weigh(const Draw& draw) {
+  void filter(const Draw& draw) {
     exponentiate(float(1 / std::min(draw.temperature, kTemperatureLimit)));
     if (draw.top_k > 0 && draw.top_k < size_) keep_top_weights(draw.top_k);
     if (draw.top_p < 1) keep_nucleus(draw.top_p);
@@ -191,7 +191,7 @@ class Row {
 
   // The argmax of logit plus Gumbel noise is that of weight / -ln(1 - u), for u uniform. As -ln(1 - u) >= u, few tokens
   // need the logarithm. With 52 bits in u, even the rarest of a large vocabulary's tokens win their share.
-  int32_t race(uint64_t key) const {
+  int32_t gumbel_argmax(uint64_t key) const {
     int32_t winner = 0;
     double best = 0;
     for (Size token = 0; token < size_; ++token) {

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "buffer.h"
 #include "pool.h"
-#include "program.h"
 
 namespace kvbaton {
 

@@ -1,7 +1,8 @@
 // Causal attention over paged KV, the same for prefill, decode and verification.
 //
 // Keys and values are repacked as panels, so both products are the matmul's chains: along the head for a score, and
-// along the positions for an output. A row's result takes in no position after its own, not even times zero.
+// along the positions for an output. A row's result takes in no position after its own or before its window, not
+// even times zero.
 // FP8 is widened as it is packed. Its scales join the two factors that the scores and the outputs have anyway.
 #pragma once
 
@@ -15,19 +16,23 @@ namespace {
 constexpr Size kLead = 48;
 constexpr Size kPageBytes = 4096;
 
-// Where each of `count` positions from `start` lies, given that the head begins at `origin` in block 0. The tile's last
-// position stands in for those past it, whose memory may hold anything or not exist.
+// The first position that a token at `position` sees.
+KVBATON_INLINE Size window_start(const AttentionTile& t, Size position) { return greater(0, position + 1 - t.window); }
+
+// Where each of `count` positions from `start` lies, given that the head begins at `origin` in block 0. For positions
+// that the tile does not see, whose memory may hold anything or be freed, the nearest that it does see stands in.
 KVBATON_INLINE void locate(const AttentionTile& t, Size start, Size count, Size origin, Size* __restrict offsets) {
-  const Size real = lesser(count, t.position + t.tokens - start);
-  Size block = start / t.tokens_per_block, slot = start % t.tokens_per_block;
-  for (Size i = 0; i < real; ++block, slot = 0) {
-    const Size run = lesser(t.tokens_per_block - slot, real - i);
+  const Size from = greater(0, window_start(t, t.position) - start), to = lesser(count, t.position + t.tokens - start);
+  Size block = (start + from) / t.tokens_per_block, slot = (start + from) % t.tokens_per_block;
+  for (Size i = from; i < to; ++block, slot = 0) {
+    const Size run = lesser(t.tokens_per_block - slot, to - i);
     Size offset = origin + t.blocks[block] * t.block_stride + slot * t.head_dim;
     for (Size j = 0; j < run; ++j, offset += t.head_dim) offsets[i + j] = offset;
     i += run;
   }
-  const Size last = offsets[real - 1];
-  for (Size i = real; i < count; ++i) offsets[i] = last;
+  const Size first = offsets[from], last = offsets[to - 1];
+  for (Size i = 0; i < from; ++i) offsets[i] = first;
+  for (Size i = to; i < count; ++i) offsets[i] = last;
 }
 
 // Blocks are scattered and a head's part of one is small, so the processor's own prefetcher comes too late.
@@ -58,7 +63,9 @@ KVBATON_INLINE void pack_keys(const fp8* keys, const Size* offsets, Size head_di
   }
 }
 
-KVBATON_INLINE Size value_offset(Size dimension) { return dimension / kPanel * kPanel * kRun + dimension % kPanel * 2; }
+KVBATON_INLINE Size value_offset(Size dimension) {
+  return dimension / kPanel * kPanel * kValueRun + dimension % kPanel * 2;
+}
 
 // Packs two positions' values into each panel of dimensions: [panel][pair of positions][dimension][2].
 KVBATON_INLINE void pack_values(const bf16* even, const bf16* odd, Size head_dim, bf16* pair) {
@@ -79,12 +86,22 @@ KVBATON_INLINE void pack_values(const fp8* even, const fp8* odd, Size head_dim, 
   }
 }
 
-// Turns a row's scores into bf16 weights, and rescales what earlier stretches gathered to the new peak.
-KVBATON_INLINE void weigh(const AttentionScratch& s, Size row, Size visible, Size width, float scale) {
-  float *scores = s.scores + row * kStretch, *out = s.out + row * width;
-  bf16* weights = s.weights + row * kStretch;
-  const Size size = round_up(visible, kSumLanes);
-  for (Size i = visible; i < size; ++i) scores[i] = -kInfinity;
+// The positions that a row sees, counted from the start of a softmax block or of a run of values.
+struct Visible {
+  Size from, to;
+
+  KVBATON_INLINE Visible within(Size start, Size count) const {
+    return {greater(0, from - start), lesser(count, to - start)};
+  }
+};
+
+// Turns a row's scores into bf16 weights, and rescales the output of earlier softmax blocks to the new peak.
+KVBATON_INLINE void online_softmax(const AttentionScratch& s, Size row, Visible visible, Size width, float scale) {
+  float *scores = s.scores + row * kSoftmaxBlock, *out = s.out + row * width;
+  bf16* weights = s.weights + row * kSoftmaxBlock;
+  const Size size = round_up(visible.to, kSumLanes);
+  for (Size i = 0; i < visible.from; ++i) scores[i] = -kInfinity;
+  for (Size i = visible.to; i < size; ++i) scores[i] = -kInfinity;
   const float before = s.peaks[row], here = peak(scores, size), top = here > before ? here : before;
   s.peaks[row] = top;
 
@@ -96,10 +113,11 @@ KVBATON_INLINE void weigh(const AttentionScratch& s, Size row, Size visible, Siz
   store(s.totals + row * kSumLanes, total);
 }
 
-// Continues one row's chains from `pair` to its last visible position, which may be the first of a pair.
-KVBATON_INLINE void gather_rest(const bf16* weights, const bf16* panel, Size pair, Size visible, float* out) {
-  for (; 2 * pair < visible; ++pair) {
-    const uint32_t mask = 2 * pair + 1 < visible ? 0xffffffff : 0xffff;
+// Continues one row's chains over some positions, which may begin or end in the middle of a pair.
+KVBATON_INLINE void add_values(const bf16* weights, const bf16* panel, Visible visible, float* out) {
+  if (visible.from >= visible.to) return;
+  for (Size pair = visible.from / 2; 2 * pair < visible.to; ++pair) {
+    const uint32_t mask = (2 * pair >= visible.from ? 0xffff : 0) | (2 * pair + 1 < visible.to ? 0xffff0000 : 0);
     const Words weight = Words{} + load<uint32_t>(weights + 2 * pair);
     for (Size d = 0; d < kPanel; d += kLanes) {
       store(out + d, dot(load(out + d), load<Words>(panel + (pair * kPanel + d) * 2) & mask, weight));
@@ -114,7 +132,7 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   const AttentionScratch s = scratch;
   const Size head_dim = known_head_dim ? known_head_dim : t.head_dim, width = round_up(head_dim, kPanel);
   const Size rows = t.tokens * t.group, end = t.position + t.tokens;
-  const float scale = t.key_scale / __builtin_sqrtf(float(head_dim));
+  const float scale = t.key_scale / t.score_divisor;
   const Element* const cache = static_cast<const Element*>(t.keys);
   auto origin = [&](const void* head) { return static_cast<const Element*>(head) - cache; };
   auto place = [&](Size row) { return row / t.group * t.stride + row % t.group * head_dim; };
@@ -126,57 +144,70 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   __builtin_memset(s.out, 0, rows * width * sizeof(float));
   __builtin_memset(s.totals, 0, rows * kSumLanes * sizeof(float));
 
-  for (Size start = 0; start < end; start += kStretch) {
-    const Size count = lesser(kStretch, end - start), whole = round_up(count, kPanel);
-    const Size first_row = start > t.position ? (start - t.position) * t.group : 0;
-    auto visible = [&](Size row) { return lesser(kStretch, t.position + row / t.group + 1 - start); };
+  const Size begin = window_start(t, t.position);
+  for (Size start = begin / kSoftmaxBlock * kSoftmaxBlock; start < end; start += kSoftmaxBlock) {
+    const Size count = lesser(kSoftmaxBlock, end - start), whole = round_up(count, kPanel);
+    const Size skipped = greater(0, begin - start) / kValueRun * kValueRun;
+    // The rows that see some of this softmax block.
+    const Size first_row = greater(0, start - t.position) * t.group;
+    const Size end_row = lesser(t.tokens, start + kSoftmaxBlock + t.window - 1 - t.position) * t.group;
+    auto visible = [&](Size row) {
+      const Size position = t.position + row / t.group;
+      return Visible{window_start(t, position), position + 1}.within(start, kSoftmaxBlock);
+    };
 
-    // All that this stretch reads, in order, and then the first of what the next will.
-    Size order[2 * kStretch + kLead];
+    // All that this softmax block reads, in order, and then the first of what the next will.
+    Size order[2 * kSoftmaxBlock + kLead];
     Size *keys = order, *values = order + whole, *next = values + whole;
     locate(t, start, whole, 0, keys);
     locate(t, start, whole, origin(t.values), values);
-    if (start + kStretch < end) {
-      locate(t, start + kStretch, kLead, 0, next);
+    if (start + kSoftmaxBlock < end) {
+      locate(t, start + kSoftmaxBlock, kLead, 0, next);
     } else {
-      locate(t.next ? *t.next : t, 0, kLead, t.next ? origin(t.next->keys) : 0, next);
+      const AttentionTile& following = t.next ? *t.next : t;
+      locate(following, window_start(following, following.position), kLead, origin(following.keys), next);
     }
 
     // Shared memory has small pages. A line from each, this early, gets their addresses translated in time.
     const Size per_page = (kPageBytes / Size(sizeof(Element)) + head_dim - 1) / head_dim;
     for (Size i = kLead; i < 2 * whole + kLead; i += per_page) __builtin_prefetch(cache + order[i], 0, 2);
 
-    for (Size at = 0; at < count; at += kPanel) {
+    for (Size at = skipped; at < count; at += kPanel) {
       for (Size i = at; i < at + kPanel; i += kLanes) {
         KVBATON_UNROLL for (Size j = 0; j < kLanes; ++j) prefetch_head(cache + keys[i + j + kLead], head_dim);
         pack_keys(cache, keys + i, head_dim, s.panels + 2 * (i - at));
       }
-      for (Size row = first_row; row < rows; row += kTileRows) {
-        multiply_tile<false>(lesser(kTileRows, rows - row), {s.queries + row * width, width, s.panels, head_dim / 2,
-                                                             s.scores + row * kStretch + at, kStretch});
+      for (Size row = first_row; row < end_row; row += kTileRows) {
+        multiply_tile<false>(lesser(kTileRows, end_row - row), {s.queries + row * width, width, s.panels, head_dim / 2,
+                                                                s.scores + row * kSoftmaxBlock + at, kSoftmaxBlock});
       }
     }
 
-    for (Size row = first_row; row < rows; ++row) weigh(s, row, visible(row), width, scale);
+    for (Size row = first_row; row < end_row; ++row) online_softmax(s, row, visible(row), width, scale);
 
-    for (Size at = 0; at < count; at += kRun) {
-      for (Size i = at; i < lesser(at + kRun, whole); i += 2) {
+    for (Size at = skipped; at < count; at += kValueRun) {
+      for (Size i = at; i < lesser(at + kValueRun, whole); i += 2) {
         prefetch_head(cache + values[i + kLead], head_dim);
         prefetch_head(cache + values[i + kLead + 1], head_dim);
         pack_values(cache + values[i], cache + values[i + 1], head_dim, s.panels + (i - at) * kPanel);
       }
-      for (Size row = first_row; row < rows; row += kTileRows) {
-        // The tile's first row sees the least. What it sees in whole pairs, all do.
-        const Size height = lesser(kTileRows, rows - row), seen = lesser(kRun, visible(row) - at);
-        const Size shared_pairs = seen > 0 ? seen / 2 : 0;
+      for (Size row = first_row; row < end_row; row += kTileRows) {
+        // The whole pairs that all these rows see are multiplied together. Each row adds its own edges, in order.
+        const Size height = lesser(kTileRows, end_row - row);
+        auto seen = [&](Size r) { return visible(r).within(at, kValueRun); };
+        const Size from = round_up(seen(row + height - 1).from, 2), to = greater(from, seen(row).to & -2);
         for (Size d = 0; d < width; d += kPanel) {
-          const bf16* panel = s.panels + d * kRun;
-          multiply_tile<false>(height, {s.weights + row * kStretch + at, kStretch, panel, shared_pairs,
-                                        s.out + row * width + d, width, true});
-          for (Size r = row; r < row + height && seen < kRun; ++r) {
-            gather_rest(s.weights + r * kStretch + at, panel, shared_pairs, lesser(kRun, visible(r) - at),
-                        s.out + r * width + d);
+          const bf16* panel = s.panels + d * kValueRun;
+          auto add_edge = [&](Size r, Visible edge) {
+            add_values(s.weights + r * kSoftmaxBlock + at, panel, edge, s.out + r * width + d);
+          };
+          for (Size r = row; r < row + height && from > 0; ++r) add_edge(r, {seen(r).from, lesser(from, seen(r).to)});
+          if (from < to) {
+            multiply_tile<false>(height,
+                                 {s.weights + row * kSoftmaxBlock + at + from, kSoftmaxBlock, panel + from * kPanel,
+                                  (to - from) / 2, s.out + row * width + d, width, true});
           }
+          for (Size r = row; r < row + height && to < kValueRun; ++r) add_edge(r, {to, seen(r).to});
         }
       }
     }

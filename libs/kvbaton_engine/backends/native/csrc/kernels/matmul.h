@@ -30,9 +30,16 @@ void multiply_blocks(Size rows, const Tile& whole, const float* scales, Size blo
   }
 }
 
-KVBATON_INLINE Floats silu(Floats x) {
-  Floats decay = exp_nonpositive((Floats)((Words)x | 0x80000000));
-  return (x < 0.f ? x * decay : x) / (decay + 1.f);
+// x * sigmoid(z)
+KVBATON_INLINE Floats times_sigmoid(Floats x, Floats z) {
+  Floats decay = exp_nonpositive((Floats)((Words)z | 0x80000000));
+  return (z < 0.f ? x * decay : x) / (decay + 1.f);
+}
+
+KVBATON_INLINE Floats activate(Activation activation, Floats x) {
+  if (activation == Activation::kSilu) return times_sigmoid(x, x);
+  // (1 + tanh(u)) / 2 is sigmoid(2u), and here u = sqrt(2 / pi) * (x + 0.044715 x^3).
+  return times_sigmoid(x, (x + x * x * x * 0.044715f) * 1.59576912f);
 }
 
 KVBATON_INLINE void finish_row(const PanelProduct& p, Size row, const float* sums) {
@@ -40,10 +47,11 @@ KVBATON_INLINE void finish_row(const PanelProduct& p, Size row, const float* sum
   const Size at = row * p.out_stride;
   if (p.gated) {
     for (Size i = 0; i < kPanel / 2; i += kLanes)
-      store_bf16(p.gated + at + i, silu(biased(i)) * biased(kPanel / 2 + i));
+      store_bf16(p.gated + at + i, activate(p.activation, biased(i)) * biased(kPanel / 2 + i));
   } else {
     for (Size i = 0; i < kPanel; i += kLanes) {
-      store(p.out + at + i, p.residual ? biased(i) + load(p.residual + at + i) : biased(i));
+      const Floats scaled = biased(i) * p.factor;
+      store(p.out + at + i, p.residual ? scaled + load(p.residual + at + i) : scaled);
     }
   }
 }
@@ -52,14 +60,15 @@ void multiply(const PanelProduct& product) {
   const PanelProduct p = product;  // a copy, which the stores below cannot alias
   alignas(64) float sums[kTileRows][kPanel];
   const Size tiles = (p.rows + kTileRows - 1) / kTileRows;
-  const Size pair_bytes = 2 * kPanel * (p.scales ? sizeof(fp8) : sizeof(bf16));
+  const bool in_fp8 = p.format == WeightFormat::kFp8;
+  const Size pair_bytes = 2 * kPanel * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
   // A lone tile streams its panel. Several find theirs in the cache, and share out the fetching of the next.
   Tile tile{
       .x = p.x, .x_stride = p.x_stride, .panel = p.panel, .pairs = p.pairs, .sums = sums[0], .sums_stride = kPanel};
   tile.ahead = static_cast<const char*>(p.panel) + (tiles == 1 ? kStreamAhead : p.pairs * pair_bytes);
   tile.ahead_step = (pair_bytes + tiles - 1) / tiles;
   // They also share the widening, which a lone tile does in its registers.
-  if (p.scales && tiles > 1) {
+  if (in_fp8 && tiles > 1) {
     const fp8* codes = static_cast<const fp8*>(p.panel);
     for (Size i = 0; i < 2 * p.pairs * kPanel; i += kWide) store(p.widened + i, widen(codes + i));
     tile.panel = p.widened;
@@ -67,7 +76,7 @@ void multiply(const PanelProduct& product) {
   for (Size row = 0, left = tiles; left; --left) {
     const Size rows = (p.rows - row + left - 1) / left;
     tile.x = p.x + row * p.x_stride;
-    if (p.scales) {
+    if (in_fp8) {
       (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, p.scales, p.block_pairs);
     } else {
       multiply_tile<true>(rows, tile);

@@ -35,6 +35,7 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 constexpr float kInfinity = __builtin_inff();
 
 KVBATON_INLINE Size lesser(Size a, Size b) { return a < b ? a : b; }
+KVBATON_INLINE Size greater(Size a, Size b) { return a > b ? a : b; }
 KVBATON_INLINE Size round_up(Size n, Size unit) { return (n + unit - 1) / unit * unit; }
 
 template <class T = Floats>
@@ -144,17 +145,7 @@ KVBATON_INLINE Vector zip(Vector a, Vector b) {
   constexpr int kCount = sizeof a / sizeof a[0];
   return [&]<int... lane>(Lanes<lane...>) {
     return shuffle<(half * kCount / 2 + lane / 2 + lane % 2 * kCount)...>(a, b);
-  }
-  (std::make_integer_sequence<int, kCount>());
-}
-
-// One half of `a`, followed by one half of `b`.
-template <int a_half, int b_half>
-KVBATON_INLINE Floats join(Floats a, Floats b) {
-  return [&]<int... lane>(Lanes<lane...>) {
-    return (Floats)shuffle<(lane + kLanes / 2 * (lane < kLanes / 2 ? a_half : 1 + b_half))...>((Words)a, (Words)b);
-  }
-  (std::make_integer_sequence<int, kLanes>());
+  }(std::make_integer_sequence<int, kCount>());
 }
 
 KVBATON_INLINE float largest(Floats x) {

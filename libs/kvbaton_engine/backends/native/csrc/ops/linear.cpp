@@ -1,0 +1,109 @@
+// Matrix products. Threads take whole panels of outputs, so no sum is ever divided among them.
+#include "../program.h"
+#include "scratch.h"
+
+namespace kvbaton {
+namespace {
+
+// A task multiplies a panel by as many rows as stay in the L2 cache for the next panel, in whole tiles.
+constexpr Size kRowBlockBytes = 384 << 10, kRowBlockUnit = 12;
+
+// All of a product but its matrix. A rounded `out` makes it gated.
+struct Product {
+  BufferPtr x, out;
+  Vector bias = {};
+  float factor = 1;
+  BufferPtr residual = {};
+  Activation activation = Activation::kSilu;
+
+  Size panel_columns() const { return out->rounded ? kPanel / 2 : kPanel; }
+
+  void check_fits(const Matrix& matrix) const {
+    require(matrix.pairs == ceil_div(x->width, 2) && matrix.panels * panel_columns() == padded(out->width),
+            "the matrix has the wrong shape");
+    require(bias.empty() || bias.size == matrix.panels * kPanel, "the bias has the wrong width");
+  }
+};
+
+// Rows that are multiplied by one matrix.
+struct RowBlock {
+  const Matrix* matrix;
+  Size first, rows;
+};
+
+// Cuts the rows from `first` to `stop` into blocks of about equal size.
+void add_row_blocks(const Buffer& x, const Matrix& matrix, Size first, Size stop, std::vector<RowBlock>& blocks) {
+  if (first == stop) return;
+  const Size most = std::max<Size>(4, kRowBlockBytes / (2 * x.stride) / kRowBlockUnit) * kRowBlockUnit;
+  const Size each = ceil_div(ceil_div(stop - first, ceil_div(stop - first, most)), kRowBlockUnit) * kRowBlockUnit;
+  for (Size row = first; row < stop; row += each) blocks.push_back({&matrix, row, std::min(each, stop - row)});
+}
+
+void multiply(const Pass& pass, const Kernels& kernels, const Product& p, const std::vector<RowBlock>& blocks) {
+  const bool gated = p.out->rounded;
+  const Size panels = padded(p.out->width) / p.panel_columns();
+  pass.turn.run(Size(blocks.size()) * panels, [&](Size index) {
+    const auto [matrix, row, rows] = blocks[index / panels];
+    const Size panel = index % panels, column = panel * p.panel_columns();
+    kernels.multiply(
+        {.x = p.x->row<bf16>(row),
+         .x_stride = p.x->stride,
+         .rows = rows,
+         .format = matrix->format,
+         .panel = static_cast<const char*>(matrix->data) + panel * matrix->panel_bytes(),
+         .pairs = matrix->pairs,
+         .scales = matrix->scales.from(panel * matrix->panel_scales()),
+         .block_pairs = matrix->block_pairs,
+         .widened = matrix->format == WeightFormat::kFp8 ? scratch<bf16>(matrix->panel_elements()) : nullptr,
+         .bias = p.bias.from(panel * kPanel),
+         .out = gated ? nullptr : p.out->row<float>(row) + column,
+         .factor = p.factor,
+         .residual = p.residual ? p.residual->row<float>(row) + column : nullptr,
+         .gated = gated ? p.out->row<bf16>(row) + column : nullptr,
+         .activation = p.activation,
+         .out_stride = p.out->stride});
+  });
+}
+
+auto dense_op(const Kernels& kernels, Product product, Matrix matrix) {
+  product.check_fits(matrix);
+  return [=, &kernels](const Pass& pass) {
+    std::vector<RowBlock> blocks;
+    add_row_blocks(*product.x, matrix, 0, pass.count(*product.x), blocks);
+    multiply(pass, kernels, product, blocks);
+  };
+}
+
+}  // namespace
+
+void Program::linear(BufferPtr x, Matrix matrix, Vector bias, float factor, BufferPtr residual, BufferPtr out) {
+  check(*x, true, out->selected);
+  check(*out, false, x->selected);
+  check_residual(residual, *out);
+  ops_.push_back(
+      dense_op(kernels_, {.x = x, .out = out, .bias = bias, .factor = factor, .residual = residual}, matrix));
+}
+
+void Program::glu(BufferPtr x, Matrix matrix, Vector bias, Activation activation, BufferPtr out) {
+  check(*x, true, out->selected);
+  check(*out, true, x->selected);
+  ops_.push_back(dense_op(kernels_, {.x = x, .out = out, .bias = bias, .activation = activation}, matrix));
+}
+
+// The panels of all the experts that have rows are one list of tasks, so the threads meet only at its end.
+void Program::expert_linear(BufferPtr x, RoutingPtr routing, std::vector<Matrix> matrices, BufferPtr out) {
+  check(*x, true, out->selected, routing->top_k);
+  check(*out, out->rounded, x->selected, routing->top_k);
+  require(Size(matrices.size()) == routing->own, "each of a rank's experts needs a matrix");
+  const Product product{.x = x, .out = out};
+  for (const Matrix& matrix : matrices) product.check_fits(matrix);
+  ops_.push_back([=, this](const Pass& pass) {
+    routing->check_covers(pass.count(*x));
+    std::vector<RowBlock> blocks;
+    const Size* starts = &routing->starts[routing->first_own];
+    for (Size i = 0; i < routing->own; ++i) add_row_blocks(*x, matrices[i], starts[i], starts[i + 1], blocks);
+    multiply(pass, kernels_, product, blocks);
+  });
+}
+
+}  // namespace kvbaton
