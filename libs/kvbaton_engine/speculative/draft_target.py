@@ -37,6 +37,6 @@ class DraftTarget:
             tokens, start = ask.answer.tokens, ask.table.drafted
             end = min(len(tokens) if ask.width else ask.end, start + budget)
             if start < end and len(tokens) <= self._max_positions and not ask.answer.finished:
-                spans[ask] = Span(tokens[start:end], start, ask.table.blocks, logit_rows=int(end == len(tokens)))
+                spans[ask] = Span(tokens[start:end], start, [ask.table.blocks], logit_rows=int(end == len(tokens)))
                 budget -= end - start
         return spans
