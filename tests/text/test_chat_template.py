@@ -11,6 +11,7 @@ from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
 from kvbaton.text.chat_template import ChatTemplate
 from kvbaton.text.vocabulary import Vocabulary
+from kvbaton_router.output.parsers import TOOL_FORMATS
 from kvbaton_router.request import Conversation, validate
 from kvbaton_router.request.prompts import Prompter
 
@@ -23,7 +24,7 @@ EVERY_FEATURE = """\
 {% endif %}
 {% set seen = namespace(count=0) %}
 {% for message in messages %}
-    {% if message.role == "system" %}{% continue %}{% endif %}
+    {% if message.role == "system" %}{{ message.content }}{% continue %}{% endif %}
     {% set seen.count = seen.count + 1 %}
     {% if message.role == "assistant" %}
         {% generation %}
@@ -152,7 +153,7 @@ def test_parallel_calls_become_turns_for_a_template_that_takes_one_at_a_time(fol
     calls = [{"id": name, "function": {"name": name}} for name in "fgh"]
     results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
     messages = [{"role": "assistant", "tool_calls": calls}, *results, {"role": "user", "content": "So"}]
-    prompter = Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, template), {}, one_call_a_turn=True)
+    prompter = Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, template), {}, TOOL_FORMATS["llama3"])
     assert prompter.render(validate(Conversation, {"messages": messages})) == "Noneg?G.f?F.h?So."
 
 

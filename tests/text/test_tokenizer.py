@@ -68,6 +68,19 @@ def sentencepiece(prepend=True, normalized=False):
     return tokenizer
 
 
+def gemma():
+    """No space is put before a text."""
+    tokenizer = sentencepiece()
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return tokenizer
+
+
+def of_type(model_type):
+    return {"config.json": {"model_type": model_type, "vocab_size": SIZE + 8}}
+
+
 def listing(*added, **flags):
     """An `added_tokens_decoder` of the base's special tokens, and these after the vocabulary."""
     known = {i: {"content": text, "special": True, "normalized": False} | flags for i, text in enumerate(SPECIAL)}
@@ -115,6 +128,13 @@ LAYOUTS = {
     "Prepend, added in the config": (sentencepiece, LLAMA | THINK | {"add_bos_token": False}),
     "a space in an added token": (sentencepiece, LLAMA | listing({"content": "▁<PRE>", "special": True})),
     "Metaspace, legacy": (lambda: sentencepiece(prepend=False), LLAMA | {"legacy": True}),
+    "Qwen3-MoE, unnamed": (qwen, QWEN | {"tokenizer_class": None}, of_type("qwen3_moe")),
+    "Mistral": (sentencepiece, LLAMA | {"legacy": False}, of_type("mistral")),
+    "Mixtral, legacy": (lambda: sentencepiece(prepend=False), LLAMA | {"legacy": True}, of_type("mixtral")),
+    "Phi-3": (sentencepiece, LLAMA | listing(rstrip=True) | {"legacy": False}, of_type("phi3")),
+    "Phi-4": (qwen, THINK | {"tokenizer_class": "GPT2Tokenizer"}, of_type("phi3")),
+    "Granite": (qwen, THINK | {"tokenizer_class": "GPT2Tokenizer"}, of_type("granitemoe")),
+    "Gemma 3": (gemma, THINK | {"tokenizer_class": "GemmaTokenizer"}, of_type("gemma3_text")),
 }
 
 

@@ -1,7 +1,7 @@
 """The resolved settings. docs/configuration.md explains each key."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -176,6 +176,9 @@ class OtlpConfig(Section):
     otlp_traces_endpoint: Annotated[_Name, AfterValidator(_collector)] | None = None
 
 
+ToolParser = Literal["auto", "none", "hermes", "llama3", "granite", "mistral"]
+
+
 class ClusterConfig(Section):
     model: _Name = DEFAULT_MODEL
     revision: _Name | None = None
@@ -197,10 +200,8 @@ class ClusterConfig(Section):
     chat_template: str | None = None  # a path, or the template itself
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tool_parser: Annotated[
-        Literal["auto", "none", "hermes", "llama3"],
-        _spelled(
-            "auto", "none", "hermes", "llama3", qwen="hermes", qwen25="hermes", qwen3="hermes", llama3_json="llama3"
-        ),
+        ToolParser,
+        _spelled(*get_args(ToolParser), qwen="hermes", qwen25="hermes", qwen3="hermes", llama3_json="llama3"),
     ] = "auto"
     reasoning_parser: Annotated[
         Literal["auto", "none", "think"], _spelled("auto", "none", "think", qwen3="think", deepseek_r1="think")

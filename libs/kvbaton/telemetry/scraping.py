@@ -20,7 +20,8 @@ _Reading = list[tuple[str, str, str, list[tuple[str, dict[str, str], float]]]]
 
 async def exposition() -> bytes:
     metrics = await scrape()
-    return generate_latest(Collector(lambda: metrics))
+    # On a thread, since a mixture of experts has thousands of series, and streams must not wait for them.
+    return await asyncio.to_thread(generate_latest, Collector(lambda: metrics))
 
 
 @asynccontextmanager

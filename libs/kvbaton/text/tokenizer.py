@@ -19,6 +19,12 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 # In the order in which those that the vocabulary lacks get their ids.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _LLAMA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+_GEMMA_ROLES = {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
+# By model type. TokenizersBackend takes tokenizer.json as it is.
+_IMPOSED_CLASSES = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
+    ("granite", "granitemoe", "mistral", "mistral3", "mixtral", "phi3"), "TokenizersBackend"
+)
+_DEFAULT_CLASSES = {"qwen3": "Qwen2Tokenizer", "qwen3_moe": "Qwen2Tokenizer"}
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 Settings = dict[str, Any]
@@ -41,6 +47,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         if kind == "LlamaTokenizer" and not is_byte_level(tokenizer):
             settings = _LLAMA_ROLES | settings
             tokenizer = _with_llama_spaces(tokenizer, settings)
+        elif kind == "GemmaTokenizer":
+            settings = _GEMMA_ROLES | settings
         tokenizer.add_tokens(_added_tokens(folder, tokenizer, settings))
         if kind == "Qwen2Tokenizer":  # it adds these once more, with the flags of a plain special token
             tokenizer.add_special_tokens(list(map(_spelling, [*_named(settings).values(), *_extra(settings)])))
@@ -78,10 +86,10 @@ def _settings(folder: Path) -> Settings:
 
 
 def _class_name(settings: Settings, config: Settings) -> str:
-    """The class that AutoTokenizer picks. It trusts no Qwen2 checkpoint to name its own."""
+    """The class that AutoTokenizer picks. For some model types, it ignores the one that the checkpoint names."""
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
-    family = config.get("model_type")
-    return "Qwen2Tokenizer" if family == "qwen2" or (family == "qwen3" and not named) else named
+    model_type = str(config.get("model_type"))
+    return _IMPOSED_CLASSES.get(model_type) or named or _DEFAULT_CLASSES.get(model_type, "")
 
 
 def _with_llama_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:

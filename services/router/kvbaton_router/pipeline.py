@@ -110,7 +110,7 @@ class Generation:
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
-            parser = OutputParser(plan.tool_format, plan.reasoning) if plan.tool_format or plan.reasoning else None
+            parser = OutputParser(plan.call_parser, plan.reasoning) if plan.call_parser or plan.reasoning else None
             reader = self._readers[index] = ChoiceReader(index, self._text_rules, parser, plan.parallel_tool_calls)
         delta = reader.read(update)
         self._read_this_turn += 1 + len(delta.tokens) * self._per_token

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.output.parsers import tool_grammar
+from kvbaton_router.output.parsers import HERMES
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
 
@@ -55,7 +55,7 @@ SCHEMAS = {
         "additionalItems": False,
     },
     "formats": record(a=STRING | {"format": "date"}, b=STRING | {"format": "our-own"}),
-    "tools": json.loads(tool_grammar(TOOLS, named=None, parallel=True).json_schema),
+    "tools": json.loads(HERMES.grammar(TOOLS, named=None, parallel=True).json_schema),
 }
 
 

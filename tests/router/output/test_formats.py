@@ -1,7 +1,17 @@
+from typing import get_args
+
 import pytest
 
+from kvbaton.config.schema import ToolParser
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton_router.output.parsers import THINK_END, Reasoning, ToolFormat, pick_formats, pick_reasoning, thinking_is_on
+from kvbaton_router.output.parsers import (
+    THINK_END,
+    TOOL_FORMATS,
+    Reasoning,
+    pick_formats,
+    pick_reasoning,
+    thinking_is_on,
+)
 
 PLAIN = "{{ '<|im_start|>' + message.role }}"
 SWITCHED = "<tool_call> {% if enable_thinking is false %}<think>\n\n</think>{% endif %}"
@@ -14,15 +24,22 @@ ASKED = "<|im_start|>assistant\n"
     ("setting", "template", "expected"),
     [
         ("auto", PLAIN, None),
-        ("auto", SWITCHED, ToolFormat.HERMES),
-        ("auto", LLAMA, ToolFormat.LLAMA3),
+        ("auto", SWITCHED, "hermes"),
+        ("auto", LLAMA, "llama3"),
+        ("auto", "answer with <|tool_call|> and a list", "granite"),
+        ("auto", "{{ '[TOOL_CALLS] [' }}", "mistral"),
+        ("auto", "{{ '[TOOL_CALLS]' + call.name + '[ARGS]' }}", None),
         ("none", SWITCHED, None),
-        ("hermes", LLAMA, ToolFormat.HERMES),
-        ("llama3", PLAIN, ToolFormat.LLAMA3),
+        ("hermes", LLAMA, "hermes"),
+        ("llama3", PLAIN, "llama3"),
     ],
 )
 def test_the_tool_format_comes_from_the_setting_or_the_template(setting, template, expected):
-    assert pick_formats(setting, "auto", template).tools is expected
+    assert pick_formats(setting, "auto", template).tools is TOOL_FORMATS.get(expected)
+
+
+def test_the_config_can_name_every_format():
+    assert set(get_args(ToolParser)) == {"auto", "none", *TOOL_FORMATS}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +48,7 @@ def test_the_tool_format_comes_from_the_setting_or_the_template(setting, templat
         ("auto", PLAIN, ASKED, {}, False, None),
         ("auto", SWITCHED, ASKED, {}, True, Reasoning.POSSIBLE),
         ("auto", SWITCHED, ASKED + "<think>\n\n</think>\n\n", {}, False, Reasoning.POSSIBLE),
+        ("auto", SWITCHED, ASKED, {"enable_thinking": False}, True, Reasoning.POSSIBLE),  # the template overruled it
         ("auto", NAMES_THE_TAGS, ASKED, {}, False, Reasoning.POSSIBLE),
         ("auto", NAMES_THE_TAGS, ASKED + "<think>\n", {}, True, Reasoning.OPEN),
         ("auto", NAMES_THE_TAGS, "What is <think>?" + ASKED, {}, False, Reasoning.POSSIBLE),

@@ -4,7 +4,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.output.parsers import tool_grammar
+from kvbaton_router.output.parsers import HERMES, TOOL_FORMATS, parse_forced
+from support.fuzzing.answers import parse
 
 
 def with_unit(unit):
@@ -25,7 +26,7 @@ def call(name, **arguments):
 
 
 def allows(answer, *, named=None, parallel=False):
-    schema = json.loads(tool_grammar(TOOLS, named=named, parallel=parallel).json_schema)
+    schema = json.loads(HERMES.grammar(TOOLS, named=named, parallel=parallel).json_schema)
     return Draft202012Validator(schema).is_valid(answer)
 
 
@@ -40,6 +41,25 @@ def test_required_allows_several_calls_only_if_parallel():
 def test_a_named_tool_is_called_once():
     assert allows(call("ping"), named="ping", parallel=True)
     assert not allows(call("now"), named="ping", parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "several"),
+    [
+        ("hermes", call("now"), [call("now")] * 2),
+        ("llama3", {"name": "now", "parameters": {}}, [{"name": "now", "parameters": {}}] * 2),
+        ("granite", [call("now")], [call("now")] * 2),
+        ("mistral", [call("now")], [call("now")] * 2),
+    ],
+)
+def test_a_forced_call_has_the_shape_that_its_model_was_trained_on(name, one, several):
+    for named, parallel in ((None, True), (None, False), ("now", True)):
+        schema = json.loads(TOOL_FORMATS[name].grammar(TOOLS, named=named, parallel=parallel).json_schema)
+        is_valid = Draft202012Validator(schema).is_valid
+        assert is_valid(several) == (parallel and not named)
+        assert is_valid(several if parallel and not named else one)
+    assert parse([json.dumps(one)], parse_forced) == ("", "", [("now", "{}")])
+    assert parse([json.dumps(several)], parse_forced) == ("", "", [("now", "{}")] * 2)
 
 
 @pytest.mark.parametrize("name", ["now", "ping"])
@@ -61,5 +81,5 @@ def test_each_tool_keeps_its_own_references():
 )
 def test_a_choice_that_cannot_be_met_is_refused(tools, named, param):
     with pytest.raises(InvalidRequest) as refusal:
-        tool_grammar(tools, named=named, parallel=True)
+        HERMES.grammar(tools, named=named, parallel=True)
     assert refusal.value.param == param

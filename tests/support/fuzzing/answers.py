@@ -10,17 +10,19 @@ from kvbaton.text.detokenizer import TextRules, TextStream
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
 from kvbaton_router.output.parsers import (
+    TOOL_FORMATS,
     CallArguments,
     CallStart,
     Content,
     OutputParser,
     Reasoning,
     Thought,
-    ToolFormat,
+    parse_forced,
 )
 from support.fuzzing.target import target
 
 CALL = '{"name": "f", "arguments": {"a": ["\\"}", 1]}, "id": "1"}'
+CALL_PARSERS = [None, parse_forced, *(each.parse for each in TOOL_FORMATS.values())]
 
 
 def cut(whole):
@@ -30,9 +32,9 @@ def cut(whole):
     return [whole[start:end] for start, end in pairwise(cuts)]
 
 
-def parse(parts, tool_format=None, reasoning=None):
+def parse(parts, call_parser=None, reasoning=None):
     """The joined pieces: (thought, content, [(name, arguments)])."""
-    parser = OutputParser(tool_format, reasoning)
+    parser = OutputParser(call_parser, reasoning)
     thought, content, calls = "", "", []
     for piece in [piece for part in parts for piece in parser.feed(part)] + parser.finish():
         match piece:
@@ -55,13 +57,14 @@ def parse(parts, tool_format=None, reasoning=None):
     f"<think>\nHm</think>\nSo <tool_call>\n{CALL}\n</tool_call> and",
     '<|python_tag|>{"type": "function", "name": "f", "parameters": "{}"}; {"name": "g", "parameters": {}} done',
     f"[{CALL}, {CALL}]",
+    *(f"So {each.write([CALL, CALL])} and" for each in TOOL_FORMATS.values()),
 )
 def model_output(data):
     """However the text is cut it parses the same, and without a call nothing but a thought's tags is left out."""
     text = data[:400].decode(errors="replace")
-    for tool_format, reasoning in product([None, *ToolFormat], [None, *Reasoning]):
-        thought, content, calls = whole = parse([text], tool_format, reasoning)
-        assert parse(cut(text), tool_format, reasoning) == whole
+    for call_parser, reasoning in product(CALL_PARSERS, [None, *Reasoning]):
+        thought, content, calls = whole = parse([text], call_parser, reasoning)
+        assert parse(cut(text), call_parser, reasoning) == whole
         json.dumps(whole, ensure_ascii=False).encode()
         if not calls:
             assert content == text or reasoning is not None

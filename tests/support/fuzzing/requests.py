@@ -14,6 +14,7 @@ from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job
 from kvbaton_router.api.grpc import service, wire
 from kvbaton_router.api.openai.bodies import error_json
+from kvbaton_router.output.parsers import TOOL_FORMATS
 from kvbaton_router.request import ChatRequest, CompletionRequest, aliases, load_json, parse, validate, windows
 from kvbaton_router.request.planner import Planner
 from support.checkpoints import smol_folder
@@ -25,6 +26,10 @@ TEMPLATE = (
     "{# <|python_tag|> enable_thinking #}{{ tools | tojson(indent=2) }}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content | trim }}"
     "{{ m.tool_calls[0].function | tojson if m.tool_calls }}<|im_end|>{% endfor %}<think>"
+)
+ALTERNATING = (
+    "{% for m in messages %}{{ raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) }}"
+    "{{ m.content }}{% endfor %}"
 )
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
@@ -68,13 +73,16 @@ def vocabulary():
 
 @cache
 def planners():
-    configs = ClusterConfig(), ClusterConfig(chat_template=TEMPLATE)
+    """One for each tool format, whose grammar and earlier calls it writes, and two that tell it from a template."""
+    configs = [ClusterConfig(chat_template=TEMPLATE), ClusterConfig(chat_template=ALTERNATING)]
+    configs += [ClusterConfig(tool_parser=name) for name in TOOL_FORMATS]
     return [Planner(config, smol_folder(), vocabulary()) for config in configs]
 
 
-def is_planned_or_refused(read):
+def is_planned_or_refused(data, read):
     """A worker gets only jobs that it can run, and a client only errors that can be written."""
-    for planner in planners():
+    first, *others = planners()
+    for planner in (first, others[len(data) % len(others)]):
         try:
             plan = planner.plan(read(), CONTEXT)
         except RequestError as error:
@@ -91,12 +99,12 @@ def is_planned_or_refused(read):
 @target(*BODIES, words=["required", "none", "auto", "json_object", "regex", "refusal", "NaN", "1e999", "\\ud83d"])
 def http_body(data):
     shape = ChatRequest if b"messages" in data else CompletionRequest
-    is_planned_or_refused(lambda: validate(shape, load_json(data)))
+    is_planned_or_refused(data, lambda: validate(shape, load_json(data)))
 
 
 @target(*GRPC_REQUESTS)
 def grpc_request(data):
-    is_planned_or_refused(lambda: service._to_request(wire.parse_request(data)))
+    is_planned_or_refused(data, lambda: service._to_request(wire.parse_request(data)))
 
 
 @target('[{"a\\\\": "\\",[{", "b": [1, -2.5e3, {}, null]}, "\\u00e9"]', words=['"', '\\"', "[]"])

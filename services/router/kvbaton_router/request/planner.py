@@ -21,7 +21,7 @@ from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.v1.job_pb2 import Job, Sampling, StopRules
 from kvbaton_router.output import parsers
-from kvbaton_router.output.parsers import Reasoning, ToolFormat
+from kvbaton_router.output.parsers import HERMES, CallParser, Reasoning
 from kvbaton_router.request import ChatRequest, CompletionRequest, GenerationRequest, SamplingFields, limits
 from kvbaton_router.request.prompts import Prompter
 
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GREEDY_BELOW = 1e-5  # a temperature; dividing by less can overflow a logit
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Plan:
     seed: int  # as the client would send it
     echoes: list[str] | None = None  # for each job, the text that its choices begin with
     grammar_param: str = ""  # the field that a grammar came from
-    tool_format: ToolFormat | None = None
+    call_parser: CallParser | None = None
     reasoning: Reasoning | None = None
     parallel_tool_calls: bool = True
 
@@ -53,11 +52,10 @@ class Planner:
         self.vocabulary = vocabulary
         self._formats = parsers.pick_formats(config.tool_parser, config.reasoning_parser, template.source)
         if config.tool_parser == "auto" and not template.shows_tools:
-            self._formats = replace(self._formats, tools=ToolFormat.HERMES)  # what the prompter asks of such a model
-        one_call_a_turn = self._formats.tools is ToolFormat.LLAMA3
-        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, one_call_a_turn)
+            self._formats = replace(self._formats, tools=HERMES)  # the prompt will ask the model for it
+        self._tool_format = self._formats.tools or HERMES  # for forced calls and earlier ones, which any model can have
+        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, self._tool_format)
         self._tool_format_unknown = config.tool_parser == "auto" and self._formats.tools is None
-        self._markup_is_special = any(vocabulary.tokenizer.token_to_id(t) in vocabulary.special_ids for t in _MARKUP)
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
         drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
@@ -123,7 +121,8 @@ class Planner:
                 self._check_text_fits(prompt, request, context, "prompt")
                 tokens = self.prompter.encode(prompt, request.add_special_tokens, _last_tokens(request, context))
             else:
-                self.check_tokens(tokens := prompt, "prompt")
+                tokens = prompt
+            self.check_tokens(tokens, "prompt")  # a tokenizer may have tokens that its model lacks, as for images
             job = _fit(common, tokens, request, context, "prompt", _COMPLETION_TOKENS)
             jobs.append(job)
             if (prompt_tokens := prompt_tokens + len(job.prompt)) > limits.PROMPT_TOKENS:
@@ -145,17 +144,19 @@ class Planner:
         elif request.top_logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
 
-        choice, tool_format = request.tool_choice, None
+        choice, call_parser = request.tool_choice, None
+        tags: list[str] = []  # those that the parsers look for
         if choice.type in ("required", "function"):
             tools = {tool.function.name: tool.function.parameters for tool in request.tools}
             named = choice.function.name if choice.function else None
-            grammar = parsers.tool_grammar(tools, named=named, parallel=request.parallel_tool_calls)
-            plan, tool_format = replace(plan, grammar_param="tools"), ToolFormat.FORCED
+            grammar = self._tool_format.grammar(tools, named=named, parallel=request.parallel_tool_calls)
+            plan, call_parser = replace(plan, grammar_param="tools"), parsers.parse_forced
         elif choice.type == "auto" and request.tools and grammar is None:
             if self._tool_format_unknown:
                 message = "this model's format for tool calls is unknown: require a call, or configure tool_parser"
                 raise InvalidRequest(message, param="tool_choice")
-            tool_format = self._formats.tools
+            if self._formats.tools:
+                call_parser, tags = self._formats.tools.parse, [*self._formats.tools.tags]
 
         text = self.prompter.render(request)
         variables = {**self.prompter.variables, **request.chat_template_kwargs}
@@ -164,8 +165,10 @@ class Planner:
         if grammar is not None and not grammar.start_after and thinking:
             grammar.start_after = parsers.THINK_END
         reasoning = parsers.pick_reasoning(self._formats, text, grammar)
-        if self._markup_is_special and (reasoning or tool_format):
-            job.stop.skip_special_tokens = False  # or the parser would never see it
+        if reasoning:
+            tags += [parsers.THINK_START, parsers.THINK_END]
+        if any(self.vocabulary.tokenizer.token_to_id(tag) in self.vocabulary.special_ids for tag in tags):
+            job.stop.skip_special_tokens = False  # or the parser would never see the tag
         _constrain(job, grammar, plan.grammar_param)
 
         self._check_text_fits(text, request, context, "messages")
@@ -173,7 +176,7 @@ class Planner:
         return replace(
             plan,
             jobs=[_fit(job, tokens, request, context, "messages", context)],
-            tool_format=tool_format,
+            call_parser=call_parser,
             reasoning=reasoning,
             parallel_tool_calls=request.parallel_tool_calls,
         )

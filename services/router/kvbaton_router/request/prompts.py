@@ -1,9 +1,8 @@
 """Text and conversations into token ids. This can take seconds, so it runs off the event loop."""
 
-import json
 import secrets
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -12,7 +11,9 @@ from tokenizers import Tokenizer
 from kvbaton.errors import InvalidRequest
 from kvbaton.text.chat_template import ChatTemplate
 from kvbaton.text.vocabulary import Vocabulary
+from kvbaton_router.output.parsers import HERMES, ToolFormat
 from kvbaton_router.request import Conversation, limits
+from kvbaton_router.request.adapter import MessageAdapter
 from kvbaton_router.request.aliases import Aliases
 from kvbaton_router.request.windows import encode_in_windows
 
@@ -25,12 +26,12 @@ class Prompter:
         vocabulary: Vocabulary,
         template: ChatTemplate,
         variables: Mapping[str, Any],
-        one_call_a_turn: bool = False,
+        tool_format: ToolFormat = HERMES,
     ) -> None:
         self.variables = variables  # the config's, which a request's own override
         self._tokenizer = vocabulary.tokenizer
         self._template = template
-        self._one_call_a_turn = one_call_a_turn
+        self._adapter = MessageAdapter(template, variables, tool_format)
         self._aliases = Aliases(vocabulary)
 
     def encode(self, text: str, add_special_tokens: bool, last: int | None = None) -> list[int]:
@@ -49,10 +50,7 @@ class Prompter:
         messages, tools, own_variables = self._aliases.disguise([messages, tools, chat.chat_template_kwargs])
         variables = {**self.variables, **own_variables}
         variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
-        if not self._template.shows_tools:
-            messages = _spell_out_tools(messages, tools)
-        elif self._one_call_a_turn:
-            messages = list(_split_parallel_calls(messages))
+        messages = self._adapter.adapt(messages, tools)  # after the disguise, since its tags may be special tokens
         try:
             if not chat.continue_final_message:
                 return self._template.render(messages, tools or None, variables, limits.PROMPT_CHARS)
@@ -89,48 +87,3 @@ def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool, last: int
         message = f"the prompt has more than the {limits.PROMPT_TOKENS} tokens allowed"
         raise InvalidRequest(message, param=param, code="context_length_exceeded")
     return tokens
-
-
-def _spell_out_tools(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Writes tools, calls and results into the messages, in the Hermes format, for a template that would drop them."""
-    for message in messages:
-        calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.pop("tool_calls", [])]
-        message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-        if message["role"] == "tool":
-            message.update(role="user", content=f"<tool_response>\n{message['content']}\n</tool_response>")
-    if not tools:
-        return messages
-    listed = "\n".join(_json(tool["function"]) for tool in tools)
-    guide = (
-        f"These functions are available:\n<tools>\n{listed}\n</tools>\n"
-        'To call one, write:\n<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
-    )
-    if messages[0]["role"] != "system":
-        return [{"role": "system", "content": guide}, *messages]
-    messages[0]["content"] += f"\n\n{guide}"
-    return messages
-
-
-def _split_parallel_calls(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Llama 3's templates refuse a turn with several calls. Each becomes a turn of its own, before its result."""
-    later: dict[int, dict[str, Any]] = {}  # the turns that are still to come, in order
-    places: dict[str | None, deque[int]] = {}  # theirs, by call id
-    for message in messages:
-        if message["role"] != "tool":
-            yield from later.values()
-            calls = message.get("tool_calls", [])
-            later = {i: message | {"tool_calls": [call]} for i, call in enumerate(calls)} if len(calls) > 1 else {}
-            places = defaultdict(deque)
-            for i in later:
-                places[calls[i]["id"]].append(i)
-            if later:
-                continue
-        elif later:
-            answered = places.get(message.get("tool_call_id")) or places[calls[next(iter(later))]["id"]]
-            yield later.pop(answered.popleft())
-        yield message
-    yield from later.values()
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

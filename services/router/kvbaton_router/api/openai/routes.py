@@ -129,6 +129,7 @@ class _Api:
             request = validate(TokenizeRequest, fields)
             tokens = prompter.encode(request.prompt, request.add_special_tokens)
         self._planner.check_model(request.model)
+        self._planner.check_tokens(tokens, "prompt")
         spellings = self._planner.vocabulary.token_bytes
         strings = [spell(spellings[token]) for token in tokens] if request.return_token_strs else None
         return _json({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": strings})

@@ -7,18 +7,18 @@ Once for each model:
 For each request, once its prompt is rendered:
 
     if tool_choice is "required" or names a tool:
-        grammar = tool_grammar(tools, named=name_or_none, parallel=parallel_tool_calls)
-        tool_format = ToolFormat.FORCED
+        grammar = formats.tools.grammar(tools, named=name_or_none, parallel=parallel_tool_calls)
+        call_parser = parse_forced
     else:
         grammar = ...  # from response_format and its kin, or None
-        tool_format = formats.tools if tools and tool_choice != "none" and grammar is None else None
+        call_parser = formats.tools.parse if tools and tool_choice != "none" and grammar is None else None
     if grammar is not None and thinking_is_on(formats, prompt, template_arguments):
         grammar.start_after = THINK_END
     reasoning = pick_reasoning(formats, prompt, grammar)
 
 For each choice:
 
-    parser = OutputParser(tool_format, reasoning)
+    parser = OutputParser(call_parser, reasoning)
     pieces = parser.feed(text)  # as text arrives
     pieces = parser.finish()    # at its end, whatever the reason
 
@@ -29,20 +29,25 @@ it is for the caller to honour `parallel_tool_calls: false`, by leaving out the 
 
 from kvbaton_router.output.parsers.formats import (
     THINK_END,
+    THINK_START,
     Formats,
     Reasoning,
-    ToolFormat,
     pick_formats,
     pick_reasoning,
     thinking_is_on,
 )
 from kvbaton_router.output.parsers.output import OutputParser
 from kvbaton_router.output.parsers.pieces import CallArguments, CallStart, Content, Piece, Thought
-from kvbaton_router.output.parsers.tool_grammar import tool_grammar
+from kvbaton_router.output.parsers.reader import CallParser
+from kvbaton_router.output.parsers.tool_formats import HERMES, TOOL_FORMATS, ToolFormat, parse_forced
 
 __all__ = [
+    "HERMES",
     "THINK_END",
+    "THINK_START",
+    "TOOL_FORMATS",
     "CallArguments",
+    "CallParser",
     "CallStart",
     "Content",
     "Formats",
@@ -51,8 +56,8 @@ __all__ = [
     "Reasoning",
     "Thought",
     "ToolFormat",
+    "parse_forced",
     "pick_formats",
     "pick_reasoning",
     "thinking_is_on",
-    "tool_grammar",
 ]

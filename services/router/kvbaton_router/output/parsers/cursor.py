@@ -5,7 +5,7 @@ see where the text was split. It steps back only over whitespace and part of a t
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -13,7 +13,7 @@ Scan = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
-_NO_TAG = re.compile(r"[^<]*")
+_NO_TAG = re.compile(r"[^<\[]*")  # every tag begins with one of these two
 _STRING_BODY = re.compile(r'[^"\\]*')
 _NO_STRUCTURE = re.compile(r'[^"{}\[\]<]*')
 
@@ -71,13 +71,13 @@ class Cursor:
         while (yield from self.peek()):
             sink(self._take(len(self._text)))
 
-    def until(self, tag: str, sink: Sink) -> Scan[str | None]:
-        """Passes text on, and reads past `tag`. Returns the whitespace before the tag, or None if there was no tag."""
+    def until(self, tags: Sequence[str], sink: Sink) -> Scan[str | None]:
+        """Passes text on, up to the first of `tags`. Returns that tag with the whitespace before it, or else None."""
         gap: list[str] = []
         while char := (yield from self.peek()):
-            text = (yield from self.accept(tag)) if char == "<" else self._take_run(_NO_TAG)
-            if text == tag:
-                return "".join(gap)
+            text = (yield from self._start_of_tag(tags)) if char in "<[" else self._take_run(_NO_TAG)
+            if text in tags:
+                return "".join(gap) + text
             if body := text.rstrip():
                 sink("".join(gap) + body)
                 gap.clear()
@@ -112,6 +112,15 @@ class Cursor:
             else:
                 sink(self._take_run(_NO_STRUCTURE))
         return False
+
+    def _start_of_tag(self, tags: Sequence[str]) -> Scan[str]:
+        """Reads one character, and then more for as long as the text could still become one of `tags`."""
+        text = self._take(self._at + 1)
+        while text not in tags and (following := {tag[len(text)] for tag in tags if tag.startswith(text)}):
+            if (yield from self.peek()) not in following:
+                break
+            text += self._take(self._at + 1)
+        return text
 
     def _take_run(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(self._text, self._at)

@@ -1,20 +1,17 @@
 """Which conventions an answer will follow, told from the configuration, the chat template and the prompt."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
 
 from kvbaton.v1.common_pb2 import Grammar
+from kvbaton_router.output.parsers.tool_formats import TOOL_FORMATS, ToolFormat
 
 THINK_START = "<think>"
 THINK_END = "</think>"
-
-
-class ToolFormat(Enum):
-    HERMES = "hermes"  # <tool_call>{"name": ..., "arguments": {...}}</tool_call>, as Qwen writes it too
-    LLAMA3 = "llama3"  # {"name": ..., "parameters": {...}}, bare or after <|python_tag|>, joined by ";"
-    FORCED = "forced"  # {"name": ..., "arguments": {...}} or an array of them: what `tool_grammar` allows
+_EMPTY_THOUGHT = re.compile(rf"{THINK_START}(\s|\\n)*{THINK_END}")  # in a template's source
 
 
 class Reasoning(Enum):
@@ -28,32 +25,28 @@ class Formats:
     tools: ToolFormat | None
     reasons: bool  # the model may write a think block
     opens_thought: bool  # it is sure to begin with one, unless it is told not to
+    told_by_prompt: bool  # the template tells it not to by ending the prompt with an empty thought
 
 
 def pick_formats(
-    tool_parser: Literal["auto", "none", "hermes", "llama3"],
+    tool_parser: str,
     reasoning_parser: Literal["auto", "none", "think"],
     template: str,
 ) -> Formats:
-    """`template` is the chat template's source; empty if the model has none."""
+    """`tool_parser` is auto, none or a format's name. `template` is the chat template's source, or is empty."""
     if tool_parser == "auto":
-        tools = _tool_format_of(template)
+        tools = next((each for each in TOOL_FORMATS.values() if each.is_used_by(template)), None)
     else:
-        tools = None if tool_parser == "none" else ToolFormat(tool_parser)
-    if reasoning_parser != "auto":
-        return Formats(tools, reasons=reasoning_parser == "think", opens_thought=reasoning_parser == "think")
-    reasons = THINK_START in template or THINK_END in template
-    # Models that never think have templates that name the tags too, to strip them from earlier turns. A grammar that
-    # waited for such a model's </think> would wait for ever, so only a switch in the template counts as a promise.
-    return Formats(tools, reasons, opens_thought=reasons and "enable_thinking" in template)
-
-
-def _tool_format_of(template: str) -> ToolFormat | None:
-    if "<tool_call>" in template:
-        return ToolFormat.HERMES
-    if "<|python_tag|>" in template or ("<|start_header_id|>" in template and "ipython" in template):
-        return ToolFormat.LLAMA3
-    return None
+        tools = None if tool_parser == "none" else TOOL_FORMATS[tool_parser]
+    has_switch = "enable_thinking" in template
+    if reasoning_parser == "auto":
+        reasons = THINK_START in template or THINK_END in template
+        # Models that never think have templates that name the tags too, to strip them from earlier turns. A grammar
+        # would wait for ever for such a model's </think>, so only a switch in the template shows that one will come.
+        opens_thought = reasons and has_switch
+    else:
+        reasons = opens_thought = reasoning_parser == "think"
+    return Formats(tools, reasons, opens_thought, told_by_prompt=has_switch and bool(_EMPTY_THOUGHT.search(template)))
 
 
 def thinking_is_on(
@@ -69,7 +62,8 @@ def thinking_is_on(
         return formats.reasons
     if prompt.rstrip().endswith(THINK_END):
         return False
-    return formats.opens_thought and template_arguments.get("enable_thinking") is not False
+    # The prompt is the better guide where there is one: SmolLM3's "/think" in a system message overrules the switch.
+    return formats.opens_thought and (formats.told_by_prompt or template_arguments.get("enable_thinking") is not False)
 
 
 def pick_reasoning(formats: Formats, prompt: str, grammar: Grammar | None) -> Reasoning | None:

@@ -1,21 +1,18 @@
-"""The grammar that makes any model call a tool, in the format that `ToolFormat.FORCED` reads."""
+"""The JSON Schema of a valid tool call."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 from kvbaton.errors import InvalidRequest
-from kvbaton.v1.common_pb2 import Grammar
+
+Tools = Mapping[str, Mapping[str, Any] | None]  # each function's name, and its `parameters` if it has any
 
 # A schema with only these keywords gets no properties from elsewhere.
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$schema", "$id"}
 
 
-def tool_grammar(tools: Mapping[str, Mapping[str, Any] | None], *, named: str | None, parallel: bool) -> Grammar:
-    """`tools` maps each function's name to its `parameters`, if it has any.
-
-    With `named`, the answer is one call of that tool. Without, it is a call of any tool, or several if `parallel`.
-    """
+def call_schema(tools: Tools, named: str | None, arguments_key: str) -> dict[str, Any]:
+    """One call of the `named` tool, or of any tool if none is named."""
     if not tools:
         raise InvalidRequest("tool_choice asks for a call, but the request has no tools", param="tool_choice")
     if named is not None and named not in tools:
@@ -23,17 +20,14 @@ def tool_grammar(tools: Mapping[str, Mapping[str, Any] | None], *, named: str | 
     calls = [
         {
             "type": "object",
-            "properties": {"name": {"const": name}, "arguments": _arguments(index, name, parameters)},
-            "required": ["name", "arguments"],
+            "properties": {"name": {"const": name}, arguments_key: _arguments(index, name, parameters)},
+            "required": ["name", arguments_key],
             "additionalProperties": False,
         }
         for index, (name, parameters) in enumerate(tools.items())
         if named in (None, name)
     ]
-    schema: dict[str, Any] = calls[0] if len(calls) == 1 else {"anyOf": calls}
-    if parallel and named is None:
-        schema = {"type": "array", "items": schema, "minItems": 1}
-    return Grammar(json_schema=json.dumps(schema))
+    return calls[0] if len(calls) == 1 else {"anyOf": calls}
 
 
 def _arguments(index: int, name: str, parameters: Mapping[str, Any] | None) -> dict[str, Any]:
