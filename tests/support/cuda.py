@@ -3,7 +3,14 @@
 import math
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from queue import Queue
+from threading import Barrier, Lock
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -56,9 +63,12 @@ def stale_caches(arch, tokens, tokens_per_block=32, dtype=torch.bfloat16, shard=
     return [stale_cache(tokens, tokens_per_block, n, len(shard.kv_heads(arch)), arch.head_dim, dtype) for n in counts]
 
 
-def load_model(folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat16, on=None, quantize=False, **options):
-    """The model, and its KV cache for each cache group."""
+def load_model(
+    folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat16, on=None, quantize=False, sliding=None, **options
+):
+    """The model, and its KV cache for each cache group. `sliding` gives a window to layers that have none."""
     arch = load_architecture(folder, quantize)
+    arch = replace(arch, sliding=sliding or arch.sliding)
     kv = stale_caches(
         arch, pool_tokens, tokens_per_block, dtype, options["links"].shard if "links" in options else WHOLE
     )
@@ -67,3 +77,60 @@ def load_model(folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat1
 
 def given_logits(rows):
     return CudaLogits(torch.from_numpy(np.atleast_2d(np.array(rows, np.float32))).to(DEVICE))
+
+
+@contextmanager
+def noted_launches(run=True):
+    """Lists the interpreter's launches, each with its `tensors` and with what of it is `frozen` in a graph."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    launches, launch = [], InterpretedFunction.run
+
+    def note(function, *arguments, grid, **options):
+        frozen = (function.__name__, grid, options, [a.shape if torch.is_tensor(a) else a for a in arguments])
+        launches.append(SimpleNamespace(frozen=frozen, tensors=list(filter(torch.is_tensor, arguments))))
+        if run:
+            launch(function, *arguments, grid=grid, **options)
+
+    with mock.patch.object(InterpretedFunction, "run", note):
+        yield launches
+
+
+class ThreadLinks:
+    """Ranks as threads. The interpreter runs one kernel at a time, so a rank gives up its turn only to wait."""
+
+    def __init__(self, shard, turn, meetings, parts, queues):
+        self.shard, self.turn, self.meeting, self.parts, self.queues = shard, turn, meetings[shard.stage], parts, queues
+
+    def waiting(self, wait):
+        self.turn.release()
+        try:
+            return wait(timeout=120)
+        finally:
+            self.turn.acquire()
+
+    def gather(self, x, out):
+        self.parts[self.shard.rank] = x
+        self.waiting(self.meeting.wait)
+        first = self.shard.rank - self.shard.tensor_rank
+        out.copy_(torch.cat([self.parts[first + rank] for rank in range(self.shard.tensor_size)], 1))
+        self.waiting(self.meeting.wait)
+
+    def send(self, x):
+        self.queues[self.shard.rank - self.shard.tensor_size].put(x)
+
+    def receive(self, out):
+        out.copy_(self.waiting(self.queues[self.shard.rank].get))
+
+
+def on_ranks(split, work):
+    """Calls `work` with each shard's links, all at once, and lists what it returns."""
+    turn, meetings = Lock(), [Barrier(split[0].tensor_size) for _ in range(split[0].stages)]
+    parts, queues = {}, [Queue() for _ in split]
+
+    def rank(shard):
+        with turn:
+            return work(ThreadLinks(shard, turn, meetings, parts, queues))
+
+    with ThreadPoolExecutor(len(split)) as threads:
+        return list(threads.map(rank, split))

@@ -5,6 +5,8 @@ were integers. Here conversions round to nearest even, FP8 saturates, and a prod
 inside one `tl.dot` is not modelled; the order in which a kernel chains its dots and sums is.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -52,9 +54,35 @@ def _once(patch_language):
     return patch
 
 
+def _remembered(init, key):
+    """A constructor that works out an object's attributes only once for each `key` of its arguments."""
+    made = {}
+
+    def construct(self, *arguments):
+        if (name := key(*arguments)) not in made:
+            init(self, *arguments)
+            made[name] = vars(self).copy()
+        vars(self).update(made[name])
+
+    return construct
+
+
+def _with_own_handle(init):
+    def construct(self, handle, type):
+        init(self, handle, type)
+        self.handle = handle
+
+    return construct
+
+
 interpreter._convert_float = _convert
 interpreter.InterpreterBuilder.create_dot = _dot
 interpreter.InterpreterBuilder.create_splat = _splat
 interpreter.InterpreterBuilder.get_bf16 = lambda self, value: self.create_fp_trunc(self.get_fp32(value), tl.bfloat16)
 interpreter.GridExecutor.__call__ = _quietly(interpreter.GridExecutor.__call__)
+
+# These change only its speed. It works out a check for overflow at each integer op, but makes it only when debugging.
 interpreter._patch_lang = _once(interpreter._patch_lang)
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+tl.block_type.__init__ = _remembered(tl.block_type.__init__, lambda element, shape: (element.name, *shape))
+tl.tensor.__init__ = _with_own_handle(_remembered(tl.tensor.__init__, lambda handle, type: type.name))

@@ -1,9 +1,12 @@
 """Each op against the torch oracle, and against itself in other company."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
 
+from kvbaton.model.sharding import Columns
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.attention import TritonAttention
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
@@ -30,14 +33,16 @@ def weights_of(**shapes):
     return {name.replace("_", "."): noise(name, *shape, scale=shape[-1] ** -0.5) for name, shape in shapes.items()}
 
 
-WEIGHTS = weights_of(
-    a_weight=(70, 1100), a_bias=(70,), b_weight=(70, 1100), b_bias=(70,), c_weight=(1100, 1100), n_weight=(1100,)
-)
+WEIGHTS = weights_of(a_weight=(70, 1100), a_bias=(70,), b_weight=(70, 1100), b_bias=(70,), n_weight=(1100,))
+SOME = Columns(3, 73, 1100)
 ROW_OPS = {
     "norm": (lambda ops, x: ops.rms_norm(x, "n", 1e-5), BF16_STEP),
+    "norm with an offset": (lambda ops, x: ops.rms_norm(x, "n", 1e-5, offset=1.0), BF16_STEP),
     "linear": (lambda ops, x: ops.linear(x, {"a": 70, "b": 70}, bias=True), 1e-5),
-    "residual": (lambda ops, x: ops.linear(x, {"c": 1100}, residual=x), 1e-5),
-    "swiglu": (lambda ops, x: ops.swiglu(x, "a", "b", 70, bias=True), BF16_STEP),
+    "residual": (lambda ops, x: ops.linear(x, {"a": 70}, residual=ops.columns(x, SOME)), 1e-5),
+    "silu": (lambda ops, x: ops.glu(x, "a", "b", 70, bias=True), BF16_STEP),
+    "gelu": (lambda ops, x: ops.glu(ops.scale(x, 2), "a", "b", 70, activation="gelu_tanh"), BF16_STEP),
+    "scale and add": (lambda ops, x: ops.add(ops.concat([x]), ops.scale(ops.concat([x]), 0.22)), 1e-6),
     "concat": (lambda ops, x: ops.select(ops.concat([x, x])), 0),
 }
 
@@ -71,10 +76,17 @@ def test_fp8_weights_are_widened_and_scaled_by_output_or_by_block(blocks, gated)
     assert torch.equal(matmul(x[3:4].to(DEVICE), matrix), actual[3:4])
 
 
-def attention_of(heads, kv_heads, head_dim, norms=None):
+def attention_of(heads, kv_heads, head_dim, norms=None, rotary=1.0, magnitude=1.0, scale=None):
+    """`rotary` is the share of a head that is rotated."""
+
     def function(ops):
-        angles = ops.angles([0.1 * 0.6**pair for pair in range(head_dim // 2)])
-        return {"y": ops.attention(ops.input("x", (heads + 2 * kv_heads) * head_dim), angles, 0, norms)}
+        qkv = ops.input("x", (heads + 2 * kv_heads) * head_dim)
+        if norms:
+            qkv = ops.norm_heads(qkv, norms)
+        if rotary:
+            frequencies = [0.1 * 0.6**pair for pair in range(int(rotary * head_dim) // 2)]
+            qkv = ops.rotate(qkv, ops.angles(frequencies, magnitude))
+        return {"y": ops.attend(qkv, 0, scale or head_dim**-0.5)}
 
     return function
 
@@ -84,23 +96,45 @@ def stored(kv, tokens):
     return kv[:, 0].cpu().double().permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :tokens]
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "norms"),
-    [(2, 2, 16, None), (6, 2, 48, HeadNorms("q", "k", 1e-6)), (3, 1, 64, None)],
-)
-def test_attention_matches_the_oracle_in_any_chunks_on_any_blocks(heads, kv_heads, head_dim, norms):
-    function, x = attention_of(heads, kv_heads, head_dim, norms), noise("qkv", 140, (heads + 2 * kv_heads) * head_dim)
+ATTENTIONS = {  # (heads, KV heads, head_dim), the window, and the rest
+    "plain": ((2, 2, 16), None, {}),
+    "normed": ((6, 2, 48), None, {"norms": HeadNorms("q", "k", 1e-6)}),
+    "odd group": ((3, 1, 64), None, {}),
+    "partial rotary": ((1, 1, 80), None, {"rotary": 0.4, "magnitude": 1.2, "norms": HeadNorms("q", "k", 1e-6)}),
+    "unrotated, in a long window": ((1, 1, 96), 70, {"rotary": 0, "scale": 1 / 64}),
+    "wide, in a short window": ((1, 1, 256), 7, {"norms": HeadNorms("q", "k", 1e-6, offset=1.0), "scale": 0.02}),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_matches_the_oracle_in_any_chunks_on_any_blocks(name):
+    (heads, kv_heads, head_dim), window, settings = ATTENTIONS[name]
+    function = attention_of(heads, kv_heads, head_dim, **settings)
+    x = noise("qkv", 140, (heads + 2 * kv_heads) * head_dim)
     weights = {f"{name}.weight": 1 + noise(name, head_dim, scale=0.2) for name in "qk"}
     kv = stale_cache(320, 32, 1, kv_heads, head_dim)
-    whole = run(compile_function(function, weights, kv), x)
-    expected, ops = oracle(function, weights, x, kv_heads=kv_heads, head_dim=head_dim)
+    whole = run(compile_function(function, weights, kv, window=window), x)
+    expected, ops = oracle(function, weights, x, kv_heads=kv_heads, head_dim=head_dim, windows={0: window})
     np.testing.assert_allclose(whole, expected, atol=0.02)
     torch.testing.assert_close(stored(kv, 140), ops.cache[0], rtol=BF16_STEP, atol=1e-5)
     assert stored(kv, 320)[:, :, 140:].isnan().all()
 
-    model, cuts = compile_function(function, weights, stale_cache(150, 5, 1, kv_heads, head_dim)), [1, 63, 64, 65, 129]
-    chunks = [run(model, part, at, range(30)[::-1]) for at, part in zip([0, *cuts], np.split(x, cuts), strict=True)]
-    assert_same_bits(np.concatenate(chunks), whole)
+    kv, blocks, cuts = stale_cache(150, 5, 1, kv_heads, head_dim), list(range(30))[::-1], [0, 1, 63, 64, 65, 129, 140]
+    model = compile_function(function, weights, kv, window=window)
+    for start, end in pairwise(cuts):
+        for position in range(start - window + 1 if window else 0):  # as after a handoff of only the window
+            kv[29 - position // 5, ..., position % 5, :] = torch.nan
+            if position % 5 == 4:
+                blocks[position // 5] = -1
+        assert_same_bits(run(model, x[start:end], start, blocks), whole[start:end])
+
+
+def test_a_window_lets_a_sequence_be_longer_than_the_pool():
+    function, x = attention_of(1, 1, 16), noise("qkv", 36, 48)
+    whole = run(compile_function(function, {}, window=5), x)
+    model = compile_function(function, {}, stale_cache(16, 4), window=5)
+    for start in range(0, 36, 9):
+        assert_same_bits(run(model, x[start : start + 9], start, [0, 1, 2, 3] * 3), whole[start : start + 9])
 
 
 def test_an_fp8_cache_holds_scaled_saturated_values_and_attention_reads_them():
@@ -133,8 +167,17 @@ def test_a_value_that_is_not_finite_reaches_only_the_tokens_that_attend_to_it(va
     assert np.isnan(spoilt[5:]).all()
 
 
-def test_attention_passes_the_check_that_a_gpu_makes_at_start():
-    assert fault(TritonAttention, stale_cache(16, 16, head_dim=32, dtype=FP8), 2) is None
+@pytest.mark.parametrize("windowed", [False, True])
+def test_attention_passes_the_check_that_a_gpu_makes_at_start(windowed):
+    assert fault(TritonAttention, stale_cache(16, 16, head_dim=32, dtype=FP8), 2, windowed) is None
+
+
+def test_the_check_finds_a_window_that_is_one_too_short():
+    def make(batch, group, heads, scale):
+        group.window -= 1
+        return TritonAttention(batch, group, heads, scale)
+
+    assert "its results are off by" in fault(make, stale_cache(16, 16), 1, windowed=True)
 
 
 def test_angles_are_as_precise_at_a_far_position():

@@ -2,24 +2,22 @@
 
 import logging
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from queue import Queue
-from threading import Barrier, Lock
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from kvbaton.model.architecture import CacheGroup
 from kvbaton.model.sharding import shards
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head import ABSENT, Head
 from kvbaton_engine.models.registry import forward, load_architecture
 from support import native
 from support.checkpoints import make_checkpoint
-from support.cuda import FP8, ON_GPU, backend, load_model, stale_cache
+from support.cuda import FP8, ON_GPU, backend, load_model, noted_launches, on_ranks, stale_cache
 from support.flashinfer_contract import stand_in
 from support.fp8 import make_fp8_checkpoint
 from support.heads import make_head
@@ -29,6 +27,8 @@ from support.torch_ops import TorchOps
 VOCAB = 203
 A, B = (np.random.default_rng(seed).integers(VOCAB, size=size).tolist() for seed, size in enumerate([21, 6]))
 WIDE = {"hidden_size": 144, "num_hidden_layers": 1}  # more than one block of FP8 scales
+ONE_LAYER = {"head_dim": 64, "num_hidden_layers": 1}  # with a head that FlashInfer has
+SLIDING = CacheGroup((0,), window=4)
 
 
 @pytest.fixture(scope="module")
@@ -39,26 +39,42 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def qwen3(small):
-    """The folder, and A's logits and last layer's input from one plain pass."""
-    model, _ = load_model(small("qwen3"), capture=[1])
-    return small("qwen3"), model.forward([Span(A, 0, [[0]], len(A))]).values, model.result("hidden.1")
+def hybrid(small):
+    """Loads a Qwen3 whose first layer has a window, so that it has two cache groups."""
+    return partial(load_model, small("qwen3"), sliding=SLIDING)
+
+
+@pytest.fixture(scope="module")
+def plain(hybrid):
+    """Its logits for A, and its last layer's input, from one pass."""
+    model, _ = hybrid(capture=[1])
+    return model.forward([Span(A, 0, [[0], [0]], len(A))]).values, model.result("hidden.1")
 
 
 def assert_close(actual, expected):
-    """As near as two orders of summation come, where each layer rounds to bf16. Logits are about 2 in size."""
-    assert np.abs(actual - expected).mean() < 0.02
+    """As near as two orders of summation come, where each layer rounds to bf16.
+
+    Every value is held to the size of its own row, so one wrong value or one wrong row cannot hide in a mean.
+    """
+    assert actual.shape == expected.shape
+    present = expected != np.float32(ABSENT)
+    np.testing.assert_array_equal(actual[~present], expected[~present])
+    errors, sizes = np.abs(actual - expected), np.sqrt(np.square(expected * present).mean(1, where=present))
+    np.testing.assert_array_less(errors.max(1), 0.06 * sizes)
+    np.testing.assert_array_less(errors.mean(1, where=present), 0.015 * sizes)
+    assert errors.mean(where=present) < 0.02
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_a_pass_matches_the_oracle(small, family):
-    folder = small(family)
+@pytest.mark.parametrize(("family", "sliding"), [("llama", None), ("qwen2", None), ("qwen3", SLIDING)])
+def test_a_pass_matches_the_oracle(small, family, sliding):
+    folder, windows = small(family), {0: sliding.window} if sliding else {}
     arch = load_architecture(folder)
-    ops = TorchOps(load_file(folder / "model.safetensors"), A, 4, arch.kv_heads, arch.head_dim)
-    model, _ = load_model(folder, capture=[0, 2])
-    actual = {"logits": model.forward([Span(A, 0, [[3]], 4)]).values}
+    ops = TorchOps(load_file(folder / "model.safetensors"), A, 4, arch.kv_heads, arch.head_dim, windows=windows)
+    model, kv = load_model(folder, sliding=sliding, capture=[0, 2])
+    actual = {"logits": model.forward([Span(A, 0, [[3]] * len(kv), 4)]).values}
     for name, expected in forward(ops, arch, [0, 2]).items():
         assert_close(actual[name] if name in actual else model.result(name), expected.numpy())
+    assert model.expert_load().shape == (0, 0)
 
 
 @pytest.mark.parametrize("kind", ["qwen", "compressed tensor", "at load"])
@@ -74,41 +90,35 @@ def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, k
 
 
 @pytest.mark.parametrize("graphs", [(), (2, 8)])
-def test_chunks_mates_blocks_and_graphs_change_no_bit(qwen3, graphs):
-    folder, logits, hidden = qwen3
-    model, (kv,) = load_model(folder, 5, 50, on=backend(graphs), capture=[1])
-    blocks, mate = [7, 1, 4, 2, 9], Span(B[:2], 0, [[5]], 1)
+def test_chunks_mates_blocks_and_graphs_change_no_bit(hybrid, plain, graphs):
+    (logits, hidden), (model, (full, sliding)) = plain, hybrid(5, 50, on=backend(graphs), capture=[1])
+    mate = Span(B[:2], 0, [[5], [0]], 1)
     for start, end, wanted, mates in [(0, 9, 0, 0), (9, 10, 1, 0), (10, 14, 3, 1), (14, 15, 1, 1), (15, 21, 6, 0)]:
-        values = model.forward([mate] * mates + [Span(A[start:end], start, [blocks], wanted)]).values
+        freed = max(0, start - SLIDING.window + 1) // 5
+        tables = [[7, 1, 4, 2, 9], [-1] * freed + [3, 8, 6, 3, 8][freed:]]  # the window's blocks are used again
+        values = model.forward([mate] * mates + [Span(A[start:end], start, tables, wanted)]).values
         assert_same_bits(values[mates:], logits[end - wanted : end])
         assert_same_bits(model.result("hidden.1")[2 * mates :], hidden[start:end])
-    assert kv[[0, 3, 6, 8]].isnan().all()  # neither padding nor start-up has written anything
+    # Neither padding nor start-up has written anything.
+    assert full[[0, 3, 6, 8]].isnan().all()
+    assert sliding[[1, 2, 4, 5, 7, 9]].isnan().all()
     assert model.forward([]).sample([]) == []
 
 
 @pytest.mark.skipif(ON_GPU, reason="there the graphs themselves are tested")
-def test_what_a_graph_would_freeze_is_the_same_for_any_pass_of_its_size(qwen3, monkeypatch):
-    from triton.runtime.interpreter import InterpretedFunction
-
-    model, _ = load_model(qwen3[0], 5, 50, on=backend((8,)))
-    launches, kept = [], []
-
-    def note(function, *arguments, grid, **options):
-        kept.append(arguments)  # so that no new tensor takes an old one's address
-        launches[-1].append((function.__name__, grid, options, arguments))
-
-    monkeypatch.setattr(InterpretedFunction, "run", note)
-    for spans in ([Span(A[:8], 30, [range(10)], 0)], [Span([1], 0, [[2]], 1), Span([2, 3], 4, [[1, 3]], 2)]):
-        launches.append([])
-        model.run(spans)
-    assert len(launches[0]) > 15
-    for (*launch, first), (*again, second) in zip(*launches, strict=True):
-        assert launch == again
-        for a, b in zip(first, second, strict=True):
-            if not torch.is_tensor(a):
-                assert a == b
-            elif a.dtype == torch.int32:  # these tell of the spans, and the others are made inside the pass
-                assert (a.data_ptr(), a.shape) == (b.data_ptr(), b.shape)
+def test_what_a_graph_would_freeze_is_the_same_for_any_pass_of_its_size(hybrid):
+    with noted_launches(run=False):
+        model, _ = hybrid(5, 50, on=backend((8,)))
+    with noted_launches(run=False) as launches:
+        model.run([Span(A[:8], 30, [range(10)] * 2, 0)])
+    with noted_launches(run=False) as others:
+        model.run([Span([1], 0, [[2], [4]], 1), Span([2, 3], 4, [[1, 3], [0, 2]], 2)])
+    assert len(launches) > 15
+    assert [launch.frozen for launch in launches] == [launch.frozen for launch in others]
+    for launch, other in zip(launches, others, strict=True):
+        for a, b in zip(launch.tensors, other.tensors, strict=True):
+            if a.dtype == torch.int32:  # these tell of the spans, and the others are made inside the pass
+                assert a.data_ptr() == b.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -117,6 +127,9 @@ def test_what_a_graph_would_freeze_is_the_same_for_any_pass_of_its_size(qwen3, m
         (Span([VOCAB], 0, [[0]], 1), f"token id {VOCAB}"),
         (Span([-1], 0, [[0]], 1), "token id -1"),
         (Span([1], 0, [[16]], 1), "block 16"),
+        (Span([1], 32, [[-1, 0]], 1), "block -1"),
+        (Span([1], 0, [[0], [0]], 1), "a block table for each of 1 cache groups"),
+        (Span([1], -1, [[0]], 1), "before position 0"),
         (Span([1], 32, [[0]], 1), "outside its blocks"),
         (Span([1], 0, [[0]], 2), "more rows"),
         (Span([1] * 321, 0, [range(16)], 1), "does not fit"),
@@ -128,54 +141,22 @@ def test_a_bad_span_is_refused_before_the_gpu_sees_it(refusing, span, complaint)
 
 
 @pytest.fixture(scope="module")
-def refusing(qwen3):
-    return load_model(qwen3[0])[0]
-
-
-class ThreadLinks:
-    """Ranks as threads. The interpreter runs one kernel at a time, so a rank gives up its turn only to wait."""
-
-    def __init__(self, shard, turn, meetings, parts, queues):
-        self.shard, self.turn, self.meeting, self.parts, self.queues = shard, turn, meetings[shard.stage], parts, queues
-
-    def waiting(self, wait):
-        self.turn.release()
-        try:
-            return wait(timeout=120)
-        finally:
-            self.turn.acquire()
-
-    def gather(self, x, out):
-        self.parts[self.shard.rank] = x
-        self.waiting(self.meeting.wait)
-        first = self.shard.rank - self.shard.tensor_rank
-        out.copy_(torch.cat([self.parts[first + rank] for rank in range(self.shard.tensor_size)], 1))
-        self.waiting(self.meeting.wait)
-
-    def send(self, x):
-        self.queues[self.shard.rank - self.shard.tensor_size].put(x)
-
-    def receive(self, out):
-        out.copy_(self.waiting(self.queues[self.shard.rank].get))
+def refusing(small):
+    return load_model(small("llama", **ONE_LAYER))[0]
 
 
 @pytest.mark.parametrize(("tensor_size", "stages"), [(4, 1), (2, 2)])
-def test_no_split_changes_a_bit(qwen3, tensor_size, stages):
-    folder, logits, hidden = qwen3
-    arch = load_architecture(folder)
-    split = shards(arch, tensor_size, stages)
-    shared = Lock(), [Barrier(tensor_size) for _ in range(stages)], {}, [Queue() for _ in split]
+def test_no_split_changes_a_bit(small, hybrid, plain, tensor_size, stages):
+    """With two stages, each has no layer of one of the cache groups."""
+    logits, hidden = plain
 
-    def rank(shard):
-        with shared[0]:
-            kv = stale_cache(32, 32, len(shard.layers(arch)), len(shard.kv_heads(arch)), arch.head_dim)
-            model = backend().load(folder, arch, [kv], 32, lambda _: None, [1], ThreadLinks(shard, *shared))
-            model.run([Span(A[:5], 0, [[0]], 0)])
-            spans = [Span(A[5:7], 5, [[0]], 2)]
-            return model.run(spans) if shard.rank else (model.forward(spans).values, model.result("hidden.1"))
+    def rank(links):
+        model, _ = hybrid(capture=[1], links=links)
+        model.run([Span(A[:5], 0, [[0], [0]], 0)])
+        spans = [Span(A[5:7], 5, [[0], [0]], 2)]
+        return model.run(spans) if links.shard.rank else (model.forward(spans).values, model.result("hidden.1"))
 
-    with ThreadPoolExecutor(len(split)) as threads:
-        (ours, states), *_ = threads.map(rank, split)
+    (ours, states), *_ = on_ranks(shards(load_architecture(small("qwen3")), tensor_size, stages), rank)
     assert_same_bits(ours, logits[5:7])
     assert_same_bits(states, hidden[5:7])
 
@@ -194,7 +175,6 @@ def test_an_eagle3_head_gives_what_the_native_backend_does(small, tmp_path, sett
     ours = drafted(backend((8,)).load_head(head, stale_cache(64, kv_heads=2), 16))
     theirs = drafted(native.backend().load_head(head, native.stale_cache(64, kv_heads=2), 16))
     for actual, expected in zip(ours, theirs, strict=True):
-        assert actual.shape == expected.shape
         assert_close(actual, expected)
 
 
@@ -202,10 +182,11 @@ def test_an_eagle3_head_gives_what_the_native_backend_does(small, tmp_path, sett
 class TestChoiceOfAttention:
     @pytest.fixture
     def load(self, small, monkeypatch):
-        def load(module, attention="auto", graphs=()):
+        def load(module, attention="auto", graphs=(), layers=1, sliding=None):
             monkeypatch.setitem(sys.modules, "flashinfer", module)
             chosen = backend(graphs, attention)
-            return chosen, load_model(small("llama", head_dim=64, num_hidden_layers=1), 4, on=chosen)[0]
+            folder = small("llama", **ONE_LAYER | {"num_hidden_layers": layers})
+            return chosen, load_model(folder, 4, on=chosen, sliding=sliding)[0]
 
         return load
 
@@ -230,10 +211,22 @@ class TestChoiceOfAttention:
         ],
     )
     def test_triton_serves_in_its_place_with_the_reason_logged(self, load, caplog, module, reason):
-        with caplog.at_level(logging.WARNING):
+        with caplog.at_level(logging.WARNING), noted_launches(run=False):
             chosen, _ = load(module)
         assert reason in caplog.text
         assert chosen.name.endswith("triton attention")
+
+    def test_triton_serves_the_layers_with_a_window_and_the_fingerprint_says_so(self, load, caplog):
+        with noted_launches(run=False):
+            chosen, model = load(module := stand_in(), layers=2, sliding=SLIDING)
+            module.calls.clear()
+            model.run([Span(B, 0, [[4, 2], [1, 0]], 1)])
+            only_windows, _ = load(stand_in(), sliding=SLIDING)
+        assert chosen.name.endswith("flashinfer stand-in full and triton sliding-window attention")
+        (_, _, planned), (ran, _, _) = module.calls
+        assert (planned["paged_kv_indices"].tolist(), ran) == ([4, 2], "run")
+        assert only_windows.name.endswith(", triton attention")
+        assert "not exact with a sliding window" in caplog.text
 
     def test_asking_for_flashinfer_never_gives_triton(self, load):
         with pytest.raises(SetupError, match="KVBATON_ATTENTION is flashinfer, but it is not installed"):
