@@ -1,10 +1,13 @@
 import os
 import subprocess
+import sys
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from kvbaton.net.credentials import Tls
+from support import fork_server
 from support.checkpoints import make_checkpoint, smol_folder
 from support.cluster import Cluster, running_logs
 
@@ -36,6 +39,14 @@ def kvbaton_cache(tmp_path_factory, worker_id):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KVBATON_CACHE", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_servers():
+    """Forking is safe only on Linux, and a run on a GPU should start its processes as a user's does."""
+    usable = sys.platform == "linux" and os.environ["KVBATON_BACKEND"] == "native"
+    with fork_server.running() if usable else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

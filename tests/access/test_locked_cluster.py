@@ -60,7 +60,7 @@ def locked(tiny, certificates, tls, tmp_path_factory):
         "max_num_tokens": 4,
         "cors_origins": LISTED,
     }
-    cluster = Cluster(tiny, config, env)
+    cluster = Cluster(tiny, config, env, forked=False)  # a test reads its command lines
     with cluster, https(cluster, tls, authorization=f"Bearer {KEYS[0]}") as cluster.http:
         yield cluster
 

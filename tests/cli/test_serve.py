@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -36,7 +37,7 @@ def served(tiny, tmp_path_factory):
         path.chmod(0o555)
     files = sorted(folder.iterdir())
     config = {"backend": "pytorch", "generation_servers": {"urls": [f"127.0.0.1:{free_port()}"]}}
-    with Cluster(folder, config, env={"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}) as cluster:
+    with Cluster(folder, config, env={"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}, forked=False) as cluster:
         yield cluster
     assert sorted(folder.iterdir()) == files  # modes do not stop root
     folder.chmod(0o755)
@@ -114,7 +115,7 @@ def test_a_killed_router_comes_back_on_its_port(served):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_nothing_is_left_behind(tiny, number):
-    with Cluster(tiny, NO_CTX) as cluster:
+    with Cluster(tiny, NO_CTX, forked=False) as cluster:
         family, log = cluster.family(), cluster.log
         assert sockets_of(cluster)
         named = {mapped.path for process in family for mapped in process.memory_maps() if "/dev/shm/" in mapped.path}
@@ -131,7 +132,7 @@ def test_nothing_is_left_behind(tiny, number):
 
 
 def test_children_that_are_still_loading_end_with_a_killed_serve(tiny):
-    with Process("serve", tiny, "--port=0", "--grpc-port=0") as serve:
+    with Process("serve", tiny, "--port=0", "--grpc-port=0", forked=False) as serve:
         wait_until(lambda: len(serve.family()) == 6)
         family = serve.family()
         serve.popen.kill()
@@ -178,13 +179,14 @@ def test_roles_started_by_hand_find_each_other(tiny, served):
         "context_servers": {"urls": [ctx]},
         "generation_servers": {"urls": [gen]},
     }
+    command = partial(Process, forked=False)
     with ExitStack() as stack:
         roles = [
-            Process("router", f"--port={port}", "--grpc-port=0", config=config),
-            Process("ctx", config=config),
-            Process("sidecar", ctx),
-            Process("sidecar", gen),
-            Process("gen", tiny, "--listen", gen, "--set=kv_cache_config.max_tokens=1024"),
+            command("router", f"--port={port}", "--grpc-port=0", config=config),
+            command("ctx", config=config),
+            command("sidecar", ctx),
+            command("sidecar", gen),
+            command("gen", tiny, "--listen", gen, "--set=kv_cache_config.max_tokens=1024"),
         ]
         for role in roles:
             stack.enter_context(role)

@@ -17,11 +17,16 @@ import pytest
 import yaml
 
 from kvbaton.cli.ports import Ports
+from kvbaton.runtime.launch import role_command
+from support import fork_server
 
 KVBATON = [sys.executable, "-m", "kvbaton"]
 PATIENCE_S = 240  # for what must happen: it is there to end a test that hangs, and never to time one
 # A busy machine can take longer than the defaults allow over a restart, or over what a test does to a frozen process.
 PATIENT = {"worker_wait_ms": 1000 * PATIENCE_S, "freeze_timeout_ms": 1000 * PATIENCE_S}
+
+# What each of these commands comes to, which for a role saves an `exec`.
+_FORKED = {"serve": [*KVBATON, "serve"]} | {role: role_command(role) for role in ("router", "ctx", "gen", "sidecar")}
 
 _running = []
 _ports = Ports()
@@ -65,28 +70,42 @@ def running_logs():
     return [(f"kvbaton {process.arguments[0]} ({process.pid})", process.log[-6000:]) for process in _running]
 
 
+def _with_descendants(pid):
+    try:
+        process = psutil.Process(pid)
+        family = [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+    return family + [each for child in fork_server.children(pid) for each in _with_descendants(child)]
+
+
 class Process:
     """`kvbaton ARGUMENTS [-c CONFIG]` in the background, for the length of a `with`.
 
     A worker by hand is `Process("gen", model, "--listen", address)` beside `Process("sidecar", address)`.
+    It is forked if `support.fork_server` is running. A test of how processes start, or of what /proc says of them,
+    passes `forked=False`.
     """
 
     command = KVBATON
 
-    def __init__(self, *arguments, config=None, env=None):
+    def __init__(self, *arguments, config=None, env=None, forked=True):
         self.arguments = [str(argument) for argument in arguments]
         self.config = config
         self._env = env or {}
+        self._forked = forked and fork_server.folder and self.command == KVBATON and self.arguments[0] in _FORKED
 
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="kvbaton-test-")
         self._log_file = Path(self._folder.name, "log")
         self._final_log = None
-        command = [*self.command, *self.arguments]
+        start, command = subprocess.Popen, [*self.command, *self.arguments]
+        if self._forked:
+            start, command = fork_server.Forked, [*_FORKED[self.arguments[0]], *self.arguments[1:]]
         if self.config is not None:
             command += ["-c", str(self.write_config(self.config))]
         with self._log_file.open("wb") as log:
-            self.popen = subprocess.Popen(
+            self.popen = start(
                 command, env=os.environ | self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
             )
         self.pid = self.popen.pid
@@ -129,10 +148,7 @@ class Process:
 
     def family(self):
         """The process and its descendants."""
-        if self.popen.poll() is not None:
-            return []
-        process = psutil.Process(self.pid)
-        return [process, *process.children(recursive=True)]
+        return _with_descendants(self.pid) if self.popen.poll() is None else []
 
     def wait_for_log(self, pattern):
         def found():
@@ -197,11 +213,11 @@ class Cluster(Process, Router):
     `config` holds the keys of a config file. `url`, `grpc_address` and `model`, the served name, are set on entry.
     """
 
-    def __init__(self, model, config=None, env=None):
+    def __init__(self, model, config=None, env=None, forked=True):
         # Many clusters run side by side, so by default none sizes its pools by the memory that is free.
         pool = (config or {}).get("kv_cache_config") or {}
         config = PATIENT | (config or {}) | {"kv_cache_config": {"max_tokens": 16384} | pool}
-        super().__init__("serve", model, "--port=0", "--grpc-port=0", config=config, env=env)
+        super().__init__("serve", model, "--port=0", "--grpc-port=0", config=config, env=env, forked=forked)
 
     def __enter__(self):
         super().__enter__()
