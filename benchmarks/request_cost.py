@@ -19,7 +19,7 @@ import orjson
 import psutil
 
 import kvbaton
-from support.checkpoints import make_checkpoint
+from support.checkpoints import make_checkpoint_with_real_tokenizer
 from support.cluster import Cluster, is_alive
 from support.costs import MB, LoopTimers, added_memory
 from support.heavy import HEAVY, Request, chat
@@ -120,7 +120,7 @@ def main() -> int:
     print(f"{'request':23}scale" + "".join(f"{name:>9}" for name in [*COLUMNS, "children"]) + f"{'ms':>7}{'s':>15}")
     over = 0
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or make_checkpoint(Path(folder, "tiny"), max_position_embeddings=8192)
+        model = options.model or make_checkpoint_with_real_tokenizer(Path(folder, "tiny"), max_position_embeddings=8192)
         timers = LoopTimers(Path(folder))
         env = timers.env | ({} if options.model else {"KVBATON_CACHE": f"{folder}/cache"})
         while todo:

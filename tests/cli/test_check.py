@@ -14,6 +14,7 @@ from kvbaton.config import parse_config
 from kvbaton.setup_error import SetupError
 from support.checkpoints import make_checkpoint
 from support.cluster import free_port, run_kvbaton
+from support.tiny_tokenizer import VOCAB_SIZE
 
 ANY_PORTS = ["--set=port=0", "--set=grpc_port=0"]
 
@@ -92,9 +93,9 @@ def test_a_drafter_that_does_not_fit_is_refused(tiny, model, kind, spoil, expect
 
 
 def test_a_draft_model_may_lack_a_token_that_the_target_has_in_its_padding(tmp_path):
-    draft = make_checkpoint(tmp_path / "draft", vocab_size=49160)
+    draft = make_checkpoint(tmp_path / "draft", vocab_size=VOCAB_SIZE + 8)
     target = shutil.copytree(draft, tmp_path / "target")
-    edit(target / "tokenizer_config.json", added_tokens_decoder={49152: {"content": "<think>"}})
+    edit(target / "tokenizer_config.json", added_tokens_decoder={VOCAB_SIZE: {"content": "<think>"}})
     drafter = {"decoding_type": "DraftTarget", "speculative_model": str(draft)}
     assert checked(target, speculative_config=drafter, context_servers={"num_instances": 0}).startswith("# Valid:")
 

@@ -1,8 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 
-from support.answers import ids
+from support.answers import cold_ids
 from support.by_hand import ByHand
 from support.traps import Traps
 
@@ -28,8 +29,8 @@ def background():
 
 @pytest.fixture
 def fresh(request):
-    """Makes prompts that no other test has left in a cache."""
-    return lambda length, name="": ids(length, f"{request.node.name} {name}")
+    """Makes prompts that no other test has left in a cache. The same arguments give the same prompt."""
+    return cache(lambda length, name="": cold_ids(length, f"{request.node.name} {name}"))
 
 
 class Pair(ByHand):

@@ -7,7 +7,7 @@ from contextlib import aclosing, contextmanager
 import pytest
 
 from kvbaton.client import AsyncClient
-from support.answers import FOUR_LETTERS, ask, body, one_by_one, stream, together, total
+from support.answers import FOUR_LETTERS, ask, body, cold_ids, one_by_one, stream, together, total
 from support.cluster import PATIENCE_S, wait_until
 from support.drafts import ngram
 from support.trap_hooks import UNWELCOME
@@ -18,7 +18,7 @@ from support.traps import frozen
 def stalled_source(pair):
     """Holds the next transfer in flight. One goes first, so that the sidecars are connected already."""
     moved = total(pair, "kv_bytes_received")
-    ask(pair, [random.randrange(100, 49000) for _ in range(5)])
+    ask(pair, cold_ids(5, "connects"))
     assert total(pair, "kv_bytes_received") > moved
     assert pair.worker("gen-0")["transport"] == "nixl"
     pair.wait_clean()

@@ -11,7 +11,7 @@ from support.fp8 import make_fp8_checkpoint
 from support.heads import make_head
 
 EXAMPLE = Path(__file__).parents[2] / "examples/prefill_fleet_tp_decode.yaml"
-RIVALS = 1000, 48000  # the first rank's and the last's
+RIVALS = 110, 990  # the first rank's and the last's
 TIED = [{"prompt": ids(10 + 5 * seed, seed), "max_tokens": 10, "ignore_eos": True} for seed in range(12)]
 OTHERS = [
     {"prompt": ids(30, "letters"), "max_tokens": 20, "logit_bias": FOUR_LETTERS},

@@ -7,11 +7,10 @@ import pytest
 import yaml
 
 import kvbaton
-from support.answers import ask, assert_handed_off, ids, together
+from support.answers import ask, assert_handed_off, cold_ids, ids, together
 from support.cluster import Cluster
 
 NO_REUSE = {"kv_cache_config": {"enable_block_reuse": False}}
-_first_tokens = itertools.count(1000)
 
 
 @pytest.fixture(
@@ -41,14 +40,14 @@ def over_grpc(cluster, prompt, streamed):
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("call", [over_http, over_grpc])
 def test_a_new_prompt_has_none_cached_and_its_repeat_all_but_one(split, call, streamed, length):
-    prompt = [next(_first_tokens), *ids(length - 1, 0)]
+    prompt = cold_ids(length, 0)
     assert call(split, prompt, streamed) == (length, 0, 8)
     assert call(split, prompt, streamed) == (length, length - 1, 8)
     assert_handed_off(split)
 
 
 def test_cached_tokens_are_the_longest_shared_prefix(split):
-    prompt = [next(_first_tokens), *ids(79, 0)]
+    prompt = cold_ids(80, 0)
     ask(split, prompt)
     assert ask(split, prompt[:45] + ids(9, 1)).cached == 45
 

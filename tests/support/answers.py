@@ -5,6 +5,9 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import cycle
+
+from support.tiny_tokenizer import VOCAB_SIZE
 
 # With this bias a random model writes in four letters (a, b, c, d), so its text repeats and can be matched.
 LETTERS = {81: "a", 82: "b", 83: "c", 84: "d"}
@@ -39,10 +42,19 @@ class Reply:
         return self.choices[0].finish_reason
 
 
+_COLD_START = 700  # from here up, tokens are kept for `cold_ids` to begin with
+_cold_starts = cycle(range(_COLD_START, VOCAB_SIZE))
+
+
 def ids(length, seed):
-    """A prompt of token ids. Two seeds share no prefix."""
+    """A prompt of token ids. Two seeds share no block, though one pair in 600 begins with the same token."""
     rng = random.Random(seed)
-    return [rng.randrange(100, 49000) for _ in range(length)]
+    return [rng.randrange(100, _COLD_START) for _ in range(length)]
+
+
+def cold_ids(length, seed):
+    """A prompt of which no token is cached: none from `ids` begins as it does, nor any of the last 299 from here."""
+    return [next(_cold_starts), *ids(length - 1, seed)]
 
 
 def body(prompt, **fields):

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of each family, with a real tokenizer and chat template."""
+"""Tiny random checkpoints of each family, with a tokenizer and a chat template, and one small real model."""
 
 import shutil
 from functools import cache
@@ -7,11 +7,13 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
+from support.tiny_tokenizer import EOS, VOCAB_SIZE, save_tokenizer
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
 SHAPE = {
-    "vocab_size": 49152,
+    "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 136,
     "num_hidden_layers": 2,
@@ -19,7 +21,7 @@ SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
     "bos_token_id": 1,
-    "eos_token_id": 2,
+    "eos_token_id": EOS,
 }
 FAMILIES = {
     "llama": {
@@ -71,9 +73,18 @@ def make_checkpoint(folder, family="llama", seed=0, sharded=False, **config_over
                 # and outweighs the embedding, so wrong KV changes the tokens.
                 gain = 2.0 if any(part in name for part in ("embed", "lm_head", "o_proj")) else 1.4
                 parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+        if not config.tie_word_embeddings:
+            model.lm_head.weight[EOS] = 0  # so that a greedy answer never ends by chance
 
     folder = Path(folder)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="50KB" if sharded else "1GB")
+    save_tokenizer(folder)
+    return folder
+
+
+def make_checkpoint_with_real_tokenizer(folder, **config_overrides) -> Path:
+    """With SmolLM2's 49,152 tokens, for which the requests of `support.heavy` are sized."""
+    folder = make_checkpoint(folder, vocab_size=49152, **config_overrides)
     for name in TOKENIZER_FILES:
         shutil.copyfile(smol_folder() / name, folder / name)
     return folder

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from kvbaton_engine.backends.base import Span
 from support.answers import LETTERS
 from support.native import backend, stale_cache
+from support.tiny_tokenizer import VOCAB_SIZE
 
 LAYER = {
     "model_type": "llama",
@@ -21,7 +22,7 @@ LAYER = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
-    "vocab_size": 49152,
+    "vocab_size": VOCAB_SIZE,
     "max_position_embeddings": 32,  # as in published heads, less than they are used for
     "rms_norm_eps": 1e-5,
     "rope_theta": 20000.0,

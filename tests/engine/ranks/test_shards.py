@@ -18,7 +18,7 @@ from support.checkpoints import make_checkpoint
 from support.native import assert_same_bits, backend, stale_cache
 
 # No width is a whole number of panels for any rank, and the vocabulary divides among none.
-SHAPE = {"hidden_size": 96, "head_dim": 16, "num_attention_heads": 6, "num_hidden_layers": 3, "vocab_size": 49153}
+SHAPE = {"hidden_size": 96, "head_dim": 16, "num_attention_heads": 6, "num_hidden_layers": 3, "vocab_size": 1009}
 MODELS = {
     "llama": {"num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
     "qwen2": {"num_key_value_heads": 1, "hidden_size": 70},

@@ -17,6 +17,7 @@ from kvbaton_engine.speculative.proposal import Proposal
 from support.answers import FOUR_LETTERS, LETTERS, ids
 from support.drafts import ngram
 from support.stepped import load_core
+from support.tiny_tokenizer import VOCAB_SIZE
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")  # which the grammar processes belong to
 
@@ -78,9 +79,9 @@ def explode(ask):
 
 rng = random.Random(0)
 HOSTILE = {
-    "random": lambda ask: Proposal([rng.choice([*LETTERS, rng.randrange(49152)]) for _ in range(WIDTH)]),
-    "all zeros": lambda ask: Proposal([0] * WIDTH, [np.zeros(49152, np.float32)] * WIDTH),
-    "out of range": lambda ask: Proposal([81, rng.choice([-1, 49152, 2**40]), 82]),
+    "random": lambda ask: Proposal([rng.choice([*LETTERS, rng.randrange(VOCAB_SIZE)]) for _ in range(WIDTH)]),
+    "all zeros": lambda ask: Proposal([0] * WIDTH, [np.zeros(VOCAB_SIZE, np.float32)] * WIDTH),
+    "out of range": lambda ask: Proposal([81, rng.choice([-1, VOCAB_SIZE, 2**40]), 82]),
     "far too many": lambda ask: Proposal([81] * 1000),
     "misshapen distributions": lambda ask: Proposal([81, 82], [np.full(7, np.nan, np.float32)]),
     "not a proposal": lambda ask: None,

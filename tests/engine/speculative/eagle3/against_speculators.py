@@ -10,6 +10,7 @@ from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 
 from kvbaton_engine.models.head import Head
 from support.heads import make_head, unroll_natively
+from support.tiny_tokenizer import VOCAB_SIZE
 
 POSITIONS, STEPS = 24, 3
 
@@ -47,7 +48,7 @@ def assert_same_logits(ours, theirs, target):
         {},
         {"norm_before_residual": True, "captured": None},
         {"norm_before_fc": True, "embedding": True},
-        {"fc_norm": True, "norm_output": True, "draft_vocab_size": 49152},
+        {"fc_norm": True, "norm_output": True, "draft_vocab_size": VOCAB_SIZE},
         {"layer": {"model_type": "qwen3", "head_dim": 32}},
         {"layer": {"num_hidden_layers": 2}},
     ],

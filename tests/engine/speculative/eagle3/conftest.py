@@ -4,6 +4,7 @@ from safetensors.torch import load_file, save_file
 from support.checkpoints import make_checkpoint
 from support.cluster import Process, run_kvbaton, wait_until
 from support.heads import make_head
+from support.tiny_tokenizer import EOS
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +25,7 @@ def learnable(tmp_path_factory):
     model = make_checkpoint(tmp_path_factory.mktemp("learnable"), "qwen3", num_hidden_layers=6)
     weights = load_file(model / "model.safetensors")
     weights["lm_head.weight"][100:112] *= 12
-    weights["lm_head.weight"][2] *= 5  # the end of an answer
+    weights["lm_head.weight"][EOS] = 5 * weights["lm_head.weight"][EOS + 1]
     save_file(weights, model / "model.safetensors")
     return model
 

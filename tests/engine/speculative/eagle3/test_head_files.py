@@ -10,12 +10,13 @@ from safetensors.torch import load_file, save_file
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.head import Head
 from support.heads import make_head, unroll_natively
+from support.tiny_tokenizer import VOCAB_SIZE
 
 
 def logits(head):
     generator = torch.Generator().manual_seed(0)
     hidden = torch.randn(6, len(head.captured) * head.captured_width, generator=generator)
-    return unroll_natively(head, torch.randint(49152, (7,), generator=generator), hidden, steps=2)
+    return unroll_natively(head, torch.randint(VOCAB_SIZE, (7,), generator=generator), hidden, steps=2)
 
 
 def edit_tensors(folder, **changes):
@@ -42,8 +43,8 @@ def test_d2t_is_an_offset(tiny, head):
 
 
 def test_a_head_may_have_the_whole_vocabulary(tiny, tmp_path):
-    head = Head.load(make_head(tmp_path, draft_vocab_size=49152), tiny)
-    assert head.token_ids.tolist() == list(range(49152))
+    head = Head.load(make_head(tmp_path, draft_vocab_size=VOCAB_SIZE), tiny)
+    assert head.token_ids.tolist() == list(range(VOCAB_SIZE))
 
 
 def test_a_head_uses_its_own_embedding_and_else_the_targets(tiny, head, tmp_path):
@@ -79,7 +80,7 @@ def test_which_layers_are_captured(deep, tmp_path, layout, in_config, setting, i
         ({"layer": {"hidden_size": 32}}, "hidden_size is 32, but the target's is 64"),
         ({"layer": {"hidden_size": 32}, "target_hidden_size": 64}, " hidden_size is 32"),
         ({"target_hidden_size": 128}, "target_hidden_size is 128"),
-        ({"layer": {"vocab_size": 32000}}, "vocab_size is 32000, but the target's is 49152"),
+        ({"layer": {"vocab_size": 32000}}, f"vocab_size is 32000, but the target's is {VOCAB_SIZE}"),
         ({"captured": (0, 1, 3)}, r"eagle_aux_hidden_state_layer_ids is \[0, 1, 3\]"),
         ({"captured": None}, "default of eagle3_layers_to_capture"),
         ({"speculators_model_type": "mlp"}, "speculators_model_type is mlp"),
@@ -104,7 +105,7 @@ def test_layers_to_capture_must_fit(tiny, head, setting, message):
     ("changes", "message"),
     [
         ({"d2t": None}, "draft_vocab_size 500 needs a tensor d2t"),
-        ({"d2t": torch.full((500,), 49000)}, "d2t must map"),
+        ({"d2t": torch.full((500,), VOCAB_SIZE - 100)}, "d2t must map"),
         ({"d2t": -torch.arange(500)}, "d2t must map"),
         ({"lm_head.weight": torch.zeros(400, 64)}, "draft_vocab_size is 500, but lm_head.weight has 400 rows"),
         ({"layers.0.mlp.up_proj.weight": torch.zeros(8, 64)}, "up_proj.weight .* has shape"),

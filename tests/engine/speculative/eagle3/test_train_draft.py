@@ -26,6 +26,7 @@ from kvbaton_engine.training.trainer import Trainer
 from support.cluster import run_kvbaton
 from support.heads import unroll_natively
 from support.native import load_model
+from support.tiny_tokenizer import VOCAB_SIZE
 
 CPU = torch.device("cpu")
 RECORDS = [
@@ -82,7 +83,7 @@ def test_the_native_head_gives_the_logits_that_training_saw(learnable, corpus, t
     with torch.no_grad():
         for parameter in module.parameters():
             parameter += 0.3 * parameter.square().mean().sqrt() * torch.randn_like(parameter)
-    token_ids = torch.arange(7, 49152, 100)
+    token_ids = torch.arange(7, VOCAB_SIZE, 2)
     write_head(tmp_path, module, token_ids, str(learnable))
 
     first, sample = sorted(corpus.samples, key=lambda sample: len(sample.output))[-2:]
