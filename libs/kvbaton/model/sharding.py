@@ -61,6 +61,10 @@ class Shard:
         """The last stage also makes the logits, so it never has more layers than another."""
         return range(*(-(-stage * arch.layers // self.stages) for stage in (self.stage, self.stage + 1)))
 
+    def moe_layers(self, arch: Architecture) -> list[int]:
+        """Those of its layers that have experts."""
+        return [layer for layer in self.layers(arch) if arch.moe and layer in arch.moe.layers]
+
     def kv_heads(self, arch: Architecture) -> range:
         """Those that its query heads read. With more ranks than KV heads, several ranks compute the same one."""
         first = self.tensor_rank * arch.kv_heads // self.tensor_size

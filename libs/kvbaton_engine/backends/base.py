@@ -112,6 +112,14 @@ class Model(Protocol):
     def result(self, name: str) -> States:
         """A copy of what the last pass kept: `hidden.N` for each captured layer N, with a row for each token."""
 
+    def expert_load(self) -> NDArray[np.int64]:
+        """The tokens routed so far, as [one of the shard's `moe_layers`, expert]. Any thread may ask."""
+
+
+def load_by_layer(model: Model, architecture: Architecture, shard: Shard) -> dict[int, Sequence[int]]:
+    """`expert_load`, keyed by the layers' numbers in the whole model."""
+    return dict(zip(shard.moe_layers(architecture), model.expert_load().tolist(), strict=True))
+
 
 class HeadModel(Protocol):
     """An EAGLE-3 head."""

@@ -7,12 +7,14 @@ from multiprocessing.connection import Connection
 from kvbaton.kv.shared_memory import map_pool
 from kvbaton.runtime.liveness import race
 from kvbaton.v1.handoff_pb2 import KvLayout
-from kvbaton_engine.backends.base import Model
+from kvbaton_engine.backends.base import Model, load_by_layer
 from kvbaton_engine.backends.choice import choose
 from kvbaton_engine.kv_cache.layout import TARGET
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.ranks.links import TorchLinks
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
+
+_METRICS_S = 1.0  # the most by which the worker's metrics lag behind this rank's counts
 
 
 async def follow(worker: Connection) -> None:
@@ -31,9 +33,13 @@ async def follow(worker: Connection) -> None:
     async def report() -> None:
         told = None
         while True:
-            if told != (status := RankStatus(os.getpid(), True, backend.progress(), backend.name, model.digest)):
+            expert_load = {}
+            if task.shard.tensor_rank == 0:  # every rank of a stage routes every token, so one speaks for all
+                expert_load = load_by_layer(model, task.architecture, task.shard)
+            status = RankStatus(os.getpid(), True, backend.progress(), backend.name, model.digest, expert_load)
+            if status != told:
                 worker.send(told := status)
-            await asyncio.sleep(task.report_s)
+            await asyncio.sleep(min(task.report_s, _METRICS_S))
 
     model = await asyncio.to_thread(load)
     await race(report(), asyncio.to_thread(_run_passes, worker, model, kv))

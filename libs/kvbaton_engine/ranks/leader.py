@@ -39,6 +39,10 @@ class Ranks:
         """Rises while any of them gets on with a pass."""
         return sum(status.progress for status in self._statuses.values())
 
+    def expert_load(self) -> dict[int, Sequence[int]]:
+        """The tokens routed to each expert, by layer, as the earlier stages last reported them."""
+        return {layer: load for status in self._statuses.values() for layer, load in status.expert_load.items()}
+
     async def run(self) -> None:
         """Runs those that `start` names, if it is ever called. Raises when one dies or hangs, and leaves none."""
         await self._assigned.wait()

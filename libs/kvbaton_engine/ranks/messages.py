@@ -1,7 +1,7 @@
 """What rank 0 and its children tell each other. They are pickled, over a socket pair that only the two have."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvbaton.config import WorkerConfig
@@ -46,3 +46,4 @@ class RankStatus:
     progress: int = 0  # its backend's
     backend: str = ""  # its name, once loaded
     weights: str = ""  # their digest, once loaded
+    expert_load: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by layer; from one rank of each stage

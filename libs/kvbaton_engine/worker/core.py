@@ -1,13 +1,14 @@
 """From a plan to an engine that is ready to step, in this process."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from kvbaton.kv.fingerprint import PROTOCOL, short_name
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
-from kvbaton_engine.backends.base import Backend, Links
+from kvbaton_engine.backends.base import Backend, Links, load_by_layer
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.grammar.hosting import GrammarCache
 from kvbaton_engine.kv_cache.blocks import BlockPool
@@ -33,6 +34,7 @@ class Core:
     fingerprint: Fingerprint
     counters: Counters
     progress: Callable[[], int]  # rises all through a step
+    expert_load: Callable[[], Mapping[int, Sequence[int]]] = dict  # tokens routed, by layer of rank 0's stage
 
 
 def build(
@@ -93,4 +95,5 @@ def build(
     runner = Runner(model, kv, speculation, counters, tell)
     engine = Engine(scheduler, runner, not plan.config.disable_overlap_scheduler)
     grammars = GrammarCache(plan.config.guided_decoding_backend, plan.vocabulary)
-    return Core(engine, plan.vocabulary, grammars, plan.layouts, fingerprint, counters, backend.progress)
+    expert_load = partial(load_by_layer, model, architecture, plan.shards[0])
+    return Core(engine, plan.vocabulary, grammars, plan.layouts, fingerprint, counters, backend.progress, expert_load)

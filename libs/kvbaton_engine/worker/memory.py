@@ -32,7 +32,10 @@ def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weigh
     # A stage at either end holds a whole table of the vocabulary on top of its layers.
     stage = weight_bytes if stages == 1 else weight_bytes * -(-model.layers // stages) // model.layers + embeddings
     tokens = config.max_num_tokens + (0 if config.enable_chunked_prefill else max_seq_len)
-    layer = tokens * 4 * (8 * model.hidden_size + 2 * model.intermediate_size)
+    mlp = 2 * model.intermediate_size
+    if model.moe:  # a token has a row for each of its experts
+        mlp = max(mlp, model.moe.top_k * 2 * (model.moe.intermediate_size + model.hidden_size))
+    layer = tokens * 4 * (8 * model.hidden_size + mlp)
     # Scoring a prompt takes logits for every token, and gathering them from several ranks takes copies.
     logits = config.max_num_tokens * 4 * model.vocab_size * (1 if tensor_size == 1 else 4)
     return stage // tensor_size + layer + logits + _GPU_OVERHEAD

@@ -36,7 +36,7 @@ from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import start_up
-from kvbaton_engine.worker.telemetry import read_metrics
+from kvbaton_engine.worker.telemetry import expert_metric, read_metrics
 
 log = logging.getLogger(__name__)
 
@@ -236,7 +236,9 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
     def _metrics(self) -> Iterator[Metric]:
         queued_tokens = self.role.core.engine.scheduler.queued_tokens if self.role else 0
-        return read_metrics(self._name, self._config.section(self._name), self._status(), queued_tokens)
+        yield from read_metrics(self._name, self._config.section(self._name), self._status(), queued_tokens)
+        if self.role and (load := {**self._ranks.expert_load(), **self.role.core.expert_load()}):
+            yield expert_metric(self._name, load)
 
     def _status(self) -> pb.WorkerStatus:
         status = pb.WorkerStatus(

@@ -1,6 +1,6 @@
 """What a worker tells of itself: spans for each job, and metrics that are read from its status at a scrape."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
 
 from prometheus_client import Histogram
@@ -98,3 +98,13 @@ def read_metrics(role: str, config: WorkerConfig, status: WorkerStatus, queued_t
         counter = CounterMetricFamily(f"kvbaton_{name}", meaning, labels=["role"])
         counter.add_metric([role], getattr(status.counters, field))
         yield counter
+
+
+def expert_metric(role: str, load: Mapping[int, Sequence[int]]) -> Metric:
+    """`load` has, for each layer with experts, the tokens that have been routed to each."""
+    labels = ["role", "layer", "expert"]
+    counter = CounterMetricFamily("kvbaton_expert_tokens", "Tokens routed to an expert.", labels=labels)
+    for layer, counts in sorted(load.items()):
+        for expert, tokens in enumerate(counts):
+            counter.add_metric([role, str(layer), str(expert)], tokens)
+    return counter
