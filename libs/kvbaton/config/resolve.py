@@ -56,7 +56,7 @@ def parse_config(keys: Mapping[str, Any]) -> ClusterConfig:
     top = _read_level({key: value for key, value in keys.items() if key not in SECTIONS}, (), ignored)
     shared = {name: top.pop(name) for name in list(top) if name not in _CLUSTER_KEYS}
     ctx, gen = (_inherit(shared, _read_level(keys.get(name), (name,), ignored)) for name in SECTIONS)
-    _agree_on_bits(top, ctx, gen)
+    _share_settings(top, ctx, gen)
 
     settings = top | {
         f"{section}.{name}": setting
@@ -124,8 +124,8 @@ def _inherit(shared: _Level, own: _Level) -> _Level:
     return {name: (path, value) for name, (path, value) in (shared | own).items() if value not in (None, {})}
 
 
-def _agree_on_bits(top: _Level, ctx: _Level, gen: _Level) -> None:
-    """ctx and gen share a request, so they must agree on all that can change its answer."""
+def _share_settings(top: _Level, ctx: _Level, gen: _Level) -> None:
+    """Gives ctx and gen the same model and grammar engine, since either can change an answer."""
     model = top.get("model", ((), None))[1] or DEFAULT_MODEL
     for level in (ctx, gen):
         path, own = level.pop("model", ((), model))

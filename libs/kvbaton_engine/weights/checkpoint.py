@@ -45,7 +45,7 @@ class StoredTensor:
 
     @property
     def pieces(self) -> range:
-        """Where each begins."""
+        """The offset of each run of bytes that has its own checksum."""
         return range(0, self.size, PIECE)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
@@ -74,14 +74,14 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Contents:
-    """What one reading of a whole checkpoint found."""
+    """The hashes of a whole checkpoint, from one pass over its tensors."""
 
     digest: str  # names the tensors by their contents, however they are spread over files
     checksums: tuple[int, ...]  # of each piece of each tensor, in the order of their names
 
     @staticmethod
     def size(checkpoint: "Checkpoint") -> int:
-        """Of `to_bytes`."""
+        """The length of what `to_bytes` gives for that checkpoint."""
         return _DIGEST_LENGTH + 8 * sum(len(tensor.pieces) for tensor in checkpoint.tensors.values())
 
     def to_bytes(self) -> bytes:
@@ -127,7 +127,7 @@ class Checkpoint:
 
     @property
     def stamps(self) -> list[Stamp]:
-        """The versions of the files that its tensors are read from, by whichever links the folder leads to them."""
+        """The version of each file that holds its tensors, with symbolic links resolved."""
         files = dict.fromkeys(tensor.file for tensor in self.tensors.values())
         return [replace(stamp, path=stamp.path.resolve()) for stamp in files]
 
@@ -181,7 +181,7 @@ class Checkpoint:
         return Contents(digest.hexdigest()[:_DIGEST_LENGTH], tuple(checksums))
 
     def expect(self, contents: Contents) -> None:
-        """Has each later read fail unless it finds these contents. A stamp can miss a write that was under way."""
+        """Makes later reads verify these checksums, since a file's stamp can miss a write that was under way."""
         checksums = iter(contents.checksums)
         for name, tensor in sorted(self.tensors.items()):
             self.tensors[name] = replace(tensor, checksums=tuple(islice(checksums, len(tensor.pieces))))

@@ -29,13 +29,13 @@ class Stamp:
 
     @staticmethod
     def of(path: Path, file: BinaryIO | None = None) -> "Stamp":
-        """Of the `file` that was opened from `path`, or else of whatever is there now."""
+        """The version of `file`, which was opened from `path`; without it, of whatever is at `path` now."""
         stat = os.fstat(file.fileno()) if file else path.stat()
         return Stamp(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """Raises on leaving, unless what was read came from this version."""
+        """Raises `FileChanged` at the end of the `with` if the file is no longer this version."""
         try:
             with self.path.open("rb") as file:
                 yield file

@@ -46,7 +46,7 @@ Response = tuple[list[Update], pb.WorkerStatus | None, CacheNews | None]
 
 
 class Worker(WorkerServiceServicer, Generic[SomeRole]):
-    """It listens from the start of the process, so that its loading can be watched. It has a role once loaded."""
+    """A ctx or gen server. It listens while the model loads, so that routers see its progress; `role` is set after."""
 
     def __init__(self, name: str, role_type: type[SomeRole], config: ClusterConfig) -> None:
         self.role: SomeRole | None = None
@@ -54,10 +54,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._role_type = role_type
         self._config = config
         self._freeze_s = config.freeze_timeout_ms / 1000
-        usable_gpus()  # later than this, loading torch would have the worker taken for frozen
+        usable_gpus()  # may import torch, which blocks for seconds: once listening, that would look like a freeze
         self._ranks = Ranks(config.section(name).ranks, self._freeze_s)
         self._incarnation = secrets.token_hex(8)
-        self._progress = ""  # of its start
+        self._progress = ""  # what start-up is doing, for people
         self._draining = False
         self._changed = asyncio.Event()
         self._sessions: list[Session] = []
@@ -67,8 +67,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     async def serve(self, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> None:
         """Runs until it is cancelled or has drained.
 
-        A fault of the engine or of a rank ends the process, and with it health and every router's stream: the
-        routers move its requests, and whoever started it starts another.
+        A fault of the engine or of a rank ends the process. Its health check then fails and its streams close, so the
+        routers move its requests to other workers, and its supervisor starts a new process.
         """
 
         async def load_and_work() -> None:
@@ -100,7 +100,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 session.beat()
 
     async def drain(self) -> None:
-        """Asks for no new jobs, and gives those that are here some time. Routers move any that are left."""
+        """Takes no new jobs, and waits up to `drain_timeout_ms` for the current ones. Routers move the rest."""
         self._draining = True
         self._announce()
         with suppress(TimeoutError):
@@ -167,7 +167,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
     def _note_move(self, answer: Answer, phase: str) -> None:
         if ticket := self._tickets.get(answer.job.id):
-            ticket.stay.moved(answer, phase)
+            ticket.phases.on_move(answer, phase)
 
     def _end(self, job_id: str) -> None:
         if ticket := self._tickets.pop(job_id, None):
@@ -176,7 +176,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 self.role.end(ticket)
 
     async def _evict_all(self) -> None:
-        """The routers hear of it only after the last step. If that step hangs, its jobs must count as lost."""
+        """Ends every job, and tells the routers once the running step is over. If it hangs, its jobs count as lost."""
         evicted = list(self._tickets.values())
         for ticket in evicted:
             self._end(ticket.job.id)
@@ -204,7 +204,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         await self.drain()
 
     async def _watch_steps(self, core: Core) -> None:
-        """A long step is not a hung one: the kernels of every rank report progress all through it."""
+        """Ends the worker if a step hangs. Every rank's kernels report progress, so a long step is not mistaken."""
         watchdog = Watchdog(self._freeze_s)
 
         async def feed() -> None:
@@ -279,7 +279,7 @@ async def _prepare(submit: Submit, role: Role) -> PreparedJob:
 
 
 def _check(job: Job, new_tokens: int, core: Core) -> None:
-    """What can never fit is refused at once."""
+    """Refuses a job that is too long for this worker, or whose prompt has an unknown token id."""
     limit = core.engine.scheduler.limits.max_seq_len
     if len(job.prompt) + new_tokens > limit:
         raise InvalidRequest(

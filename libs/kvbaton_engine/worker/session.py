@@ -70,13 +70,13 @@ class Ticket:
         self.prepared: PreparedJob | None = None  # from its first Submit
         self.preparing = asyncio.Lock()
         self.answers: list[Answer] = []
-        self.stay = JobPhaseTracer(job, role, self.answers)
+        self.phases = JobPhaseTracer(job, role, self.answers)
         self.turn = asyncio.Lock()  # for work that the job's choices should do one after another
         self._tasks: list[asyncio.Task[None]] = []
 
     def send(self, update: Update) -> None:
-        if self.stay.awaits_token:
-            self.stay.spoke(update)
+        if self.phases.awaits_token:
+            self.phases.on_update(update)
         self.session.send(update)
 
     def spawn(self, work: Coroutine[Any, Any, None], choice: int) -> None:
@@ -86,7 +86,7 @@ class Ticket:
         task.add_done_callback(lambda _: self._finish(task, choice))
 
     def cancel(self) -> None:
-        self.stay.end()
+        self.phases.end()
         for task in self._tasks:
             task.cancel()
         if self.prepared and self.prepared.guide:

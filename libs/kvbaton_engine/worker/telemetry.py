@@ -1,4 +1,4 @@
-"""What a worker tells of itself: spans for each job, and metrics that are read from its status at a scrape."""
+"""A worker's telemetry: spans for each job, and metrics that are read from its status at each scrape."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from time import monotonic
@@ -28,23 +28,24 @@ _COUNTERS = {  # by the field of `Counters`
 
 
 class JobPhaseTracer:
-    """A job's phases on this worker, one after another. They are those of its first choice here."""
+    """Makes a span for each phase of a job on this worker. It follows only the job's first choice here."""
 
     def __init__(self, job: Job, role: str, answers: Sequence[Answer]) -> None:
         self.awaits_token = True
         self._job = job
         self._role = role
-        self._answers = answers  # as the ticket gains them
+        self._answers = answers  # the ticket's own list, which grows as choices arrive
         self._phase, self._since, self._span = "", 0.0, NO_SPAN
-        self._queued_s = 0.0  # that the router has not been told of
+        self._queued_s = 0.0  # queue time that has not yet been reported to the router
 
-    def moved(self, answer: Answer, phase: str) -> None:
-        """To "queue" or "prefill", or to "pull", whose span is the handoff's."""
+    def on_move(self, answer: Answer, phase: str) -> None:
+        """`phase` is "queue", "prefill" or "pull". A pull gets no span here, since the handoff has its own."""
         if answer is self._answers[0]:
             self.awaits_token = True
             self._enter(phase, traced=phase != "pull")
 
-    def spoke(self, update: Update) -> None:
+    def on_update(self, update: Update) -> None:
+        """The first token after a wait begins the decode phase, and its update carries the time spent queued."""
         if self._answers and update.choice == self._answers[0].index and update.HasField("usage"):
             self.awaits_token = False
             self._enter("decode", traced=self._role == "gen")
