@@ -6,7 +6,7 @@ from typing import ClassVar, Generic
 
 from kvbaton.model.architecture import Architecture, Rope
 from kvbaton.model.sharding import WHOLE, Columns, Shard
-from kvbaton_engine.models.ops import Activation, HeadNorms, Ops, Tensor
+from kvbaton_engine.models.ops import Activation, Experts, HeadNorms, Ops, Tensor
 from kvbaton_engine.models.rope import frequencies
 
 EMBEDDING = "model.embed_tokens"
@@ -55,7 +55,7 @@ class Decoder(Generic[Tensor]):
 
     def norm(self, x: Tensor, name: str) -> Tensor:
         """From [rows, own] to [rows, hidden]."""
-        return self.ops.rms_norm(self.ops.gather(x, self.own.total), name, self.arch.norm_eps)
+        return self.ops.rms_norm(self.ops.gather(x, self.own.total), name, self.arch.norm_eps, self.norm_offset)
 
     def rope(self, layer: int) -> Rope | None:
         """None for a layer without position embeddings."""
@@ -68,14 +68,17 @@ class Decoder(Generic[Tensor]):
         """From [tokens, hidden] to [tokens, the shard's heads * head_dim]."""
         ops, arch, name, rope = self.ops, self.arch, f"{name}.self_attn", self.rope(layer)
         if rope and rope not in self._angles:
-            self._angles[rope] = ops.angles(frequencies(rope, arch.head_dim))
+            self._angles[rope] = ops.angles(frequencies(rope, arch.head_dim), rope.magnitude)
         size, kv_heads = arch.head_dim, self.shard.kv_heads(arch)
         queries = self.shard.columns(arch.heads * size)
         keys = Columns(kv_heads.start * size, kv_heads.stop * size, arch.kv_heads * size)
         widths = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         qkv = ops.linear(normed, widths, arch.qkv_bias)
-        norms = HeadNorms(f"{name}.q_norm", f"{name}.k_norm", arch.norm_eps) if arch.qk_norm else None
-        return ops.attention(qkv, self._angles[arch.rope], layer, norms)
+        if arch.qk_norm:
+            qkv = ops.norm_heads(qkv, HeadNorms(f"{name}.q_norm", f"{name}.k_norm", arch.norm_eps, self.norm_offset))
+        if rope:
+            qkv = ops.rotate(qkv, self._angles[rope])
+        return ops.attend(qkv, layer, self.attention_scale())
 
     def o_proj_and_mlp(self, name: str, layer: int, attended: Tensor, x: Tensor) -> Tensor:
         """The rest of a layer, in which no row reads another. Gives the next `x`."""
@@ -89,11 +92,15 @@ class Decoder(Generic[Tensor]):
     def mlp(self, name: str, layer: int, normed: Tensor, residual: Tensor | None = None) -> Tensor:
         """From [rows, hidden] to [rows, own], through the layer's experts if it has any."""
         ops, arch, name = self.ops, self.arch, f"{name}.mlp"
+        if (moe := arch.moe) and layer in moe.layers:
+            out = ops.moe(normed, Experts(name, moe.experts, moe.top_k, moe.intermediate_size, moe.renormalise))
+            return out if residual is None else ops.add(residual, out)
         inner = self.shard.columns(arch.intermediate_size)
-        gated = ops.swiglu(normed, f"{name}.gate_proj", f"{name}.up_proj", inner, arch.mlp_bias)
+        gated = ops.glu(normed, f"{name}.gate_proj", f"{name}.up_proj", inner, arch.mlp_bias, self.activation)
         return ops.linear(ops.gather(gated, inner.total), {f"{name}.down_proj": self.own}, arch.mlp_bias, residual)
 
     def lm_head(self, normed: Tensor) -> Tensor:
         """This rank's columns of the logits."""
         name = EMBEDDING if self.arch.tied_embeddings else "lm_head"
-        return self.ops.linear(normed, {name: self.shard.columns(self.arch.vocab_size)})
+        logits = self.ops.linear(normed, {name: self.shard.columns(self.arch.vocab_size)})
+        return logits if self.arch.logits_scale == 1 else self.ops.scale(logits, self.arch.logits_scale)

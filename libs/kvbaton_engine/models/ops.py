@@ -5,7 +5,7 @@ A model is a function that takes `Ops` and returns its results by name. It names
 so the function must not look at values. It may also fuse ops that follow each other.
 
 A tensor has a row for each token of the pass. Sums are in fp32. What goes into a matrix product is first rounded to
-bf16, and so are the results of `rms_norm`, `swiglu`, `attention` and `concat`.
+bf16, and so are the results of `rms_norm`, `glu`, `attend` and `concat`.
 
 Where a width is given as `Columns`, only those columns of the weight are loaded and computed.
 """
@@ -51,25 +51,50 @@ class Ops(Protocol[Tensor]):
     def embed(self, name: str, vocab_size: int, width: int | Columns) -> Tensor:
         """The embeddings of the pass's tokens."""
 
-    def angles(self, frequencies: Sequence[float]) -> Tensor:
-        """The rotation at each token's position, for frequencies in turns per position."""
+    def angles(self, frequencies: Sequence[float], magnitude: float = 1.0) -> Tensor:
+        """cos and sin at each token's position, times `magnitude`, for frequencies in turns per position."""
 
-    def rms_norm(self, x: Tensor, name: str, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, name: str, eps: float, offset: float = 0.0) -> Tensor:
+        """`offset` is added to the weight, in fp32."""
 
     def linear(
         self, x: Tensor, widths: Mapping[str, int | Columns], bias: bool = False, residual: Tensor | None = None
     ) -> Tensor:
         """The outputs of the named projections, side by side, plus `residual`."""
 
-    def swiglu(self, x: Tensor, gate: str, up: str, width: int | Columns, bias: bool = False) -> Tensor:
-        """silu(gate(x)) * up(x)."""
+    def glu(
+        self, x: Tensor, gate: str, up: str, width: int | Columns, bias: bool = False, activation: Activation = "silu"
+    ) -> Tensor:
+        """activation(gate(x)) * up(x)."""
 
-    def attention(self, qkv: Tensor, angles: Tensor, layer: int, norms: HeadNorms | None = None) -> Tensor:
+    def moe(self, x: Tensor, experts: Experts) -> Tensor:
+        """This rank's columns of the weighted sum of each row's experts, which are SiLU-gated MLPs. `x` is whole.
+
+        The router's logits and their softmax are in fp32, and a tie goes to the lower index. A row's experts are
+        summed in ascending order of index, however ranks share them.
+        """
+
+    def norm_heads(self, qkv: Tensor, norms: HeadNorms) -> Tensor:
+        """Normalises each head's query and key. The result may go only to `rotate` or `attend`."""
+
+    def rotate(self, qkv: Tensor, angles: Tensor) -> Tensor:
+        """With n frequencies, turns dimensions i and i + n of each head's query and key, for each i below n.
+
+        Dimensions past those are left alone. The result may go only to `attend`.
+        """
+
+    def attend(self, qkv: Tensor, layer: int, scale: float) -> Tensor:
         """Writes every span's keys and values to that layer of the cache, and then attends to them as stored.
 
-        `layer` counts from the model's first, whatever stage the cache belongs to. The cache's shape says where in
-        `qkv` the queries end.
+        `scale` multiplies the scores. The window is that of the layer's cache group. `layer` counts from the model's
+        first, whatever stage the cache belongs to. The cache's shape says where in `qkv` the queries end.
         """
+
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def columns(self, x: Tensor, columns: Columns) -> Tensor: ...
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """The parts side by side."""

@@ -42,10 +42,7 @@ def load_architecture(folder: Path, quantize: bool = False, max_seq_len: int | N
 def read_architecture(config: dict[str, Any], max_seq_len: int | None = None) -> Architecture:
     family = _family(config)
     values = {**family.defaults, **config, "model_type": family.model_type}
-    architecture = family.read(Config(values, max_seq_len))
-    if architecture.sliding or architecture.rope.magnitude != 1:
-        raise SetupError("use_sliding_window, sliding_attention, yarn and longrope are not supported")
-    return replace(architecture, quantization=declared(config))
+    return replace(family.read(Config(values, max_seq_len)), quantization=declared(config))
 
 
 def forward(
