@@ -37,7 +37,7 @@ def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16, 
     shape = (layers, 2, kv_heads, tokens_per_block, head_dim)
     stale = np.uint8(FP8_NAN) if fp8 else np.uint16(NAN)
     pool = np.full((math.ceil(tokens / tokens_per_block), math.prod(shape) + 24), stale)
-    return pool[:, : math.prod(shape)].reshape(-1, *shape)
+    return pool[:, : math.prod(shape)].reshape(len(pool), *shape)
 
 
 def save_weights(weights, folder):

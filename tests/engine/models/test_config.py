@@ -1,21 +1,26 @@
+"""How families read config.json. tests/engine/models/test_families.py checks what they compute from it."""
+
 import json
+import subprocess
+import sys
 
 import pytest
+from transformers import AutoConfig
 
-from kvbaton.model.architecture import Llama3Scaling, Rope
+from kvbaton.model.architecture import CacheGroup, Llama3Scaling, Rope
+from kvbaton.model.files import read_config
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.models.registry import load_architecture
+from kvbaton_engine.models.registry import FAMILIES, load_architecture
 
 CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_size": 128,
+    "model_type": "llama",
+    "hidden_size": 1024,
     "intermediate_size": 256,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_hidden_layers": 3,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 6,
     "vocab_size": 100,
 }
-QWEN2 = {"architectures": ["Qwen2ForCausalLM"]}
+QWEN2, GEMMA3, PHI3 = ({"model_type": name} for name in ("qwen2", "gemma3_text", "phi3"))
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 32,
@@ -27,8 +32,8 @@ LLAMA3 = {
 
 @pytest.fixture
 def load(tmp_path):
-    def load(**changes):
-        (tmp_path / "config.json").write_text(json.dumps(CONFIG | changes), encoding="utf-8-sig")
+    def load(base=CONFIG, **changes):
+        (tmp_path / "config.json").write_text(json.dumps(base | changes), encoding="utf-8-sig")
         return load_architecture(tmp_path)
 
     return load
@@ -38,47 +43,115 @@ def test_both_spellings_of_rope_read_alike(load):
     old = load(rope_theta=500000, rope_scaling=LLAMA3)
     assert old == load(rope_parameters=LLAMA3 | {"rope_theta": 500000.0})
     assert old.rope == Rope(500000.0, Llama3Scaling(32.0, 1.0, 4.0, 8192))
-    assert str(old.rope).startswith("llama3 theta=500000.0 factor=32.0")
     assert load(rope_theta=1e6, rope_scaling=None) == load(rope_parameters={"rope_type": "default", "rope_theta": 1e6})
 
 
-def test_what_a_config_leaves_out_is_what_transformers_assumes(load):
-    llama = load(num_key_value_heads=None)
-    assert (llama.kv_heads, llama.head_dim, llama.max_positions, llama.rope) == (4, 32, 2048, Rope(10000.0))
-    assert load(architectures=None, model_type="qwen3").head_dim == 128
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_a_config_leaves_out_is_what_transformers_assumes(load, family):
+    sparse = CONFIG | {"model_type": family}
+    assert load(sparse) == load(AutoConfig.for_model(**sparse).to_dict())
+
+
+def test_a_null_is_not_the_familys_default(load):
+    assert load(model_type="mistral", num_key_value_heads=None, sliding_window=None).kv_heads == 32
+    assert load(model_type="mistral", sliding_window=None).cache_groups == (CacheGroup((0, 1, 2, 3, 4, 5)),)
+
+
+def test_a_multimodal_config_gives_its_text_model_with_the_defaults_that_it_leaves_out(load, tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "sliding_window": 1024}
+    outer = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "eos_token_id": [1, 106]}
+    expected = load(AutoConfig.for_model(**text).to_dict())
+    assert load(outer, text_config=text | {"eos_token_id": 1}, vision_config={"hidden_size": 8}) == expected
+    routers = read_config(tmp_path)
+    assert (routers["vocab_size"], routers["eos_token_id"]) == (expected.vocab_size, [1, 106])
 
 
 def test_the_digest_covers_shape_and_constants_but_not_rope(load):
     assert load().digest == load(rope_theta=5, max_position_embeddings=99, use_cache=False).digest
-    changes = [{}, {"rms_norm_eps": 1e-5}, {"num_hidden_layers": 4}, {"tie_word_embeddings": True}, QWEN2]
+    granite, moe = {"model_type": "granite"}, {"model_type": "qwen3_moe"}
+    changes = [
+        *({}, {"rms_norm_eps": 1e-5}, {"num_hidden_layers": 4}, {"tie_word_embeddings": True}, QWEN2),
+        *(granite, granite | {"residual_multiplier": 2}, granite | {"logits_scaling": 2}),
+        *(moe, moe | {"norm_topk_prob": True}, moe | {"num_experts_per_tok": 2}),
+        *(GEMMA3, GEMMA3 | {"sliding_window": 9}, GEMMA3 | {"rope_local_base_freq": 9}),
+    ]
     assert len({load(**change).digest for change in changes}) == len(changes)
 
 
+def test_fingerprints_are_those_that_earlier_releases_gave(load):
+    shape = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
+    digests = ["05b82ce4b6883a5c", "4594458f5041270f", "3ca6164b93fef710"]
+    assert [load(model_type=family, **shape).digest for family in ("llama", "qwen2", "qwen3")] == digests
+    assert str(load(rope_theta=500000, rope_scaling=LLAMA3).rope) == (
+        "llama3 theta=500000.0 factor=32.0 low_freq_factor=1.0 high_freq_factor=4.0 original_max_positions=8192"
+    )
+
+
+def test_layers_fall_into_cache_groups_by_their_window(load):
+    assert load(**GEMMA3).cache_groups == (CacheGroup((5,)), CacheGroup((0, 1, 2, 3, 4), 4096))
+    assert load(model_type="mistral").cache_groups == (CacheGroup((0, 1, 2, 3, 4, 5), 4096),)
+
+
 @pytest.mark.parametrize(
-    "window", [{"use_sliding_window": False}, {"use_sliding_window": True, "max_window_layers": 3}]
+    "window",
+    [
+        {"use_sliding_window": False, "max_window_layers": 0},
+        {"use_sliding_window": True, "max_window_layers": 6},
+        {"use_sliding_window": True, "max_window_layers": 0, "sliding_window": 32768},
+    ],
 )
-def test_a_window_that_no_layer_uses_is_accepted(load, window):
-    assert load(**QWEN2, sliding_window=4096, **window) == load(**QWEN2)
+def test_a_window_that_hides_nothing_is_full_attention(load, window):
+    assert load(**QWEN2, **window) == load(**QWEN2)
+
+
+def test_yarn_lengthens_the_context(load):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert load(**QWEN2, rope_scaling=yarn).max_positions == 131072
 
 
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["MixtralForCausalLM"]}, "MixtralForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"], "model_type": "llama"}, "LlamaForSequence"),
-        ({"architectures": None, "model_type": "gpt2"}, "gpt2"),
-        ({"rope_scaling": {"type": "mrope"}}, "mrope"),
+        ({"architectures": ["DeepseekV3ForCausalLM"]}, "DeepseekV3ForCausalLM .* runs .*LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequence"),
+        ({"architectures": ["LlavaForConditionalGeneration"], "text_config": CONFIG}, "LlavaFor"),
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope_scaling of type mrope"),
+        ({"rope_scaling": {"type": "linear"}}, "factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}, "rope_theta": 1}, "rope_theta"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1}}}, "rope_parameters"),
+        ({"rope_parameters": [1]}, "rope_parameters"),
         ({"rope_scaling": LLAMA3 | {"factor": None}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (PHI3 | {"partial_rotary_factor": 0.1}, "partial_rotary_factor"),
+        (PHI3 | {"rope_scaling": {"type": "longrope", "short_factor": [1, 2]}}, "short_factor .* 16"),
+        (PHI3 | {"rope_scaling": {"type": "longrope", "long_mscale": 1.2}}, "long_mscale"),
+        (PHI3 | {"attention_bias": True}, "attention_bias"),
+        (PHI3 | {"lm_head_bias": True}, "lm_head_bias"),
         ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"hidden_act": "gelu"}, "hidden_act .*gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        (QWEN2 | {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
-        (QWEN2 | {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        (GEMMA3 | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (GEMMA3 | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA3 | {"hidden_activation": "silu"}, "hidden_activation"),
+        (GEMMA3 | {"rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
+        (GEMMA3 | {"layer_types": ["sliding_attention"]}, "layer_types"),
+        (QWEN2 | {"layer_types": ["sliding_attention"] * 6}, "sliding_attention"),
+        (QWEN2 | {"layer_types": ["linear_attention"] * 6}, "linear_attention"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": ["0"]}, "mlp_only_layers"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
         ({"head_dim": 100}, "head_dim 100"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ({"hidden_size": "128"}, "hidden_size"),
+        ({"tie_word_embeddings": "no"}, "tie_word_embeddings"),
         ({"vocab_size": None}, "vocab_size"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
     ],
@@ -91,3 +164,8 @@ def test_what_cannot_run_is_refused_by_name(load, changes, named):
 def test_a_folder_without_a_config_is_refused(tmp_path):
     with pytest.raises(SetupError, match=r"no config\.json"):
         load_architecture(tmp_path)
+
+
+def test_the_registry_is_light_enough_for_the_command_line():
+    code = "import sys, kvbaton_engine.models.registry; print({'numpy', 'torch'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
