@@ -36,7 +36,7 @@ class BlockTables:
         size = limits.spans * each + self.blocks_for(limits.tokens)  # the second term is for a rehearsal
         self.entries = torch.zeros(size, dtype=torch.int32, device=kv.device)  # each span's blocks, in turn
         self.starts = np.zeros(1, np.int32)  # of each span's entries, and then their end
-        self.origins = np.zeros(0, np.int64)  # a span's block i is `entries[origin + i]`
+        self.origins: NDArray[np.signedinteger] = np.zeros(0, np.int64)  # a span's block i is `entries[origin + i]`
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._tokens_per_block)
@@ -58,7 +58,7 @@ class BlockTables:
         self.starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
         self.origins = self.starts[:-1] - np.array(firsts, np.int64)
         fill(self.entries, entries.astype(np.int32))
-        return entries[self.origins[row_spans] + positions // self._tokens_per_block]
+        return np.asarray(entries[self.origins[row_spans] + positions // self._tokens_per_block])
 
 
 class Batch:

@@ -57,7 +57,7 @@ class MoeLayer:
         for start in range(0, len(part), _GATHERED_PICKS):
             picks = slice(start, start + _GATHERED_PICKS)
             padded = torch.nn.functional.pad(part[picks], (0, each - part.shape[1]))
-            gathered = self._gather(padded, each * shard.tensor_size).unflatten(1, (shard.expert_size, -1))
+            gathered = self._gather(padded, each * shard.tensor_size).view(len(padded), shard.expert_size, -1)
             choices = gathered[:, :, wanted.start : wanted.stop]  # [pick, group, column]
             out[picks] = choices.take_along_dim(owners[picks, None, None], 1)[:, 0]
         return out
