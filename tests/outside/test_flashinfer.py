@@ -61,6 +61,11 @@ def test_the_planner_picks_its_query_tile_as_we_rely_on(source, calls):
         assert made["max_total_num_rows"] - len(made["paged_kv_last_page_len_buf"]) + 1 > 64
 
 
+def test_a_window_starts_its_softmax_by_the_query_tile_which_is_why_triton_serves_windows(source):
+    kernel = " ".join(source("data/include/flashinfer/attention/prefill.cuh").split())
+    assert "kv_start_idx = sub_if_greater_or_zero( kv_len + (qo_tile_idx * CTA_TILE_Q) / group_size," in kernel
+
+
 def test_spare_thread_blocks_are_masked_even_when_kv_is_not_split(source):
     planner = " ".join(source("data/include/flashinfer/attention/scheduler.cuh").split())
     assert "if (enable_cuda_graph) { plan_info.block_valid_mask_offset =" in planner

@@ -121,12 +121,6 @@ class CudaOps:
             self._heartbeat.beat()
         return self._attentions[group, scale].run(queries, place, kv_scales).flatten(1)
 
-    def swiglu(self, x: Tensor, gate: str, up: str, width: int | Columns, bias: bool = False) -> Tensor:
-        return self.glu(x, gate, up, width, bias)
-
-    def attention(self, qkv: Tensor, angles: Tensor, layer: int, norms: HeadNorms | None = None) -> Tensor:
-        return self.attend(DeferredQkv(qkv, norms, angles), layer, angles.shape[1] ** -0.5)
-
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
 
