@@ -37,7 +37,8 @@ def test_a_keyless_server_refuses_another_site_s_origin_or_host(default):
 
 
 def test_it_serves_its_own_names_and_its_own_origin(default):
-    for headers in [{"origin": default.url}, {"host": "LocalHost.:80"}, {"host": "[::1]:80"}]:
+    hosts = ["LocalHost.:80", "llm.localhost", "[::1]:80", "0.0.0.0:80"]
+    for headers in [{"origin": default.url}, *({"host": host} for host in hosts)]:
         assert post(default, **headers).status_code == 200
     link = {"sec-fetch-site": "cross-site", "sec-fetch-mode": "navigate"}
     assert default.http.get("/health", headers=link).status_code == 200

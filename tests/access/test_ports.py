@@ -89,13 +89,20 @@ def test_headers_within_the_limits_are_served_and_others_get_431(default):
     def status(count, length, path="/health"):
         return default.http.get(path, headers={f"x-{i}": "a" * length for i in range(count)}).status_code
 
-    assert (status(1, 8000), status(90, 10)) == (200, 200)
-    assert (status(1, 9000), status(101, 10), status(0, 0, "/health?" + "a" * 9000)) == (431, 431, 431)
+    assert (status(1, 30_000), status(90, 10)) == (200, 200)
+    assert (status(1, 38_000), status(101, 10), status(0, 0, "/health?" + "a" * 38_000)) == (431, 431, 431)
     with grpc.insecure_channel(default.grpc_address, DIRECT) as channel:
         channel.unary_unary(CHECK)(b"", metadata=[("x", "a" * 7000)])
         with pytest.raises(grpc.RpcError) as refusal:
             channel.unary_unary(CHECK)(b"", metadata=[("x", "a" * 17_000)])
     assert refusal.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+@pytest.mark.parametrize("before", [b"", GET], ids=["first", "after a request"])
+async def test_many_headers_are_cut_off_at_their_total_size(patient, before):
+    headers = b"".join(b"x-%d: %b\r\n" % (i, b"a" * 8000) for i in range(6))
+    async with serving() as (port, _), connected(port, before + b"GET / HTTP/1.1\r\n" + headers) as (reader, _):
+        assert b" 431 " in await rest(reader)
 
 
 @pytest.mark.parametrize("sent", [b"", HALF_A_HEADER], ids=["nothing", "half a header"])
@@ -217,6 +224,7 @@ async def test_a_server_that_finishes_lets_a_large_response_out():
         b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n|1\r\n{\r\nhush\r\n",
         b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n|1\r\n{\r\nhush\r\n",
         b"GET /\xff HTTP/1.1\r\nHost: [\xff\r\nX-Request-Id: \xff\r\n\r\n|hush\r\n",
+        b"GET /health HTTP/1.1\r\nHost: localhost\r\nExpect: x\xff\r\n\r\n",
     ],
 )
 async def test_what_is_not_http_is_refused_and_not_logged(impatient, caplog, sent):

@@ -17,7 +17,7 @@ from aiohttp import web
 class BrowserPolicy:
     def __init__(self, hosts: Sequence[str], origins: Sequence[str] = ()) -> None:
         """`hosts` are patterns for the names that the server has beside its own. `origins` may call it; `*` is any."""
-        self._hosts = [host.lower() for host in ("localhost", socket.gethostname(), *hosts)]
+        self._hosts = [host.lower() for host in ("localhost", "*.localhost", socket.gethostname(), *hosts)]
         self._origins = origins
 
     def refusal(self, request: web.BaseRequest) -> str | None:
@@ -64,7 +64,7 @@ class BrowserPolicy:
             return True
         with suppress(ValueError, TypeError):  # it is no address, or the connection has none
             named, reached = _address(name), _address(request.get_extra_info("sockname")[0])
-            return named.is_loopback or named == reached
+            return named.is_loopback or named.is_unspecified or named == reached
         return False
 
 

@@ -1,7 +1,7 @@
 """HTTP servers, set up the same way for every port.
 
-aiohttp bounds the size of headers, and the time between requests. It has no option for the number of connections, or
-for a header's time apart from that long keep-alive, so `_Connection` adds those two.
+aiohttp bounds the size of each header, and the time between requests. It has no option for the number of connections,
+for the size of all headers together, or for their time apart from that long keep-alive, so `_Connection` adds those.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from typing import cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import BadHttpMessage, LineTooLong
+from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from aiohttp.typedefs import Handler
 
 from kvbaton.net import port_limits
@@ -26,6 +27,11 @@ from kvbaton.setup_error import SetupError
 KEEP_ALIVE_S = 120
 _BACKLOG = 2048
 _POLL_S = 0.02
+_PIECE_BYTES = 4 << 10  # parsed at a time, so that the count of a header's bytes is off by less than this
+_HEADER_LIMITS = (
+    f"A request may have {port_limits.HEADERS} headers, of {port_limits.HEADER_BYTES} bytes with its URL.\n"
+)
+_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n" + _HEADER_LIMITS.encode()
 
 
 def bind(host: str, port: int, purpose: str = "listen") -> socket.socket:
@@ -110,6 +116,8 @@ class _Connection(web.RequestHandler):
         self._listener = listener
         self._serving: web.Request | None = None
         self._header_deadline: asyncio.TimerHandle | None = None
+        self._header_bytes = 0  # of a request whose headers are not yet whole
+        self._body: StreamReader = EMPTY_PAYLOAD  # of the latest request
 
     @property
     def idle(self) -> bool:
@@ -136,7 +144,13 @@ class _Connection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if data and self._serving is None:
             self._expect_header()
-        super().data_received(data)
+        for start in range(0, len(data) or 1, _PIECE_BYTES):  # aiohttp passes no data to resume its parser
+            self._parse(data[start : start + _PIECE_BYTES])
+            if self._header_bytes > port_limits.HEADER_BYTES:
+                if self._serving is None:
+                    self._wire.write(_TOO_LARGE)
+                self._wire.close()
+                return
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
@@ -153,15 +167,24 @@ class _Connection(web.RequestHandler):
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
         """aiohttp would log what it could not parse, which may be a key, and with a traceback for any stranger."""
+        if not request.headers.get("expect", "").isascii():  # aiohttp fails as it quotes this in its own refusal
+            status, message = web.HTTPBadRequest.status_code, "the Expect header is not ASCII"
         if status != web.HTTPBadRequest.status_code:
             return super().handle_error(request, status, exc, message)
         if isinstance(exc, LineTooLong) or (isinstance(exc, BadHttpMessage) and exc.message.startswith("Too many")):
-            most = f"{port_limits.HEADERS} headers, and {port_limits.HEADER_BYTES} bytes in each and in its URL"
-            response = web.Response(status=431, text=f"A request may have {most}.\n")
+            response = web.Response(status=431, text=_HEADER_LIMITS)
         else:
             response = web.Response(status=status, text=f"This is not valid HTTP: {message!a:.200}\n")
         response.force_close()
         return response
+
+    def _parse(self, piece: bytes) -> None:
+        in_header, requests = self._body.is_eof(), self._request_count
+        super().data_received(piece)
+        if self._request_count > requests:
+            self._header_bytes, (_, self._body) = 0, self._messages[-1]
+        elif in_header:
+            self._header_bytes += len(piece)
 
     def _expect_header(self) -> None:
         if self._header_deadline is None:

@@ -2,7 +2,8 @@
 
 import resource
 
-HEADER_BYTES = 8 << 10  # one HTTP header, or all of a gRPC call's metadata
+HEADER_BYTES = 32 << 10  # an HTTP request's URL and headers together
+METADATA_BYTES = 8 << 10  # a gRPC call's
 HEADERS = 100
 HANDSHAKE_S = 10.0  # for TLS, and again for a request's headers
 BODY_S = 30.0

@@ -132,8 +132,8 @@ def _server_options(request_bytes: int, connections: int) -> list[tuple[str, int
     return [
         *_message_limits(request_bytes),
         *_PINGS,
-        ("grpc.max_metadata_size", port_limits.HEADER_BYTES),  # past this it refuses some calls, and past twice, all
-        ("grpc.absolute_max_metadata_size", 2 * port_limits.HEADER_BYTES),
+        ("grpc.max_metadata_size", port_limits.METADATA_BYTES),  # past this it refuses some calls, and past twice, all
+        ("grpc.absolute_max_metadata_size", 2 * port_limits.METADATA_BYTES),
         ("grpc.server_handshake_timeout_ms", int(1000 * port_limits.HANDSHAKE_S)),
         ("grpc.max_connection_idle_ms", int(1000 * _IDLE_S)),
         ("grpc.max_allowed_incoming_connections", port_limits.affordable(connections)),
@@ -236,7 +236,7 @@ async def listen(
     port = _add_port(server, host, port, access.tls)
     servers = [server]
     if health_port is not None:
-        options = _server_options(port_limits.HEADER_BYTES, port_limits.CONNECTIONS)
+        options = _server_options(port_limits.METADATA_BYTES, port_limits.CONNECTIONS)
         servers.append(probed := grpc.aio.server(options=options, interceptors=[deadline]))
         health_pb2_grpc.add_HealthServicer_to_server(checks, probed)
         _add_port(probed, host, health_port, None)
