@@ -90,6 +90,17 @@ def references(expression: Expression) -> list[str]:
     return [node.name for node in nodes([expression]) if isinstance(node, Reference)]
 
 
+def nested_counts(expressions: Iterable[Expression]) -> list[Repeat]:
+    """The counted repeats of something that repeats too, or may. They are what makes masks costly."""
+    counted = (node for node in nodes(expressions) if isinstance(node, Repeat) and _count(node) > 1)
+    nested = [each for each in counted if any(isinstance(node, Repeat | Reference) for node in nodes([each.node]))]
+    return sorted(nested, key=_count, reverse=True)
+
+
+def _count(node: Repeat) -> int:
+    return max(node.min_times, node.max_times or 0)
+
+
 def quantifier(node: Repeat) -> str:
     return str(Repeat(Reference(""), node.min_times, node.max_times))
 

@@ -6,17 +6,17 @@ import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 from llguidance import LLMatcher
 
-from kvbaton_engine.grammar.expressions import GrammarError
+from kvbaton_engine.grammar.expressions import GrammarError, nested_counts
 from kvbaton_engine.grammar.lark import as_lark
 from kvbaton_engine.grammar.llguidance_api import FOR_ANSWERS, check, for_trials, new_matcher, tokenizer_of
 from kvbaton_engine.grammar.matcher import Mask, Tokens
 from kvbaton_engine.grammar.rules import RuleSet
-from kvbaton_engine.grammar.schema.plain import UNWRITABLE, Schema
+from kvbaton_engine.grammar.schema.plain import NESTED_COUNTS, UNWRITABLE, Schema
 
 _JSON_STYLE = {
     "whitespace_flexible": False,
@@ -26,7 +26,7 @@ _JSON_STYLE = {
     "json_allowed_escapes": 'nrbtf\\"',
 }
 _TRIAL_TOKENS = 32
-_TRIAL_STRINGS = 16
+_TRIAL_PARTS = 16
 _MAX_COUNTED_OPTIONAL = 6
 _FAILED_DEFINITION = re.compile(r"while processing \S*#/\$defs/(s\d+)$", re.MULTILINE)
 
@@ -39,6 +39,9 @@ class Compiler:
     def rules(self, rules: RuleSet) -> "_Automaton":
         lark = as_lark(rules)
         self._try(lark)
+        # A trial of the whole may never get as far as these.
+        for part in islice(filter(rules.is_regular, nested_counts(rules.rules.values())), _TRIAL_PARTS):
+            self._try(as_lark(rules.part(part)))
         return _started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
 
     def json_schema(self, schema: Schema, *, leading_space: bool) -> "_Automaton":
@@ -46,6 +49,10 @@ class Compiler:
             raise GrammarError('llguidance cannot write a control character in "enum", "const" or a property\'s name')
         space = r"/[ \n]{1,4}/? " if leading_space else ""
         definitions = {name: _by_presence(definition) for name, definition in schema["$defs"].items()}
+        schema = dict(schema)
+        for regex, place in islice(schema.pop(NESTED_COUNTS, {}).items(), _TRIAL_PARTS):
+            with _at(place):
+                self._try(f"start: /{regex}/")
         lark = f"start: {space}value\nvalue: {_json(schema | {'$defs': definitions})}"
         for string, place in _costliest_strings(definitions):
             with _at(place):
@@ -113,7 +120,7 @@ def _costliest_strings(definitions: dict[str, Schema]) -> list[tuple[str, str]]:
         for option in definition.get("anyOf", [definition])
         if "allOf" in option
     }
-    return heapq.nlargest(_TRIAL_STRINGS, places.items(), key=lambda item: (item[0].count("){"), len(item[0])))
+    return heapq.nlargest(_TRIAL_PARTS, places.items(), key=lambda item: (item[0].count("){"), len(item[0])))
 
 
 def _by_presence(schema: Schema) -> Schema:

@@ -81,6 +81,10 @@ class RuleSet:
     def is_regular(self, expression: Expression) -> bool:
         return all(name in self.regular for name in references(expression))
 
+    def part(self, expression: Expression) -> "RuleSet":
+        """The grammar of one of its regular expressions alone."""
+        return RuleSet(_reachable(self.regular | {"root": expression}))
+
     def first(self, expression: Expression) -> set[str]:
         """Regexes for the characters that can start it, and "" if it can be empty."""
         match expression:

@@ -84,9 +84,17 @@ def test_a_long_answer_can_be_finished(real, fields):
     assert real.vocabulary.eos_ids[0] in real.ids(matcher)
 
 
-def test_a_grammar_whose_masks_are_costly_is_refused_before_any_answer(real):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": "(.{0,30}e.{0,30}){1,300}"},
+        {"regex": r"\d{33}(.{1,80}\n?){1,1000}"},
+        {"ebnf": 'root ::= [0-9]{33} line{1,1000}\nline ::= [^\\n]{1,80} "\\n"?'},
+    ],
+)
+def test_a_grammar_whose_masks_are_costly_is_refused_before_any_answer(real, fields):
     with pytest.raises(InvalidRequest, match="more work than one token may take"):
-        real.compile(regex="(.{0,30}e.{0,30}){1,300}")
+        real.compile(**fields)
 
 
 def test_a_pattern_finds_just_what_python_finds(spelled):

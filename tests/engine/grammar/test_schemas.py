@@ -169,6 +169,7 @@ def test_a_nested_pattern_beside_an_enum_gets_its_answer(spelled):
     assert spelled.text(spelled.walk(compiled, seed=0)) == json.dumps("a" * 30)
 
 
-def test_a_pattern_whose_masks_are_costly_is_refused_before_any_answer(real):
+@pytest.mark.parametrize("prefix", ["", "[0-9]{40}"])
+def test_a_pattern_whose_masks_are_costly_is_refused_before_any_answer(real, prefix):
     with pytest.raises(InvalidRequest, match=r"more work than one token may take .at #/properties/b"):
-        real.compile(record(a=STRING, b=STRING | {"pattern": "^(.{0,30}e.{0,30}){1,300}$"}))
+        real.compile(record(a=STRING, b=STRING | {"pattern": "^" + prefix + "(.{0,30}e.{0,30}){1,300}$"}))

@@ -8,7 +8,7 @@ import re
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, Literal, NoReturn
 
-from kvbaton_engine.grammar.expressions import MAX_LITERAL, GrammarError, as_regex
+from kvbaton_engine.grammar.expressions import MAX_LITERAL, GrammarError, as_regex, nested_counts
 from kvbaton_engine.grammar.schema.document import Document, Node
 from kvbaton_engine.grammar.schema.shapes import Demands, Shape, Solver
 
@@ -18,6 +18,7 @@ Schema = dict[str, Any]
 UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 # An engine unrolls a count. A larger maximum is lowered to this, and a larger minimum is refused.
 MAX_COUNTS = {"Length": 100_000, "Items": 2_000, "Properties": 2_000}
+NESTED_COUNTS = "x-nested-counts"  # our own keyword: the regex of the largest in each pattern, and its place
 _MAX_SUBSCHEMAS = 5_000
 _MAX_LISTED = 500  # properties of one object, or items of one tuple; the engines' work is quadratic in them
 _MAX_EXACT = 2**53 - 1  # the engines hold numbers as doubles
@@ -46,6 +47,7 @@ class _Writer:
         self._solver = solver
         self._names: dict[Demands, str] = {}
         self._queue: list[Demands] = []
+        self._nested_counts: dict[str, str] = {}
 
     def write(self, root: Demands) -> Schema:
         """Each subschema is a definition of its own, so nothing here recurses."""
@@ -55,7 +57,7 @@ class _Writer:
             options = [self._shape(shape) for shape in _intended(self._solver.shapes(demands))]
             place = {"$comment": demands[-1].path if demands else "#"}  # for an engine's errors
             definitions[self._names[demands]] = place | (options[0] if len(options) == 1 else {"anyOf": options})
-        return schema | {"$defs": definitions}
+        return schema | {"$defs": definitions} | ({NESTED_COUNTS: self._nested_counts} if self._nested_counts else {})
 
     def _reference(self, demands: Demands) -> Schema:
         if demands not in self._names:
@@ -146,7 +148,10 @@ class _Writer:
         return {key: value for key, value in schema.items() if value is not None}
 
     def _pattern(self, node: Node, source: str, keyword: str) -> str:
-        return as_regex(self._solver.pattern(node, source, keyword), without=UNWRITABLE.pattern)
+        pattern = self._solver.pattern(node, source, keyword)
+        for part in nested_counts([pattern])[:1]:
+            self._nested_counts[as_regex(part)] = node.path
+        return as_regex(pattern, without=UNWRITABLE.pattern)
 
 
 def _intended(shapes: list[Shape]) -> list[Shape]:
