@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import pty
 import re
 import signal
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -82,15 +84,33 @@ def refusal(env, *arguments):
 
 
 def test_only_the_needed_files_are_downloaded_once_and_then_work_offline(hub):
-    hub.delay = 0.6
     folder, log = fetch(hub.env | {"HF_TOKEN": "secret"}, "org/gated", "v2")
     assert folder.name == COMMITS["v2"]
     assert (folder / "model.safetensors").read_bytes() == FILES["model.safetensors"]
-    assert "downloading gated" in log
+    assert "downloading the weights of org/gated" in log
     assert "\r" not in log
 
     assert fetch(hub.env | {"HF_HUB_OFFLINE": "1"}, "org/gated", "v2") == (folder, "")
     assert sorted(hub.downloads) == ["config.json", "model.safetensors", "tokenizer.json"]
+
+
+def test_a_download_that_was_cut_short_is_finished_with_bars_on_a_terminal(hub, monkeypatch):
+    shards = {f"model-{i}.safetensors": bytes([i]) * 100 for i in range(2)}
+    index = json.dumps({"weight_map": dict(zip("ab", shards, strict=True))}).encode()
+    monkeypatch.setitem(globals(), "FILES", {"config.json": b"{}", "model.safetensors.index.json": index} | shards)
+    folder, _ = fetch(hub.env, "org/open")
+    (folder / "model-1.safetensors").unlink()
+
+    ours, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    script = "import kvbaton.model.hub; kvbaton.model.hub.fetch_model('org/open')"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | hub.env, stderr=terminal, check=True)
+    os.set_blocking(ours, False)
+    shown = os.read(ours, 1 << 16)
+    os.close(ours)
+    os.close(terminal)
+    assert b"Fetching" in shown
+    assert (folder / "model-1.safetensors").is_file()
 
 
 @pytest.mark.parametrize(("config", "fetched"), [({"draft_vocab_size": 32000}, True), ({}, False)])

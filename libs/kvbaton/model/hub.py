@@ -1,15 +1,12 @@
 """A model's folder, from a path or from the Hugging Face hub."""
 
-import io
 import logging
-import shutil
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
 
 log = logging.getLogger(__name__)
@@ -50,9 +47,9 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool = True
             raise SetupError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
         if model.startswith(("/", ".", "~")):
             raise SetupError(f"there is no folder {model}")
-        folder = _download(model, revision, _SMALL_FILES + _WEIGHT_FILES * weights)
-        if weights and not any(folder.glob("*.safetensors")) and _is_eagle3_head(folder):
-            folder = _download(model, revision, _HEAD_FILES)
+        folder = _download(model, revision, _SMALL_FILES)
+        if weights and not _has_weights(folder):
+            folder = _download_weights(model, revision)
     if not (folder / "config.json").is_file():
         raise SetupError(f"{model} has no config.json; give a model in the Hugging Face format")
     return folder.absolute()
@@ -75,19 +72,41 @@ def find_model(model: str, revision: str | None = None) -> Path:
     return fetch_model(model, revision, weights=False)
 
 
+def _has_weights(folder: Path) -> bool:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if isinstance(shards, dict):
+        return all((folder / str(name)).is_file() for name in shards.values())
+    is_pickled_head = (folder / _HEAD_FILES[0]).is_file() and _is_eagle3_head(folder)
+    return is_pickled_head or (folder / "model.safetensors").is_file()
+
+
+def _download_weights(name: str, revision: str | None) -> Path:
+    log.info("downloading the weights of %s", name)
+    bars = sys.stderr.isatty()  # they would garble a log
+    folder = _download(name, revision, _SMALL_FILES + _WEIGHT_FILES, bars)
+    if not any(folder.glob("*.safetensors")) and _is_eagle3_head(folder):
+        folder = _download(name, revision, _HEAD_FILES, bars)
+    return folder
+
+
 def _is_eagle3_head(folder: Path) -> bool:
     config = folder / "config.json"
     return config.is_file() and b'"draft_vocab_size"' in config.read_bytes()
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
+def _download(name: str, revision: str | None, files: list[str], bars: bool = False) -> Path:
     # Imported here, as it takes a while and a folder does not need it.
     from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     log_in = "run `hf auth login` or set HF_TOKEN"
     try:
-        with _progress(name.rpartition("/")[2]) as bars:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bars))
+        bar_class = tqdm if bars else Hidden
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=bar_class))
     except errors.GatedRepoError:
         problem = f"{name} is gated: ask for access at {constants.ENDPOINT}/{name}, then {log_in}"
     except errors.RevisionNotFoundError:
@@ -101,38 +120,3 @@ def _download(name: str, revision: str | None, files: list[str]) -> Path:
     except Exception as error:  # the disk's, the HTTP client's and Xet's errors share no narrower base
         problem = f"cannot download {name}: {' '.join(str(error).split())}"
     raise SetupError(problem)
-
-
-@contextmanager
-def _progress(name: str) -> Iterator[Any]:
-    """Folds the hub's several bars into one meter: redrawn on a terminal, logged elsewhere, absent if all is cached."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    on_terminal = sys.stderr.isatty()
-    began = time.monotonic()
-    due, most, drawn = began + 0.5, 0, False
-
-    class Meter(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            options |= {"disable": False, "leave": False, "position": 0, "file": io.StringIO()}
-            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
-
-        def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            nonlocal due, most, drawn
-            if self.unit != "B" or not self.n:
-                return
-            most, now = max(most, int(self.n)), time.monotonic()
-            if now >= due:
-                width = shutil.get_terminal_size().columns - 1 if on_terminal else 0
-                meter = self.format_meter(most, self.total, now - began, width, name, unit="B", unit_scale=True)
-                if on_terminal:
-                    print(f"\r{meter}", end="", file=sys.stderr, flush=True)
-                else:
-                    log.info("downloading %s", meter)
-                due, drawn = now + (0.1 if on_terminal else 5.0), on_terminal
-
-    try:
-        yield Meter
-    finally:
-        if drawn:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
