@@ -48,7 +48,7 @@ class Worker:
         self._report()
 
     def send(self, arrival: float, blocks: list[int], prompt: HashedPrompt) -> None:
-        self.queue.append(Request(arrival, blocks, self.cache.match(prompt).lacking, self.cache.expect(prompt)))
+        self.queue.append(Request(arrival, blocks, self.cache.match(prompt).uncached, self.cache.expect(prompt)))
         self.load += self.queue[-1].load
 
     def begin(self) -> float:
@@ -68,12 +68,12 @@ class Worker:
         self._pool.release(self._table)
         self._report()
         self.load -= request.load
-        self.cache.settle(request.expected)
+        self.cache.stop_expecting(request.expected)
         return request
 
     def _report(self) -> None:
         while (news := self._feed.take()) is not None:
-            self.cache.hear(news)
+            self.cache.apply(news)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ async def replay(trace: Trace, policy_name: str, count: int, blocks: int, busy: 
         run_until(arrival)
         prompt = HashedPrompt(Job(prompt=tokens))
         if policy.reads_caches:
-            await prompt.cut({worker.cache.blocking for worker in workers})
+            await prompt.hash_blocks({worker.cache.blocking for worker in workers})
         worker = policy.pick(workers, prompt)
         worker.send(arrival, tokens, prompt)
         if len(worker.queue) == 1:

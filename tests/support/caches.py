@@ -15,12 +15,12 @@ def store(pool, tokens, salt=""):
 
 def catch_up(index, feed):
     while (news := feed.take()) is not None:
-        index.hear(news)
+        index.apply(news)
 
 
 def cut_prompt(tokens, *indexes, salt=""):
     """A short prompt, which is cut with no need of an event loop."""
     prompt = HashedPrompt(Job(prompt=tokens, cache_salt=salt))
     with suppress(StopIteration):
-        prompt.cut({index.blocking for index in indexes}).send(None)
+        prompt.hash_blocks({index.blocking for index in indexes}).send(None)
     return prompt

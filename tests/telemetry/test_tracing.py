@@ -15,7 +15,7 @@ PROGRAM = """
 import sys
 from kvbaton.runtime import process
 from kvbaton.telemetry import tracing
-from kvbaton.telemetry.service import observed
+from kvbaton.telemetry.service import with_telemetry
 
 async def work():
     for _ in range(int(sys.argv[2])):
@@ -24,7 +24,7 @@ async def work():
 
 def start():
     tracing.start("gen", "gen-0", sys.argv[1])
-    return observed(work(), "gen-0", "127.0.0.1", None)
+    return with_telemetry(work(), "gen-0", "127.0.0.1", None)
 
 process.run("gen-0", start)
 """

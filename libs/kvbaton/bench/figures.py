@@ -20,67 +20,67 @@ class Limits:
     pause_ms: float
     share: float  # of a load's requests, for that load to count as sustained
 
-    def admit(self, answer: TimedResponse) -> bool:
+    def admit(self, response: TimedResponse) -> bool:
         return (
-            not answer.failure
-            and answer.first_token * 1000 <= self.ttft_ms
-            and (answer.per_token or 0) * 1000 <= self.tpot_ms
-            and (answer.longest_pause or 0) * 1000 <= self.pause_ms
+            not response.failure
+            and response.first_token * 1000 <= self.ttft_ms
+            and (response.per_token or 0) * 1000 <= self.tpot_ms
+            and (response.longest_pause or 0) * 1000 <= self.pause_ms
         )
 
 
 @dataclass(frozen=True)
 class Result:
     load: Load
-    answers: list[TimedResponse]
+    responses: list[TimedResponse]
     limits: Limits
 
     @cached_property
     def whole(self) -> list[TimedResponse]:
-        return [answer for answer in self.answers if not answer.failure]
+        return [response for response in self.responses if not response.failure]
 
     @cached_property
     def samples_ms(self) -> dict[str, list[float]]:
         seconds: dict[str, list[float | None]] = {
-            "ttft_ms": [answer.first_token for answer in self.whole],
-            "itl_ms": [gap for answer in self.whole for gap in answer.gaps],
-            "tpot_ms": [answer.per_token for answer in self.whole],
-            "pause_ms": [answer.longest_pause for answer in self.whole],
-            "latency_ms": [answer.latency for answer in self.whole],
+            "ttft_ms": [response.first_token for response in self.whole],
+            "itl_ms": [gap for response in self.whole for gap in response.gaps],
+            "tpot_ms": [response.per_token for response in self.whole],
+            "pause_ms": [response.longest_pause for response in self.whole],
+            "latency_ms": [response.latency for response in self.whole],
         }
         return {name: [s * 1000 for s in values if s is not None] for name, values in seconds.items()}
 
     @cached_property
     def figures(self) -> dict[str, Any]:
         """As they go into the JSON. What could not be measured is None."""
-        seconds = max(answer.ended for answer in self.answers)
-        kept = sum(map(self.limits.admit, self.answers))
-        prompt_tokens = _total([answer.prompt_tokens for answer in self.whole])
-        output_tokens = sum(answer.tokens for answer in self.whole)
+        seconds = max(response.ended for response in self.responses)
+        kept = sum(map(self.limits.admit, self.responses))
+        prompt_tokens = _total([response.prompt_tokens for response in self.whole])
+        output_tokens = sum(response.tokens for response in self.whole)
         return asdict(self.load) | {
-            "requests": len(self.answers),
-            "failed": len(self.answers) - len(self.whole),
+            "requests": len(self.responses),
+            "failed": len(self.responses) - len(self.whole),
             "seconds": seconds,
             "prompt_tokens": prompt_tokens,
-            "cached_tokens": _total([answer.cached_tokens for answer in self.whole]),
+            "cached_tokens": _total([response.cached_tokens for response in self.whole]),
             "output_tokens": output_tokens,
             "requests_per_s": len(self.whole) / seconds,
             "prompt_tokens_per_s": None if prompt_tokens is None else prompt_tokens / seconds,
             "output_tokens_per_s": output_tokens / seconds,
-            "share_within_limits": kept / len(self.answers),
+            "share_within_limits": kept / len(self.responses),
             "goodput_per_s": kept / seconds,
             **{name: _spread(values) for name, values in self.samples_ms.items()},
-            "worst_send_delay_ms": max(answer.sent - answer.due for answer in self.answers) * 1000,
+            "worst_send_delay_ms": max(response.sent - response.due for response in self.responses) * 1000,
             "failures": self._failures(),
         }
 
     def _failures(self) -> list[dict[str, Any]]:
         """The commonest first. Causes that differ only in a count or an id are one, shown by its first case."""
         kinds: dict[tuple[str, str], list[str]] = {}
-        for answer in self.answers:
-            if answer.failure:
-                kind, _, detail = answer.failure.partition(":")
-                kinds.setdefault((kind, re.sub(r"\w*\d\w*", "", detail)), []).append(answer.failure)
+        for response in self.responses:
+            if response.failure:
+                kind, _, detail = response.failure.partition(":")
+                kinds.setdefault((kind, re.sub(r"\w*\d\w*", "", detail)), []).append(response.failure)
         return [{"count": len(cases), "cause": cases[0]} for cases in sorted(kinds.values(), key=len, reverse=True)]
 
 

@@ -50,11 +50,11 @@ class Server:
 
 
 async def apply(
-    server: Server, workload: Workload, load: Load, on_answer: Callable[[TimedResponse], None]
+    server: Server, workload: Workload, load: Load, on_response: Callable[[TimedResponse], None]
 ) -> list[TimedResponse]:
     """Returns when every request has ended."""
     requests = [(server.body(question), question.max_tokens) for question in workload.questions()]
-    answers: list[TimedResponse] = []
+    responses: list[TimedResponse] = []
     # A connection for each request, as separate users have. One that was kept could be closed just as it is used.
     connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=server.api.tls or True)
     session = aiohttp.ClientSession(
@@ -66,15 +66,15 @@ async def apply(
         return time.perf_counter() - began
 
     async def ask(body: bytes, max_tokens: int, due: float) -> None:
-        answers.append(answer := TimedResponse(due, clock(), max_tokens))
+        responses.append(response := TimedResponse(due, clock(), max_tokens))
         try:
             async with asyncio.timeout(server.timeout_s):
-                await _stream(session, server.url, body, answer, clock)
+                await _stream(session, server.url, body, response, clock)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
             late = isinstance(error, TimeoutError) and not str(error)
-            answer.fail(f"no whole answer in {server.timeout_s:g} s" if late else f"the connection failed: {error}")
-        answer.ended = clock()
-        on_answer(answer)
+            response.fail(f"no whole answer in {server.timeout_s:g} s" if late else f"the connection failed: {error}")
+        response.ended = clock()
+        on_response(response)
 
     async def one_after_another() -> None:
         for request in queue:
@@ -89,21 +89,21 @@ async def apply(
             queue = iter(requests)
             for _ in requests[: load.concurrency]:
                 tasks.create_task(one_after_another())
-    return answers
+    return responses
 
 
 async def _stream(
-    session: aiohttp.ClientSession, url: str, body: bytes, answer: TimedResponse, clock: Callable[[], float]
+    session: aiohttp.ClientSession, url: str, body: bytes, response: TimedResponse, clock: Callable[[], float]
 ) -> None:
-    async with session.post(url, data=body, allow_redirects=False) as response:
-        if response.status == 401:
-            answer.fail(f"HTTP 401: it needs one of its API keys: set {API_KEY} or {API_KEY}_FILE")
-        elif response.status != 200:
-            answer.fail(f"HTTP {response.status}: {explain(await response.read()) or response.reason}")
-        elif response.content_type == "application/json":
-            answer.fail("the answer was not streamed")
+    async with session.post(url, data=body, allow_redirects=False) as http:
+        if http.status == 401:
+            response.fail(f"HTTP 401: it needs one of its API keys: set {API_KEY} or {API_KEY}_FILE")
+        elif http.status != 200:
+            response.fail(f"HTTP {http.status}: {explain(await http.read()) or http.reason}")
+        elif http.content_type == "application/json":
+            response.fail("the answer was not streamed")
         else:
-            async for line in response.content:
-                answer.read(line, clock())
-            if answer.finished is None:
-                answer.fail("the stream ended before the answer did")
+            async for line in http.content:
+                response.read(line, clock())
+            if response.finished is None:
+                response.fail("the stream ended before the answer did")

@@ -66,9 +66,9 @@ def _watch(server: Server, workload: Workload, load: Load) -> list[TimedResponse
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
         bar, failed = progress.add_task("", total=workload.requests, failed=0), 0
 
-        def count(answer: TimedResponse) -> None:
+        def count(response: TimedResponse) -> None:
             nonlocal failed
-            failed += bool(answer.failure)
+            failed += bool(response.failure)
             progress.update(bar, advance=1, failed=failed)
 
         return asyncio.run(apply(server, workload, load, count))

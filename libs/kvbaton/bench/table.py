@@ -63,8 +63,8 @@ def _notes(results: list[Result], exact_lengths: bool) -> Iterator[str]:
             yield f"At {result.load}, {failure['count']} failed: {failure['cause']}"
         if (delay := result.figures["worst_send_delay_ms"]) > _LATE_MS:
             yield f"At {result.load}, this client sent requests up to {delay:.0f} ms late. Latencies include that."
-    whole = [answer for result in results for answer in result.whole]
-    if any(answer.completion_tokens is None for answer in whole):
+    whole = [response for result in results for response in result.whole]
+    if any(response.completion_tokens is None for response in whole):
         yield "The server sent no usage, so each chunk is counted as one token."
-    elif exact_lengths and (short := sum(answer.tokens < answer.max_tokens for answer in whole)):
+    elif exact_lengths and (short := sum(response.tokens < response.max_tokens for response in whole)):
         yield f"{short} of {len(whole)} answers ended early: the context was full, or ignore_eos had no effect."

@@ -20,7 +20,7 @@ def chat(url: str, message: str | None, system: str | None, sampling: dict[str, 
     request |= {name: value for name, value in sampling.items() if value is not None}
     opening = [{"role": "system", "content": system}] if system else []
     if message is not None:
-        _answer(api, request, [*opening, {"role": "user", "content": message}])
+        _ask(api, request, [*opening, {"role": "user", "content": message}])
         return
 
     interactive = sys.stdin.isatty()
@@ -35,7 +35,7 @@ def chat(url: str, message: str | None, system: str | None, sampling: dict[str, 
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                history = [*asked, {"role": "assistant", "content": _answer(api, request, asked)}]
+                history = [*asked, {"role": "assistant", "content": _ask(api, request, asked)}]
             except (KeyboardInterrupt, SetupError) as error:
                 if not interactive:
                     raise
@@ -49,7 +49,7 @@ def _read_line(prompt: str) -> str | None:
         return None
 
 
-def _answer(api: Api, request: dict[str, Any], messages: list[dict[str, str]]) -> str:
+def _ask(api: Api, request: dict[str, Any], messages: list[dict[str, str]]) -> str:
     """Prints the answer as it arrives, and returns it."""
     text, usage, began, first = "", None, time.monotonic(), 0.0
     for event in api.stream("/v1/chat/completions", request | {"messages": messages}):

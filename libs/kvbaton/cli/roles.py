@@ -61,14 +61,14 @@ def router(start: "Callable[[ClusterConfig, Callable[[], ClusterConfig] | None, 
 
         def begin() -> process.Main:
             from kvbaton.net.rpc import public_access
-            from kvbaton.telemetry.service import observed
+            from kvbaton.telemetry.service import with_telemetry
 
             config = read_config(file, overrides, **options)
             public_access().check_host(config.hostname)
             tracing.start("router", "router", config.otlp_config.otlp_traces_endpoint)
             # A pipe, such as `-c <(...)`, can be read only once.
             main = start(config, reread if file and file.is_file() else None, health_port)
-            return observed(main, "router", config.hostname, metrics_port)
+            return with_telemetry(main, "router", config.hostname, metrics_port)
 
         process.run("router", begin, lifeline)
 
@@ -102,7 +102,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
 
         def begin() -> process.Main:
             from kvbaton.net.rpc import cluster_access
-            from kvbaton.telemetry.service import observed
+            from kvbaton.telemetry.service import with_telemetry
 
             if sidecar_port and not start_sidecars:
                 raise SetupError("--sidecar-port needs --start-sidecars")
@@ -113,9 +113,9 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
             address = listen or urls[index]
             host, port = _checked("--listen", address)
             cluster_access().check_host(host)
-            meeting = socket or socket_path(str(port))
+            sidecar_socket = socket or socket_path(str(port))
             launch = WorkerLaunch(
-                address, meeting, workers_on_host, cores_fd, health_port, name, first_gpu, ranks_on_host
+                address, sidecar_socket, workers_on_host, cores_fd, health_port, name, first_gpu, ranks_on_host
             )
             tracing.start(role, name, config.otlp_config.otlp_traces_endpoint)
             main = start(config, launch)
@@ -123,7 +123,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
                 from kvbaton.cli.sidecars import with_sidecars
 
                 main = with_sidecars(main, config, role, launch, sidecar_port)
-            return observed(main, name, host, metrics_port, has_children=start_sidecars)
+            return with_telemetry(main, name, host, metrics_port, has_children=start_sidecars)
 
         process.run(name, begin, lifeline)
 
@@ -146,14 +146,14 @@ def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None
     ) -> None:
         def begin() -> process.Main:
             from kvbaton.net.rpc import cluster_access
-            from kvbaton.telemetry.service import observed
+            from kvbaton.telemetry.service import with_telemetry
 
             worker_host, worker_port = _checked("WORKER", worker)
             cluster_access().check_host(host or worker_host)
-            meeting = rank_socket(socket or socket_path(str(worker_port)), rank)
+            sidecar_socket = rank_socket(socket or socket_path(str(worker_port)), rank)
             tracing.start("sidecar", name)
-            main = start(meeting, host or worker_host, port, health_port)
-            return observed(main, name, host or worker_host, metrics_port)
+            main = start(sidecar_socket, host or worker_host, port, health_port)
+            return with_telemetry(main, name, host or worker_host, metrics_port)
 
         process.run(name, begin, lifeline)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from kvbaton.cli.crossing import Crossing
+from kvbaton.cli.coverage import Coverage
 from kvbaton.net.http_client import Api
 from kvbaton.setup_error import SetupError
 
@@ -36,7 +36,7 @@ class Prober:
         self._room = self._context - max_tokens - _SPECIAL_TOKENS
         if self._room < _PROMPT_CHARACTERS[0]:
             raise SetupError(f"the context of {self._context} tokens is too short for --max-tokens {max_tokens}")
-        self.crossing = Crossing(api)
+        self.coverage = Coverage(api)
 
     def text(self, characters: int, seeded: bool) -> Probe:
         prompt = _new_prompt(min(characters, self._room))
@@ -45,7 +45,7 @@ class Prober:
     def loop(self, seeded: bool) -> Probe:
         """Made to cross every part. Its answer keeps to the prompt's few tokens, so even prompt lookup has a draft."""
         max_tokens = max(self._max_tokens, _LOOP_ANSWER_TOKENS)
-        length = min(self.crossing.local_prefill + _LOOP_PROMPT_TOKENS, self._context - max_tokens)
+        length = min(self.coverage.local_prefill + _LOOP_PROMPT_TOKENS, self._context - max_tokens)
         prompt, bias = random.choices(_LOOP_IDS, k=length), dict.fromkeys(_LOOP_IDS, 100)
         fields = {"prompt": prompt, "max_tokens": max_tokens, "logit_bias": bias, "always_draft": True}
         return self._probe(f"{length} token ids", seeded, **fields)
@@ -68,7 +68,7 @@ class Prober:
         answer = self._api.post("/v1/completions", probe.request)
         bits, usage = _bits(answer["choices"][0]), answer["usage"]
         if 2 * usage["prompt_tokens_details"]["cached_tokens"] > usage["prompt_tokens"]:
-            self.crossing.cache_was_hit = True
+            self.coverage.cache_was_hit = True
         return bits
 
 
@@ -78,20 +78,20 @@ def verify(url: str, crowd: int, max_tokens: int) -> bool:
     print(f"Probing {prober.model} at {api.url}", flush=True)
     same = _warm_and_in_a_crowd(prober, crowd)
 
-    crossing = prober.crossing
+    coverage = prober.coverage
     for _ in range(_MORE_ROUNDS):
-        if not same or crossing.faults() or not crossing.gaps():
+        if not same or coverage.faults() or not coverage.gaps():
             break
-        probes = [prober.loop(seeded) for seeded in (False, True) for _ in range(len(crossing.workers) + 1)]
-        with crossing.counted():
+        probes = [prober.loop(seeded) for seeded in (False, True) for _ in range(len(coverage.workers) + 1)]
+        with coverage.counted():
             same = _compare("for parts not yet crossed", probes, prober.together(probes), prober.alone(probes))
 
     if not same:
         print("The answers are NOT exact.")
-    elif missed := crossing.faults() or crossing.gaps():
+    elif missed := coverage.faults() or coverage.gaps():
         print("NOT verified: no answer differed, but the probes did not cross every part.", *missed, sep="\n  ")
     else:
-        print(f"Every token and every logprob bit is the same, across {crossing.summary()}.")
+        print(f"Every token and every logprob bit is the same, across {coverage.summary()}.")
         return True
     return False
 
@@ -102,7 +102,7 @@ def _warm_and_in_a_crowd(prober: Prober, crowd: int) -> bool:
     early, late = ([prober.text(*kind) for kind in kinds] for _ in range(2))
     others = [prober.text(random.randint(24, 400), seeded=True) for _ in range(crowd)]
 
-    with prober.crossing.counted():
+    with prober.coverage.counted():
         alone = prober.alone(early)
         same = _compare("alone and cold, then warm", early, alone, prober.alone(early))
     answers = prober.together(early + late + others)

@@ -48,7 +48,7 @@ def bind(host: str, port: int, purpose: str = "listen") -> socket.socket:
 
 @asynccontextmanager
 async def listen(
-    app: web.Application, door: socket.socket, tls: Tls | None = None, connections: int = port_limits.CONNECTIONS
+    app: web.Application, sock: socket.socket, tls: Tls | None = None, connections: int = port_limits.CONNECTIONS
 ) -> AsyncIterator["Listener"]:
     """Serves `app` at a bound socket. A client's hang-up cancels its handler, and so does leaving."""
     app.middlewares.insert(0, _tell_connection)
@@ -58,7 +58,7 @@ async def listen(
     listener = Listener(runner.server, port_limits.affordable(connections))
     server = await asyncio.get_running_loop().create_server(
         lambda: _Connection(listener),
-        sock=door,
+        sock=sock,
         backlog=_BACKLOG,
         ssl=_ssl_context(tls) if tls else None,
         ssl_handshake_timeout=port_limits.HANDSHAKE_S if tls else None,

@@ -37,7 +37,7 @@ _IDLE_S = 30  # then a connection with no call is closed. A channel opens anothe
 LIVENESS = "liveness"
 # Probes carry no key, and reflection tells only what the published protos do.
 _OPEN_METHODS = (f"/{health.SERVICE_NAME}/", "/grpc.reflection.")
-_COMPLAIN_EVERY_S = 60.0
+_WARN_EVERY_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ class _Guard(grpc.aio.ServerInterceptor):
 
     async def _refuse(self, requests: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
         if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _COMPLAIN_EVERY_S
+            self._quiet_until = time.monotonic() + _WARN_EVERY_S
             log.warning("refused a call from %s: %s", context.peer(), self._access.refusal)
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._access.refusal)
 
@@ -202,9 +202,9 @@ class Listener:
     _services: tuple[str, ...]
 
     async def set_serving(self, serving: bool) -> None:
-        answer = health_pb2.HealthCheckResponse
+        response = health_pb2.HealthCheckResponse
         for name in ("", *self._services):
-            await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
+            await self._health.set(name, response.SERVING if serving else response.NOT_SERVING)
 
     async def finish(self) -> None:
         """Stops, with a moment for the last responses to go out."""

@@ -59,7 +59,7 @@ class Supervisor:
 
         groups = [[asyncio.create_task(self._keep_running(child)) for child in tier] for tier in tiers]
         try:
-            # Raises the first failure. Any others are its echoes.
+            # Raises the first failure. Any others follow from it.
             await race(wait_for_sigterm(), *(asyncio.shield(task) for group in groups for task in group))
             self._draining = True
             await stop()
@@ -108,7 +108,7 @@ class Supervisor:
                 )
             ours.setblocking(False)
             try:
-                last_words = await self._listen(ours)
+                error_message = await self._listen(ours)
             except asyncio.CancelledError:
                 if warn:
                     await self._stop(running, ours)
@@ -116,7 +116,7 @@ class Supervisor:
             finally:
                 running.kill()  # no effect on one that is already exiting
                 status = running.wait()
-        return last_words or _describe(status)
+        return error_message or _describe(status)
 
     async def _stop(self, running: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
         """A child knows best how long its drain needs, so that lasts until it ends or hangs, or we are cancelled."""
@@ -130,15 +130,15 @@ class Supervisor:
                 await asyncio.wait_for(self._listen(lifeline), _EXIT_S)
 
     async def _listen(self, lifeline: socket.socket) -> str:
-        """Returns what the child said when it ends, or that it has hung."""
-        watchdog, words = Watchdog(self._hang_s), bytearray()
+        """Waits for the child to end or hang. Returns the error that it sent, if any, or says that it hung."""
+        watchdog, received = Watchdog(self._hang_s), bytearray()
         beating = asyncio.Event()
 
         async def read() -> None:
             while more := await asyncio.get_running_loop().sock_recv(lifeline, 4096):
                 beating.set()
                 watchdog.feed()
-                words.extend(more.replace(process.HEARTBEAT, b""))
+                received.extend(more.replace(process.HEARTBEAT, b""))
 
         async def hang() -> None:
             with suppress(TimeoutError):
@@ -148,7 +148,7 @@ class Supervisor:
 
         if await race(read(), hang()):
             return f"it was silent for {self._hang_s:g} seconds"
-        return words.decode(errors="replace")
+        return received.decode(errors="replace")
 
 
 def _environment() -> dict[str, str]:

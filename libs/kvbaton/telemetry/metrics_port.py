@@ -18,7 +18,7 @@ async def listen(host: str, port: int) -> AsyncIterator[None]:
     # Beyond loopback the port is open to the network anyway, and Prometheus may know it by any name.
     browsers = BrowserPolicy([host if is_loopback(host) else "*"])
 
-    async def answer(request: web.Request) -> web.StreamResponse:
+    async def respond(request: web.Request) -> web.StreamResponse:
         if browsers.refusal(request):
             return web.Response(
                 status=403, text="This port answers no web page, and on loopback only to its own names.\n"
@@ -27,7 +27,7 @@ async def listen(host: str, port: int) -> AsyncIterator[None]:
         return await make_aiohttp_handler(Collector(lambda: metrics))(request)
 
     app = web.Application()
-    app.router.add_get("/{path:.*}", answer)
-    with http_server.bind(host, port, "serve metrics") as door:
-        async with http_server.listen(app, door):
+    app.router.add_get("/{path:.*}", respond)
+    with http_server.bind(host, port, "serve metrics") as sock:
+        async with http_server.listen(app, sock):
             yield

@@ -17,15 +17,15 @@ from kvbaton.telemetry.span import Attributes, Carrier, Kind, Span
 log = logging.getLogger(__name__)
 
 _FLUSH_S = 0.5  # the most that a collector can add to a process's exit
-_COMPLAIN_EVERY_S = 300.0
+_WARN_EVERY_S = 300.0
 _W3C = TraceContextTextMapPropagator()
 
 
 class Tracer:
     def __init__(self, service: str, process: str, endpoint: str) -> None:
-        self._complaints = _Complaints()
+        self._warnings = _SdkWarnings()
         library = logging.getLogger("opentelemetry")
-        library.handlers, library.propagate = [self._complaints], False
+        library.handlers, library.propagate = [self._warnings], False
         logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # it would quote a caller's bad headers
 
         ours = {"service.name": f"kvbaton-{service}", "kvbaton.process": process}
@@ -42,15 +42,15 @@ class Tracer:
         return _Recorded(self._tracer, begun)
 
     def flush(self) -> None:
-        """The SDK's own would sit through all its retries. This gives up at the first."""
-        over = self._complaints.heard
+        """The SDK's own flush would wait through all its retries. This one gives up at the first failure."""
+        over = self._warnings.heard
         over.clear()
 
         def send() -> None:
             self._provider.force_flush()
             over.set()
 
-        if not self._complaints.recent:
+        if not self._warnings.recent:
             threading.Thread(target=send, daemon=True).start()
             over.wait(_FLUSH_S)
 
@@ -71,7 +71,7 @@ def _exporter(endpoint: str) -> SpanExporter:
     raise SetupError(f"OTEL_EXPORTER_OTLP_PROTOCOL should be grpc or http/protobuf, not {protocol!r}")
 
 
-class _Complaints(logging.Handler):
+class _SdkWarnings(logging.Handler):
     """Passes on few of the SDK's warnings: without a collector, it has one for each retry and each dropped span."""
 
     def __init__(self) -> None:
@@ -85,7 +85,7 @@ class _Complaints(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._last_heard = time.monotonic()
-        if self._last_heard - self._last_shown >= _COMPLAIN_EVERY_S:
+        if self._last_heard - self._last_shown >= _WARN_EVERY_S:
             self._last_shown = self._last_heard
             log.warning("tracing: %s", record.getMessage())
         self.heard.set()

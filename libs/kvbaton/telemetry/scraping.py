@@ -28,13 +28,13 @@ async def exposition() -> bytes:
 async def at_socket(path: Path) -> AsyncIterator[None]:
     """For the other members of the scrape group."""
 
-    def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         reading = [(m.name, m.documentation, m.type, [sample[:3] for sample in m.samples]) for m in REGISTRY.collect()]
         writer.write(json.dumps(reading).encode())
         writer.close()
 
     try:
-        with closing(await asyncio.start_unix_server(answer, path)):
+        with closing(await asyncio.start_unix_server(respond, path)):
             yield
     finally:
         path.unlink(missing_ok=True)

@@ -6,7 +6,9 @@ from kvbaton.runtime.process import Main
 from kvbaton.telemetry import scrape_group, scraping, tracing
 
 
-async def observed(main: Main, name: str, host: str, metrics_port: int | None, has_children: bool = False) -> None:
+async def with_telemetry(
+    main: Main, name: str, host: str, metrics_port: int | None, has_children: bool = False
+) -> None:
     async with AsyncExitStack() as stack:
         stack.callback(main.close)  # it may never start
         stack.callback(tracing.flush)

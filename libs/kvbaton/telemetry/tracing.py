@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from kvbaton.telemetry.otlp import Tracer
 
 configured_endpoint = ""  # that of `otlp_config`, for a worker to pass on to its sidecars
-_who = ("", "")  # the service and the process
+_identity = ("", "")  # the service and the process
 _tracer: "Tracer | None" = None
 _current: ContextVar[Carrier] = ContextVar("span")
 
 
 def start(service: str, process: str, endpoint: str | None = None) -> None:
-    global _who
-    _who = service, process
+    global _identity
+    _identity = service, process
     send_to(endpoint or "")
 
 
@@ -38,7 +38,7 @@ def send_to(endpoint: str) -> None:
     if endpoint or exporter or otlp_setting("ENDPOINT"):
         from kvbaton.telemetry.otlp import Tracer
 
-        _tracer, configured_endpoint = Tracer(*_who, endpoint), endpoint
+        _tracer, configured_endpoint = Tracer(*_identity, endpoint), endpoint
 
 
 def flush() -> None:

@@ -27,7 +27,7 @@ class Acceptance:
         )
 
 
-def measure(model: Path, head: Path, prompts: Sequence[list[int]], go_on: Callable[[], bool]) -> Acceptance:
+def measure(model: Path, head: Path, prompts: Sequence[list[int]], keep_going: Callable[[], bool]) -> Acceptance:
     config = SpeculativeConfig(
         decoding_type="Eagle3", speculative_model=str(head), max_draft_len=DRAFTS, adaptive=False
     )
@@ -38,7 +38,7 @@ def measure(model: Path, head: Path, prompts: Sequence[list[int]], go_on: Callab
 
     def count(chunks: list[Chunk]) -> bool:
         result.gains += [len(chunk.update.tokens) for chunk in chunks if chunk.update and chunk.update.offset]
-        return go_on() or not result.gains
+        return keep_going() or not result.gains
 
     target.run([ask(prompt) for prompt in prompts], count)
     return result

@@ -30,7 +30,7 @@ TEMPERATURE = 0.7
 
 
 class StateCache:
-    """A drafter that proposes nothing. It files states by KV slot, so a reused prefix brings its own along."""
+    """A drafter that only stores hidden states. They are indexed by KV slot, so a reused prefix has its states too."""
 
     def __init__(self, width: int) -> None:
         self._width = width
@@ -50,7 +50,7 @@ class StateCache:
         return [Proposal()] * len(asks)
 
     def states(self, answer: Answer) -> torch.Tensor:
-        """Of an answer that has just gained a token, before the next step."""
+        """All of an answer's states. Call it after a step that gave the answer a token, and before the next step."""
         return torch.from_numpy(self._states[self._slots(answer, 0, len(answer.tokens) - 1)]).view(torch.bfloat16)
 
     def _slots(self, answer: Answer, start: int, end: int) -> NDArray[np.int64]:
@@ -66,18 +66,18 @@ def answer_prompts(
     captured: tuple[int, ...],
     corpus: Corpus,
     begun: int,
-    go_on: Callable[[int], bool],
+    keep_going: Callable[[int], bool],
 ) -> None:
-    """`go_on` is asked after each step, with the count of conversations begun. A resumed run passes that as `begun`."""
+    """`keep_going` is called after each step with the count of conversations begun, which a resumed run passes in."""
     cache = StateCache(len(captured) * load_architecture(folder).hidden_size)
     speculative = SpeculativeConfig(decoding_type="NGram", adaptive=False)
     target = Target(folder, speculative, DrafterPlan(cache.load, captured=captured))
     opening = chat.user_opening()
-    agenda = islice(enumerate(_agenda(prompts, chat, invent=bool(opening))), begun, None)
+    conversations = islice(enumerate(_conversations(prompts, chat, invent=bool(opening))), begun, None)
 
     async def converse() -> None:
         nonlocal begun
-        for seed, (prompt, temperature) in agenda:
+        for seed, (prompt, temperature) in conversations:
             begun = seed + 1
             if prompt is None:
                 invented = await target.complete(opening, INVENTED_TOKENS, 1.0, seed)
@@ -92,7 +92,7 @@ def answer_prompts(
                 messages += [("assistant", chat.text(answer)), ("user", follow_up)]
 
     def keep(chunks: list[Chunk]) -> bool:
-        going = go_on(begun)
+        going = keep_going(begun)
         for chunk in chunks:
             answer = chunk.answer
             if chunk.samples and answer.output_length > 1 and (answer.finished or not going):
@@ -102,19 +102,19 @@ def answer_prompts(
     target.run([converse() for _ in range(BATCH)], keep)
 
 
-def _agenda(prompts: Sequence[Prompt], chat: Chat, invent: bool) -> Iterator[tuple[Prompt | None, float]]:
-    """Conversations without end, each with its temperature. None: the model is to make up the prompt.
+def _conversations(prompts: Sequence[Prompt], chat: Chat, invent: bool) -> Iterator[tuple[Prompt | None, float]]:
+    """An endless series of conversations, each with its temperature. None: the model is to make up the prompt.
 
     Prompts are first answered greedily, and then again and again by sampling. A head soon learns a few topics by
     heart, so from the second round on the model also plays the user.
     """
-    chance = random.Random(0)
+    rng = random.Random(0)
     length = functools.cache(lambda prompt: len(chat.encode(prompt.messages)))
     answered = set()
-    for lap in count():
+    for epoch in count():
         for prompt in prompts:
-            if chance.random() * length(prompt) < CHEAP_PROMPT:
+            if rng.random() * length(prompt) < CHEAP_PROMPT:
                 yield prompt, TEMPERATURE if prompt in answered else 0
                 answered.add(prompt)
-                if lap and invent:
+                if epoch and invent:
                     yield from [(None, 0), (None, TEMPERATURE)]

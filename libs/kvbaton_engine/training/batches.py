@@ -48,10 +48,10 @@ class Batch:
 
 def batches(samples: Sequence[Sample], rows: int, hidden_size: int, device: torch.device, seed: int) -> Iterator[Batch]:
     """Epoch after epoch, each in a new order."""
-    chance, room = random.Random(seed), rows
+    rng, room = random.Random(seed), rows
     taken: list[tuple[Sample, int]] = []
     while True:
-        for sample in chance.sample(samples, len(samples)):
+        for sample in rng.sample(samples, len(samples)):
             count = min(room, len(sample.output) - 1)
             taken.append((sample, count))
             room -= count

@@ -1,7 +1,8 @@
 """A head's starting weights, built by hand to do two things that a short run has too little data to discover.
 
-A token reaches the head through attention alone, so one query of each key looks at its own position. Answers repeat
-their prompts and themselves, so another looks for earlier places that had the same token, and votes for what came next.
+A token reaches the head through attention alone, so one query head of each KV head looks at its own position. Answers
+repeat their prompts and themselves, so another looks for earlier places that had the same token, and votes for what
+came next.
 """
 
 import torch

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from kvbaton.model.architecture import Architecture
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.decoder import EMBEDDING
-from kvbaton_engine.models.registry import load_architecture
+from kvbaton_engine.models.registry import FAMILIES, load_architecture
 from kvbaton_engine.training.batches import Batch
-from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.registry import read_fp32
 
 # So large that most of a key's dimensions barely turn, and can match a token however far back it is.
@@ -29,21 +29,25 @@ def layers_to_capture(target: Architecture) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class TargetWeights:
+    """All that training needs of the target's weights. Its layers run only in the engine, so any family will do."""
+
     architecture: Architecture
     embedding: Tensor  # bf16 [token, hidden]
     lm_head: Tensor
-    norm: Tensor  # fp32 [hidden], the final norm's gain
+    norm: Tensor  # fp32 [hidden]: the final norm's gain, times the factor by which the model scales its logits
 
     @staticmethod
     def load(folder: Path, device: torch.device) -> "TargetWeights":
-        arch, checkpoint = load_architecture(folder), Checkpoint(folder)
+        arch = load_architecture(folder)
+        checkpoint = open_checkpoint(folder, arch)
 
         def read(name: str) -> Tensor:
             return torch.from_numpy(read_fp32(checkpoint, f"{name}.weight")).to(device, torch.bfloat16)
 
         embedding = read(EMBEDDING)
         lm_head = embedding if arch.tied_embeddings else read("lm_head")
-        return TargetWeights(arch, embedding, lm_head, read("model.norm").float())
+        gain = FAMILIES[arch.family].decoder.norm_offset + read("model.norm").float()
+        return TargetWeights(arch, embedding, lm_head, gain * arch.logits_scale)
 
 
 class TorchHead(nn.Module):
@@ -56,7 +60,7 @@ class TorchHead(nn.Module):
         self.target = target
         arch = target.architecture
         hidden, captured = arch.hidden_size, len(layers_to_capture(arch))
-        # Each key serves three queries, if it can: `initialise` has a job for two of them.
+        # Each KV head serves three query heads if it can, since `initialise` gives two of them a special role.
         self.kv_heads = max(n for n in range(1, max(1, arch.heads // 3) + 1) if arch.heads % n == 0)
         self.intermediate_size = 64 * -(-3 * hidden // 128)  # narrow, as both data and drafting time are short
 

@@ -13,14 +13,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class TrainingProgress:
-    model: str  # digests
-    prompts: str
-    conversations: int = 0  # begun
+    model: str  # a digest of the weights
+    prompts: str  # a digest of the prompts
+    conversations: int = 0  # how many have been started
     answering_s: float = 0.0
     training_s: float = 0.0
 
     def resume(self, path: Path) -> "TrainingProgress":
-        """The ledger at `path`, which must be of the same model and prompts; this one if there is none."""
+        """The progress saved at `path`, which must be for the same model and prompts. Without a file, returns self."""
         if not path.is_file():
             return self
         earlier = TrainingProgress(**json.loads(path.read_bytes()))
@@ -53,14 +53,14 @@ class Phase:
         return self.spent / self.budget
 
     def every(self, seconds: float) -> bool:
-        """True once in each such period."""
+        """True once in every period of `seconds`."""
         if self.spent < self._due.setdefault(seconds, self.spent + seconds):
             return False
         self._due[seconds] = self.spent + seconds
         return True
 
-    def report(self, news: str) -> None:
-        log.info("%s %s of %s: %s", self.name, _clock(self.spent), _clock(self.budget), news)
+    def report(self, summary: str) -> None:
+        log.info("%s %s of %s: %s", self.name, _clock(self.spent), _clock(self.budget), summary)
 
 
 def _clock(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""One run of `kvbaton train-draft`: answer, train, write, measure."""
+"""One run of `kvbaton train-draft`: collect the target's answers, train a head on them, export it and measure it."""
 
 import fcntl
 import gc
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 ANSWERING_SHARE = 0.55
 MEASURING_SHARE, MOST_MEASURING_S = 0.15, 45.0
 REPORT_S, SAVE_S = 10.0, 60.0
+PROGRESS_FILE = "ledger.json"  # as existing training folders name it
 
 
 def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, device_name: str | None) -> None:
@@ -46,20 +47,20 @@ def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, devic
     log.info("%d prompts to train on, and %d held out; training on %s", len(prompts), len(tests), device)
 
     measuring_s = min(MEASURING_SHARE * seconds, MOST_MEASURING_S)
-    with _claimed(out) as work:
-        ledger = TrainingProgress(Checkpoint(folder).contents(lambda _: None).digest, digest([prompts, held_out]))
-        ledger = ledger.resume(work / "ledger.json")
+    with _locked_work_folder(out) as work:
+        progress = TrainingProgress(Checkpoint(folder).contents(lambda _: None).digest, digest([prompts, held_out]))
+        progress = progress.resume(work / PROGRESS_FILE)
         corpus = Corpus(work / "answers")
         if corpus.samples:
-            log.info("resuming, with %d tokens of answers and %.0f s of training", corpus.tokens, ledger.training_s)
-        phase = Phase("answering", ANSWERING_SHARE * seconds, ledger.answering_s + time.monotonic() - began)
+            log.info("resuming, with %d tokens of answers and %.0f s of training", corpus.tokens, progress.training_s)
+        phase = Phase("answering", ANSWERING_SHARE * seconds, progress.answering_s + time.monotonic() - began)
         if phase.share < 1 or not corpus.samples:
-            _answer(folder, chat, prompts, corpus, ledger, phase, work)
-            gc.collect()  # the engine, and its KV pool
+            _answer(folder, chat, prompts, corpus, progress, phase, work)
+            gc.collect()  # frees the engine and its KV pool before training
 
-        phase = Phase("training", (1 - ANSWERING_SHARE) * seconds - measuring_s, ledger.training_s)
+        phase = Phase("training", (1 - ANSWERING_SHARE) * seconds - measuring_s, progress.training_s)
         trainer = Trainer(TargetWeights.load(folder, device), corpus, work / "trainer.pt")
-        _train(trainer, ledger, phase, work)
+        _train(trainer, progress, phase, work)
 
         phase = Phase("measuring", 0.9 * measuring_s, 0)
         name = str(folder) if Path(model).expanduser().is_dir() else model
@@ -75,50 +76,50 @@ def _answer(
     chat: Chat,
     prompts: Sequence[Prompt],
     corpus: Corpus,
-    ledger: TrainingProgress,
+    progress: TrainingProgress,
     phase: Phase,
     work: Path,
 ) -> None:
     def save() -> None:
-        ledger.answering_s = phase.spent
-        ledger.save(work / "ledger.json")
+        progress.answering_s = phase.spent
+        progress.save(work / PROGRESS_FILE)
         phase.report(f"{len(corpus.samples)} answers, {corpus.tokens} tokens")
 
-    def go_on(begun: int) -> bool:
-        ledger.conversations = begun
+    def keep_going(begun: int) -> bool:
+        progress.conversations = begun
         if phase.every(REPORT_S):
             save()
         return phase.share < 1
 
-    ledger.save(work / "ledger.json")
+    progress.save(work / PROGRESS_FILE)
     try:
         captured = layers_to_capture(load_architecture(folder))
-        answer_prompts(folder, chat, prompts, captured, corpus, ledger.conversations, go_on)
+        answer_prompts(folder, chat, prompts, captured, corpus, progress.conversations, keep_going)
     finally:
         save()
 
 
-def _train(trainer: Trainer, ledger: TrainingProgress, phase: Phase, work: Path) -> None:
+def _train(trainer: Trainer, progress: TrainingProgress, phase: Phase, work: Path) -> None:
     def save() -> None:
         trainer.save()
-        ledger.training_s = phase.spent
-        ledger.save(work / "ledger.json")
+        progress.training_s = phase.spent
+        progress.save(work / PROGRESS_FILE)
 
     try:
         while phase.share < 1:
             trainer.step(phase.share)
             if phase.every(REPORT_S):
-                phase.report(trainer.news())
+                phase.report(trainer.summary())
             if phase.every(SAVE_S):
                 save()
     finally:
         save()
-    phase.report(trainer.news())
+    phase.report(trainer.summary())
 
 
 @contextmanager
-def _claimed(out: Path) -> Iterator[Path]:
-    """The folder for what resuming needs. Nothing is overwritten that an earlier run did not write."""
+def _locked_work_folder(out: Path) -> Iterator[Path]:
+    """The folder that a run is resumed from. Refuses an `out` that holds anything but an earlier run."""
     work = out / "training"
     try:
         if not (work / "lock").is_file() and out.is_dir() and any(out.iterdir()):

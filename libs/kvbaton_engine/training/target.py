@@ -68,7 +68,7 @@ class _Stop(Exception):
 
 
 class Target:
-    """`drafter` takes the place of the one that `speculative` names."""
+    """The target model. A given `drafter` takes the place of the one that `speculative` names."""
 
     def __init__(self, folder: Path, speculative: SpeculativeConfig, drafter: DrafterPlan | None = None) -> None:
         config = WorkerConfig(

@@ -38,7 +38,7 @@ class Trainer:
             torch.optim.AdamW([self.head.gain], weight_decay=0),
         )
         self._steps = self._rows = 0
-        self._agreement: list[list[float]] = [[] for _ in UNROLL_FROM]  # since the last news
+        self._agreement: list[list[float]] = [[] for _ in UNROLL_FROM]  # since the last summary
         if path.is_file():
             saved = torch.load(path, map_location=device, weights_only=True)
             self._steps, self._rows = saved["done"]
@@ -65,7 +65,7 @@ class Trainer:
         self._steps += 1
         self._rows += len(batch.rows)
 
-    def news(self) -> str:
+    def summary(self) -> str:
         shares = [f"{sum(values) / len(values):.0%}" for values in self._agreement if values]
         self._agreement = [[] for _ in UNROLL_FROM]
         epochs = self._rows / self._corpus_tokens
@@ -98,7 +98,7 @@ class Trainer:
             cross_entropy = -(logits.log_softmax(-1) * teacher).sum(-1)
             error = (outputs - wanted).square().mean(-1)
             losses.append(STEP_WEIGHT**step * ((cross_entropy + STATE_WEIGHT * error) * real).sum())
-            agrees = logits[::8].argmax(-1) == teacher[::8].argmax(-1)  # only for the news
+            agrees = logits[::8].argmax(-1) == teacher[::8].argmax(-1)  # a sample, for the summary
             self._agreement[step].append(float(agrees.float().mean()))
         return torch.stack(losses).sum()
 

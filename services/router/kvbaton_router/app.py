@@ -28,7 +28,7 @@ from kvbaton_router.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_S = 1.0  # for the errors that end a drain to go out
+_FINAL_ERRORS_S = 1.0  # for the errors that end a drain to go out
 
 
 async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None, health_port: int | None) -> None:
@@ -64,7 +64,7 @@ async def _serve_until_drained(
     await race(_report_health(dispatcher.fleet, grpc), process.terminated())
     await grpc.set_serving(False)
     finished = await dispatcher.drain()
-    await asyncio.gather(grpc.finish(), http.finish(_LAST_WORDS_S + patience_s * finished))
+    await asyncio.gather(grpc.finish(), http.finish(_FINAL_ERRORS_S + patience_s * finished))
 
 
 async def _report_health(fleet: Fleet, listener: rpc.Listener) -> None:
@@ -77,11 +77,11 @@ async def _report_health(fleet: Fleet, listener: rpc.Listener) -> None:
 
 
 async def _serve_locally(app: web.Application, path: str) -> None:
-    with socket.socket(socket.AF_UNIX) as door:
+    with socket.socket(socket.AF_UNIX) as sock:
         Path(path).unlink(missing_ok=True)  # that of the router before this one
-        door.bind(path)
+        sock.bind(path)
         try:
-            async with http_server.listen(app, door):
+            async with http_server.listen(app, sock):
                 await asyncio.Event().wait()
         finally:
             Path(path).unlink(missing_ok=True)  # `serve` may have been killed

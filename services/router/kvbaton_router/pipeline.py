@@ -21,8 +21,8 @@ from kvbaton_router.output.parsers import OutputParser
 from kvbaton_router.request import ChatRequest, CompletionRequest
 from kvbaton_router.request.planner import Plan, Planner
 
-_NOTHING = Usage()
-_TURN_TOKENS = 256  # with their logprobs; a few milliseconds' work
+_NO_USAGE = Usage()
+_TOKENS_BETWEEN_YIELDS = 256  # with their logprobs; a few milliseconds' work
 
 
 class Pipeline:
@@ -44,7 +44,7 @@ class Pipeline:
                 request_log.planned(
                     plan, "chat" if isinstance(request, ChatRequest) else "text_completion", request.stream
                 )
-                with _blaming(plan.grammar_param):
+                with _naming_grammar_param(plan.grammar_param):
                     async with self.dispatcher.run(plan.jobs, plan.n, request_log, tenant) as runner:
                         generation = Generation(plan, runner, self.planner, request_log)
                         try:
@@ -58,8 +58,8 @@ class Pipeline:
 
 
 @contextmanager
-def _blaming(grammar_param: str) -> Iterator[None]:
-    """The grammar is the one part of a Job that only a worker can judge, and the worker does not know its field."""
+def _naming_grammar_param(grammar_param: str) -> Iterator[None]:
+    """Only a worker can refuse a grammar, and it does not know which field of the request that came from."""
     try:
         yield
     except RequestError as error:
@@ -80,11 +80,11 @@ class Generation:
         self._unfinished = len(plan.jobs) * plan.n
         self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop)  # the jobs differ only in max_tokens
         self._per_token = 1 + plan.jobs[0].top_logprobs
-        self._read_this_turn = 0
+        self._read_since_yield = 0
         self._readers: dict[int, ChoiceReader] = {}
         self._total = Usage()
-        self._added: dict[int, Usage] = {}  # each choice's part of that
-        self._unadded: dict[int, Usage] = {}
+        self._added: dict[int, Usage] = {}  # each choice's usage, as far as the total includes it
+        self._unadded: dict[int, Usage] = {}  # newer usage, by choice
         self._prompts_added: set[int] = set()
         self._scored_prompts: dict[int, Sequence[Token]] = {}
 
@@ -103,8 +103,10 @@ class Generation:
     async def __anext__(self) -> Delta:
         if not self._unfinished:
             raise StopAsyncIteration
-        if self._read_this_turn > _TURN_TOKENS:  # while updates are waiting, nothing else would let others runner
-            self._read_this_turn = 0
+        if (
+            self._read_since_yield > _TOKENS_BETWEEN_YIELDS
+        ):  # while updates are waiting, nothing else would let others runner
+            self._read_since_yield = 0
             await asyncio.sleep(0)
         number, update = await anext(self._updates)
         plan = self.plan
@@ -113,9 +115,9 @@ class Generation:
             parser = OutputParser(plan.call_parser, plan.reasoning) if plan.call_parser or plan.reasoning else None
             reader = self._readers[index] = ChoiceReader(index, self._text_rules, parser, plan.parallel_tool_calls)
         delta = reader.read(update)
-        self._read_this_turn += 1 + len(delta.tokens) * self._per_token
+        self._read_since_yield += 1 + len(delta.tokens) * self._per_token
         if delta.first and plan.echoes:
-            self._read_this_turn += len(plan.jobs[number].prompt)
+            self._read_since_yield += len(plan.jobs[number].prompt)
             delta.echo = plan.echoes[number]
             delta.prompt = self._scored_prompts.setdefault(number, update.prompt)
         self._unadded[index] = delta.usage
@@ -129,7 +131,7 @@ class Generation:
         total = self._total
         while self._unadded:  # a gRPC stream asks at every token, so this must not visit every choice
             index, now = self._unadded.popitem()
-            before, self._added[index] = self._added.get(index, _NOTHING), now
+            before, self._added[index] = self._added.get(index, _NO_USAGE), now
             total.completion_tokens += now.completion_tokens - before.completion_tokens
             total.draft_tokens_proposed += now.draft_tokens_proposed - before.draft_tokens_proposed
             total.draft_tokens_accepted += now.draft_tokens_accepted - before.draft_tokens_accepted

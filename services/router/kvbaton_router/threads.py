@@ -19,20 +19,20 @@ LARGE_BYTES = 256 << 10
 class Threads:
     def __init__(self) -> None:
         cores = os.cpu_count() or 1
-        self._ordinary = _Lane(min(32, cores + 4))
-        self._large = _Lane(min(8, max(2, cores // 4)))
+        self._ordinary = _Pool(min(32, cores + 4))
+        self._large = _Pool(min(8, max(2, cores // 4)))
 
     async def run(self, work: Callable[[], Result], tenant: str, size: int) -> Result:
         """`size` is that of the request's body, in bytes."""
         return await (self._large if size > LARGE_BYTES else self._ordinary).run(work, tenant)
 
 
-class _Lane:
+class _Pool:
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads)
         # A tenant's backlog waits here, and not in the threads' one queue, where it would be ahead of everyone else.
-        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
+        self._tenant_slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
 
     async def run(self, work: Callable[[], Result], tenant: str) -> Result:
-        async with self._turns[tenant]:
+        async with self._tenant_slots[tenant]:
             return await asyncio.get_running_loop().run_in_executor(self._executor, work)

@@ -10,7 +10,7 @@ from kvbaton_router.dispatch.job_runner import JobRunner
 from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.workers.culprits import Culprits
 from kvbaton_router.workers.link import GenLink
-from kvbaton_router.workers.routing import CHOICE, LeastLoaded
+from kvbaton_router.workers.routing import CHOICE_LOAD, LeastLoaded
 
 
 async def test_a_choice_that_has_ended_weighs_nothing():
@@ -23,4 +23,4 @@ async def test_a_choice_that_has_ended_weighs_nothing():
     for choice in range(3):
         job_runner.on_update(gen, Update(choice=choice, tokens=[Token(id=2)], finish_reason=FINISH_REASON_STOP))
         loads.append(gen.load)
-    assert loads == [3 * CHOICE, 2 * CHOICE, CHOICE, 0]
+    assert loads == [3 * CHOICE_LOAD, 2 * CHOICE_LOAD, CHOICE_LOAD, 0]

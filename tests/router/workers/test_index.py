@@ -27,7 +27,7 @@ def test_the_index_finds_the_whole_blocks_that_the_pool_would(history, size, loo
         assert index.stored == set(pool.names)
         for (wanted, scope), _ in history:
             cached = pool.count_cached(wanted, scope=scope, reuse=len(wanted), partial=False)
-            assert index.match(cut_prompt(wanted, index, salt=scope)).lacking == max(1, len(wanted) - cached)
+            assert index.match(cut_prompt(wanted, index, salt=scope)).uncached == max(1, len(wanted) - cached)
 
 
 def test_a_large_cache_is_told_in_bounded_messages_while_it_changes():
@@ -36,7 +36,7 @@ def test_a_large_cache_is_told_in_bounded_messages_while_it_changes():
     feed, messages = CacheFeed(pool, lambda: wakes.append(True)), 0
     while wakes:
         wakes.clear()
-        index.hear(news := feed.take())
+        index.apply(news := feed.take())
         assert len(news.stored) + len(news.removed) <= NAMES_PER_MESSAGE
         if (messages := messages + 1) == 1:
             store(pool, range(1, NAMES_PER_MESSAGE * 3 // 2))  # evicts some that were told, and some that were not
@@ -59,10 +59,10 @@ def test_blocks_are_expected_until_the_last_job_that_brings_them_has_left():
     catch_up(index := CacheIndex(), CacheFeed(BlockPool(8, 4), lambda: None))
     prompt = cut_prompt(range(10), index)
     first, second = index.expect(prompt), index.expect(prompt)
-    index.settle(first)
-    assert index.match(prompt).lacking == 2
-    index.settle(second)
-    assert index.match(prompt).lacking == 10
+    index.stop_expecting(first)
+    assert index.match(prompt).uncached == 2
+    index.stop_expecting(second)
+    assert index.match(prompt).uncached == 10
 
 
 @pytest.mark.parametrize(
@@ -78,5 +78,5 @@ async def test_a_prompt_is_hashed_once_for_each_blocking_and_a_long_one_on_a_thr
     threads, prompt = [], HashedPrompt(job)
     monkeypatch.setattr(Blocking, "names", lambda *_: threads.append(threading.current_thread()) or [])
     for _ in range(2):
-        await prompt.cut([Blocking(32, 0), Blocking(32, 1)])
+        await prompt.hash_blocks([Blocking(32, 0), Blocking(32, 1)])
     assert [thread is threading.current_thread() for thread in threads] == on_the_loop

@@ -7,7 +7,7 @@ import pytest
 from kvbaton_engine.kv_cache.blocks import BlockPool
 from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_router.workers.cache_index import CacheIndex
-from kvbaton_router.workers.routing import CHOICE, PATIENCE, PULLED_TOKEN, CacheAware
+from kvbaton_router.workers.routing import CHOICE_LOAD, PATIENCE, PULLED_TOKEN_LOAD, CacheAware
 from support.answers import ids
 from support.caches import catch_up, cut_prompt, store
 
@@ -41,7 +41,12 @@ def test_another_salt_matches_nothing():
 
 @pytest.mark.parametrize(
     ("load", "token_cost", "picked"),
-    [(512, 1, 1), (512 * PATIENCE, 1, 0), (CHOICE // 2, PULLED_TOKEN, 1), (2 * CHOICE, PULLED_TOKEN, 0)],
+    [
+        (512, 1, 1),
+        (512 * PATIENCE, 1, 0),
+        (CHOICE_LOAD // 2, PULLED_TOKEN_LOAD, 1),
+        (2 * CHOICE_LOAD, PULLED_TOKEN_LOAD, 0),
+    ],
 )
 def test_a_match_is_weighed_against_load(load, token_cost, picked):
     assert send(CacheAware(), [Worker(), Worker(PREFIX, load)], PREFIX + ids(8, 0), token_cost) == picked

@@ -1,1 +1,1 @@
-"""The two skins on the pipeline: OpenAI's HTTP API and the public gRPC service."""
+"""The two APIs in front of the pipeline: OpenAI's HTTP API and the public gRPC service."""

@@ -14,7 +14,7 @@ from kvbaton_router.request import limits
 T = TypeVar("T")
 
 _BATCH = 64  # tokens, each with up to 20 others beside it
-_TURN_BYTES = 32 << 10  # a few milliseconds' writing
+_BYTES_BETWEEN_YIELDS = 32 << 10  # a few milliseconds' writing
 
 
 class ResponseBuffer:
@@ -22,15 +22,15 @@ class ResponseBuffer:
 
     def __init__(self) -> None:
         self._bytes = BytesIO()
-        self._turn_ends = _TURN_BYTES
+        self._next_yield_at = _BYTES_BETWEEN_YIELDS
 
     async def add(self, pieces: Iterable[bytes]) -> None:
         for piece in pieces:
             self._bytes.write(piece)
             if (size := self._bytes.tell()) > limits.ANSWER_BYTES:
                 raise InvalidRequest(f"the answer has passed {limits.ANSWER_BYTES} bytes in one piece: ask for less")
-            if size > self._turn_ends:
-                self._turn_ends = size + _TURN_BYTES
+            if size > self._next_yield_at:
+                self._next_yield_at = size + _BYTES_BETWEEN_YIELDS
                 await asyncio.sleep(0)
 
     def getvalue(self) -> bytes:
@@ -38,9 +38,9 @@ class ResponseBuffer:
 
 
 async def joined(pieces: Iterable[bytes]) -> bytes:
-    written = ResponseBuffer()
-    await written.add(pieces)
-    return written.getvalue()
+    buffer = ResponseBuffer()
+    await buffer.add(pieces)
+    return buffer.getvalue()
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:

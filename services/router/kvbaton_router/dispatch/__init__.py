@@ -1,1 +1,1 @@
-"""Admits requests, and sees their jobs through the workers, whatever fails on the way."""
+"""Admits requests, runs their jobs on the workers, and moves a job when its worker fails."""

@@ -1,4 +1,4 @@
-"""Tells a job that ends workers from the jobs that were merely beside it.
+"""Tells a job that crashes workers from the jobs that only shared a batch with it.
 
 A lost worker proves nothing about any one of its jobs. So a job's last retry is a trial: it runs alone, on a gen that
 is reserved for it. If it gets past the point where it was lost, it is cleared. If that gen is lost too, it is to blame.
@@ -6,14 +6,14 @@ is reserved for it. If it gets past the point where it was lost, it is cleared. 
 
 from kvbaton_router.workers.link import Link
 
-# The step that ended a worker is at most a few past the last token that the router heard.
+# The step that crashed a worker is at most a few past the last token that the router received.
 FIRST_TRIAL_STEPS = 8
 # Each trial that a job has passed makes its next longer, in case it needs a while to do its harm.
 TRIAL_GROWTH = 4
 
 
 class Suspicion:
-    """What counts against one job."""
+    """The workers that were lost while they ran one job, and the trials that it has passed."""
 
     def __init__(self, max_retries: int) -> None:
         self.lost_on: list[Link] = []  # since it was last cleared

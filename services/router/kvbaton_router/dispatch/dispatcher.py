@@ -1,4 +1,4 @@
-"""Admits requests, and sees the last of them out when the router drains."""
+"""Admits or refuses requests, and waits for the admitted ones when the router drains."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -27,9 +27,9 @@ class Dispatcher:
         self.draining = False
         self._config = config
         self._runners: set[RequestRunner] = set()
-        self._pending = Shares(config.max_pending_choices)  # their unfinished choices, but for those of paused requests
+        self._pending = Shares(config.max_pending_choices)  # unfinished choices, except those of paused requests
         # One request counts for no more than this, so that it cannot fill the router alone.
-        self._heaviest = max(1, min(limits.N, config.max_pending_choices - 1))
+        self._request_cap = max(1, min(limits.N, config.max_pending_choices - 1))
         self._computing = Shares(config.max_pending_choices)  # requests that are on a thread, or wait for one
         self._threads = Threads()
         self._idle = asyncio.Event()
@@ -54,15 +54,15 @@ class Dispatcher:
         self, jobs: Sequence[Job], n: int, request_log: RequestLog | None = None, tenant: str = ""
     ) -> AsyncIterator[RequestRunner]:
         """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
-        self._check_room(self._pending, tenant, min(len(jobs) * n, self._heaviest), "choices are pending")
+        self._check_room(self._pending, tenant, min(len(jobs) * n, self._request_cap), "choices are pending")
         choices = 0
 
-        def count(change: int) -> None:
+        def on_pending_change(change: int) -> None:
             nonlocal choices
-            self._pending.add(tenant, min(choices + change, self._heaviest) - min(choices, self._heaviest))
+            self._pending.add(tenant, min(choices + change, self._request_cap) - min(choices, self._request_cap))
             choices += change
 
-        runner = RequestRunner(self.fleet, self._config, jobs, n, count, request_log or RequestLog())
+        runner = RequestRunner(self.fleet, self._config, jobs, n, on_pending_change, request_log or RequestLog())
         self._runners.add(runner)
         self._idle.clear()
         try:
@@ -70,7 +70,7 @@ class Dispatcher:
             yield runner
         finally:
             runner.stop()
-            count(-choices)
+            on_pending_change(-choices)
             self._runners.remove(runner)
             if not self._runners:
                 self._idle.set()

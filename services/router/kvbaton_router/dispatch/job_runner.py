@@ -1,7 +1,7 @@
-"""One job's way through the workers: one attempt after another, until every choice has ended.
+"""Runs one job on the workers, in one attempt after another, until every choice has finished.
 
-The router journals each choice's committed tokens. An attempt starts from the journal, so a first try and a
-resume are the same call, and the workers' exactness makes the seam invisible.
+The router keeps each choice's committed tokens in a journal. Every attempt starts from the journal, so a first try and
+a resume are the same call. Workers are exact, so a resumed answer equals one that was never interrupted.
 """
 
 import logging
@@ -21,16 +21,16 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
 from kvbaton_router.dispatch.blame import Suspicion
-from kvbaton_router.dispatch.request_log import Cause, RequestLog
+from kvbaton_router.dispatch.request_log import FailoverCause, RequestLog
 from kvbaton_router.workers.cache_index import HashedPrompt
 from kvbaton_router.workers.fleet import Fleet
 from kvbaton_router.workers.link import CtxLink, GenLink, Link
-from kvbaton_router.workers.routing import CHOICE, PULLED_TOKEN
+from kvbaton_router.workers.routing import CHOICE_LOAD, PULLED_TOKEN_LOAD
 
 log = logging.getLogger(__name__)
 
 
-class Owner(Protocol):
+class JobOwner(Protocol):
     """The request that a job belongs to."""
 
     id: str
@@ -39,7 +39,7 @@ class Owner(Protocol):
     def on_accepted(self, job_runner: "JobRunner") -> None: ...
 
     def on_update(self, job_runner: "JobRunner", update: Update) -> None:
-        """In order for each choice, and never a token twice."""
+        """Each choice's updates come in order, and no token comes twice."""
 
     def on_suspended(self, job_runner: "JobRunner") -> None:
         """The attempt has ended early. Another may be launched."""
@@ -49,32 +49,32 @@ class Owner(Protocol):
 
 @dataclass
 class Attempt:
-    """One try at the unfinished choices, under a job id of its own so that a late update is never mistaken."""
+    """One try at the unfinished choices, under a new job id, so that late updates of an earlier try are ignored."""
 
     job: Job
-    choices: dict[int, Choice]  # as they stood when it began
+    choices: dict[int, Choice]  # a copy of the journal, from the start of the attempt
     fingerprint: Fingerprint
     ctx: CtxLink | None = None
     gen: GenLink | None = None
     sent_to_gen: set[int] = field(default_factory=set)
-    needing_ctx: set[int] = field(default_factory=set)  # until gen has spoken for them, or they have ended
-    loads: dict[Link, int] = field(default_factory=dict)
-    expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # in each one's cache
-    trial_updates: int | None = None  # from when it has its gen to itself: how many more will clear it
+    needing_ctx: set[int] = field(default_factory=set)  # choices that gen has not yet sent tokens for
+    loads: dict[Link, int] = field(default_factory=dict)  # what this attempt adds to each worker's load
+    expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # the blocks that each worker will cache
+    trial_updates: int | None = None  # during a trial: how many more updates the job needs to pass it
 
-    def weigh(self, link: Link, load: int) -> None:
+    def set_load(self, link: Link, load: int) -> None:
         link.load += load - self.loads.get(link, 0)
         self.loads[link] = load
 
-    def leave(self, link: Link | None) -> None:
+    def release(self, link: Link | None) -> None:
         if link:
             link.cancel(self.job.id)
-            self.weigh(link, 0)
-            link.cache.settle(self.expected.pop(link, ()))
+            self.set_load(link, 0)
+            link.cache.stop_expecting(self.expected.pop(link, ()))
 
 
 class JobRunner:
-    def __init__(self, owner: Owner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
+    def __init__(self, owner: JobOwner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
         self.job = job
         self._lineage = secrets.token_hex(16)
         self.prompt = HashedPrompt(job)
@@ -87,7 +87,7 @@ class JobRunner:
         self._cached_tokens: int | None = None  # as the first prefill to finish counted them
 
     def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
-        """Begins an attempt. gen does the prefill itself if it is among the `local`, or if no ctx can take it."""
+        """Begins an attempt. A gen does the prefill itself if it is listed in `local`, or if no ctx can."""
         if ban := self._fleet.culprits.find(self.job):
             if ban.seconds_left:
                 self._refuse(ban.seconds_left)
@@ -95,7 +95,7 @@ class JobRunner:
             self.suspicion.trial_due = True
         job = copy(self.job)
         job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
-        self._owner.request_log.launched(job)
+        self._owner.request_log.attempt_started(job)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
         choices = list(attempt.choices)
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
@@ -103,29 +103,29 @@ class JobRunner:
         if self.suspicion.trial_due:
             self._ask_for_trial(attempt)
             return
-        if self.suspicion.trials_passed:  # which cleared it on gen alone: it may be ctx that it ends
+        if self.suspicion.trials_passed:  # trials run on gen only, so the job may still be one that crashes ctx
             local = self._fleet.gens(fingerprint)
         if gens := [link for link in self._fleet.open_gens(fingerprint) if link in local]:
             attempt.gen = self._pick_gen(attempt, gens)
         elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
             attempt.ctx = self._fleet.ctx_policy.pick(ctxs, self.prompt)
             attempt.needing_ctx.update(choices)
-            attempt.weigh(attempt.ctx, attempt.ctx.cache.match(self.prompt).lacking)
+            attempt.set_load(attempt.ctx, attempt.ctx.cache.match(self.prompt).uncached)
             attempt.expected[attempt.ctx] = attempt.ctx.cache.expect(self.prompt)
             attempt.ctx.prefill(self, job, list(attempt.choices.values()))
             # One token needs no gen. A prompt's scores come only from ctx, and must come before gen's tokens.
             if self._config.schedule_style == "context_first" or job.stop.max_tokens <= 1 or job.score_prompt:
                 return
-            if self.suspicion.lost_on:  # if it ended ctx, a gen that was waiting for it would compute the prompt too
+            if self.suspicion.lost_on:  # if the prompt crashes ctx, a waiting gen would prefill it and crash too
                 return
         self._send_to_gen(attempt, choices)
 
     def stop(self) -> None:
         if attempt := self._attempt:
             self._attempt = None
-            attempt.leave(attempt.gen)  # first, or it may take the end of its lease for a fault
-            attempt.leave(attempt.ctx)
-            self._owner.request_log.stopped(attempt.job, attempt.ctx, attempt.gen)
+            attempt.release(attempt.gen)  # gen first, or it could take the end of its lease on ctx for a fault
+            attempt.release(attempt.ctx)
+            self._owner.request_log.attempt_ended(attempt.job, attempt.ctx, attempt.gen)
 
     def suspend(self) -> None:
         self.stop()
@@ -138,7 +138,7 @@ class JobRunner:
         if update.reserved:
             self._begin_trial(attempt)
         elif update.evicted:
-            self._move("trial")
+            self._fail_over("trial")
         elif (choice := self.journal.get(update.choice)) is None:
             return
         elif update.HasField("failure"):
@@ -146,14 +146,14 @@ class JobRunner:
         elif not update.tokens and not update.finish_reason:
             self._owner.on_accepted(self)
         elif update.finish_reason == FINISH_REASON_LENGTH and update.usage.completion_tokens < self.job.stop.max_tokens:
-            self._move(Unavailable(f"the answer has outgrown {link.id}"))  # to a larger gen, or to be refused
+            self._fail_over(Unavailable(f"the answer has outgrown {link.id}"))  # to a larger gen, or to be refused
         else:
             self._advance(attempt, link, choice, update)
             self._follow_trial(attempt)
 
     def on_lost(self, link: Link, planned: bool) -> None:
         if planned:
-            self._move("drain")
+            self._fail_over("drain")
             return
         if self._on_trial:
             ban = self._fleet.culprits.ban(self.job)
@@ -172,8 +172,8 @@ class JobRunner:
         self._owner.on_failed(Unavailable(message))
 
     def _ask_for_trial(self, attempt: Attempt) -> None:
-        """A gen that has failed this job may be broken itself. Among the others, trials keep to as few as they can."""
-        if gens := self._roomy(self._fleet.gens(attempt.fingerprint)):
+        """Avoids a gen that has failed this job, which may itself be broken. Prefers one that is already reserved."""
+        if gens := self._with_room(self._fleet.gens(attempt.fingerprint)):
             lost_on = self.suspicion.lost_on
             attempt.gen = min(gens, key=lambda link: (link in lost_on, not link.status.reserved, link.load))
             attempt.gen.reserve(self, attempt.job.id)
@@ -191,24 +191,24 @@ class JobRunner:
         if not attempt.trial_updates or not self.journal:
             self.suspicion.clear()
             self._fleet.culprits.pardon(self.job)
-            self._move("trial")
+            self._fail_over("trial")
 
     def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
-        self._owner.request_log.heard(link, update)
+        self._owner.request_log.tokens_received(link, update)
         if self._cached_tokens is None:
             self._cached_tokens = update.usage.cached_tokens
         update.usage.cached_tokens = self._cached_tokens
         if update.prompt:
             attempt.job.score_prompt = False
         if link is attempt.ctx:
-            attempt.weigh(link, 0)
+            attempt.set_load(link, 0)
             goes_on = not update.finish_reason and choice.index not in attempt.sent_to_gen
             if goes_on and not self._send_to_gen(attempt, [choice.index]):
                 return  # the token is not passed on, so the request is still free to change its fingerprint
         if attempt.needing_ctx and (link is attempt.gen or update.finish_reason):
             attempt.needing_ctx.discard(choice.index)
             if not attempt.needing_ctx:
-                attempt.leave(attempt.ctx)
+                attempt.release(attempt.ctx)
         self._add_to_journal(attempt, choice, update)
 
     def _send_to_gen(self, attempt: Attempt, indices: list[int]) -> bool:
@@ -223,24 +223,24 @@ class JobRunner:
             attempt.job.stop.max_tokens = min(attempt.job.stop.max_tokens, room)
         job = Job(id=attempt.job.id) if attempt.sent_to_gen else attempt.job
         attempt.sent_to_gen.update(indices)
-        self._weigh_gen(attempt)
+        self._update_gen_load(attempt)
         choices = [attempt.choices[index] for index in indices]
         attempt.gen.decode(self, job, choices, attempt.ctx.address if attempt.ctx else "")
         return True
 
     def _pick_gen(self, attempt: Attempt, gens: list[GenLink]) -> GenLink:
-        gen = self._fleet.gen_policy.pick(self._roomy(gens), self.prompt, PULLED_TOKEN if attempt.ctx else 1)
+        gen = self._fleet.gen_policy.pick(self._with_room(gens), self.prompt, PULLED_TOKEN_LOAD if attempt.ctx else 1)
         attempt.expected[gen] = gen.cache.expect(self.prompt)
         return gen
 
-    def _roomy(self, gens: list[GenLink]) -> list[GenLink]:
-        """Those that can hold the whole answer, if any can."""
+    def _with_room(self, gens: list[GenLink]) -> list[GenLink]:
+        """The gens that can hold the whole answer, or all of them if none can."""
         longest = len(self.job.prompt) + self.job.stop.max_tokens
         return [link for link in gens if link.status.max_seq_len >= longest] or gens
 
-    def _weigh_gen(self, attempt: Attempt) -> None:
+    def _update_gen_load(self, attempt: Attempt) -> None:
         if attempt.gen:
-            attempt.weigh(attempt.gen, CHOICE * len(self.journal.keys() & attempt.sent_to_gen))
+            attempt.set_load(attempt.gen, CHOICE_LOAD * len(self.journal.keys() & attempt.sent_to_gen))
 
     def _add_to_journal(self, attempt: Attempt, choice: Choice, update: Update) -> None:
         """ctx and gen both report the first token; whichever comes first is passed on."""
@@ -256,13 +256,13 @@ class JobRunner:
         choice.usage.CopyFrom(update.usage)
         if update.finish_reason:
             del self.journal[choice.index]
-            self._weigh_gen(attempt)
+            self._update_gen_load(attempt)
         if not self.journal:
             self.stop()
         self._owner.on_update(self, update)
 
     def _retry(self, link: Link, error: RequestError) -> None:
-        """Only a job that had the worker to itself is failed for that worker's fault."""
+        """A job fails because of a lost worker only if it was running alone on that worker."""
         if error.status is not StatusCode.UNAVAILABLE or not self._config.max_retries:
             self._owner.on_failed(error)
         elif self._on_trial:
@@ -272,9 +272,9 @@ class JobRunner:
         else:
             self.suspicion.note_loss(link)
             log.debug("moving a request: %s", error.message)
-            self._move(error)
+            self._fail_over(error)
 
-    def _move(self, cause: Cause) -> None:
+    def _fail_over(self, cause: FailoverCause) -> None:
         if self._attempt:
-            self._owner.request_log.moved(self._attempt.job, cause)
+            self._owner.request_log.failed_over(self._attempt.job, cause)
             self.suspend()

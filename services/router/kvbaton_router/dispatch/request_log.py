@@ -1,6 +1,6 @@
-"""All that the router tells of one request: its spans, its part of the metrics, and one line in the log.
+"""All that the router reports about one request: its spans, its part of the metrics, and one line in the log.
 
-Tokens are counted here, past the journal, so one that two workers made counts once.
+Tokens are counted after the journal has dropped repeats, so a token that two workers made counts once.
 """
 
 import logging
@@ -26,12 +26,12 @@ from kvbaton_router.workers.link import Link
 
 log = logging.getLogger(__name__)
 
-# Of a move: a fault, a worker that has drained, or a trial (the end of its own, or the start of another job's).
-Cause = RequestError | Literal["drain", "trial"]
+# A fault, a worker that has drained, or a trial: either the job's own has ended, or another job's has begun.
+FailoverCause = RequestError | Literal["drain", "trial"]
 
 PHASES = ("prepare", "route", "queue", "prefill", "handoff", "decode", "failover")
-_OWN_PHASES = ("prepare", "route", "failover")  # the others' spans are the workers'
-_OUTCOMES = {  # of errors; any other is "failed"
+_OWN_PHASES = ("prepare", "route", "failover")  # the workers make the spans of the other phases
+_OUTCOMES = {  # by an error's status; any other status is "failed"
     StatusCode.INVALID_ARGUMENT: "refused",
     StatusCode.NOT_FOUND: "refused",
     StatusCode.UNAUTHENTICATED: "refused",
@@ -55,7 +55,7 @@ _COMPLETION_TOKENS = Counter("kvbaton_completion_tokens", "Output tokens, as in 
 _FAILOVERS = Counter("kvbaton_failovers", "Times that a prompt was moved to other workers.", ["reason"])
 _READY = Gauge("kvbaton_ready_workers", "Workers that this router would give a job to.", ["role"])
 
-# A series that first appears at 1 shows no increase.
+# Each series starts at 0, since Prometheus sees no increase in one that first appears at 1.
 for _labels in product(("http", "grpc"), ("completed", "aborted", "refused", "overloaded", "failed")):
     _REQUESTS.labels(*_labels)
 for _reason in ("fault", "drain", "trial"):
@@ -68,7 +68,7 @@ def count_workers(fleet: Fleet) -> None:
 
 
 class RequestLog:
-    """A request is in one phase at a time, so their times add up to its own. Its end is the end of a `with`."""
+    """A request is in one phase at a time, so the phases add up to its duration. Leaving the `with` reports it."""
 
     def __init__(self, request_id: str = "", api: str = "", caller: Carrier | None = None) -> None:
         self.id = request_id
@@ -81,10 +81,10 @@ class RequestLog:
         self.size = 0  # of the body, in bytes, once it has been read
         self._plan: Plan | None = None
         self._attempts: dict[str, Span] = {}  # by job id
-        self._workers: dict[str, None] = {}  # in order
+        self._workers: dict[str, None] = {}  # the ids of those that it ran on, in order
         self._failovers = 0
         self._first_token_s: float | None = None
-        self._last_tokens: dict[int, float] = {}  # when, by choice
+        self._last_tokens: dict[int, float] = {}  # the time of each choice's last token
         self._finish_reasons: list[str] = []
         self._usage = Usage()
         self._fingerprint: str | None = None
@@ -96,15 +96,15 @@ class RequestLog:
 
     def __exit__(self, *exception: object) -> None:
         _IN_FLIGHT.dec()
-        self._enter("")
+        self._enter_phase("")
         outcome = self._outcome()
         self._count(outcome)
         self._end_span(outcome)
-        log.info("request", extra={"fields": _given(self._fields(outcome))})
+        log.info("request", extra={"fields": _without_empty(self._fields(outcome))})
 
     def planned(self, plan: Plan, operation: str, stream: bool) -> None:
         self._plan = plan
-        self._enter("route")
+        self._enter_phase("route")
         sampling = plan.jobs[0].sampling
         self._span.rename(f"{operation} {plan.model}")
         self._span.note(
@@ -120,32 +120,32 @@ class RequestLog:
             }
         )
 
-    def launched(self, job: Job) -> None:
-        """Tells the job which trace it is in."""
+    def attempt_started(self, job: Job) -> None:
+        """Also writes the attempt's trace context into the job."""
         if self._phase == "route":
-            self._enter("prefill")
+            self._enter_phase("prefill")
         span = self._attempts[job.id] = self._span.child("attempt", "client")
         job.trace.update(span.carrier())
 
-    def heard(self, link: Link, update: Update) -> None:
-        """A worker has sent tokens, new or not."""
+    def tokens_received(self, link: Link, update: Update) -> None:
+        """A worker has sent tokens, which may repeat those of another."""
         if self._phase != "decode":
             phase = "handoff" if link.role == "ctx" and not update.finish_reason else "decode"
             if phase != self._phase:
-                self._enter(phase, update.queue_seconds)
+                self._enter_phase(phase, update.queue_seconds)
 
-    def moved(self, job: Job, cause: Cause) -> None:
-        """Its attempt is about to be stopped for another."""
+    def failed_over(self, job: Job, cause: FailoverCause) -> None:
+        """The job's attempt is about to be stopped, and another started."""
         self._failovers += 1
         reason = "fault" if isinstance(cause, RequestError) else cause
         _FAILOVERS.labels(reason).inc()
         if self._phase != "failover":
-            self._enter("failover")
+            self._enter_phase("failover")
         self._phase_span.note({"kvbaton.failover.reason": reason})
         if isinstance(cause, RequestError):
             self._attempts[job.id].fail(cause.status.name, cause.message)
 
-    def stopped(self, job: Job, *links: Link | None) -> None:
+    def attempt_ended(self, job: Job, *links: Link | None) -> None:
         span = self._attempts.pop(job.id)
         for link in filter(None, links):
             self._workers[link.id] = None
@@ -171,8 +171,8 @@ class RequestLog:
     def failed(self, error: RequestError) -> None:
         self._error = error
 
-    def _enter(self, phase: str, queued_s: float = 0.0) -> None:
-        """Of the phase that ends, `queued_s` was spent in a worker's queue."""
+    def _enter_phase(self, phase: str, queued_s: float = 0.0) -> None:
+        """`queued_s` is the part of the ending phase that was spent in a worker's queue."""
         now = monotonic()
         queued_s = min(queued_s, now - self._since)
         if queued_s:
@@ -247,15 +247,15 @@ class RequestLog:
             }
         times = {"total": self._since - self._began, "first_token": self._first_token_s}
         times |= {phase: self._seconds.get(phase) for phase in PHASES}
-        return fields | {f"{name}_ms": round(1000 * seconds, 1) for name, seconds in _given(times).items()}
+        return fields | {f"{name}_ms": round(1000 * seconds, 1) for name, seconds in _without_empty(times).items()}
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value not in (None, "", [])}
 
 
 def _message(error: RequestError) -> str:
-    """What a client is told of its own mistake may quote its prompt."""
+    """The message of a refusal may quote the client's prompt, so it is not reported."""
     return "" if _OUTCOMES.get(error.status) == "refused" else error.message
 
 

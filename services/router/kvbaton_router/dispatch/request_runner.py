@@ -1,4 +1,4 @@
-"""One admitted request: keeps its jobs flying for as long as its client keeps reading."""
+"""Runs an admitted request's jobs, for as long as its client keeps reading."""
 
 import asyncio
 import secrets
@@ -20,7 +20,7 @@ BACKLOG = 2048
 
 
 class RequestRunner:
-    """One request. Yields (the number of a job, an Update of it) until every choice has finished."""
+    """Yields (the number of a job, an Update of it) until every choice has finished."""
 
     def __init__(
         self,
@@ -28,32 +28,31 @@ class RequestRunner:
         config: ClusterConfig,
         jobs: Sequence[Job],
         n: int,
-        count: Callable[[int], None],
+        on_pending_change: Callable[[int], None],
         request_log: RequestLog,
     ) -> None:
-        """`count` is told of every change to `pending`."""
         self._fleet = fleet
         self._config = config
         self.request_log = request_log
-        self.id = secrets.token_hex(16)  # unlike the request_log's, which a client may choose
-        self._numbers = {JobRunner(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
-        self._unaccepted = set(self._numbers)
-        self._suspended = dict.fromkeys(self._numbers)  # in order
+        self.id = secrets.token_hex(16)  # not the log's id, which a client can choose
+        self._job_numbers = {JobRunner(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
+        self._unaccepted = set(self._job_numbers)
+        self._suspended = dict.fromkeys(self._job_numbers)  # the jobs to launch, in order
         self._unfinished = len(jobs) * n
         self.fingerprint = Fingerprint()
-        self._spoken = False  # from the first token on, the fingerprint cannot change
+        self._has_output = False  # from the first token on, the fingerprint cannot change
         self.pending = 0  # its unfinished choices, or none while it is paused
         self.updates_read = 0
-        self._count = count
+        self._on_pending_change = on_pending_change
         self._updates: deque[tuple[int, Update]] = deque()
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
+        self._wake = asyncio.Event()
 
     async def start(self) -> None:
-        await self._until(lambda: not self._unaccepted)
+        await self._run_until(lambda: not self._unaccepted)
 
     def stop(self) -> None:
-        for job_runner in self._numbers:
+        for job_runner in self._job_numbers:
             job_runner.stop()
 
     def __aiter__(self) -> Self:
@@ -61,7 +60,7 @@ class RequestRunner:
 
     async def __anext__(self) -> tuple[int, Update]:
         if not self._updates:
-            await self._until(lambda: bool(self._updates) or not self._unfinished)
+            await self._run_until(lambda: bool(self._updates) or not self._unfinished)
             if not self._updates:
                 raise StopAsyncIteration
         self.updates_read += 1
@@ -69,14 +68,14 @@ class RequestRunner:
 
     def on_accepted(self, job_runner: JobRunner) -> None:
         self._unaccepted.discard(job_runner)
-        self._news.set()
+        self._wake.set()
 
     def on_update(self, job_runner: JobRunner, update: Update) -> None:
-        self._spoken = True
+        self._has_output = True
         if update.finish_reason:
             self._unfinished -= 1
             self._set_pending(self._unfinished)
-        self._updates.append((self._numbers[job_runner], update))
+        self._updates.append((self._job_numbers[job_runner], update))
         self.on_accepted(job_runner)
         if len(self._updates) > BACKLOG and not self._unaccepted:
             self._set_pending(0)
@@ -84,14 +83,14 @@ class RequestRunner:
 
     def on_suspended(self, job_runner: JobRunner) -> None:
         self._suspended[job_runner] = None
-        self._news.set()
+        self._wake.set()
 
     def on_failed(self, error: RequestError) -> None:
         self.stop()
         self._error = self._error or error
-        self._news.set()
+        self._wake.set()
 
-    async def _until(self, done: Callable[[], bool]) -> None:
+    async def _run_until(self, done: Callable[[], bool]) -> None:
         """Jobs are launched only from here, so only while the client is waiting for more."""
         if not self.pending:
             self._set_pending(self._unfinished)
@@ -103,8 +102,8 @@ class RequestRunner:
                 if self._suspended:
                     await asyncio.sleep(0)  # a thousand launches in a row would hold up every other request
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._wake.clear()
+                await self._wake.wait()
 
     async def _launch_next(self) -> None:
         if not self._fleet.gens(self.fingerprint):
@@ -114,28 +113,28 @@ class RequestRunner:
         if not job_runner.suspicion.trial_due and not self._fleet.open_gens(self.fingerprint):
             await self._fleet.next_change()  # trials are short, so this wait needs no limit of its own
             return
-        await job_runner.prompt.cut(self._fleet.blockings())
+        await job_runner.prompt.hash_blocks(self._fleet.blockings())
         local = await self._would_prefill_locally(job_runner.job)
         del self._suspended[job_runner]
         if not self._error:
             job_runner.launch(self.fingerprint, local)
 
     async def _find_workers(self) -> None:
-        """An answer is wholly of one fingerprint: until it has begun any will do, and after that only its own."""
+        """Waits for a gen. Before the first token any will do, and after it only one with the same fingerprint."""
         seconds = self._config.worker_wait_ms / 1000
         try:
             async with asyncio.timeout(seconds):
-                while not (gens := self._fleet.gens(self.fingerprint if self._spoken else None)):
+                while not (gens := self._fleet.gens(self.fingerprint if self._has_output else None)):
                     await self._fleet.next_change()
         except TimeoutError:
-            which = "that can continue this answer " * self._spoken
+            which = "that can continue this answer " * self._has_output
             raise Unavailable(f"no gen worker {which}has been ready for {seconds:g} seconds") from None
         if not self._fleet.gens(self.fingerprint):
             self.fingerprint = min(gens, key=lambda link: link.load).status.fingerprint
             self._suspend_all()
 
     async def _would_prefill_locally(self, job: Job) -> list[GenLink]:
-        """The gen workers to which little enough of the prompt is new, under `conditional_disagg_config`."""
+        """The gens that have so much of the prompt cached that `conditional_disagg_config` lets them prefill it."""
         if (conditional := self._config.conditional_disagg_config) is None:
             return []
         gens, excess = self._fleet.gens(self.fingerprint), len(job.prompt) - conditional.max_local_prefill_length
@@ -145,9 +144,9 @@ class RequestRunner:
         return [link for link, tokens in zip(gens, cached, strict=True) if tokens >= excess]
 
     def _set_pending(self, choices: int) -> None:
-        self._count(choices - self.pending)
+        self._on_pending_change(choices - self.pending)
         self.pending = choices
 
     def _suspend_all(self) -> None:
-        for job_runner in self._numbers:
+        for job_runner in self._job_numbers:
             job_runner.suspend()

@@ -6,8 +6,8 @@ from collections import Counter
 class Shares:
     """A tenant may use all the room that is free, and is always owed an equal share with those that hold some.
 
-    Nothing is taken back. A tenant that claims its share in a full house goes over the limit instead, and those that
-    hold more than theirs are refused until the total is under it again.
+    Nothing is taken back. A tenant that claims its share when no room is free goes over the limit instead, and
+    those that hold more than theirs are refused until the total is under it again.
     """
 
     def __init__(self, limit: int) -> None:

@@ -22,7 +22,7 @@ class Call:
 
 @dataclass(slots=True)
 class Delta:
-    """What is new in one choice. Of an answer that is not streamed, all of it."""
+    """What is new in one choice. In an answer that is not streamed, one Delta holds the whole choice."""
 
     index: int
     first: bool
@@ -33,7 +33,7 @@ class Delta:
     reasoning: str = ""
     calls: Sequence[Call] = ()
     echo: str = ""  # the prompt, if it is asked for
-    prompt: Sequence[Token] = ()  # its scores, if they are
+    prompt: Sequence[Token] = ()  # the prompt's logprobs, if they are asked for
 
 
 class ChoiceReader:
@@ -56,12 +56,12 @@ class ChoiceReader:
         if self._parser is None:
             delta.text = text
             return delta
-        self._sort(self._parser.feed(text) + (self._parser.finish() if reason else []), delta)
+        self._add_pieces(self._parser.feed(text) + (self._parser.finish() if reason else []), delta)
         if reason == FINISH_REASON_STOP and self._called:
             delta.finish_reason = FINISH_REASON_TOOL_CALLS
         return delta
 
-    def _sort(self, pieces: list[Piece], delta: Delta) -> None:
+    def _add_pieces(self, pieces: list[Piece], delta: Delta) -> None:
         calls = []
         for piece in pieces:
             match piece:

@@ -82,7 +82,7 @@ class Tool(Shape):
 
 
 class ToolChoice(Shape):
-    """OpenAI's three words and its object, as one type."""
+    """OpenAI's none, auto and required, and its object that names a function, as one type."""
 
     type: Literal["none", "auto", "required", "function"]
     function: Function | None = None

@@ -58,7 +58,7 @@ class Addressed(Shape):
 
 
 class SamplingFields(Shape):
-    """Those that a model's generation_config.json may set too."""
+    """The fields that a model's generation_config.json may set too."""
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: _Share | None = None
@@ -89,8 +89,8 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[Int, Field(ge=-1)] | None = None
 
-    # An empty one is refused: it would put a tenant in the cache that all unsalted requests share.
     always_draft: bool = False
+    # An empty salt is refused: it would share the cache with all unsalted requests.
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.CACHE_SALT_CHARS)] = ""
 
     stream: bool = False

@@ -73,7 +73,7 @@ class Planner:
 
     @property
     def settings(self) -> bytes:
-        """Stands for what decides an answer's bits beside the request and the workers' fingerprint."""
+        """A digest of the router's settings that decide an answer's bits. It is part of `system_fingerprint`."""
         return self._settings + str(date.today()).encode() * self._dated
 
     def check_model(self, name: str) -> None:
@@ -239,7 +239,7 @@ def _constrain(job: Job, grammar: Grammar | None, param: str) -> None:
 
 
 def _last_tokens(request: GenerationRequest, context: int) -> int | None:
-    """How much of a prompt's end `_fit` needs to see, if not all of it: enough to tell that there was more."""
+    """How many of a prompt's last tokens `_fit` needs, or None for all. One extra shows that it was truncated."""
     keep = request.truncate_prompt_tokens
     return context + 1 if keep is not None and keep <= context else None
 

@@ -10,18 +10,18 @@ from kvbaton.kv.block_hash import Blocking, Name
 from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.job_pb2 import Job
 
-INLINE_TOKENS = 2048  # to name so many takes about as long as to reach a thread
+INLINE_TOKENS = 2048  # hashing this many takes about as long as handing the work to a thread
 
 
 class HashedPrompt:
-    """A job's prompt, as the names of its blocks. It is hashed once for each way in which workers cut it."""
+    """A job's prompt, as the names of its blocks. It is hashed once for each Blocking that workers use."""
 
     def __init__(self, job: Job) -> None:
         self.length = len(job.prompt)
         self._job = job
         self._names: dict[Blocking | None, list[Name]] = {}
 
-    async def cut(self, blockings: Iterable[Blocking]) -> None:
+    async def hash_blocks(self, blockings: Iterable[Blocking]) -> None:
         if self._job.score_prompt:  # it is computed whole, whatever is cached
             return
         for blocking in blockings:
@@ -30,13 +30,13 @@ class HashedPrompt:
                 self._names[blocking] = await asyncio.to_thread(name) if self.length > INLINE_TOKENS else name()
 
     def names(self, blocking: Blocking | None) -> Sequence[Name]:
-        """Empty unless it has been `cut` that way."""
+        """Empty unless `hash_blocks` has been given this blocking."""
         return self._names.get(blocking, ())
 
 
 class Match(NamedTuple):
-    lacking: int  # tokens of the prompt; the last always is, as its logits are needed
-    prefix: Name  # that of the last block that the worker has
+    uncached: int  # prompt tokens to compute, which always include the last, for its logits
+    prefix: Name  # the name of the last block that the worker has
 
 
 class CacheIndex:
@@ -47,7 +47,7 @@ class CacheIndex:
         self.stored: set[Name] = set()
         self._expected: Counter[Name] = Counter()
 
-    def hear(self, news: CacheNews) -> None:
+    def apply(self, news: CacheNews) -> None:
         if news.HasField("start"):
             self.blocking, self.stored = Blocking(news.start.tokens_per_block, news.start.lookahead), set()
         self.stored.update(news.stored)
@@ -57,11 +57,14 @@ class CacheIndex:
         self.blocking, self.stored = None, set()
 
     def expect(self, prompt: HashedPrompt) -> Sequence[Name]:
-        """Lets a burst of one new prefix find its first job before any news of it. `settle` takes the result."""
+        """Counts the prompt as cached before the worker reports it, so that a burst with one prefix stays together.
+
+        Pass the result to `stop_expecting` when the job leaves the worker.
+        """
         self._expected.update(names := prompt.names(self.blocking))
         return names
 
-    def settle(self, names: Sequence[Name]) -> None:
+    def stop_expecting(self, names: Sequence[Name]) -> None:
         for name in names:
             if others := self._expected.pop(name) - 1:
                 self._expected[name] = others

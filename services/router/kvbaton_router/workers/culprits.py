@@ -1,4 +1,4 @@
-"""The jobs that a fleet refuses for a while, because each has ended a worker. dispatch/blame.py finds them."""
+"""The jobs that a fleet refuses for a while, because each has crashed a worker. dispatch/blame.py finds them."""
 
 import asyncio
 import hashlib
@@ -23,7 +23,7 @@ class Ban:
 
 
 class Culprits:
-    """The jobs that have ended a worker on their own. Clients repeat a failed request, and each repeat would end more.
+    """The jobs that crashed a worker while running alone. Clients retry a failed request, which would crash more.
 
     A repeat is refused for a while, and twice as long after each further offence.
     """

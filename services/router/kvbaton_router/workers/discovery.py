@@ -19,7 +19,7 @@ _NO_RECORDS = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 async def resolve(name: str) -> list[str]:
-    """The addresses of `host:port`. They are of one family, or a worker with an address in each would count twice."""
+    """The addresses of `host:port`. Only IPv4 or only IPv6, or a worker that has both would count twice."""
     host, port = split_address(name)
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return sorted({join_address(str(place[0]), port) for family, *_, place in found if family == found[0][0]})
@@ -33,7 +33,7 @@ class Discovery:
         self._reread = reread
         self._listed = [list(config.section(role).urls) for role in _ROLES]
         self._resolved: dict[str, list[str]] = {}  # by role
-        self._complaints: dict[str, str] = {}  # by subject
+        self._last_logged: dict[str, str] = {}  # by subject
 
     async def follow(self) -> None:
         while True:
@@ -55,9 +55,9 @@ class Discovery:
             if not (config.generation_servers.urls or config.generation_servers.dns):  # as in a half-written file
                 raise SetupError("generation_servers.urls is empty")
         except SetupError as error:
-            self._complain("file", logging.ERROR, f"keeping the workers as they are: {error}")
+            self._log_once("file", logging.ERROR, f"keeping the workers as they are: {error}")
         else:
-            self._complaints.pop("file", None)
+            self._last_logged.pop("file", None)
             self._config = config
 
     async def _addresses(self, role: str) -> list[str]:
@@ -71,15 +71,15 @@ class Discovery:
             found = await resolve(name)
         except (OSError, UnicodeError) as error:
             if isinstance(error, socket.gaierror) and error.errno in _NO_RECORDS:
-                # The last worker has gone, or a name server has only just started. A live worker knows which.
-                self._complain(role, logging.WARNING, f"{name} names no {role} worker")
-                return [address for address in before if self._fleet.hears_from(address)]
-            self._complain(role, logging.WARNING, f"keeping the {role} workers as they are: {name}: {error}")
+                # The last worker has gone, or a name server has only just started. Keep those that are still connected.
+                self._log_once(role, logging.WARNING, f"{name} names no {role} worker")
+                return [address for address in before if self._fleet.is_connected(address)]
+            self._log_once(role, logging.WARNING, f"keeping the {role} workers as they are: {name}: {error}")
             return before
-        self._complaints.pop(role, None)
+        self._last_logged.pop(role, None)
         return found
 
-    def _complain(self, subject: str, level: int, message: str) -> None:
-        if self._complaints.get(subject) != message:
-            self._complaints[subject] = message
+    def _log_once(self, subject: str, level: int, message: str) -> None:
+        if self._last_logged.get(subject) != message:
+            self._last_logged[subject] = message
             log.log(level, "%s", message)

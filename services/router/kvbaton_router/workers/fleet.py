@@ -58,12 +58,12 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        """A request would be served. gen can prefill, so it needs no ctx."""
+        """Whether a request would be served. gen can prefill, so it needs no ctx."""
         return bool(self.gens())
 
     @property
     def max_seq_len(self) -> int:
-        """What every gen worker can hold, or could when one was last ready."""
+        """The longest sequence that every ready gen can hold. While none is ready, the last known value."""
         if not self._max_seq_len:
             raise Unavailable("no gen worker is ready yet")
         return self._max_seq_len
@@ -72,17 +72,17 @@ class Fleet:
         return [link for link in self._gen if self._serves(link, fingerprint)]
 
     def open_gens(self, fingerprint: Fingerprint) -> list[GenLink]:
-        """Those that are not reserved for a job on trial."""
+        """The gens that are not reserved for a job on trial."""
         return [link for link in self.gens(fingerprint) if not link.status.reserved]
 
     def ctxs(self, fingerprint: Fingerprint | None = None) -> list[CtxLink]:
         return [link for link in self._ctx if self._serves(link, fingerprint)]
 
     def blockings(self) -> set[Blocking]:
-        """The ways in which a prompt must be cut to be looked up in every cache that is watched."""
+        """The blockings by which a prompt must be hashed, to be looked up in every cache that is watched."""
         return {link.cache.blocking for link in (*self._ctx, *self._gen) if link.cache.blocking}
 
-    def hears_from(self, address: str) -> bool:
+    def is_connected(self, address: str) -> bool:
         return any(link.address == address and link.status.pids for link in (*self._ctx, *self._gen))
 
     def on_change(self, callback: Callable[[], None]) -> None:

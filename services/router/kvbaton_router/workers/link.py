@@ -31,7 +31,7 @@ from kvbaton_router.workers.cache_index import CacheIndex
 log = logging.getLogger(__name__)
 
 RECONNECT_S = 0.2
-QUESTION_TIMEOUT_S = 2.0
+UNARY_TIMEOUT_S = 2.0
 
 Call: TypeAlias = "grpc.aio.StreamStreamCall[Any, Any]"
 
@@ -52,10 +52,10 @@ class Link:
     def __init__(self, index: int, address: str, freeze_s: float, on_change: Callable[[], None]) -> None:
         self.id = f"{self.role}-{index}"
         self.address = address
-        self.status = WorkerStatus(state=WORKER_STATE_STARTING, detail="not reached yet")  # as last heard
+        self.status = WorkerStatus(state=WORKER_STATE_STARTING, detail="not reached yet")  # the last that it sent
         self.load = 0  # work sent and not yet done, as routing.py counts it
         self.cache = CacheIndex()
-        self.listed = True  # one that no longer is gets no new jobs, and is closed after its last
+        self.listed = True  # an unlisted worker gets no new jobs, and its stream closes after the last one
         self._watching = False
         self._freeze_s = freeze_s
         self._on_change = on_change
@@ -82,7 +82,7 @@ class Link:
         if self.status.pids:  # else it is not connected, and asking would only keep the caller waiting
             try:
                 stub = WorkerServiceStub(self._channel)
-                return (await stub.GetStatus(GetStatusRequest(), timeout=QUESTION_TIMEOUT_S)).status
+                return (await stub.GetStatus(GetStatusRequest(), timeout=UNARY_TIMEOUT_S)).status
             except grpc.aio.AioRpcError:
                 return WorkerStatus(state=WORKER_STATE_DOWN, detail="it does not answer")
         return self.status
@@ -90,22 +90,22 @@ class Link:
     async def count_cached(self, job: Job) -> int:
         with suppress(grpc.aio.AioRpcError):
             stub = WorkerServiceStub(self._channel)
-            return (await stub.CountCached(CountCachedRequest(job=job), timeout=QUESTION_TIMEOUT_S)).tokens
+            return (await stub.CountCached(CountCachedRequest(job=job), timeout=UNARY_TIMEOUT_S)).tokens
         return 0
 
     async def keep_open(self) -> None:
         try:
             while self.listed:
-                self._lose(await self._converse())
-                await self._ask_why_not()
+                self._on_stream_lost(await self._run_stream())
+                await self._diagnose()
                 await asyncio.sleep(RECONNECT_S)
         finally:
             await self._channel.close()
 
-    async def _ask_why_not(self) -> None:
+    async def _diagnose(self) -> None:
         """The stream waits for a connection, so a wrong secret or certificate would look like a slow start."""
         try:
-            await WorkerServiceStub(self._channel).GetStatus(GetStatusRequest(), timeout=QUESTION_TIMEOUT_S)
+            await WorkerServiceStub(self._channel).GetStatus(GetStatusRequest(), timeout=UNARY_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             reason = error.details() or ""
             if error.code() is grpc.StatusCode.UNAUTHENTICATED:
@@ -115,7 +115,7 @@ class Link:
             elif self.status.state == WORKER_STATE_STARTING:
                 self.status.detail = f"not reached yet: {reason}"
 
-    async def _converse(self) -> str:
+    async def _run_stream(self) -> str:
         """Returns why the stream ended."""
         call, watchdog = self._open(), Watchdog(self._freeze_s)
         try:
@@ -134,7 +134,7 @@ class Link:
         async for response in call:
             watchdog.feed()
             if self._watching and response.HasField("cache"):
-                self.cache.hear(response.cache)
+                self.cache.apply(response.cache)
             for update in response.updates:
                 if listener := self._listeners.get(update.job_id):
                     listener.on_update(self, update)
@@ -148,7 +148,7 @@ class Link:
         while True:
             await call.write(await self._outbox.get())
 
-    def _lose(self, reason: str) -> None:
+    def _on_stream_lost(self, reason: str) -> None:
         planned = self.status.state == WORKER_STATE_DRAINING or not self.listed
         if self.status.pids:
             log.log(logging.INFO if planned else logging.WARNING, "lost %s at %s: %s", self.id, self.address, reason)

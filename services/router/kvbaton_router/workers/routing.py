@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 from kvbaton.kv.block_hash import Name
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 
-# Work is counted in prompt tokens to compute.
-PULLED_TOKEN = 1 / 16  # one whose KV comes from ctx
-CHOICE = 256  # one that is being decoded
+# Load is counted in prompt tokens to compute.
+PULLED_TOKEN_LOAD = 1 / 16  # of a token whose KV comes from ctx
+CHOICE_LOAD = 256  # of a choice that is being decoded
 # Work that is done twice delays every later job too, so to avoid it a job will wait for this many times as much.
 PATIENCE = 8
 PREFIXES_REMEMBERED = 4096
@@ -62,7 +62,7 @@ class CacheAware(RoundRobin):
     def pick(self, workers: Sequence[Worker], prompt: HashedPrompt, token_cost: float = 1) -> Worker:
         workers = sorted(workers, key=lambda worker: (worker.load, self._last_turn.get(worker, -1)))
         matches = {worker: worker.cache.match(prompt) for worker in workers}
-        work = {worker: token_cost * match.lacking for worker, match in matches.items()}
+        work = {worker: token_cost * match.uncached for worker, match in matches.items()}
         idlest, best = workers[0], min(workers, key=lambda worker: worker.load + PATIENCE * work[worker])
         if best is not idlest:
             prefix = matches[best].prefix

@@ -102,10 +102,10 @@ def test_training_raises_agreement_at_every_step_and_resumes_where_it_was(learna
     monkeypatch.setattr("kvbaton_engine.training.trainer.ROWS", 256)
 
     def agreement(trainer):
-        trainer.news()
+        trainer.summary()
         for _ in range(5):
             trainer.step(1.0)  # all three steps, at a rate of 0
-        return [int(share) for share in re.findall(r"(\d+)%", trainer.news())]
+        return [int(share) for share in re.findall(r"(\d+)%", trainer.summary())]
 
     arguments = TargetWeights.load(learnable, CPU), corpus, tmp_path / "trainer.pt"
     trainer = Trainer(*arguments)
@@ -116,7 +116,7 @@ def test_training_raises_agreement_at_every_step_and_resumes_where_it_was(learna
     trainer.save()
     resumed = Trainer(*arguments)
     torch.testing.assert_close(resumed.head.published(), trainer.head.published(), rtol=0, atol=0)
-    assert resumed.news().startswith("step 50,")
+    assert resumed.summary().startswith("step 50,")
 
 
 def test_a_run_that_was_stopped_is_resumed_and_gives_a_head_that_serves(trained):

@@ -52,9 +52,9 @@ class InferenceService:
         tenant = self._keys.identify(metadata.get("authorization", ""))
         assert tenant is not None  # the server has let the call in
         with _new_log(metadata) as request_log:
-            await self._answer(data, context, request_log, tenant)
+            await self._respond(data, context, request_log, tenant)
 
-    async def _answer(self, data: bytes, context: Context, request_log: RequestLog, tenant: str) -> None:
+    async def _respond(self, data: bytes, context: Context, request_log: RequestLog, tenant: str) -> None:
         # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
         name = request_log.id
         try:
@@ -77,7 +77,7 @@ class InferenceService:
 
     async def _response(self, name: str, generation: Generation, deltas: Iterable[Delta]) -> bytes:
         """A GenerateResponse. Messages that are written one after another read as one, with their lists joined."""
-        plan, whole = generation.plan, ResponseBuffer()
+        plan, buffer = generation.plan, ResponseBuffer()
         head = pb.GenerateResponse(
             id=name,
             model=plan.model,
@@ -85,12 +85,12 @@ class InferenceService:
             seed=plan.seed,
             usage=generation.usage(),
         )
-        await whole.add([head.SerializeToString()])
+        await buffer.add([head.SerializeToString()])
         for delta in deltas:
             parts = self._output_parts(delta, scored=plan.jobs[0].HasField("top_logprobs"))
             output = await joined(part.SerializeToString() for part in parts)
-            await whole.add([field_header(pb.GenerateResponse.CHOICES_FIELD_NUMBER, len(output)), output])
-        return whole.getvalue()
+            await buffer.add([field_header(pb.GenerateResponse.CHOICES_FIELD_NUMBER, len(output)), output])
+        return buffer.getvalue()
 
     def _output_parts(self, delta: Delta, scored: bool) -> Iterator[pb.Output]:
         yield pb.Output(

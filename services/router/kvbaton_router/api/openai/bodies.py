@@ -138,7 +138,7 @@ class CompletionWriter(Writer):
 
     def __init__(self, request_id: str, generation: Generation, options: StreamOptions, vocabulary: Vocabulary) -> None:
         super().__init__(request_id, generation, options, vocabulary)
-        self._rulers: dict[int, _Ruler] = {}
+        self._offsets: dict[int, _TextOffsets] = {}
         self._hidden = vocabulary.special_ids if generation.plan.jobs[0].stop.skip_special_tokens else frozenset()
 
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
@@ -152,14 +152,14 @@ class CompletionWriter(Writer):
     def _logprobs(self, delta: Delta) -> Json:
         spellings = self._vocabulary.token_bytes
         if delta.first:
-            self._rulers[delta.index] = _Ruler(len(delta.echo))
+            self._offsets[delta.index] = _TextOffsets(len(delta.echo))
         shown = (b"" if token.id in self._hidden else spellings[token.id] for token in delta.tokens)
         tokens = partial(chain, delta.prompt, delta.tokens)
         return {
             "tokens": (spell(spellings[token.id]) for token in tokens()),
             "token_logprobs": (token.logprob if token.HasField("logprob") else None for token in tokens()),
             "top_logprobs": (self._top(token) if token.HasField("logprob") else None for token in tokens()),
-            "text_offset": chain(self._prompt_offsets(delta), self._rulers[delta.index].measure(shown)),
+            "text_offset": chain(self._prompt_offsets(delta), self._offsets[delta.index].measure(shown)),
         }
 
     def _prompt_offsets(self, delta: Delta) -> Iterator[int]:
@@ -168,7 +168,7 @@ class CompletionWriter(Writer):
             plan = self._generation.plan
             prompt = [self._vocabulary.token_bytes[token] for token in plan.jobs[delta.index // plan.n].prompt]
             text, _ = codecs.utf_8_decode(b"".join(prompt), "replace")  # less a last character that is not whole
-            yield from (max(0, start) for start in _Ruler(len(delta.echo) - len(text)).measure(prompt))
+            yield from (max(0, start) for start in _TextOffsets(len(delta.echo) - len(text)).measure(prompt))
 
     def _top(self, token: Token) -> dict[str, float]:
         """The likeliest tokens and the one chosen. Where two read the same, the likelier stays."""
@@ -179,7 +179,7 @@ class CompletionWriter(Writer):
         return top
 
 
-class _Ruler:
+class _TextOffsets:
     """Counts characters in bytes that arrive a token at a time."""
 
     def __init__(self, at: int) -> None:

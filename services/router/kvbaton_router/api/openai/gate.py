@@ -1,4 +1,4 @@
-"""What every HTTP request passes on the way to its route: who may ask, and how a failure is told and logged."""
+"""The middleware of every HTTP route: it checks who may call, and turns a failure into a response and a log line."""
 
 import logging
 from collections.abc import Collection

@@ -21,7 +21,7 @@ _COUNTERS = (
 Workers = dict[str, dict[str, Any]]  # as /cluster_info has them, by address: each router gives its own ids
 
 
-class Crossing:
+class Coverage:
     def __init__(self, api: Api) -> None:
         self._api = api
         info = api.get("/cluster_info")
