@@ -46,13 +46,6 @@ class TorchOps:
     def glu(self, x, gate, up, width, bias=False, activation="silu"):
         return rounded(ACTIVATIONS[activation](self.linear(x, [gate], bias)) * self.linear(x, [up], bias))
 
-    def swiglu(self, x, gate, up, width, bias=False):
-        return self.glu(x, gate, up, width, bias)
-
-    def attention(self, qkv, angles, layer, norms=None):
-        qkv = self.norm_heads(qkv, norms) if norms else qkv
-        return self.attend(self.rotate(qkv, angles), layer, self.head_dim**-0.5)
-
     def moe(self, x, experts):
         logits = self.linear(x, [f"{experts.name}.router"])
         picked = logits.argsort(dim=-1, descending=True, stable=True)[:, : experts.top_k]

@@ -99,13 +99,6 @@ class Recorder:
             activation=_native.Activation[activation],
         )
 
-    def swiglu(self, x: Value, gate: str, up: str, width: int | Columns, bias: bool = False) -> Value:
-        return self.glu(x, gate, up, width, bias)
-
-    def attention(self, qkv: Value, angles: Value, layer: int, norms: HeadNorms | None = None) -> Value:
-        qkv = self.norm_heads(qkv, norms) if norms else qkv
-        return self.attend(self.rotate(qkv, angles), layer, self._head_dim**-0.5)
-
     def moe(self, x: Value, experts: Experts) -> Value:
         """Every rank routes every token, and computes its own columns of its own experts' rows."""
         shard, hidden_size, x = self._shard, x.width, self._rounded(x)

@@ -42,7 +42,7 @@ def test_the_kernels_widen_every_value(isa, rows):
 def test_the_kernels_narrow_every_value(isa, scale):
     kv = stale_cache(256, 256, head_dim=256, fp8=True)
     model = compile_function(
-        lambda ops: {"out": ops.attention(ops.input("x", 768), ops.angles([0] * 128), 0)},
+        lambda ops: {"out": ops.attend(ops.input("x", 768), 0, 1 / 16)},
         {"model.layers.0.self_attn.v_scale": np.float32([scale])},
         kv,
         on=backend(isa),

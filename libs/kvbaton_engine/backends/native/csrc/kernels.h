@@ -31,10 +31,21 @@ enum class WeightFormat {
 // What a gated product applies to its gates.
 enum class Activation { kSilu, kGeluTanh };
 
+// Rows of bf16 activations, for a kernel to lay out as its products read them.
+struct Rows {
+  const bf16* x;
+  Size stride, count, pairs;
+};
+
+// What `Kernels::prepare_rows` gives: bf16 values, which most instruction sets hold as fp32.
+struct Operands {
+  const void* x;
+  Size stride, count;
+};
+
 // Some rows times one panel. Strides are in elements; `bias`, `residual` and the outputs begin at the panel's column.
 struct PanelProduct {
-  const bf16* x;
-  Size x_stride, rows;
+  Operands rows;
   WeightFormat format;
   const void* panel;
   Size pairs;
@@ -72,10 +83,10 @@ struct AttentionTile {
 
 // A thread's working memory for one tile of `tokens * group` rows. `width` is head_dim, padded to whole panels.
 struct AttentionScratch {
-  bf16* queries;  // [row][width]
+  void* queries;  // [row][width] operands
   bf16* panels;   // [kValueRun][width]: some keys, or some values, packed as a matrix is
   float* scores;  // [row][kSoftmaxBlock]
-  bf16* weights;  // [row][kSoftmaxBlock]
+  void* weights;  // [row][kSoftmaxBlock] operands
   float* out;     // [row][width]
   float* totals;  // [row][kSumLanes]
   float* peaks;   // [row]
@@ -83,6 +94,9 @@ struct AttentionScratch {
 
 // Every `size` is a multiple of kSumLanes.
 struct Kernels {
+  Size operand_bytes;
+  // `room` holds `count` rows of `stride + kPanel` operands.
+  Operands (*prepare_rows)(const Rows&, void* room);
   void (*multiply)(const PanelProduct&);
   void (*attend)(const AttentionTile&, const AttentionScratch&);
   // The mean is over `count` elements; those from there to `size` are zeros.

@@ -98,7 +98,7 @@ struct Visible {
 // Turns a row's scores into bf16 weights, and rescales the output of earlier softmax blocks to the new peak.
 KVBATON_INLINE void online_softmax(const AttentionScratch& s, Size row, Visible visible, Size width, float scale) {
   float *scores = s.scores + row * kSoftmaxBlock, *out = s.out + row * width;
-  bf16* weights = s.weights + row * kSoftmaxBlock;
+  Operand* weights = static_cast<Operand*>(s.weights) + row * kSoftmaxBlock;
   const Size size = round_up(visible.to, kSumLanes);
   for (Size i = 0; i < visible.from; ++i) scores[i] = -kInfinity;
   for (Size i = visible.to; i < size; ++i) scores[i] = -kInfinity;
@@ -114,13 +114,12 @@ KVBATON_INLINE void online_softmax(const AttentionScratch& s, Size row, Visible 
 }
 
 // Continues one row's chains over some positions, which may begin or end in the middle of a pair.
-KVBATON_INLINE void add_values(const bf16* weights, const bf16* panel, Visible visible, float* out) {
+KVBATON_INLINE void add_values(const Operand* weights, const bf16* panel, Visible visible, float* out) {
   if (visible.from >= visible.to) return;
   for (Size pair = visible.from / 2; 2 * pair < visible.to; ++pair) {
     const uint32_t mask = (2 * pair >= visible.from ? 0xffff : 0) | (2 * pair + 1 < visible.to ? 0xffff0000 : 0);
-    const Words weight = Words{} + load<uint32_t>(weights + 2 * pair);
     for (Size d = 0; d < kPanel; d += kLanes) {
-      store(out + d, dot(load(out + d), load<Words>(panel + (pair * kPanel + d) * 2) & mask, weight));
+      store(out + d, dot(load(out + d), load<Words>(panel + (pair * kPanel + d) * 2) & mask, weights + 2 * pair));
     }
   }
 }
@@ -134,11 +133,13 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   const Size rows = t.tokens * t.group, end = t.position + t.tokens;
   const float scale = t.key_scale / t.score_divisor;
   const Element* const cache = static_cast<const Element*>(t.keys);
+  Operand *const queries = static_cast<Operand*>(s.queries), *const weights = static_cast<Operand*>(s.weights);
   auto origin = [&](const void* head) { return static_cast<const Element*>(head) - cache; };
   auto place = [&](Size row) { return row / t.group * t.stride + row % t.group * head_dim; };
 
   for (Size row = 0; row < rows; ++row) {
-    __builtin_memcpy(s.queries + row * width, t.queries + place(row), head_dim * sizeof(bf16));
+    const bf16* query = t.queries + place(row);
+    for (Size d = 0; d < head_dim; d += kLanes) to_operands(query + d, queries + row * width + d);
     s.peaks[row] = -kInfinity;
   }
   __builtin_memset(s.out, 0, rows * width * sizeof(float));
@@ -178,7 +179,7 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
         pack_keys(cache, keys + i, head_dim, s.panels + 2 * (i - at));
       }
       for (Size row = first_row; row < end_row; row += kTileRows) {
-        multiply_tile<false>(lesser(kTileRows, end_row - row), {s.queries + row * width, width, s.panels, head_dim / 2,
+        multiply_tile<false>(lesser(kTileRows, end_row - row), {queries + row * width, width, s.panels, head_dim / 2,
                                                                 s.scores + row * kSoftmaxBlock + at, kSoftmaxBlock});
       }
     }
@@ -199,12 +200,12 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
         for (Size d = 0; d < width; d += kPanel) {
           const bf16* panel = s.panels + d * kValueRun;
           auto add_edge = [&](Size r, Visible edge) {
-            add_values(s.weights + r * kSoftmaxBlock + at, panel, edge, s.out + r * width + d);
+            add_values(weights + r * kSoftmaxBlock + at, panel, edge, s.out + r * width + d);
           };
           for (Size r = row; r < row + height && from > 0; ++r) add_edge(r, {seen(r).from, lesser(from, seen(r).to)});
           if (from < to) {
             multiply_tile<false>(height,
-                                 {s.weights + row * kSoftmaxBlock + at + from, kSoftmaxBlock, panel + from * kPanel,
+                                 {weights + row * kSoftmaxBlock + at + from, kSoftmaxBlock, panel + from * kPanel,
                                   (to - from) / 2, s.out + row * width + d, width, true});
           }
           for (Size r = row; r < row + height && to < kValueRun; ++r) add_edge(r, {to, seen(r).to});

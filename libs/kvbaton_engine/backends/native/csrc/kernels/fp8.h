@@ -97,7 +97,7 @@ void narrow(const bf16* x, float scale, Size size, fp8* out) {
   using Codes = fp8 __attribute__((vector_size(kLanes)));
   constexpr float kRounder = 0x1p14f;  // adding it leaves the nearest multiple of the least subnormal in the low bits
   for (Size i = 0; i < size; i += kLanes) {
-    const Floats value = (Floats)(__builtin_convertvector(load<Halves>(x + i), Words) << 16) / scale;
+    const Floats value = load_bf16(x + i) / scale;
     const Floats magnitude = (Floats)((Words)value & 0x7fffffff);
     const Words bits = (Words)(magnitude < 448.f ? magnitude : splat(448.f));
     const Words normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);

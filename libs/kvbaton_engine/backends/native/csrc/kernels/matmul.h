@@ -56,15 +56,27 @@ KVBATON_INLINE void finish_row(const PanelProduct& p, Size row, const float* sum
   }
 }
 
+Operands prepare_rows(const Rows& rows, void* room) {
+  if (sizeof(Operand) == sizeof(bf16)) return {rows.x, rows.stride, rows.count};
+  const Size size = round_up(2 * rows.pairs, kPanel), stride = size + 16;  // an odd number of cache lines
+  const bf16* from = rows.x;
+  Operand* to = static_cast<Operand*>(room);
+  for (Size left = rows.count; left; --left, from += rows.stride, to += stride) {
+    for (Size i = 0; i < size; i += kLanes) to_operands(from + i, to + i);
+  }
+  return {room, stride, rows.count};
+}
+
 void multiply(const PanelProduct& product) {
   const PanelProduct p = product;  // a copy, which the stores below cannot alias
   alignas(64) float sums[kTileRows][kPanel];
-  const Size tiles = (p.rows + kTileRows - 1) / kTileRows;
+  const Size tiles = (p.rows.count + kTileRows - 1) / kTileRows;
   const bool in_fp8 = p.format == WeightFormat::kFp8;
   const Size pair_bytes = 2 * kPanel * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
   // A lone tile streams its panel. Several find theirs in the cache, and share out the fetching of the next.
+  const Operand* const x = static_cast<const Operand*>(p.rows.x);
   Tile tile{
-      .x = p.x, .x_stride = p.x_stride, .panel = p.panel, .pairs = p.pairs, .sums = sums[0], .sums_stride = kPanel};
+      .x = x, .x_stride = p.rows.stride, .panel = p.panel, .pairs = p.pairs, .sums = sums[0], .sums_stride = kPanel};
   tile.ahead = static_cast<const char*>(p.panel) + (tiles == 1 ? kStreamAhead : p.pairs * pair_bytes);
   tile.ahead_step = (pair_bytes + tiles - 1) / tiles;
   // They also share the widening, which a lone tile does in its registers.
@@ -74,8 +86,8 @@ void multiply(const PanelProduct& product) {
     tile.panel = p.widened;
   }
   for (Size row = 0, left = tiles; left; --left) {
-    const Size rows = (p.rows - row + left - 1) / left;
-    tile.x = p.x + row * p.x_stride;
+    const Size rows = (p.rows.count - row + left - 1) / left;
+    tile.x = x + row * p.rows.stride;
     if (in_fp8) {
       (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, p.scales, p.block_pairs);
     } else {

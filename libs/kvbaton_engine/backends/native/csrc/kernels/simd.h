@@ -69,12 +69,30 @@ KVBATON_INLINE Words load_up_to(const bf16* from, Size count) {
   return half;
 }
 
-// Rounds to the nearest bf16, ties to even, and returns the values stored.
+// To the nearest bf16, ties to even.
+KVBATON_INLINE Floats round_to_bf16(Floats x) {
+  const Words bits = (Words)x;
+  return (Floats)(x == x ? (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000 : Words{} + 0x7fc00000);
+}
+
+KVBATON_INLINE Floats load_bf16(const bf16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Floats)((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);  // GCC would convert it by halves
+#else
+  return (Floats)(__builtin_convertvector(load<Halves>(from), Words) << 16);
+#endif
+}
+
+// Rounds, stores, and returns the values stored.
 KVBATON_INLINE Floats store_bf16(bf16* to, Floats x) {
-  Words bits = (Words)x;
-  bits = x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : Words{} + 0x7fc0;
-  store(to, __builtin_convertvector(bits, Halves));
-  return (Floats)(bits << 16);
+  x = round_to_bf16(x);
+  store(to, __builtin_convertvector((Words)x >> 16, Halves));
+  return x;
+}
+
+KVBATON_INLINE Floats store_bf16(float* to, Floats x) {
+  store(to, x = round_to_bf16(x));
+  return x;
 }
 
 #if !defined(__AVX512BF16__)
@@ -102,14 +120,27 @@ KVBATON_INLINE Floats fused(Floats sum, Floats a, Floats b) {
 }
 #endif
 
-// Adds the products of two pairs of bf16 to each lane: the odd elements' first, as VDPBF16PS does.
-KVBATON_INLINE Floats dot(Floats sum, Words a, Words b) {
+// An operand is a bf16 activation as products read it. With no instruction for pairs, widening a value costs as much
+// as multiplying it, so it is widened once beforehand.
+//
+// `dot` adds to each lane the products of its pair of bf16 and the two operands: the odd one first, as VDPBF16PS does.
 #if defined(__AVX512BF16__)
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-#else
-  return fused(fused(sum, odd(a), odd(b)), even(a), even(b));
-#endif
+using Operand = bf16;
+
+KVBATON_INLINE void to_operands(const bf16* from, Operand* to) { store(to, load<Halves>(from)); }
+
+KVBATON_INLINE Floats dot(Floats sum, Words pairs, const Operand* x) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)pairs, (__m512bh)(Words{} + load<uint32_t>(x)));
 }
+#else
+using Operand = float;
+
+KVBATON_INLINE void to_operands(const bf16* from, Operand* to) { store(to, load_bf16(from)); }
+
+KVBATON_INLINE Floats dot(Floats sum, Words pairs, const Operand* x) {
+  return fused(fused(sum, odd(pairs), splat(x[1])), even(pairs), splat(x[0]));
+}
+#endif
 
 // exp(x) for x <= 0, within 3e-7 of it; 0 below -80, which keeps clear of denormals. NaN stays NaN.
 KVBATON_INLINE Floats exp_nonpositive(Floats x) {

@@ -6,6 +6,7 @@
 
 namespace kvbaton {
 
-const Kernels KVBATON_KERNELS = {multiply, attend, rms_norm, prepare_head, narrow, peak, exponentiate};
+const Kernels KVBATON_KERNELS = {sizeof(Operand), prepare_rows, multiply, attend,      rms_norm,
+                                 prepare_head,    narrow,       peak,     exponentiate};
 
 }  // namespace kvbaton

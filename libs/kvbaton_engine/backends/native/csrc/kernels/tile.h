@@ -9,7 +9,7 @@ namespace {
 
 // sums[rows][kPanel] = x[rows][2 * pairs] * panel, or += if `resume`.
 struct Tile {
-  const bf16* x;
+  const Operand* x;
   Size x_stride;
   const void* panel;
   Size pairs;
@@ -34,6 +34,25 @@ KVBATON_INLINE void load_weights(const fp8* from, Words (&weights)[vectors]) {
   }
 }
 
+// Where each of a tile's rows has got to. One pointer serves three rows, as there are too few registers for one each.
+template <int rows>
+struct RowPointers {
+  static constexpr int kCount = (rows + 2) / 3;
+  const Operand* pointers[kCount];
+  const Size stride;
+
+  KVBATON_INLINE RowPointers(const Operand* x, Size stride) : stride(stride) {
+    KVBATON_UNROLL for (int i = 0; i < kCount; ++i) pointers[i] = x + 3 * i * stride;
+  }
+  KVBATON_INLINE const Operand* operator[](int row) const { return pointers[row / 3] + row % 3 * stride; }
+  KVBATON_INLINE void next_pair() {
+    KVBATON_UNROLL for (int i = 0; i < kCount; ++i) {
+      pointers[i] += 2;
+      asm("" : "+r"(pointers[i]));  // or the compiler derives a pointer for each row after all
+    }
+  }
+};
+
 #if defined(__AVX512BF16__)
 
 template <int rows, bool prefetch, class Element>
@@ -46,11 +65,8 @@ void multiply_rows(const Tile& tile) {
         sums[r][v] = tile.resume ? load(out + r * tile.sums_stride + v * kLanes) : Floats{};
       }
     }
-    // One pointer serves three rows, as there are too few registers for one each.
-    constexpr int kPointers = (rows + 2) / 3;
-    const Size stride = tile.x_stride, step = tile.ahead_step;
-    const bf16* x[kPointers];
-    KVBATON_UNROLL for (int i = 0; i < kPointers; ++i) x[i] = tile.x + 3 * i * stride;
+    RowPointers<rows> x(tile.x, tile.x_stride);
+    const Size step = tile.ahead_step;
     const char* ahead = tile.ahead;
     const Element* panel = static_cast<const Element*>(tile.panel) + 2 * column;
     for (const Element* end = panel + tile.pairs * 2 * kPanel; panel != end; panel += 2 * kPanel) {
@@ -62,13 +78,9 @@ void multiply_rows(const Tile& tile) {
       Words weights[kTileVectors];
       load_weights(panel, weights);
       KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
-        Words pair = Words{} + load<uint32_t>(x[r / 3] + r % 3 * stride);
-        KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot(sums[r][v], weights[v], pair);
+        KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot(sums[r][v], weights[v], x[r]);
       }
-      KVBATON_UNROLL for (int i = 0; i < kPointers; ++i) {
-        x[i] += 2;
-        asm("" : "+r"(x[i]));  // or the compiler derives a pointer for each row after all
-      }
+      x.next_pair();
     }
     KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
       KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) store(out + r * tile.sums_stride + v * kLanes, sums[r][v]);
@@ -78,21 +90,8 @@ void multiply_rows(const Tile& tile) {
 
 #else
 
-// With no instruction for pairs, taking them apart costs as much as multiplying. So x is taken apart beforehand, this
-// many pairs at a time, and the loop only broadcasts floats.
-constexpr Size kApart = 64;
-
-KVBATON_INLINE void take_apart(const bf16* x, Size pairs, float (&halves)[2][kApart]) {
-  const Size whole = pairs & -kLanes;
-  for (Size i = 0; i < whole; i += kLanes) {
-    store(halves[0] + i, odd(load<Words>(x + 2 * i)));
-    store(halves[1] + i, even(load<Words>(x + 2 * i)));
-  }
-  for (Size i = whole; i < pairs; ++i) {
-    const Words pair{load<uint32_t>(x + 2 * i)};
-    halves[0][i] = odd(pair)[0], halves[1][i] = even(pair)[0];
-  }
-}
+// A panel's columns take several sweeps. Each covers only this many pairs, so that memory is read at an even rate.
+constexpr Size kSweepPairs = 64;
 
 // A full tile needs every register, which it does not get when inlined.
 template <int rows, bool prefetch, class Element>
@@ -101,10 +100,8 @@ __attribute__((noinline)) void multiply_rows(const Tile& given) {
   // Few rows take more columns, to have enough independent sums.
   constexpr int kVectors = rows <= 2 && 4 * kLanes <= kPanel ? 4 : kTileVectors;
   constexpr int kSweeps = kPanel / (kVectors * kLanes);
-  for (Size first = 0; first < tile.pairs; first += kApart) {
-    const Size count = lesser(kApart, tile.pairs - first);
-    alignas(64) float x[rows][2][kApart];
-    for (int r = 0; r < rows; ++r) take_apart(tile.x + r * tile.x_stride + 2 * first, count, x[r]);
+  for (Size first = 0; first < tile.pairs; first += kSweepPairs) {
+    const Size count = lesser(kSweepPairs, tile.pairs - first);
     const char* ahead = tile.ahead + first * tile.ahead_step;
     const Size step = (tile.ahead_step + kSweeps - 1) / kSweeps;
     for (Size column = 0; column < kPanel; column += kVectors * kLanes) {
@@ -116,7 +113,8 @@ __attribute__((noinline)) void multiply_rows(const Tile& given) {
         }
       }
       const Element* panel = static_cast<const Element*>(tile.panel) + 2 * (first * kPanel + column);
-      for (Size i = 0; i < count; ++i, panel += 2 * kPanel) {
+      RowPointers<rows> x(tile.x + 2 * first, tile.x_stride);
+      for (const Element* end = panel + count * 2 * kPanel; panel != end; panel += 2 * kPanel, x.next_pair()) {
         if (prefetch) {
           __builtin_prefetch(ahead, 0, 2);
           if (sizeof(Element) > kSweeps) __builtin_prefetch(ahead + 64, 0, 2);
@@ -127,7 +125,7 @@ __attribute__((noinline)) void multiply_rows(const Tile& given) {
           Words weights[kVectors];
           load_weights(panel, weights);
           KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
-            const Floats factor = splat(x[r][half][i]);
+            const Floats factor = splat(x[r][1 - half]);
             KVBATON_UNROLL for (int v = 0; v < kVectors; ++v) {
               sums[r][v] = fused(sums[r][v], half ? even(weights[v]) : odd(weights[v]), factor);
             }

@@ -8,21 +8,21 @@ namespace {
 // Query rows that share one repacking of the keys and values.
 constexpr Size kAttentionRows = 48;
 
-AttentionScratch attention_scratch(Size rows, Size head_dim) {
+AttentionScratch attention_scratch(Size rows, Size head_dim, Size operand_bytes) {
   const Size width = padded(head_dim);
-  const Size bytes[] = {2 * rows * width,
+  const Size bytes[] = {operand_bytes * rows * width,
                         2 * kValueRun * width,
                         4 * rows * kSoftmaxBlock,
-                        2 * rows * kSoftmaxBlock,
+                        operand_bytes * rows * kSoftmaxBlock,
                         4 * rows * width,
                         4 * rows * kSumLanes,
                         4 * rows};
   Size starts[std::size(bytes) + 1] = {};
   for (size_t i = 0; i < std::size(bytes); ++i) starts[i + 1] = starts[i] + ceil_div(bytes[i], sizeof(CacheLine));
-  CacheLine* lines = scratch_lines(starts[std::size(bytes)]);
+  CacheLine* lines = scratch<CacheLine>(starts[std::size(bytes)]);
   auto halves = [&](int i) { return reinterpret_cast<bf16*>(&lines[starts[i]]); };
   auto floats = [&](int i) { return reinterpret_cast<float*>(&lines[starts[i]]); };
-  return {halves(0), halves(1), floats(2), halves(3), floats(4), floats(5), floats(6)};
+  return {floats(0), halves(1), floats(2), floats(3), floats(4), floats(5), floats(6)};
 }
 
 }  // namespace
@@ -106,7 +106,8 @@ void Program::attend(BufferPtr queries, Size group, Size layer, double scale, Bu
     }
     for (size_t i = 1; i < tiles.size(); ++i) tiles[i - 1].next = &tiles[i];
     pass.turn.run(Size(tiles.size()), [&](Size index) {
-      kernels_.attend(tiles[index], attention_scratch(tiles[index].tokens * sharing, kv.head_dim));
+      kernels_.attend(tiles[index],
+                      attention_scratch(tiles[index].tokens * sharing, kv.head_dim, kernels_.operand_bytes));
     });
   });
 }

@@ -5,7 +5,7 @@
 namespace kvbaton {
 namespace {
 
-// A task multiplies a panel by as many rows as stay in the L2 cache for the next panel, in whole tiles.
+// A task multiplies a panel by as many rows as stay in the caches for the next panel, in whole tiles.
 constexpr Size kRowBlockBytes = 384 << 10, kRowBlockUnit = 12;
 
 // All of a product but its matrix. A rounded `out` makes it gated.
@@ -39,16 +39,39 @@ void add_row_blocks(const Buffer& x, const Matrix& matrix, Size first, Size stop
   for (Size row = first; row < stop; row += each) blocks.push_back({&matrix, row, std::min(each, stop - row)});
 }
 
+// Names a block of rows in one run of one product.
+using BlockId = uint64_t;
+
+BlockId new_block_ids(Size count) {
+  static std::atomic<BlockId> next{1};
+  return next.fetch_add(count, std::memory_order_relaxed);
+}
+
+// A thread's tasks are mostly neighbours, so it prepares a block of rows once for all its panels.
+Operands prepared(const Kernels& kernels, const Buffer& x, const RowBlock& block, BlockId id) {
+  thread_local struct {
+    BlockId id = 0;
+    Operands operands = {};
+    Scratch room;
+  } last;
+  if (last.id != id) {
+    char* room = last.room.get<char>(block.rows * (x.stride + kPanel) * kernels.operand_bytes);
+    last.operands = kernels.prepare_rows({x.row<bf16>(block.first), x.stride, block.rows, block.matrix->pairs}, room);
+    last.id = id;
+  }
+  return last.operands;
+}
+
 void multiply(const Pass& pass, const Kernels& kernels, const Product& p, const std::vector<RowBlock>& blocks) {
   const bool gated = p.out->rounded;
   const Size panels = padded(p.out->width) / p.panel_columns();
+  const BlockId first_id = new_block_ids(Size(blocks.size()));
   pass.turn.run(Size(blocks.size()) * panels, [&](Size index) {
-    const auto [matrix, row, rows] = blocks[index / panels];
-    const Size panel = index % panels, column = panel * p.panel_columns();
+    const RowBlock& block = blocks[index / panels];
+    const Matrix* matrix = block.matrix;
+    const Size row = block.first, panel = index % panels, column = panel * p.panel_columns();
     kernels.multiply(
-        {.x = p.x->row<bf16>(row),
-         .x_stride = p.x->stride,
-         .rows = rows,
+        {.rows = prepared(kernels, *p.x, block, first_id + index / panels),
          .format = matrix->format,
          .panel = static_cast<const char*>(matrix->data) + panel * matrix->panel_bytes(),
          .pairs = matrix->pairs,

@@ -1,4 +1,4 @@
-// Each thread's working memory for the task at hand, which grows to the most that any task has needed.
+// Working memory, which grows to the most that has been needed.
 #pragma once
 
 #include <vector>
@@ -11,16 +11,26 @@ struct alignas(64) CacheLine {
   char bytes[64];
 };
 
-inline CacheLine* scratch_lines(Size count) {
-  thread_local std::vector<CacheLine> lines;
-  if (Size(lines.size()) < count) lines.resize(count);
-  return lines.data();
-}
+class Scratch {
+ public:
+  // Valid until the next call.
+  template <class T>
+  T* get(Size count) {
+    const size_t needed = ceil_div(count * sizeof(T), sizeof(CacheLine));
+    if (lines_.size() < needed) lines_.resize(needed);
+    return reinterpret_cast<T*>(lines_.data());
+  }
 
-// Valid until this thread next asks for scratch memory.
+ private:
+  std::vector<CacheLine> lines_;
+};
+
+inline thread_local Scratch task_scratch;
+
+// For this thread's task at hand.
 template <class T>
 T* scratch(Size count) {
-  return reinterpret_cast<T*>(scratch_lines(ceil_div(count * sizeof(T), sizeof(CacheLine))));
+  return task_scratch.get<T>(count);
 }
 
 }  // namespace kvbaton
