@@ -181,16 +181,29 @@ def _make_room(new: Path, size: int, limit: float) -> None:
             if _ENTRY.fullmatch(path.name):
                 stat = path.stat()
                 entries.append((stat.st_mtime_ns, stat.st_size, path))
-    held = sum(taken for _, taken, _ in entries)
-    excess = size - min(limit - held, shutil.disk_usage(new.parent).free)
+    shortfall = size - shutil.disk_usage(new.parent).free
+    if shortfall > 0:
+        removable = 0
+        for _, taken, path in entries:
+            with suppress(OSError), _claimed(path):
+                removable += taken
+        if removable < shortfall:  # the write will fail in any case, so the other models keep their entries
+            return
+    excess = max(shortfall, size + sum(taken for _, taken, _ in entries) - limit)
     for _, taken, path in sorted(entries):
         if excess <= 0:
             return
-        # These fail if it is mapped, is being rebuilt, or is another user's.
-        with suppress(OSError), _locked(path, wait=False), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError), _claimed(path):
             path.unlink()
             excess -= taken
+
+
+@contextmanager
+def _claimed(entry: Path) -> Iterator[None]:
+    """Locks an entry for removal. Raises `OSError` if it is mapped, is being rebuilt, or is another user's."""
+    with _locked(entry, wait=False), entry.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
 
 
 def _remove_leftovers(folder: Path) -> None:

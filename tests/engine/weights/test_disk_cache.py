@@ -174,6 +174,18 @@ def test_the_least_recently_used_packing_that_nobody_maps_is_dropped(models, cac
     assert set(cache.glob("*.weights")) == {b}
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_full_disk_costs_other_packings_only_if_that_makes_room(models, cache, mapped):
+    older = {packing_of(folder, cache) for folder in models[:2]}
+    live = load_model(models[0]) if mapped else None
+    gc.collect()
+    # The disk says that it has room for the new packing only once both of the older ones have gone.
+    usage = shutil.disk_usage(cache)._replace(free=-min(older).stat().st_size // 2)
+    with mock.patch.object(shutil, "disk_usage", return_value=usage):
+        answer(models[2])
+    assert older & set(cache.glob("*.weights")) == (older if live else set())
+
+
 def test_leftovers_go_but_not_a_live_packers_files_or_a_strangers(models, cache):
     script = "import sys, pathlib, signal, support.native as n; from kvbaton_engine.backends.native import packing; "
     script += "packing.Weight.pack = lambda *_: (print(flush=True), signal.pause()); "
