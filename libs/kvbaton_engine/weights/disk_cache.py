@@ -87,6 +87,7 @@ def identified(checkpoint: Checkpoint, progress: Callable[[float], None]) -> Ite
     def write(file: BinaryIO) -> None:
         file.write(checkpoint.contents(progress).to_bytes())
 
+    progress(0.0)  # another worker may be doing the work, and then this one only waits
     path = entry_path((checkpoint.stamps, PIECE), ".contents")
     size = Contents.size(checkpoint)
     with map_entry(path, size, write, _CONTENTS_LIMIT) as memory:
