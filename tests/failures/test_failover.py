@@ -133,13 +133,18 @@ def test_a_request_that_ends_workers_fails_alone_and_is_not_let_in_again(
 ):
     log, deadly = served.log, body([first, *fresh(9)])
     long = SAMPLED | {"max_tokens": 200}
+
+    def held_by_gen():
+        return sum(served.worker("gen-0")[f"requests_{now}"] for now in ("waiting", "running"))
+
     with frozen(served.pid):  # with one gen left, every request meets the deadly one
         served.child("gen-1").kill()
         served.wait_for("gen-1", state="down")
         _, finish = traps.catch_stream(served, fresh(20), **long)
-        others = [background(ask, served, fresh(20, name), **long) for name in "abc"]
         guilty = background(served.http.post, "/v1/completions", json=deadly)
-        wait_until(lambda: sum(served.worker("gen-0")[f"requests_{now}"] for now in ("waiting", "running")) == 5)
+        wait_until(lambda: held_by_gen() == 2)  # the oldest that has no token from gen is the first to be tried
+        others = [background(ask, served, fresh(20, name), **long) for name in "abc"]
+        wait_until(lambda: held_by_gen() == 5)
         traps.release()
         served.wait_for("gen-0", state="down")
 

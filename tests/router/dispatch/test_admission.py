@@ -6,18 +6,25 @@ from grpc import StatusCode
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton.config import ClusterConfig
+from kvbaton.config import parse_config
 from kvbaton.errors import RequestError
 from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.dispatch.shares import Shares
 from kvbaton_router.threads import LARGE_BYTES, Threads
+from kvbaton_router.workers.fleet import Fleet
 from support.cluster import PATIENCE_S
+from support.toy import VOCABULARY
 
 LIMIT, TENANTS = 12, "abc"
 
 
+def without_workers(**keys):
+    config = parse_config({"generation_servers": {"urls": ["127.0.0.1:1"]}, **keys})  # never dialled
+    return Dispatcher(Fleet(config, VOCABULARY), config)
+
+
 async def test_the_queue_for_threads_is_bounded_and_one_tenant_cannot_fill_it():
-    dispatcher, gate = Dispatcher(None, ClusterConfig(max_pending_choices=2)), threading.Event()
+    dispatcher, gate = without_workers(max_pending_choices=2), threading.Event()
     held = [asyncio.create_task(dispatcher.compute(gate.wait, "a")) for _ in range(2)]
     await asyncio.sleep(0)
     with pytest.raises(RequestError) as refusal:
@@ -30,7 +37,7 @@ async def test_the_queue_for_threads_is_bounded_and_one_tenant_cannot_fill_it():
 
 
 async def test_a_tenant_does_not_wait_behind_another_s_backlog():
-    dispatcher, permits = Dispatcher(None, ClusterConfig()), threading.Semaphore(0)
+    dispatcher, permits = without_workers(), threading.Semaphore(0)
     backlog = [asyncio.create_task(dispatcher.compute(permits.acquire, "a")) for _ in range(100)]
     other = asyncio.create_task(dispatcher.compute(int, "b"))
     await asyncio.sleep(0)

@@ -6,6 +6,7 @@ from kvbaton.config import ClusterConfig
 from kvbaton.v1.common_pb2 import FINISH_REASON_STOP
 from kvbaton.v1.job_pb2 import Job, Token, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
+from kvbaton_router.dispatch.blame import Trials
 from kvbaton_router.dispatch.job_runner import JobRunner
 from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.workers.culprits import Culprits
@@ -17,7 +18,8 @@ async def test_a_choice_that_has_ended_weighs_nothing():
     gen = GenLink(0, "127.0.0.1:1", 5, lambda: None)  # never opened
     fleet = SimpleNamespace(open_gens=lambda _: [gen], ctxs=lambda _: [], gen_policy=LeastLoaded(), culprits=Culprits())
     owner = SimpleNamespace(id="request", request_log=RequestLog(), on_update=lambda *_: None)
-    job_runner = JobRunner(owner, fleet, ClusterConfig(), Job(prompt=[1]), n=3)
+    config = ClusterConfig()
+    job_runner = JobRunner(owner, fleet, Trials(config, lambda: None), config, Job(prompt=[1]), n=3)
     job_runner.launch(Fingerprint())
     loads = [gen.load]
     for choice in range(3):

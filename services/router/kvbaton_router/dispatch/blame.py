@@ -1,35 +1,126 @@
 """Tells a job that crashes workers from the jobs that only shared a batch with it.
 
-A lost worker proves nothing about any one of its jobs. So a job's last retry is a trial: it runs alone, on a gen that
-is reserved for it. If it gets past the point where it was lost, it is cleared. If that gen is lost too, it is to blame.
+A lost worker proves nothing about any one of its jobs, so they all resume together, and each that runs for a few steps
+is cleared. A job that is lost `max_retries` times without being cleared is a suspect. Suspects are split into groups,
+which are tried one after another, beside ordinary traffic. The suspects that are lost on trial are split again. A group
+of one has a gen reserved for it, and only a loss there convicts.
 """
 
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+from kvbaton.config import ClusterConfig
 from kvbaton_router.workers.link import Link
 
 # The step that crashed a worker is at most a few past the last token that the router received.
-FIRST_TRIAL_STEPS = 8
-# Each trial that a job has passed makes its next longer, in case it needs a while to do its harm.
-TRIAL_GROWTH = 4
+FIRST_STEPS_TO_CLEAR = 8
+# Each time that a job is cleared, it needs this many times more steps the next time, in case it does its harm slowly.
+STEPS_GROWTH = 4
 
 
+@dataclass(eq=False)
 class Suspicion:
-    """The workers that were lost while they ran one job, and the trials that it has passed."""
+    """What counts against one job."""
 
-    def __init__(self, max_retries: int) -> None:
-        self.lost_on: list[Link] = []  # since it was last cleared
-        self.trial_due = False
-        self.trials_passed = 0
-        self._max_retries = max_retries
+    lost_on: list[Link] = field(default_factory=list)  # since it was last cleared
+    rank: tuple[float, int] = (0, 0)  # the lower, the more suspect
+    waiting: bool = False  # for its group's trial to begin
+    trial: int | None = None  # the number of the trial that it is in
+    alone: bool = False  # it may run only on a gen that is reserved for it
+    tried: bool = False  # it has been on trial at some time
+    times_cleared: int = 0
 
     @property
-    def trial_steps(self) -> int:
-        steps: int = FIRST_TRIAL_STEPS * TRIAL_GROWTH**self.trials_passed
+    def steps_to_clear(self) -> int:
+        steps: int = FIRST_STEPS_TO_CLEAR * STEPS_GROWTH**self.times_cleared
         return steps
 
-    def note_loss(self, link: Link) -> None:
-        self.lost_on.append(link)
-        self.trial_due = len(self.lost_on) >= self._max_retries
 
-    def clear(self) -> None:
-        self.lost_on, self.trial_due = [], False
-        self.trials_passed += 1
+class Trials:
+    """One router's suspects, and whose turn it is. `on_change` is called when that may have changed."""
+
+    def __init__(self, config: ClusterConfig, on_change: Callable[[], None]) -> None:
+        self._max_retries = config.max_retries
+        # A suspect may sit in a worker's queue, or its client may stop reading, so the next trial waits only this long.
+        # That is enough to notice a hang. Trials that overlap may cost more splits, but cannot convict the wrong job.
+        self._patience_s = 2 * config.freeze_timeout_ms / 1000
+        self._on_change = on_change
+        self._numbers = count()
+        self._unsplit: dict[int | None, list[Suspicion]] = {}  # by the trial that they were lost in, if any
+        self._groups: deque[list[Suspicion]] = deque()
+        self._on_trial: set[Suspicion] = set()  # those of the latest trial that are neither cleared nor lost yet
+        self._timer: asyncio.TimerHandle | None = None
+
+    def note_loss(self, suspicion: Suspicion, link: Link, steps: float) -> None:
+        """The job had run for `steps` on gen.
+
+        A job that was streaming is less suspect than one that had just begun. Of those that had not begun, the oldest
+        was next in line. A worker's jobs are reported in the order in which they were sent to it.
+        """
+        if not suspicion.lost_on:
+            suspicion.rank = steps, next(self._numbers)
+        suspicion.lost_on.append(link)
+        if len(suspicion.lost_on) >= self._max_retries and not suspicion.alone:
+            self._unsplit.setdefault(suspicion.trial, []).append(suspicion)
+            self.dismiss(suspicion)
+            suspicion.waiting = True
+
+    def clear(self, suspicion: Suspicion) -> None:
+        suspicion.lost_on.clear()
+        suspicion.times_cleared += 1
+        self.dismiss(suspicion)
+
+    def dismiss(self, suspicion: Suspicion) -> None:
+        """Takes a job out of its group."""
+        suspicion.waiting, suspicion.trial, suspicion.alone = False, None, False
+        if suspicion in self._on_trial:
+            self._on_trial.remove(suspicion)
+            if not self._on_trial:
+                self._end_trial()
+
+    def may_run(self, suspicion: Suspicion) -> bool:
+        """Begins the next trial if it is due. Ask only while a gen is ready, or its time would run out unused."""
+        if suspicion.waiting and not self._on_trial:
+            self._begin_trial(self._next_group())
+        return not suspicion.waiting
+
+    def _next_group(self) -> list[Suspicion]:
+        """Follows up a loss on trial first. New suspects gather until all the older ones have been tried."""
+        for trial in [trial for trial in self._unsplit if trial is not None]:
+            self._groups.extendleft(reversed(_split(self._unsplit.pop(trial))))
+        while True:
+            if not self._groups:
+                self._groups.extend(_split(self._unsplit.pop(None)))
+            if group := _still_waiting(self._groups.popleft()):
+                return group
+
+    def _begin_trial(self, group: list[Suspicion]) -> None:
+        number = next(self._numbers)
+        for suspicion in group:
+            suspicion.waiting, suspicion.trial, suspicion.alone, suspicion.tried = False, number, len(group) == 1, True
+        self._on_trial = set(group)
+        self._timer = asyncio.get_running_loop().call_later(self._patience_s, self._end_trial)
+        self._on_change()
+
+    def _end_trial(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._on_trial.clear()
+        self._on_change()
+
+
+def _split(suspects: list[Suspicion]) -> list[list[Suspicion]]:
+    """Groups of 1, 2, 4 and so on, the most suspect first.
+
+    None has more than half of the suspects, rounded up, so this is a bisection that tries its best guess at once.
+    """
+    ranked = sorted(_still_waiting(suspects), key=lambda suspicion: suspicion.rank)
+    return [ranked[2**power - 1 : 2 ** (power + 1) - 1] for power in range(len(ranked).bit_length())]
+
+
+def _still_waiting(suspects: Iterable[Suspicion]) -> list[Suspicion]:
+    """Leaves out the jobs whose requests have ended."""
+    return [suspicion for suspicion in suspects if suspicion.waiting]

@@ -11,6 +11,7 @@ from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, Watchdog, race
 from kvbaton.v1.job_pb2 import Job
+from kvbaton_router.dispatch.blame import Trials
 from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.dispatch.request_runner import RequestRunner
 from kvbaton_router.dispatch.shares import Shares
@@ -27,6 +28,8 @@ class Dispatcher:
         self.draining = False
         self._config = config
         self._runners: set[RequestRunner] = set()
+        self._trials = Trials(config, self._reconsider)
+        fleet.on_change(self._reconsider)
         self._pending = Shares(config.max_pending_choices)  # unfinished choices, except those of paused requests
         # One request counts for no more than this, so that it cannot fill the router alone.
         self._request_cap = max(1, min(limits.N, config.max_pending_choices - 1))
@@ -62,7 +65,7 @@ class Dispatcher:
             self._pending.add(tenant, min(choices + change, self._request_cap) - min(choices, self._request_cap))
             choices += change
 
-        runner = RequestRunner(self.fleet, self._config, jobs, n, on_pending_change, request_log or RequestLog())
+        runner = RequestRunner(self.fleet, self._trials, self._config, jobs, n, on_pending_change, request_log or RequestLog())
         self._runners.add(runner)
         self._idle.clear()
         try:
@@ -85,6 +88,10 @@ class Dispatcher:
         for runner in self._runners:
             runner.on_failed(Unavailable("this router has shut down"))
         return not self._runners
+
+    def _reconsider(self) -> None:
+        for runner in self._runners:
+            runner.reconsider()
 
     def _check_room(self, shares: Shares, tenant: str, amount: int, what: str) -> None:
         if self.draining:

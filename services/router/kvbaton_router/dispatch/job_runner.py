@@ -20,7 +20,7 @@ from kvbaton.kv.block_hash import Name
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
-from kvbaton_router.dispatch.blame import Suspicion
+from kvbaton_router.dispatch.blame import Suspicion, Trials
 from kvbaton_router.dispatch.request_log import FailoverCause, RequestLog
 from kvbaton_router.workers.cache_index import HashedPrompt
 from kvbaton_router.workers.fleet import Fleet
@@ -60,7 +60,12 @@ class Attempt:
     needing_ctx: set[int] = field(default_factory=set)  # choices that gen has not yet sent tokens for
     loads: dict[Link, int] = field(default_factory=dict)  # what this attempt adds to each worker's load
     expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # the blocks that each worker will cache
-    trial_updates: int | None = None  # during a trial: how many more updates the job needs to pass it
+    gen_updates: int = 0  # that had tokens, over all choices
+    alone: bool = False  # its gen has granted it a reservation
+
+    @property
+    def gen_steps(self) -> float:
+        return self.gen_updates / len(self.choices)
 
     def set_load(self, link: Link, load: int) -> None:
         link.load += load - self.loads.get(link, 0)
@@ -74,14 +79,15 @@ class Attempt:
 
 
 class JobRunner:
-    def __init__(self, owner: JobOwner, fleet: Fleet, config: ClusterConfig, job: Job, n: int) -> None:
+    def __init__(self, owner: JobOwner, fleet: Fleet, trials: Trials, config: ClusterConfig, job: Job, n: int) -> None:
         self.job = job
         self._lineage = secrets.token_hex(16)
         self.prompt = HashedPrompt(job)
         self.journal = {index: Choice(index=index) for index in range(n)}  # the unfinished choices
-        self.suspicion = Suspicion(config.max_retries)
+        self.suspicion = Suspicion()
         self._owner = owner
         self._fleet = fleet
+        self._trials = trials
         self._config = config
         self._attempt: Attempt | None = None
         self._cached_tokens: int | None = None  # as the first prefill to finish counted them
@@ -92,7 +98,7 @@ class JobRunner:
             if ban.seconds_left:
                 self._refuse(ban.seconds_left)
                 return
-            self.suspicion.trial_due = True
+            self.suspicion.alone = True
         job = copy(self.job)
         job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
         self._owner.request_log.attempt_started(job)
@@ -100,11 +106,12 @@ class JobRunner:
         choices = list(attempt.choices)
         known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
 
-        if self.suspicion.trial_due:
-            self._ask_for_trial(attempt)
+        if self.suspicion.alone:
+            self._reserve_gen(attempt)
             return
-        if self.suspicion.trials_passed:  # trials run on gen only, so the job may still be one that crashes ctx
-            local = self._fleet.gens(fingerprint)
+        if self.suspicion.tried:  # trials run on gen only, so even a cleared job may be one that crashes ctx
+            gens = self._fleet.open_gens(fingerprint)
+            local = [link for link in gens if link not in self.suspicion.lost_on] or gens
         if gens := [link for link in self._fleet.open_gens(fingerprint) if link in local]:
             attempt.gen = self._pick_gen(attempt, gens)
         elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
@@ -121,14 +128,12 @@ class JobRunner:
         self._send_to_gen(attempt, choices)
 
     def stop(self) -> None:
-        if attempt := self._attempt:
-            self._attempt = None
-            attempt.release(attempt.gen)  # gen first, or it could take the end of its lease on ctx for a fault
-            attempt.release(attempt.ctx)
-            self._owner.request_log.attempt_ended(attempt.job, attempt.ctx, attempt.gen)
+        """Ends the job for good."""
+        self._end_attempt()
+        self._trials.dismiss(self.suspicion)
 
     def suspend(self) -> None:
-        self.stop()
+        self._end_attempt()
         if self.journal:
             self._owner.on_suspended(self)
 
@@ -136,42 +141,49 @@ class JobRunner:
         if (attempt := self._attempt) is None:
             return
         if update.reserved:
-            self._begin_trial(attempt)
+            attempt.alone = True
+            self._send_to_gen(attempt, list(attempt.choices))
         elif update.evicted:
             self._fail_over("trial")
         elif (choice := self.journal.get(update.choice)) is None:
             return
         elif update.HasField("failure"):
-            self._retry(link, RequestError.from_failure(update.failure))
+            self._retry(attempt, link, RequestError.from_failure(update.failure))
         elif not update.tokens and not update.finish_reason:
             self._owner.on_accepted(self)
         elif update.finish_reason == FINISH_REASON_LENGTH and update.usage.completion_tokens < self.job.stop.max_tokens:
             self._fail_over(Unavailable(f"the answer has outgrown {link.id}"))  # to a larger gen, or to be refused
         else:
             self._advance(attempt, link, choice, update)
-            self._follow_trial(attempt)
+            attempt.gen_updates += link is attempt.gen
+            self._clear_if_proven(attempt)
 
     def on_lost(self, link: Link, planned: bool) -> None:
+        if (attempt := self._attempt) is None:  # the same loss has already failed its request
+            return
         if planned:
             self._fail_over("drain")
             return
-        if self._on_trial:
+        if attempt.alone:
             ban = self._fleet.culprits.ban(self.job)
             request = self._owner.request_log.id
             log.error(
                 "%s was lost with only request %s on it; repeats are refused for %d s", link.id, request, ban.seconds
             )
-        self._retry(link, Unavailable(f"{link.id} was lost"))
+        self._retry(attempt, link, Unavailable(f"{link.id} was lost"))
 
-    @property
-    def _on_trial(self) -> bool:
-        return self._attempt is not None and self._attempt.trial_updates is not None
+    def _end_attempt(self) -> None:
+        if attempt := self._attempt:
+            self._attempt = None
+            attempt.release(attempt.gen)  # gen first, or it could take the end of its lease on ctx for a fault
+            attempt.release(attempt.ctx)
+            self._owner.request_log.attempt_ended(attempt.job, attempt.ctx, attempt.gen)
 
     def _refuse(self, seconds: float) -> None:
         message = f"a worker was lost while it ran only this request, which is refused for {math.ceil(seconds)} s more"
         self._owner.on_failed(Unavailable(message))
 
-    def _ask_for_trial(self, attempt: Attempt) -> None:
+    def _reserve_gen(self, attempt: Attempt) -> None:
         """Avoids a gen that has failed this job, which may itself be broken. Prefers one that is already reserved."""
         if gens := self._with_room(self._fleet.gens(attempt.fingerprint)):
             lost_on = self.suspicion.lost_on
@@ -180,18 +192,15 @@ class JobRunner:
         else:
             self.suspend()
 
-    def _begin_trial(self, attempt: Attempt) -> None:
-        attempt.trial_updates = self.suspicion.trial_steps * len(attempt.choices)
-        self._send_to_gen(attempt, list(attempt.choices))
-
-    def _follow_trial(self, attempt: Attempt) -> None:
-        if attempt.trial_updates is None:
+    def _clear_if_proven(self, attempt: Attempt) -> None:
+        """A job that has finished, or has run well past the point of its last loss, did not cause that loss."""
+        if not (self.suspicion.lost_on or attempt.alone):
             return
-        attempt.trial_updates -= 1
-        if not attempt.trial_updates or not self.journal:
-            self.suspicion.clear()
-            self._fleet.culprits.pardon(self.job)
-            self._fail_over("trial")
+        if not self.journal or attempt.gen_steps >= self.suspicion.steps_to_clear:
+            self._trials.clear(self.suspicion)
+            if attempt.alone:
+                self._fleet.culprits.pardon(self.job)
+                self._fail_over("trial")  # which ends the reservation
 
     def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
         self._owner.request_log.tokens_received(link, update)
@@ -261,16 +270,16 @@ class JobRunner:
             self.stop()
         self._owner.on_update(self, update)
 
-    def _retry(self, link: Link, error: RequestError) -> None:
+    def _retry(self, attempt: Attempt, link: Link, error: RequestError) -> None:
         """A job fails because of a lost worker only if it was running alone on that worker."""
         if error.status is not StatusCode.UNAVAILABLE or not self._config.max_retries:
             self._owner.on_failed(error)
-        elif self._on_trial:
+        elif attempt.alone:
             self._owner.on_failed(
                 Unavailable(f"{error.message} while it ran only this request, the last of max_retries")
             )
         else:
-            self.suspicion.note_loss(link)
+            self._trials.note_loss(self.suspicion, link, attempt.gen_steps)
             log.debug("moving a request: %s", error.message)
             self._fail_over(error)
 

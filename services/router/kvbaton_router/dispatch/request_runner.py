@@ -10,6 +10,7 @@ from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
+from kvbaton_router.dispatch.blame import Trials
 from kvbaton_router.dispatch.job_runner import JobRunner
 from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.workers.fleet import Fleet
@@ -25,6 +26,7 @@ class RequestRunner:
     def __init__(
         self,
         fleet: Fleet,
+        trials: Trials,
         config: ClusterConfig,
         jobs: Sequence[Job],
         n: int,
@@ -32,10 +34,11 @@ class RequestRunner:
         request_log: RequestLog,
     ) -> None:
         self._fleet = fleet
+        self._trials = trials
         self._config = config
         self.request_log = request_log
         self.id = secrets.token_hex(16)  # not the log's id, which a client can choose
-        self._job_numbers = {JobRunner(self, fleet, config, job, n): number for number, job in enumerate(jobs)}
+        self._job_numbers = {JobRunner(self, fleet, trials, config, job, n): i for i, job in enumerate(jobs)}
         self._unaccepted = set(self._job_numbers)
         self._suspended = dict.fromkeys(self._job_numbers)  # the jobs to launch, in order
         self._unfinished = len(jobs) * n
@@ -47,6 +50,7 @@ class RequestRunner:
         self._updates: deque[tuple[int, Update]] = deque()
         self._error: RequestError | None = None
         self._wake = asyncio.Event()
+        self._open_gen_deadline: float | None = None  # set while it waits because every gen is reserved
 
     async def start(self) -> None:
         await self._run_until(lambda: not self._unaccepted)
@@ -54,6 +58,13 @@ class RequestRunner:
     def stop(self) -> None:
         for job_runner in self._job_numbers:
             job_runner.stop()
+
+    def reconsider(self) -> None:
+        """The workers or the trials have changed, so a suspended job may now be able to run."""
+        if self._suspended:
+            self._wake.set()
+            if not self._every_gen_is_reserved():
+                self._open_gen_deadline = None
 
     def __aiter__(self) -> Self:
         return self
@@ -102,22 +113,41 @@ class RequestRunner:
                 if self._suspended:
                     await asyncio.sleep(0)  # a thousand launches in a row would hold up every other request
             else:
-                self._wake.clear()
-                await self._wake.wait()
+                await self._next_wake()
+
+    async def _next_wake(self) -> None:
+        self._wake.clear()
+        await self._wake.wait()
 
     async def _launch_next(self) -> None:
+        """Launches a suspended job, or waits for a change if none can run."""
         if not self._fleet.gens(self.fingerprint):
             await self._find_workers()
             return
-        job_runner = next(iter(self._suspended))
-        if not job_runner.suspicion.trial_due and not self._fleet.open_gens(self.fingerprint):
-            await self._fleet.next_change()  # trials are short, so this wait needs no limit of its own
-            return
+        job_runner = next((each for each in self._suspended if self._trials.may_run(each.suspicion)), None)
+        if job_runner is None:  # they all wait for their trials
+            await self._next_wake()
+        elif job_runner.suspicion.alone or not self._every_gen_is_reserved():
+            await self._launch(job_runner)
+        else:
+            await self._wait_for_open_gen()
+
+    async def _launch(self, job_runner: JobRunner) -> None:
         await job_runner.prompt.hash_blocks(self._fleet.blockings())
         local = await self._would_prefill_locally(job_runner.job)
         del self._suspended[job_runner]
         if not self._error:
             job_runner.launch(self.fingerprint, local)
+
+    async def _wait_for_open_gen(self) -> None:
+        """Returns at any change, so that updates still reach the client. The deadline carries over to the next call."""
+        seconds = self._config.worker_wait_ms / 1000
+        self._open_gen_deadline = self._open_gen_deadline or asyncio.get_running_loop().time() + seconds
+        try:
+            async with asyncio.timeout_at(self._open_gen_deadline):
+                await self._next_wake()
+        except TimeoutError:
+            raise Unavailable(f"every gen worker has been reserved for a trial for {seconds:g} seconds") from None
 
     async def _find_workers(self) -> None:
         """Waits for a gen. Before the first token any will do, and after it only one with the same fingerprint."""
@@ -142,6 +172,9 @@ class RequestRunner:
             return gens
         cached = await asyncio.gather(*(link.count_cached(job) for link in gens))
         return [link for link, tokens in zip(gens, cached, strict=True) if tokens >= excess]
+
+    def _every_gen_is_reserved(self) -> bool:
+        return bool(self._fleet.gens(self.fingerprint)) and not self._fleet.open_gens(self.fingerprint)
 
     def _set_pending(self, choices: int) -> None:
         self._on_pending_change(choices - self.pending)

@@ -124,7 +124,7 @@ class Link:
             return "it closed the stream"
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             return await call.details()
-        except Exception:  # else the worker would stay ready with nobody reading it, and every job sent there hang
+        except Exception:  # else the worker would stay ready with nobody reading it, and its jobs would hang
             log.exception("the stream of %s met a bug", self.id)
             return "the router failed on its stream"
         finally:
