@@ -423,7 +423,8 @@ Global___Failure: _TypeAlias = Failure  # noqa: Y015
 @_typing.final
 class Reserve(_message.Message):
     """Asks for the whole worker for a job that is still to be submitted, until that job's Cancel or the end of the stream.
-    Reservations take turns. While there is any, the worker evicts every other job, whichever router sent it.
+    While one is in force, the worker evicts every other job, whichever router sent it. Reservations take turns, and
+    ordinary jobs run between them.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -209,7 +209,7 @@ class WorkerStatus(_message.Message):
     requests_waiting: _builtins.int
     requests_running: _builtins.int
     reserved: _builtins.bool
-    """It has a Reserve, so it would evict an ordinary job."""
+    """A Reserve is in force, so it would evict an ordinary job."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property

@@ -65,7 +65,9 @@ class Dispatcher:
             self._pending.add(tenant, min(choices + change, self._request_cap) - min(choices, self._request_cap))
             choices += change
 
-        runner = RequestRunner(self.fleet, self._trials, self._config, jobs, n, on_pending_change, request_log or RequestLog())
+        runner = RequestRunner(
+            self.fleet, self._trials, self._config, jobs, n, on_pending_change, request_log or RequestLog()
+        )
         self._runners.add(runner)
         self._idle.clear()
         try:
