@@ -13,6 +13,12 @@ struct Widened {
   Words first, second;
 };
 
+// Copying the struct whole would take it through the stack.
+KVBATON_INLINE void store(bf16* to, Widened both) {
+  store(to, both.first);
+  store(to + 2 * kLanes, both.second);
+}
+
 // Moves the fields and rebiases the exponent, which is right for all but zero, the subnormals and NaN.
 constexpr bf16 rebiased(int code) { return bf16((code & 0x80) << 8 | ((code & 0x7f) + (120 << 3)) << 4); }
 
