@@ -1,6 +1,6 @@
 """A model function, recorded once and then run in one native call for each pass.
 
-On one of several ranks, the pass is broken wherever they exchange rows.
+With several ranks, the pass is cut into segments wherever they exchange rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -11,13 +11,13 @@ namespace kvbaton {
 
 using Clock = std::chrono::steady_clock;
 
-// A shared page of slots, each holding the time until which some worker counts as busy. Nobody owns a slot past that
-// time, so a worker that is killed or frozen drops out by itself.
+// A shared page of slots, each holding a deadline until which one worker counts as busy. A slot is free again after its
+// deadline, so a worker that is killed or frozen drops out by itself.
 class CoreBoard {
  public:
   explicit CoreBoard(int descriptor) : page_(descriptor, kSlots * sizeof(Slot)) {}
 
-  // Marks this worker busy until then.
+  // Marks this worker busy for `length` from now.
   void hold(Clock::time_point now, Clock::duration length) {
     const int64_t until = ticks(now + length);
     Slot* slots = page_.as<Slot>();

@@ -8,32 +8,33 @@ using namespace std::chrono_literals;
 
 // Longer than the gaps between the ops of a pass, and far shorter than a time slice.
 constexpr auto kSpin = 60us;
-constexpr auto kLookEvery = 200us;
+constexpr auto kPollEvery = 200us;
 // How long a worker that has gone silent in a pass still counts as busy.
 constexpr auto kBusyFor = 250ms;
 // Bridges the gap between two steps, in which a busy worker runs Python on its core.
 constexpr auto kLinger = 1ms;
 
 template <class Condition>
-void Bell::wait(Condition met) {
+void SpinWait::wait(Condition met) {
   for (const auto deadline = Clock::now() + kSpin; !met(); relax()) {
     if (Clock::now() < deadline) continue;
     std::unique_lock lock(mutex_);
     asleep_ = true;
-    rung_.wait(lock, met);
+    notified_.wait(lock, met);
     asleep_ = false;
     return;
   }
 }
 
-void Bell::ring() {
+void SpinWait::notify() {
   if (!asleep_) return;
-  { std::lock_guard lock(mutex_); }  // the sleeper is now either waiting or past its check
-  rung_.notify_one();
+  // Once the mutex has been free, the sleeper is either waiting or past its check.
+  std::unique_lock{mutex_}.unlock();
+  notified_.notify_one();
 }
 
 Pool::Pool(const Kernels& kernels, int threads, int cores, std::optional<int> board)
-    : kernels(kernels), seats_(threads), cores_(std::max(cores, threads)), share_(threads) {
+    : kernels(kernels), states_(threads), cores_(std::max(cores, threads)), share_(threads) {
   if (board) board_.emplace(*board);
   try {
     for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
@@ -47,11 +48,11 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
   stopping_ = true;
-  for (Seat& seat : seats_) seat.bell.ring();
+  for (ThreadState& state : states_) state.wakeup.notify();
   for (std::thread& helper : helpers_) helper.join();
 }
 
-Pool::Turn::Turn(Pool& pool) : pool_(pool), lock_(pool.turn_) { pool.next_look_ = {}; }
+Pool::Turn::Turn(Pool& pool) : pool_(pool), lock_(pool.turn_) { pool.next_poll_ = {}; }
 
 Pool::Turn::~Turn() {
   if (pool_.board_) pool_.board_->hold(Clock::now(), kLinger);
@@ -60,8 +61,8 @@ Pool::Turn::~Turn() {
 void Pool::update_share() {
   if (!board_) return;
   const auto now = Clock::now();
-  if (now < next_look_) return;
-  next_look_ = now + kLookEvery;
+  if (now < next_poll_) return;
+  next_poll_ = now + kPollEvery;
   board_->hold(now, kBusyFor);
   share_ = std::clamp(cores_ / std::max(1, board_->busy_workers(now)), 1, threads());
 }
@@ -74,13 +75,13 @@ void Pool::run(Size count, const void* task, Call call) {
   call_ = call;
   unfinished_ = count;
   runs_ = runs;
-  for (int i = 0; i < runs; ++i) seats_[i].run = uint64_t(count * (i + 1) / runs) << 32 | uint64_t(count * i / runs);
+  for (int i = 0; i < runs; ++i) states_[i].run = uint64_t(count * (i + 1) / runs) << 32 | uint64_t(count * i / runs);
   for (int i = 1; i < runs; ++i) {
-    seats_[i].called = true;
-    seats_[i].bell.ring();
+    states_[i].called = true;
+    states_[i].wakeup.notify();
   }
   work(0);
-  seats_[0].bell.wait([&] { return unfinished_ == 0; });
+  states_[0].wakeup.wait([&] { return unfinished_ == 0; });
   ++progress_;
   if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
@@ -88,7 +89,7 @@ void Pool::run(Size count, const void* task, Call call) {
 void Pool::work(int thread) {
   Size done = 0;
   for (int i = 0, runs = runs_; i < runs; ++i) {
-    std::atomic<uint64_t>& run = seats_[(thread + i) % runs].run;
+    std::atomic<uint64_t>& run = states_[(thread + i) % runs].run;
     // A helper leaves in the middle of an op when another worker wants its core back.
     for (uint64_t seen = run; uint32_t(seen) < seen >> 32 && thread < share_;) {
       if (!run.compare_exchange_weak(seen, seen + 1)) continue;
@@ -105,16 +106,16 @@ void Pool::work(int thread) {
       seen = run;
     }
   }
-  if (done && (unfinished_ -= done) == 0) seats_[0].bell.ring();
+  if (done && (unfinished_ -= done) == 0) states_[0].wakeup.notify();
 }
 
 void Pool::help(int thread) {
   FloatMode mode;
-  Seat& seat = seats_[thread];
+  ThreadState& state = states_[thread];
   while (true) {
-    seat.bell.wait([&] { return seat.called || stopping_; });
+    state.wakeup.wait([&] { return state.called || stopping_; });
     if (stopping_) return;
-    seat.called = false;
+    state.called = false;
     work(thread);
   }
 }

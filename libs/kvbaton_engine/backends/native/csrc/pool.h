@@ -14,22 +14,22 @@
 
 namespace kvbaton {
 
-// Lets one thread wait for a condition on atomics: spinning for a moment, then asleep.
-class Bell {
+// Lets one thread wait for a condition on atomics: it spins for a moment, and then sleeps until notified.
+class SpinWait {
  public:
   template <class Condition>
   void wait(Condition met);
-  void ring();
+  void notify();
 
  private:
   std::atomic<bool> asleep_{false};
   std::mutex mutex_;
-  std::condition_variable rung_;
+  std::condition_variable notified_;
 };
 
-// Each thread starts on its own run of an op's tasks, so that it reads memory in order, and then takes from the others'
-// runs. An op ends when its tasks are done: a thread that the system is not running holds up nothing it has not
-// claimed.
+// A work-stealing pool. Each thread starts on its own run of an op's tasks, so that it reads memory in order, and then
+// steals from the others' runs. An op ends when its tasks are done: a thread that the system is not running holds up
+// nothing it has not claimed.
 class Pool {
  public:
   // `cores` are shared with the other workers on the board, if there is one.
@@ -55,7 +55,7 @@ class Pool {
   };
 
   const Kernels& kernels;
-  int threads() const { return int(seats_.size()); }
+  int threads() const { return int(states_.size()); }
   // How many threads the last op could use.
   int share() const { return share_; }
   // Rises all through a pass. Any thread may ask, to tell a long pass from a hung one.
@@ -64,10 +64,10 @@ class Pool {
  private:
   using Call = void (*)(const void* task, Size index);
 
-  struct Seat {
+  struct ThreadState {
     alignas(64) std::atomic<uint64_t> run{0};  // the end in the high half, the next index in the low
     alignas(64) std::atomic<bool> called{false};
-    Bell bell;
+    SpinWait wakeup;
   };
 
   void run(Size count, const void* task, Call call);
@@ -76,12 +76,12 @@ class Pool {
   void update_share();
   void stop();
 
-  std::vector<Seat> seats_;
+  std::vector<ThreadState> states_;
   std::vector<std::thread> helpers_;
   std::mutex turn_;
   const int cores_;
   std::optional<CoreBoard> board_;
-  Clock::time_point next_look_;
+  Clock::time_point next_poll_;
 
   // The current op. A thread reads `task_` and `call_` only while it holds a claim, which keeps the op from ending.
   alignas(64) const void* task_ = nullptr;

@@ -73,13 +73,14 @@ void multiply(const PanelProduct& product) {
   const Size tiles = (p.rows.count + kTileRows - 1) / kTileRows;
   const bool in_fp8 = p.format == WeightFormat::kFp8;
   const Size pair_bytes = 2 * kPanel * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
-  // A lone tile streams its panel. Several find theirs in the cache, and share out the fetching of the next.
+  // With one tile, the panel streams from memory. With several, it is already in the cache, and each tile prefetches
+  // a part of the next panel.
   const Operand* const x = static_cast<const Operand*>(p.rows.x);
   Tile tile{
       .x = x, .x_stride = p.rows.stride, .panel = p.panel, .pairs = p.pairs, .sums = sums[0], .sums_stride = kPanel};
   tile.ahead = static_cast<const char*>(p.panel) + (tiles == 1 ? kStreamAhead : p.pairs * pair_bytes);
   tile.ahead_step = (pair_bytes + tiles - 1) / tiles;
-  // They also share the widening, which a lone tile does in its registers.
+  // Several tiles share one widened copy of an FP8 panel. A single tile widens it in registers.
   if (in_fp8 && tiles > 1) {
     const fp8* codes = static_cast<const fp8*>(p.panel);
     for (Size i = 0; i < 2 * p.pairs * kPanel; i += kWide) store(p.widened + i, widen(codes + i));
