@@ -19,6 +19,8 @@ from kvbaton_engine.backends.base import Draw, Model, Span
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.models.registry import load_architecture
 
+Clock = Callable[[], float]
+
 TOKENS_PER_BLOCK = 32
 BLOCKS = 256
 PASSES = {  # sequences, tokens of context, new tokens, rows of logits
@@ -46,30 +48,30 @@ def batch(vocab_size: int, sequences: int, context: int, new: int, logit_rows: i
     return [Span(random.integers(vocab_size, size=new).tolist(), context, [blocks], logit_rows) for blocks in tables]
 
 
-def best_seconds(cases: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def best_seconds(cases: dict[str, Callable[[], object]], rounds: int, clock: Clock) -> dict[str, float]:
     best = dict.fromkeys(cases, math.inf)
     for _ in range(rounds):
         for name, case in cases.items():
-            deadline = time.perf_counter() + 0.1
-            while (start := time.perf_counter()) < deadline:
+            deadline = clock() + 0.1
+            while (start := clock()) < deadline:
                 case()
-                best[name] = min(best[name], time.perf_counter() - start)
+                best[name] = min(best[name], clock() - start)
     return best
 
 
-def report_passes(model: Model, vocab_size: int, rounds: int) -> None:
+def report_passes(model: Model, vocab_size: int, rounds: int, clock: Clock) -> None:
     cases = {name: partial(model.forward, batch(vocab_size, *shape)) for name, shape in PASSES.items()}
-    best = best_seconds(dict(cases), rounds)
+    best = best_seconds(dict(cases), rounds, clock)
     for name, (sequences, _, new, _) in PASSES.items():
         seconds = best[name]
         print(f"{name:18}{seconds * 1e3:9.1f} ms{sequences * new / seconds:8.0f} tokens/s", end="")
         print(f"{seconds / best['decode']:8.2f} x decode")
 
 
-def report_sampling(model: Model, vocab_size: int, rounds: int) -> None:
+def report_sampling(model: Model, vocab_size: int, rounds: int, clock: Clock) -> None:
     logits = model.forward(batch(vocab_size, *PASSES["decode 32"]))
     cases = {name: partial(logits.sample, [Draw(i, s, 0, 0) for i in range(32)]) for name, s in SAMPLERS.items()}
-    for name, seconds in best_seconds(dict(cases), rounds).items():
+    for name, seconds in best_seconds(dict(cases), rounds, clock).items():
         print(f"{name:18}{seconds * 1e3:9.1f} ms for 32 rows")
 
 
@@ -77,7 +79,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="hub name or folder")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU time on one thread, for a busy machine")
     arguments = parser.parse_args()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     folder = Path(arguments.model)
     if not folder.is_dir():
         folder = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "model*.safetensors*"]))
@@ -85,11 +89,11 @@ def main() -> None:
     arch = load_architecture(folder)
     # Written once, as pages that were never touched would all be the same page of zeros.
     kv = np.full((BLOCKS, arch.layers, 2, arch.kv_heads, TOKENS_PER_BLOCK, arch.head_dim), 0x3C00, np.uint16)
-    backend = NativeBackend()
+    backend = NativeBackend(1 if arguments.cpu_time else None)
     model = backend.load(folder, arch, [kv], 800, lambda _: None)
     print(f"{arguments.model}, {backend.isa}, {backend.threads} threads")
-    report_passes(model, arch.vocab_size, arguments.rounds)
-    report_sampling(model, arch.vocab_size, arguments.rounds)
+    report_passes(model, arch.vocab_size, arguments.rounds, clock)
+    report_sampling(model, arch.vocab_size, arguments.rounds, clock)
 
 
 if __name__ == "__main__":
