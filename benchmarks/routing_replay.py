@@ -18,7 +18,11 @@ from pathlib import Path
 
 from kvbaton.kv.block_hash import Name
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_engine.kv_cache.blocks import BlockPool, Table
+from kvbaton_engine.kv_cache.block_manager import BlockManager, BlockRequest
+from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.groups import TARGET, KvGroup
+from kvbaton_engine.kv_cache.kinds import Full
+from kvbaton_engine.kv_cache.sizing import Demand
 from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 from kvbaton_router.workers.routing import POLICIES
@@ -42,9 +46,10 @@ class Worker:
         self.queue: deque[Request] = deque()
         self.computed = 0
         self._seconds_per_block = seconds_per_block
-        self._pool = BlockPool(blocks, tokens_per_block=1)
-        self._feed = CacheFeed(self._pool, on_news=lambda: None)
-        self._table: Table | None = None
+        group = KvGroup(TARGET, 0, Full(model=None, layers=(), element_bytes=0))  # its blocks hold no bytes
+        self._blocks = BlockManager([group], [blocks], Demand(tokens_per_block=1, rows_in_flight=blocks))
+        self._feed = CacheFeed(self._blocks, max_seq_len=blocks, on_news=lambda: None)
+        self._allocation: Allocation | None = None
         self._report()
 
     def send(self, arrival: float, blocks: list[int], prompt: HashedPrompt) -> None:
@@ -54,18 +59,17 @@ class Worker:
     def begin(self) -> float:
         """Starts on the first in the queue, and returns how long it will take."""
         blocks = self.queue[0].blocks
-        self._table = self._pool.open(blocks, scope="", reuse=len(blocks), partial=False, slots=len(blocks))
-        if self._table is None:
-            raise SystemExit(f"a prompt of {len(blocks)} blocks does not fit a pool of {self._pool.size}")
+        self._allocation = self._blocks.allocate(BlockRequest(blocks, scope="", reuse=len(blocks), slots=len(blocks)))
+        if self._allocation is None:
+            raise SystemExit(f"a prompt of {len(blocks)} blocks does not fit a pool of {self._blocks.total}")
         self._report()
-        self.computed += len(blocks) - self._table.computed
-        return (len(blocks) - self._table.computed) * self._seconds_per_block
+        self.computed += len(blocks) - self._allocation.computed
+        return (len(blocks) - self._allocation.computed) * self._seconds_per_block
 
     def finish(self) -> Request:
         request = self.queue.popleft()
-        self._table.computed = len(request.blocks)
-        self._pool.publish(self._table, request.blocks, tail=False)
-        self._pool.release(self._table)
+        self._blocks.advance(self._allocation, request.blocks, len(request.blocks), tail=False)
+        self._blocks.free(self._allocation)
         self._report()
         self.load -= request.load
         self.cache.stop_expecting(request.expected)

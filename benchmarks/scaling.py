@@ -32,6 +32,7 @@ from kvbaton.model.hub import fetch_model
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.backends.native.model import NativeModel
+from kvbaton_engine.kv_cache.block_manager import BlockRequest
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.sampling.answer import Answer
@@ -99,12 +100,11 @@ class Worker:
         self._fields = {"sampling": {"top_p": 1, "repetition_penalty": 1} | (PENALTIES if extras else {})}
         self._stops, self._ids = STOPS * extras, map(str, count())
         # The worst case for a look-up: every cached block is the start of a prompt of its own.
-        pool = self._core.engine.scheduler.pool
+        blocks = self._core.engine.scheduler.block_manager
         for tokens in prompts(Load(cached_blocks, BLOCK, 0)):
-            table = pool.open(tokens, scope="", reuse=0, partial=False, slots=BLOCK)
-            table.computed = BLOCK
-            pool.publish(table, tokens, tail=False)
-            pool.release(table)
+            allocation = blocks.allocate(BlockRequest(tokens, scope="", reuse=0, slots=BLOCK))
+            blocks.advance(allocation, tokens, BLOCK, tail=False)
+            blocks.free(allocation)
 
     async def time(self, load: Load) -> list[float]:
         """Seconds outside the model's passes, and in them."""

@@ -12,20 +12,20 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.pacing import Pacer
 from kvbaton_engine.scheduling.phases import Incoming
 from kvbaton_engine.scheduling.scheduler import Scheduler
-from kvbaton_engine.speculative.proposal import Proposal
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +34,7 @@ class _Step:
     # Until it has begun, more chunks may join it under `gate`.
     begun: bool
     gate: threading.Lock = field(default_factory=threading.Lock)
-    live: list[Chunk] = field(default_factory=list)
+    live: list[Chunk] = field(default_factory=list)  # the chunks as they are run; only the compute thread uses it
     began_at: float = 0.0
     ran: asyncio.Future[None] = field(init=False)
     drafted: asyncio.Future[None] = field(init=False)  # comes second, so that no token waits for it
@@ -71,13 +71,13 @@ class Engine:
                 continue
             step = self._steps[0]
             await step.ran
-            on_updates([chunk.update for chunk in step.chunks if chunk.update])
+            on_updates([update for chunk in step.chunks if (update := chunk.outcome.update)])
             await step.drafted
             self._steps.popleft()
             on_step(self.scheduler.retire(step.chunks))
             for chunk in step.chunks:
-                if chunk.late_masks:
-                    chunk.late_masks.add_done_callback(lambda _: self._work.set())
+                if chunk.outcome.late_masks:
+                    chunk.outcome.late_masks.add_done_callback(lambda _: self._work.set())
             if not self._steps and (rest := self._rest_after(step)):
                 await asyncio.sleep(rest)
 
@@ -94,7 +94,7 @@ class Engine:
             steps.append(self._launch(chunks))
         prefilling = any(step.prefills for step in steps)
         if self.pacer:
-            self.pacer.ask_for_way(prefilling)
+            self.pacer.ask_others_to_yield(prefilling)
         if self.prefaulter:
             self.prefaulter.allow(not prefilling)
 
@@ -117,7 +117,7 @@ class Engine:
     def _compute(self, step: _Step) -> None:
         with step.gate:
             step.begun, step.began_at = True, time.monotonic()
-        step.live += (chunk for chunk in step.chunks if chunk.settle())
+        step.live += filter(None, map(Chunk.resolve, step.chunks))
         if step.live:
             if not self._pipelined:
                 self._runner.announce(step.live)
@@ -151,15 +151,15 @@ class Engine:
             raise
         return reserved[0]
 
-    def start(self, incoming: Incoming, answer: Answer, proposal: Proposal) -> None:
-        self.scheduler.start(incoming, answer, proposal)
+    def start(self, incoming: Incoming, pulled: Mapping[str, range], proposal: Proposal) -> None:
+        self.scheduler.start(incoming, pulled, proposal)
         self._work.set()
 
     def abandon(self, incoming: Incoming) -> None:
         self.scheduler.abandon(incoming)
         self._work.set()
 
-    def release(self, table: Table) -> None:
-        """Frees a table that was detached from the scheduler."""
-        self.scheduler.pool.release(table)
+    def free(self, allocation: Allocation) -> None:
+        """For blocks that were detached from the scheduler."""
+        self.scheduler.block_manager.free(allocation)
         self._work.set()

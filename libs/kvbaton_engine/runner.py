@@ -1,7 +1,7 @@
 """Runs the steps that the scheduler plans, on the engine's compute thread."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from itertools import accumulate, chain
 
@@ -14,13 +14,14 @@ from kvbaton.v1.job_pb2 import Sampling, Token, Update
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.backends.base import Draw, Logits, Model, Span, States
 from kvbaton_engine.grammar.hosting import Masks
+from kvbaton_engine.kv_cache.block_table import BlockCopy
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.sampling.verify import Verdict, call_isolating_failures, verify
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.speculative.speculation import Speculation
 
-# Gives a worker's other ranks a step: its copies of blocks, as (from, to), and its spans.
-Tell = Callable[[Sequence[tuple[int, int]], Sequence[Span]], None]
+# Gives a worker's other ranks a step: its copies of blocks, and its spans.
+Tell = Callable[[Sequence[BlockCopy], Sequence[Span]], None]
 
 # After its pass, a step waits this share of the pass's time for masks, and then goes on without those that are late.
 MASK_WAIT_SHARE, LEAST_MASK_WAIT_S = 0.5, 0.002
@@ -39,52 +40,32 @@ class Runner:
     def announce(self, chunks: Sequence[Chunk]) -> None:
         """Sets any other ranks going. Steps must then be run just as they were announced, and in that order."""
         if self._tell:
-            self._tell(self._copies(chunks), [_span(chunk) for chunk in chunks])
+            self._tell(_copies(chunks), [_span(chunk) for chunk in chunks])
 
     def run(self, chunks: Sequence[Chunk]) -> None:
-        """Computes the chunks, commits to their answers the tokens that follow, and notes in each what came of it."""
+        """Computes the chunks, commits to their answers the tokens that follow, and fills in each one's outcome."""
         began = time.perf_counter()
-        for source, destination in self._copies(chunks):
-            self._kv.copy(source, destination)
+        self._kv.copy(_copies(chunks))
+        step = {Verdict(chunk.answer, chunk.drafts): chunk for chunk in chunks}
+        spans = {verdict: _span(chunk) for verdict, chunk in step.items()}
+        masks = _request_masks(step)  # they are computed during the pass
+        logits = self._forward(step, spans)
+        _collect_masks(step, masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (time.perf_counter() - began)))
 
-        spans = {Verdict(chunk): _span(chunk) for chunk in chunks}
-        masks = _request_masks(spans)  # they are computed during the pass
-        # Ranks move in step, so one of them cannot try a pass again without whoever broke it.
-        logits = (
-            self._model.forward(list(spans.values()))
-            if self._tell
-            else call_isolating_failures(self._model.forward, spans)
-        )
-        if self.speculation and self.speculation.captured:
-            self.speculation.hidden |= self._hidden(spans, self.speculation.captured)
-        _collect_masks(masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (time.perf_counter() - began)))
-        row, sampling = 0, []
-        for verdict, span in spans.items():
-            if verdict.error:
-                continue
-            chunk = verdict.chunk
-            with verdict.isolated():
-                _score_prompt(chunk, logits, row, span.logit_rows)
-            row += span.logit_rows
-            if chunk.samples and len(chunk.answer.tokens) == chunk.answer.max_length:  # max_tokens is 0
-                chunk.answer.finish_reason = FINISH_REASON_LENGTH
-            elif chunk.sampled and not verdict.error:
-                verdict.row = row - 1 - len(chunk.drafts)
-                sampling.append(verdict)
-
+        sampling = _assign_rows(step, spans, logits)
         verify(logits, sampling, rejection_sampling=bool(self.speculation and self.speculation.rejection_sampling))
         scored = _score_tokens(sampling, logits)
         if self.speculation:
-            self.speculation.observe(list(spans), time.perf_counter() - began)
-        if not self._tell and spans and all(v.error and v.error.status is StatusCode.INTERNAL for v in spans):
+            self.speculation.observe(step, time.perf_counter() - began)
+        if not self._tell and step and all(v.error and v.error.status is StatusCode.INTERNAL for v in step):
             self._test_self(chunks[0])
         self._kv.flush()
-        for verdict in spans:
-            chunk = verdict.chunk
-            chunk.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
-            chunk.goes_on = not (verdict.error or chunk.answer.finished)
-            if verdict.error or chunk.sampled:
-                chunk.update = self._report(verdict, scored.get(verdict, []))
+        for verdict, chunk in step.items():
+            outcome = chunk.outcome
+            outcome.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
+            outcome.goes_on = not (verdict.error or chunk.answer.finished)
+            if verdict.error or outcome.sampled:
+                outcome.update = self._report(verdict, scored.get(verdict, []))
 
     def draft(self, chunks: Sequence[Chunk]) -> None:
         """Follows `run`, on a worker that has a drafter."""
@@ -92,11 +73,22 @@ class Runner:
         self.speculation.draft(chunks)
         self._kv.flush()
 
+    def _forward(self, step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span]) -> Logits:
+        if self._tell:  # ranks move in step, so one of them cannot try a pass again without whoever broke it
+            logits = self._model.forward(list(spans.values()))
+        else:
+            logits = call_isolating_failures(self._model.forward, spans)
+        if self.speculation and self.speculation.captured:
+            lengths = {step[verdict]: len(span.tokens) for verdict, span in spans.items() if not verdict.error}
+            self.speculation.hidden |= self._hidden(lengths, self.speculation.captured)
+        return logits
+
     def _test_self(self, failed: Chunk) -> None:
         """Every request in a step has failed. If the plainest of passes fails too, the engine is at fault, and ends."""
         block, slot = divmod(failed.start, self._kv.tokens_per_block)  # which only the failed chunk was to write
+        tables = [[blocks[block]] for blocks in failed.allocation.target_blocks]
         try:
-            logits = self._model.forward([Span([0], slot, [[failed.table.blocks[block]]], 1)])
+            logits = self._model.forward([Span([0], slot, tables, 1)])
             (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, slot + 1)])
             if token is None:
                 raise ValueError("the model's logits are not finite")
@@ -104,24 +96,19 @@ class Runner:
         except Exception as error:
             raise SetupError(f"its passes fail, whatever the request: {error}") from error
 
-    def _copies(self, chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
-        size = self._kv.tokens_per_block
-        return [(c.copy_from, c.table.blocks[c.start // size]) for c in chunks if c.copy_from is not None]
-
-    def _hidden(self, spans: dict[Verdict, Span], layers: Sequence[int]) -> dict[Chunk, States]:
+    def _hidden(self, lengths: Mapping[Chunk, int], layers: Sequence[int]) -> dict[Chunk, States]:
         states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)
-        lengths = {verdict.chunk: len(span.tokens) for verdict, span in spans.items() if not verdict.error}
         return dict(zip(lengths, np.split(states, list(accumulate(lengths.values()))), strict=False))
 
     def _report(self, verdict: Verdict, tokens: list[Token]) -> Update:
-        chunk, answer = verdict.chunk, verdict.chunk.answer
+        answer, drafts = verdict.answer, verdict.drafts
         if verdict.error:
             return Update(job_id=answer.job.id, choice=answer.index, failure=verdict.error.to_failure())
         self._counters.tokens_generated += len(tokens)
-        if chunk.drafts:
-            answer.drafts_proposed += len(chunk.drafts)
+        if drafts:
+            answer.drafts_proposed += len(drafts)
             answer.drafts_accepted += verdict.accepted
-            self._counters.draft_tokens_proposed += len(chunk.drafts)
+            self._counters.draft_tokens_proposed += len(drafts)
             self._counters.draft_tokens_accepted += verdict.accepted
         return answer.report(tokens)
 
@@ -129,18 +116,22 @@ class Runner:
 def _span(chunk: Chunk) -> Span:
     tokens = [*chunk.answer.tokens[chunk.start : chunk.end], *chunk.drafts.tokens]
     logit_rows = max(0, chunk.start + len(tokens) - max(chunk.start, chunk.answer.first_logits))
-    return Span(tokens, chunk.start, [chunk.table.blocks], logit_rows)
+    return Span(tokens, chunk.start, chunk.allocation.target_blocks, logit_rows)
 
 
-def _request_masks(verdicts: Iterable[Verdict]) -> dict[Verdict, Future[Masks]]:
+def _copies(chunks: Sequence[Chunk]) -> list[BlockCopy]:
+    return [copy for chunk in chunks for copy in chunk.copies]
+
+
+def _request_masks(step: Mapping[Verdict, Chunk]) -> dict[Verdict, Future[Masks]]:
     return {
         verdict: constraint.masks(chunk.answer.tokens, chunk.drafts.tokens)
-        for verdict in verdicts
-        if (chunk := verdict.chunk).samples and (constraint := chunk.answer.constraint)
+        for verdict, chunk in step.items()
+        if chunk.samples and (constraint := chunk.answer.constraint)
     }
 
 
-def _collect_masks(requested: dict[Verdict, Future[Masks]], timeout_s: float) -> None:
+def _collect_masks(step: Mapping[Verdict, Chunk], requested: dict[Verdict, Future[Masks]], timeout_s: float) -> None:
     """A chunk whose masks are late is put off whole, with its drafts, so that no token depends on timing."""
     if requested:
         wait(requested.values(), timeout_s)
@@ -148,7 +139,26 @@ def _collect_masks(requested: dict[Verdict, Future[Masks]], timeout_s: float) ->
         if masks.done():
             verdict.masks = masks.result()
         elif not verdict.error:
-            verdict.chunk.late_masks, verdict.chunk.proposal = masks, verdict.chunk.drafts
+            outcome = step[verdict].outcome
+            outcome.late_masks, outcome.proposal = masks, verdict.drafts
+
+
+def _assign_rows(step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span], logits: Logits) -> list[Verdict]:
+    """Scores the prompts that ask for it. Returns the verdicts that are due a token, each with its row of logits."""
+    row, sampling = 0, []
+    for verdict, chunk in step.items():
+        chunk.outcome.sampled = chunk.samples and chunk.outcome.late_masks is None
+        if verdict.error:
+            continue
+        with verdict.isolated():
+            _score_prompt(chunk, logits, row, spans[verdict].logit_rows)
+        row += spans[verdict].logit_rows
+        if chunk.samples and len(chunk.answer.tokens) == chunk.answer.max_length:  # max_tokens is 0
+            chunk.answer.finish_reason = FINISH_REASON_LENGTH
+        elif chunk.outcome.sampled and not verdict.error:
+            verdict.row = row - 1 - len(chunk.drafts)
+            sampling.append(verdict)
+    return sampling
 
 
 def _score_prompt(chunk: Chunk, logits: Logits, row: int, rows: int) -> None:
@@ -167,7 +177,7 @@ def _score_tokens(verdicts: Sequence[Verdict], logits: Logits) -> dict[Verdict, 
     wanted = {
         verdict: [(verdict.row + at, token, job.top_logprobs) for at, token in enumerate(verdict.tokens)]
         for verdict in verdicts
-        if not verdict.error and (job := verdict.chunk.answer.job).HasField("top_logprobs")
+        if not verdict.error and (job := verdict.answer.job).HasField("top_logprobs")
     }
     scores = iter(call_isolating_failures(score, wanted))
     return {v: [next(scores) if v in wanted else Token(id=t) for t in v.tokens] for v in verdicts if not v.error}

@@ -71,7 +71,8 @@ async def test_an_offer_opens_its_own_blocks_until_it_is_released(default):
         )
         await gen.write(handoff_pb2.TakeRequest(claim={"job_id": "job", "fingerprint": fingerprint}))
         offer = (await gen.read()).offer
-        source, stride = offer.sidecar, offer.layout.regions[0].block_stride
+        source, stride = offer.sidecar, offer.layout.regions[0].block_bytes
+        (blocks,) = (group.ids for group in offer.groups.values())
         async with grpc.aio.insecure_channel(source.address, direct) as sidecar:
 
             async def read(block):
@@ -80,14 +81,14 @@ async def test_an_offer_opens_its_own_blocks_until_it_is_released(default):
                 )
                 return (await TransferServiceStub(sidecar).Read(request, metadata=secret).read()).data
 
-            assert sum(source.lease.lengths) == len(offer.blocks) * stride
-            assert len(await read(offer.blocks[-1])) == stride
+            assert sum(source.lease.lengths) == len(blocks) * stride
+            assert len(await read(blocks[-1])) == stride
             with pytest.raises(grpc.aio.AioRpcError, match="outside the lease"):
-                await read(min({*range(3)} - {*offer.blocks}))
+                await read(min({*range(3)} - {*blocks}))
             await gen.write(handoff_pb2.TakeRequest(release={}))
             with pytest.raises(grpc.aio.AioRpcError, match="the lease has ended"):
                 async with asyncio.timeout(30):
-                    while await read(offer.blocks[0]):
+                    while await read(blocks[0]):
                         await asyncio.sleep(0.01)
 
 

@@ -1,13 +1,19 @@
-from types import SimpleNamespace
-
-from kvbaton_gen import decoder
+from kvbaton_gen.channels import MOST_CHANNELS, ChannelCache
 
 
-def test_gen_keeps_channels_to_the_ctx_workers_in_use_and_to_a_bounded_number_of_others(monkeypatch):
-    monkeypatch.setattr(decoder, "dial", lambda address: object())
-    gen = SimpleNamespace(_ctx_channels={})
-    steady = decoder.Decoder._channel_to(gen, "steady:1")
-    for pod in range(3 * decoder.MOST_CHANNELS):
-        decoder.Decoder._channel_to(gen, f"pod-{pod}:1")
-        assert decoder.Decoder._channel_to(gen, "steady:1") is steady
-    assert len(gen._ctx_channels) == decoder.MOST_CHANNELS
+async def test_gen_keeps_channels_to_the_ctx_workers_in_use_and_to_a_bounded_number_of_others():
+    """A channel connects at its first call, so none of these does."""
+    cache, addresses = ChannelCache(), [f"127.0.0.1:{port}" for port in range(2, 2 + 2 * MOST_CHANNELS)]
+    steady, others = cache.get("127.0.0.1:1"), {}
+    for address in addresses:
+        others[address] = cache.get(address)
+        assert cache.get("127.0.0.1:1") is steady
+    kept = [address for address in reversed(addresses) if cache.get(address) is others[address]]
+    assert kept == addresses[::-1][: MOST_CHANNELS - 1]
+
+
+async def test_a_channel_that_has_failed_is_not_used_again():
+    cache = ChannelCache()
+    failed = cache.get("127.0.0.1:1")
+    cache.forget("127.0.0.1:1")
+    assert cache.get("127.0.0.1:1") is not failed

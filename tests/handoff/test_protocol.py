@@ -76,10 +76,10 @@ async def test_an_early_claim_hears_of_chunks_while_ctx_computes_on(peer, split)
     await peer.submit(ids(1000, 1))
     offer, *chunks, last = await peer.read_to_handoff()
 
-    assert len(offer.offer.blocks) == 32
-    ready = [message.chunk_ready.tokens["target"] for message in chunks]
+    assert [len(group.ids) for group in offer.offer.groups.values()] == [32]
+    ready = [message.chunk_ready.tokens["target.0"] for message in chunks]
     assert len(ready) > 1 and ready == sorted(set(ready)) and ready[-1] < 1000
-    assert last.handoff.ready.tokens["target"] == last.handoff.usage.prompt_tokens == 1000
+    assert last.handoff.ready.tokens["target.0"] == last.handoff.usage.prompt_tokens == 1000
     assert last.handoff.first_token == await peer.first_token()
     assert split.worker("ctx-0")["blocks_in_use"] == 32
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from support.simulated import LONGEST, WORKERS, World
-from support.toy import reference, toy_job
+from support.toy import DENSE, reference, toy_job
 
 SCHEDULES = 2000
 
@@ -32,9 +32,12 @@ class Cluster(RuleBasedStateMachine):
         style=st.sampled_from(["context_first", "generation_first"]),
         local=st.sampled_from([None, None, {"max_local_prefill_length": 2}]),
         max_retries=st.sampled_from([1, 1000]),  # with 1, each fault puts its requests on trial
+        windows=st.sampled_from([DENSE, DENSE, (2,), (None, 3), (None, 5)]),
     )
-    def start(self, seed, style, local, max_retries):
-        self.world = World(seed, schedule_style=style, conditional_disagg_config=local, max_retries=max_retries)
+    def start(self, seed, style, local, max_retries, windows=DENSE):
+        self.world = World(
+            seed, windows, schedule_style=style, conditional_disagg_config=local, max_retries=max_retries
+        )
         self.world.start(self.patch)
         self.world.loop.run_for(0.05)
         self.ask(2, 0.01)
@@ -44,10 +47,9 @@ class Cluster(RuleBasedStateMachine):
         rng = self.world.rng
         for _ in range(count):
             jobs = []
+            longest = LONGEST // 2 if self.world.windows == DENSE else LONGEST - 2
             for _ in range(rng.choice([1, 1, 1, 2])):
-                prompt = [
-                    rng.choice([1, 1, 1, 2]) for _ in range(rng.randint(1, LONGEST // 2))
-                ]  # so that prefixes collide
+                prompt = [rng.choice([1, 1, 1, 2]) for _ in range(rng.randint(1, longest))]  # so that prefixes collide
                 jobs.append(
                     toy_job(
                         prompt,
@@ -124,7 +126,9 @@ class Cluster(RuleBasedStateMachine):
 
     def check(self, client):
         expected = {
-            (i, choice): reference(job, choice) for i, job in enumerate(client.jobs) for choice in range(client.n)
+            (i, choice): reference(job, choice, self.world.windows)
+            for i, job in enumerate(client.jobs)
+            for choice in range(client.n)
         }
         if client.error:  # a second fault struck while it was on trial, which nothing can tell from its own
             assert self.world.config.max_retries == 1

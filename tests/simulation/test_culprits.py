@@ -164,7 +164,7 @@ def test_a_job_that_ends_only_ctx_is_answered_by_gen(worlds):
 def test_a_gen_that_dies_of_any_job_fails_none(worlds):
     for seed in SEEDS:
         world = worlds(seed, max_retries=1, context_servers={"num_instances": 0})
-        world.harmful = lambda role, chunk, world=world: chunk.table in world.current["gen:1"].pool.tables
+        world.harmful = lambda role, chunk, world=world: chunk.allocation in world.current["gen:1"].blocks.allocations
         world.downtime = 0.001
         clients = [*crowd(world, 6)]
         world.settle()

@@ -3,14 +3,21 @@
 from contextlib import suppress
 
 from kvbaton.v1.job_pb2 import Job
+from kvbaton_engine.kv_cache.block_manager import BlockRequest
+from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_router.workers.cache_index import HashedPrompt
 
 
-def store(pool, tokens, salt=""):
-    table = pool.open(tokens, scope=salt, reuse=len(tokens), partial=False, slots=len(tokens))
-    table.computed = len(tokens)
-    pool.publish(table, tokens, tail=True)
-    pool.release(table)
+def store(manager, tokens, salt=""):
+    allocation = manager.allocate(BlockRequest(tokens, salt, len(tokens) - 1, len(tokens)))
+    for end in range(allocation.computed + 1, len(tokens) + 1):
+        manager.prepare(allocation, end)
+        manager.advance(allocation, tokens, end, tail=False)
+    manager.free(allocation, tokens)
+
+
+def feed_of(manager, on_news=lambda: None):
+    return CacheFeed(manager, 1 << 20, on_news)
 
 
 def catch_up(index, feed):

@@ -1,4 +1,4 @@
-"""The real scheduler, block pool, runner and drafters, around a toy model, stepped by hand."""
+"""The real scheduler, block manager, runner and drafters, around a toy model, stepped by hand."""
 
 from collections import defaultdict, deque
 from concurrent.futures import Future
@@ -6,14 +6,16 @@ from concurrent.futures import Future
 import numpy as np
 
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.kv_cache.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.block_manager import BlockManager
+from kvbaton_engine.kv_cache.groups import DRAFT, TARGET
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduling.scheduler import Limits, Scheduler
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.limits import Limits
+from kvbaton_engine.scheduling.scheduler import Scheduler
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.ngram import NGram
 from kvbaton_engine.speculative.speculation import Speculation
-from support.toy import VOCABULARY, ToyModel, toy_answer, toy_pool
+from support.toy import DENSE, VOCABULARY, ToyModel, toy_answer, toy_groups, toy_pool
 
 
 class SlowGuide:
@@ -39,8 +41,21 @@ class SlowGuide:
 
 
 class Rig:
-    def __init__(self, blocks=32, size=4, drafter=None, max_batch_size=8, max_num_tokens=64, depth=1, **limits):
-        kv, _ = toy_pool(blocks, size, draft=True)
+    """Each group has `blocks`, or what one sequence of that many needs, if that is less, and then `spare` more."""
+
+    def __init__(
+        self,
+        blocks=32,
+        size=4,
+        drafter=None,
+        max_batch_size=8,
+        max_num_tokens=64,
+        depth=1,
+        windows=DENSE,
+        spare=0,
+        lookahead=0,
+        **limits,
+    ):
         draft_slots = 3 * (drafter == "model")
         limits = Limits(
             max_batch_size,
@@ -50,14 +65,18 @@ class Rig:
             max_drafts=3 * bool(drafter),
             **limits,
         )
-        drafters = {"ngram": NGram(2), "model": DraftTarget(ToyModel(kv.regions[DRAFT], errs=True), 80, 999, False)}
+        groups, demand = toy_groups(windows, draft=drafter == "model"), limits.demand(size)
+        sizes = [demand.peak(group.kind, limits.max_seq_len) + spare for group in groups]
+        self.blocks = BlockManager(groups, sizes, demand, lookahead)
+        kv, _ = toy_pool(self.blocks)
+        draft_model = ToyModel(kv.regions_of(DRAFT), windows, errs=True)
+        drafters = {"ngram": NGram(2), "model": DraftTarget(draft_model, 80, 999, False)}
         self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))
         self.counters = Counters()
-        self.pool = BlockPool(blocks, size)
-        self.scheduler = Scheduler(self.pool, limits, self.counters)
+        self.scheduler = Scheduler(self.blocks, limits, self.counters)
         self.told, self.pipelined = deque(), limits.stages > 1
         tell = self._tell if self.pipelined else None
-        self.runner = Runner(ToyModel(kv.regions[TARGET]), kv, self.speculation, self.counters, tell)
+        self.runner = Runner(ToyModel(kv.regions_of(TARGET), windows), kv, self.speculation, self.counters, tell)
         self.updates = defaultdict(list)
         self.guides = []
         self.tops_up = False
@@ -77,7 +96,12 @@ class Rig:
             self.runner.announce(chunks)
 
     def _tell(self, copies, spans):
-        in_use = [span.blocks[0][: -(-(span.start + len(span.tokens)) // self.pool.tokens_per_block)] for span in spans]
+        size, kinds = self.blocks.tokens_per_block, [group.kind for group in self.blocks.groups]
+        in_use = [
+            blocks[kind.first_needed(span.start) // size : -(-(span.start + len(span.tokens)) // size)]
+            for span in spans
+            for blocks, kind in zip(span.blocks, kinds, strict=False)
+        ]
         self.told.append((copies, [(span.tokens, span.start, span.logit_rows) for span in spans], in_use))
 
     def run_ahead(self):
@@ -86,7 +110,7 @@ class Rig:
             self._run_next()
 
     def _run_next(self):
-        live = [chunk for chunk in self.steps[self.ran] if chunk.settle()]
+        live = list(filter(None, map(Chunk.resolve, self.steps[self.ran])))
         self.ran += 1
         if self.pipelined:  # the earlier stages ran the step as it was when it was planned
             self.runner.announce(live)
@@ -103,14 +127,15 @@ class Rig:
             self._run_next()
         chunks, self.ran = self.steps.popleft(), self.ran - 1
         for chunk in self.scheduler.retire(chunks):
-            if chunk.update:
-                self.updates[chunk.answer].append(chunk.update)
+            if chunk.outcome.update:
+                self.updates[chunk.answer].append(chunk.outcome.update)
         return chunks
 
     def drain(self):
         while self.step() or sum(guide.reply() for guide in self.guides):
             pass
-        assert (self.scheduler.waiting, self.scheduler.running, self.pool.in_use) == (0, 0, 0)
+        assert (self.scheduler.waiting, self.scheduler.running) == (0, 0)
+        assert all(each.available == each.size and not each.in_use for each in self.blocks.allocators)
 
     def output(self, answer):
         return [token.id for update in self.updates[answer] for token in update.tokens]

@@ -16,10 +16,11 @@ from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton_ctx.prefiller import Prefiller
 from kvbaton_ctx.service import CtxServices
 from kvbaton_engine.engine import Engine
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.kv_cache.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.block_manager import BlockManager
+from kvbaton_engine.kv_cache.groups import DRAFT, TARGET
 from kvbaton_engine.runner import Runner
-from kvbaton_engine.scheduling.scheduler import Limits, Scheduler
+from kvbaton_engine.scheduling.limits import Limits
+from kvbaton_engine.scheduling.scheduler import Scheduler
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.speculation import Speculation
 from kvbaton_engine.worker.core import Core
@@ -28,7 +29,7 @@ from kvbaton_gen.decoder import Decoder
 from kvbaton_gen.service import GenService
 from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.workers.fleet import Fleet
-from support.toy import VOCABULARY, ToyModel, toy_pool
+from support.toy import DENSE, VOCABULARY, ToyModel, toy_groups, toy_pool
 from support.virtual import Hang, Host, Network, VirtualLoop, rpc_error
 
 WORKERS = ("ctx:1", "ctx:2", "gen:1", "gen:2")
@@ -37,21 +38,21 @@ TRANSFER_TIMEOUT_S = 1
 HANG_S = 3  # until a hung worker ends itself
 
 
-class WatchedPool(BlockPool):
-    """Remembers the tables that it has opened and that are not yet released."""
+class WatchedBlockManager(BlockManager):
+    """Remembers the allocations that are not yet freed."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.tables = set()
+        self.allocations = set()
 
-    def open(self, *arguments, **options):
-        if table := super().open(*arguments, **options):
-            self.tables.add(table)
-        return table
+    def allocate(self, request):
+        if allocation := super().allocate(request):
+            self.allocations.add(allocation)
+        return allocation
 
-    def release(self, table):
-        self.tables.remove(table)  # so a second release raises
-        super().release(table)
+    def free(self, allocation, tokens=()):
+        self.allocations.remove(allocation)  # so freeing it twice raises
+        super().free(allocation, tokens)
 
 
 class WatchedScheduler(Scheduler):
@@ -130,22 +131,25 @@ class Node:
     def __init__(self, world, address):
         rng, role = world.rng, address[:3]
         size = rng.randint(1, 5)
-        blocks, drafts = -(-LONGEST // size) + rng.choice([0, 0, 1, 8]), rng.random() < 0.5
-        self.kv, memory = toy_pool(blocks, size, draft=drafts)
-        self.pool, self.counters = WatchedPool(blocks, size), Counters()
+        spare, drafts = rng.choice([0, 0, 1, 8]), rng.random() < 0.5
         limits = Limits(
             max_batch_size=rng.choice([1, 3, 8, 8]),
-            max_num_tokens=rng.choice([3, 7, 32]),
+            max_num_tokens=rng.choice([3, 7, 32] if world.windows == DENSE else [1, 2, 3, 32]),
             max_seq_len=LONGEST,
             block_reuse=rng.random() < 0.8,
             draft_slots=2 * drafts,
             max_drafts=2 * drafts,
             stages=rng.choice([1, 1, 1, 2, 3]),
         )
-        drafter = drafts and DraftTarget(ToyModel(self.kv.regions[DRAFT], errs=True), 64, LONGEST, False)
+        groups, demand = toy_groups(world.windows, drafts), limits.demand(size)
+        self.blocks = WatchedBlockManager(groups, [demand.peak(g.kind, LONGEST) + spare for g in groups], demand)
+        self.kv, memory = toy_pool(self.blocks)
+        self.counters = Counters()
+        model, draft_model = (ToyModel(self.kv.regions_of(o), world.windows, errs=o == DRAFT) for o in (TARGET, DRAFT))
+        drafter = DraftTarget(draft_model, 64, LONGEST, False)
         speculation = Speculation(drafter, 2, LONGEST, len(VOCABULARY)) if drafts else None
-        self.scheduler = WatchedScheduler(self.pool, limits, self.counters)
-        runner = VulnerableRunner(world, self, ToyModel(self.kv.regions[TARGET]), self.kv, speculation, self.counters)
+        self.scheduler = WatchedScheduler(self.blocks, limits, self.counters)
+        runner = VulnerableRunner(world, self, model, self.kv, speculation, self.counters)
         engine = Engine(self.scheduler, runner, overlap=rng.random() < 0.7)
         fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
         core = Core(engine, VOCABULARY, None, [self.kv.layout], fingerprint, self.counters, world.loop.time)
@@ -161,27 +165,30 @@ class Node:
         await race(self.worker.work(core, [self.sidecar]), self.worker.beat())
 
     def check_landing(self, offset):
-        region = max((r for r in self.kv.layout.regions if r.offset <= offset), key=lambda r: r.offset)
-        block = (offset - region.offset) // region.block_stride
-        owners = [table for table in self.pool.tables if block in table.blocks]
-        incoming = {each.table for each in self.scheduler._incoming}
+        group, region = [(g, r) for g, r in enumerate(self.kv.layout.regions) if r.offset <= offset][-1]
+        block = (offset - region.offset) // region.block_bytes
+        owners = [allocation for allocation in self.blocks.allocations if block in allocation.tables[group].blocks]
+        incoming = {each.allocation for each in self.scheduler.batch.incoming}
         if self.host.alive and not (len(owners) == 1 and owners[0] in incoming):
             self._world.faults.append(f"a transfer landed in block {block} of {self.host.name}, which is not its own")
 
     def check_ownership(self):
-        scheduler, pool = self.scheduler, self.pool
-        held = Counter(b for table in pool.tables for b in (*table.blocks, table.copy_from) if b is not None)
-        assert [held[block] for block in range(pool.size)] == pool._holders
-        assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.size))
-
+        batch, allocations = self.scheduler.batch, self.blocks.allocations
         leases = getattr(self.worker.role, "_leases", {}).values()
-        owned = [each.table for each in (*scheduler._running.values(), *scheduler._incoming)]
-        owned += [lease._table for lease in leases if lease._table]
-        ended_in_flight = {c.table for step in scheduler.steps for c in step if c.answer not in scheduler._running}
-        assert Counter([*owned, *ended_in_flight]) == Counter(pool.tables)
-        for table in owned:
-            to_be_written = table.blocks[-(-table.computed // pool.tokens_per_block) :]
-            assert all(held[block] == 1 for block in to_be_written)
+        owned = [each.allocation for each in (*batch.running.values(), *batch.incoming)]
+        owned += [lease._allocation for lease in leases if lease._allocation]
+        ended = {c.allocation for step in self.scheduler.steps for c in step if c.answer not in batch.running}
+        assert Counter([*owned, *ended]) == Counter(allocations)
+
+        for group, allocator in enumerate(self.blocks.allocators):
+            tables = [allocation.tables[group] for allocation in allocations]
+            held = Counter(block for table in tables for block in (*table.held, table.copy_from) if block is not None)
+            assert [held[block] for block in range(allocator.size)] == allocator.holders
+            assert sorted([*held, *allocator._empty, *allocator._cached]) == list(range(allocator.size))
+            assert allocator.quotas == sum(table.quota for table in tables) and allocator.available >= 0
+            for table in (allocation.tables[group] for allocation in owned):
+                to_be_written = table.blocks[self.blocks.demand.blocks_for(table.computed) :]
+                assert all(held[block] == 1 for block in to_be_written if block >= 0)
 
 
 @dataclass
@@ -196,7 +203,8 @@ class Client:
 
 
 class World:
-    def __init__(self, seed, **keys):
+    def __init__(self, seed, windows=DENSE, **keys):
+        self.windows = windows
         self.rng = random.Random(seed)
         self.loop = VirtualLoop(self.rng)
         self.network = Network(self.loop, self.rng)
@@ -220,7 +228,7 @@ class World:
         self.loop.set_exception_handler(lambda loop, context: self.faults.append(context))
 
     def start(self, monkeypatch):
-        for module in ("kvbaton_router.workers.link", "kvbaton_gen.decoder"):
+        for module in ("kvbaton_router.workers.link", "kvbaton_gen.channels"):
             monkeypatch.setattr(f"{module}.dial", self.network.dial)
         self.current = {}
         for address in WORKERS:
@@ -277,7 +285,7 @@ class World:
 
         def busy():
             return not all(client.task.done() for client in self.clients) or any(
-                node.pool.in_use or node.scheduler.waiting or node.worker._tickets or node.worker._reservations
+                node.blocks.allocations or node.scheduler.waiting or node.worker._tickets or node.worker._reservations
                 for node in self.living()
             )
 

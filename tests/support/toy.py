@@ -1,30 +1,49 @@
 """A model for testing logic: instant, with a tiny vocabulary, and wrong as soon as any KV is.
 
-A token's "KV" is a hash of all the KV before it, read through the block table. So a block that is stale, shared
-by mistake or copied short changes every later token.
+A token's "KV" is a hash of all the KV that it may attend to, read through each cache group's block table. So a block
+that is stale, freed too soon, shared by mistake or copied short changes every later token.
+
+`windows` has an entry for each of the model's layers, which is a cache group of its own: None for full attention.
 """
 
 import zlib
 from itertools import count
 from mmap import mmap
+from types import SimpleNamespace
 
 import numpy as np
 
+from kvbaton.model.architecture import CacheGroup
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules, Token
-from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.kv_cache.block_manager import BlockManager
+from kvbaton_engine.kv_cache.groups import drafter_groups, target_groups
+from kvbaton_engine.kv_cache.layout import lay_out, pool_bytes
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.kv_cache.sizing import Demand
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
 
 EOS = 0
 VOCABULARY = Vocabulary(None, (b"", *(bytes([c]) for c in b"abcdefghijklmno")), frozenset({EOS}), (EOS,), "toy")
+DENSE = (None,)
 _numbers = count()
 
 
-def toy_pool(blocks, tokens_per_block, draft=False):
-    areas = [[RegionShape(name, layers=1, kv_heads=1, head_dim=1)] for name in (TARGET, DRAFT)[: 1 + draft]]
-    layout = lay_out(areas, blocks, tokens_per_block)
+def toy_groups(windows=DENSE, draft=False):
+    groups = [CacheGroup((layer,), window) for layer, window in enumerate(windows)]
+    model = SimpleNamespace(layers=len(windows), kv_heads=1, head_dim=1, cache_groups=groups)
+    return target_groups(model) + drafter_groups(model) * draft
+
+
+def toy_manager(blocks, tokens_per_block, lookahead=0, windows=DENSE, draft=False, rows_in_flight=2):
+    """With as many blocks in every group."""
+    groups = toy_groups(windows, draft)
+    return BlockManager(groups, [blocks] * len(groups), Demand(tokens_per_block, rows_in_flight), lookahead)
+
+
+def toy_pool(manager):
+    layout = lay_out(manager.groups, [allocator.size for allocator in manager.allocators], manager.tokens_per_block)
     memory = mmap(-1, pool_bytes(layout))
     return KvPool(layout, memory), memory
 
@@ -39,22 +58,33 @@ def toy_answer(job, index=0, guide=None):
     return Answer(PreparedJob(job, VOCABULARY, guide), Choice(index=index))
 
 
-def _kv(history, token):
-    return zlib.crc32(np.array([*history, token], np.uint16).tobytes()) & 0xFFFF
+def _first_seen(position, window):
+    return max(0, position - window + 1) if window else 0
+
+
+def _compute(token, caches, windows):
+    """Appends the token's KV to each layer's list, and returns its state."""
+    seen = [
+        kv for cache, window in zip(caches, windows, strict=True) for kv in cache[_first_seen(len(cache), window) :]
+    ]
+    state = zlib.crc32(np.array([*seen, token], np.uint16).tobytes()) & 0xFFFF
+    for layer, cache in enumerate(caches):
+        cache.append(state ^ layer)
+    return state
 
 
 def _pick(state, seed, choice):
     return zlib.crc32(f"{state} {seed} {choice}".encode()) % len(VOCABULARY)
 
 
-def reference(job, choice=0):
-    """The output, computed with no blocks, batches or caches."""
-    history, output = [], []
+def reference(job, choice=0, windows=DENSE):
+    """The output, computed with no blocks or batches."""
+    caches, output = [[] for _ in windows], []
     for token in job.prompt:
-        history.append(_kv(history, token))
+        state = _compute(token, caches, windows)
     while len(output) < job.stop.max_tokens and not (output and output[-1] in job.stop.token_ids):
-        output.append(_pick(history[-1], job.sampling.seed, choice))
-        history.append(_kv(history, output[-1]))
+        output.append(_pick(state, job.sampling.seed, choice))
+        state = _compute(output[-1], caches, windows)
     return output
 
 
@@ -75,15 +105,29 @@ class ToyModel:
 
     digest = "toy"
 
-    def __init__(self, kv, errs=False):
-        self._kv, self._errs = kv[:, 0, :, 0, :, 0], errs  # [block, K or V, token]
+    def __init__(self, regions, windows=DENSE, errs=False):
+        self._regions = [region[:, 0, :, 0, :, 0] for region in regions]  # each as [block, K or V, token]
+        self._windows, self._errs = windows, errs
 
     def forward(self, spans):
-        size, states = self._kv.shape[2], []
+        states = []
         for span in spans:
-            history = self._kv[list(span.blocks[0]), 0].ravel()[: span.start].tolist()
-            for position, token in enumerate(span.tokens, span.start):
-                history.append(_kv(history, token))
-                self._kv[span.blocks[0][position // size], :, position % size] = history[-1]
-            states += history[len(history) - span.logit_rows :]
+            layers = list(zip(self._regions, span.blocks, self._windows, strict=True))
+            caches = [_read(*layer, span.start) for layer in layers]
+            computed = [_compute(token, caches, self._windows) for token in span.tokens]
+            for (region, blocks, _), cache in zip(layers, caches, strict=True):
+                for position in range(span.start, len(cache)):
+                    block, slot = divmod(position, region.shape[2])
+                    assert blocks[block] >= 0, "a token has no block to be written to"
+                    region[blocks[block], :, slot] = cache[position]
+            states += computed[len(computed) - span.logit_rows :]
         return ToyLogits(states, self._errs)
+
+
+def _read(region, blocks, window, end):
+    """A layer's KV up to `end`, with None for what lies before the window's first block."""
+    size = region.shape[2]
+    first = _first_seen(end, window) // size
+    needed = blocks[first : -(-end // size)]
+    assert min(needed, default=0) >= 0, "a freed block is read"
+    return ([None] * (first * size) + region[needed, 0].ravel().tolist())[:end]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 Name = bytes
 Key = bytes  # a block's tokens, packed, and any that its name covers past its end
 TOKEN_BYTES = array("i").itemsize
+NAME_BYTES = 16
 
 
 def pack(tokens: Sequence[int]) -> Key:
@@ -19,11 +20,11 @@ def pack(tokens: Sequence[int]) -> Key:
 
 def root(scope: str) -> Name:
     """What comes before a first block. Blocks of different scopes never share a name."""
-    return hashlib.blake2b(scope.encode(), digest_size=16, person=b"scope").digest()
+    return hashlib.blake2b(scope.encode(), digest_size=NAME_BYTES, person=b"scope").digest()
 
 
 def chain(before: Name, key: Key) -> Name:
-    return hashlib.blake2b(before + key, digest_size=16).digest()
+    return hashlib.blake2b(before + key, digest_size=NAME_BYTES).digest()
 
 
 class Blocking(NamedTuple):
@@ -31,6 +32,10 @@ class Blocking(NamedTuple):
 
     tokens_per_block: int
     lookahead: int  # tokens past a block's end that its name covers too
+
+    def key(self, tokens: Sequence[int], start: int, end: int) -> Key:
+        """That of the block which begins at `start`, if the KV reaches only as far as `end`."""
+        return pack(tokens[start : min(start + self.tokens_per_block, end) + self.lookahead])
 
     def names(self, tokens: Sequence[int], scope: str) -> list[Name]:
         """Those of the whole blocks."""

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvbaton/v1/cache.proto\x12\nkvbaton.v1\"\x18\n\nWatchCache\x12\n\n\x02on\x18\x01 \x01(\x08\"\x8e\x01\n\tCacheNews\x12*\n\x05start\x18\x01 \x01(\x0b\x32\x1b.kvbaton.v1.CacheNews.Start\x12\x0e\n\x06stored\x18\x02 \x03(\x0c\x12\x0f\n\x07removed\x18\x03 \x03(\x0c\x1a\x34\n\x05Start\x12\x18\n\x10tokens_per_block\x18\x01 \x01(\r\x12\x11\n\tlookahead\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvbaton/v1/cache.proto\x12\nkvbaton.v1\"\x18\n\nWatchCache\x12\n\n\x02on\x18\x01 \x01(\x08\"\xa5\x01\n\tCacheNews\x12*\n\x05start\x18\x01 \x01(\x0b\x32\x1b.kvbaton.v1.CacheNews.Start\x12\x0e\n\x06stored\x18\x02 \x03(\x0c\x12\x0f\n\x07removed\x18\x03 \x03(\x0c\x1aK\n\x05Start\x12\x18\n\x10tokens_per_block\x18\x01 \x01(\r\x12\x11\n\tlookahead\x18\x02 \x01(\r\x12\x15\n\rblocks_needed\x18\x03 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,7 +34,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHCACHE']._serialized_start=38
   _globals['_WATCHCACHE']._serialized_end=62
   _globals['_CACHENEWS']._serialized_start=65
-  _globals['_CACHENEWS']._serialized_end=207
+  _globals['_CACHENEWS']._serialized_end=230
   _globals['_CACHENEWS_START']._serialized_start=155
-  _globals['_CACHENEWS_START']._serialized_end=207
+  _globals['_CACHENEWS_START']._serialized_end=230
 # @@protoc_insertion_point(module_scope)

@@ -41,8 +41,8 @@ Global___WatchCache: _TypeAlias = WatchCache  # noqa: Y015
 
 @_typing.final
 class CacheNews(_message.Message):
-    """Changes to the set of whole blocks that a worker can reuse. A block's name is a digest of the job's cache_salt
-    and of all the tokens that its KV depends on. No name is in both lists, and their length is bounded.
+    """Changes to the set of whole blocks in a worker's first cache group. A block's name is a digest of the job's
+    cache_salt and of all the tokens that its KV depends on. No name is in both lists, and their length is bounded.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -55,18 +55,22 @@ class CacheNews(_message.Message):
 
         TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
         LOOKAHEAD_FIELD_NUMBER: _builtins.int
+        BLOCKS_NEEDED_FIELD_NUMBER: _builtins.int
         tokens_per_block: _builtins.int
         lookahead: _builtins.int
         """Tokens past a block's end that its name covers too."""
+        blocks_needed: _builtins.int
+        """A prefix can be reused if the worker has so many of its last blocks, as with a sliding window. 0: it needs all."""
         def __init__(
             self,
             *,
             tokens_per_block: _builtins.int = ...,
             lookahead: _builtins.int = ...,
+            blocks_needed: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["lookahead", b"lookahead", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_needed", b"blocks_needed", "lookahead", b"lookahead", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,13 +28,15 @@ from kvbaton.v1 import transfer_pb2 as kvbaton_dot_v1_dot_transfer__pb2
 from kvbaton.v1 import worker_pb2 as kvbaton_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/handoff.proto\x12\nkvbaton.v1\x1a\x17kvbaton/v1/common.proto\x1a\x14kvbaton/v1/job.proto\x1a\x19kvbaton/v1/transfer.proto\x1a\x17kvbaton/v1/worker.proto\"\x94\x02\n\x0bTakeRequest\x12.\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.ClaimH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvbaton.v1.TakeRequest.ReleaseH\x00\x1aU\n\x05\x43laim\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12,\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.Fingerprint\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\x06\n\x04step\"\xf8\x01\n\x0cTakeResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.OfferH\x00\x12-\n\x0b\x63hunk_ready\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReadyH\x00\x12&\n\x07handoff\x18\x03 \x01(\x0b\x32\x13.kvbaton.v1.HandoffH\x00\x12\"\n\x05\x65nded\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.EndedH\x00\x12\x35\n\x08released\x18\x05 \x01(\x0b\x32!.kvbaton.v1.TakeResponse.ReleasedH\x00\x1a\n\n\x08ReleasedB\x06\n\x04step\"\x84\x02\n\x05Offer\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\x12+\n\x07sidecar\x18\x02 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\x12\x0e\n\x06\x62locks\x18\x04 \x03(\r\x12+\n\x0bother_ranks\x18\x05 \x03(\x0b\x32\x16.kvbaton.v1.Offer.Rank\x1aY\n\x04Rank\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\"o\n\nChunkReady\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".kvbaton.v1.ChunkReady.TokensEntry\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xa2\x01\n\x07Handoff\x12%\n\x05ready\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReady\x12&\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Token\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12&\n\x08proposal\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Proposal\"+\n\x05\x45nded\x12\"\n\x06update\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Update\"{\n\x08Proposal\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x38\n\rdistributions\x18\x02 \x03(\x0b\x32!.kvbaton.v1.Proposal.Distribution\x1a%\n\x0c\x44istribution\x12\x15\n\rprobabilities\x18\x01 \x03(\x02\"\xac\x02\n\x08KvLayout\x12\x18\n\x10tokens_per_block\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\x12,\n\x07regions\x18\x03 \x03(\x0b\x32\x1b.kvbaton.v1.KvLayout.Region\x1a\xc7\x01\n\x06Region\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x10\n\x08kv_heads\x18\x04 \x01(\r\x12\x12\n\nhead_bytes\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x14\n\x0c\x62lock_stride\x18\x07 \x01(\x04\x12\x15\n\relement_bytes\x18\x08 \x01(\r\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\r\x12\x12\n\nfirst_head\x18\n \x01(\r2O\n\x0eHandoffService\x12=\n\x04Take\x12\x17.kvbaton.v1.TakeRequest\x1a\x18.kvbaton.v1.TakeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/handoff.proto\x12\nkvbaton.v1\x1a\x17kvbaton/v1/common.proto\x1a\x14kvbaton/v1/job.proto\x1a\x19kvbaton/v1/transfer.proto\x1a\x17kvbaton/v1/worker.proto\"\x94\x02\n\x0bTakeRequest\x12.\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.ClaimH\x00\x12.\n\x05renew\x18\x02 \x01(\x0b\x32\x1d.kvbaton.v1.TakeRequest.RenewH\x00\x12\x32\n\x07release\x18\x03 \x01(\x0b\x32\x1f.kvbaton.v1.TakeRequest.ReleaseH\x00\x1aU\n\x05\x43laim\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12,\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.Fingerprint\x1a\x07\n\x05Renew\x1a\t\n\x07ReleaseB\x06\n\x04step\"\xf8\x01\n\x0cTakeResponse\x12\"\n\x05offer\x18\x01 \x01(\x0b\x32\x11.kvbaton.v1.OfferH\x00\x12-\n\x0b\x63hunk_ready\x18\x02 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReadyH\x00\x12&\n\x07handoff\x18\x03 \x01(\x0b\x32\x13.kvbaton.v1.HandoffH\x00\x12\"\n\x05\x65nded\x18\x04 \x01(\x0b\x32\x11.kvbaton.v1.EndedH\x00\x12\x35\n\x08released\x18\x05 \x01(\x0b\x32!.kvbaton.v1.TakeResponse.ReleasedH\x00\x1a\n\n\x08ReleasedB\x06\n\x04step\"\x9a\x03\n\x05Offer\x12\x10\n\x08lease_ms\x18\x01 \x01(\r\x12+\n\x07sidecar\x18\x02 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\x12+\n\x0bother_ranks\x18\x05 \x03(\x0b\x32\x16.kvbaton.v1.Offer.Rank\x12-\n\x06groups\x18\x06 \x03(\x0b\x32\x1d.kvbaton.v1.Offer.GroupsEntry\x1aY\n\x04Rank\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12$\n\x06layout\x18\x02 \x01(\x0b\x32\x14.kvbaton.v1.KvLayout\x1a&\n\x06\x42locks\x12\x0f\n\x07skipped\x18\x01 \x01(\r\x12\x0b\n\x03ids\x18\x02 \x03(\r\x1aG\n\x0bGroupsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.Offer.Blocks:\x02\x38\x01J\x04\x08\x04\x10\x05\"o\n\nChunkReady\x12\x32\n\x06tokens\x18\x01 \x03(\x0b\x32\".kvbaton.v1.ChunkReady.TokensEntry\x1a-\n\x0bTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xa2\x01\n\x07Handoff\x12%\n\x05ready\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.ChunkReady\x12&\n\x0b\x66irst_token\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Token\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12&\n\x08proposal\x18\x04 \x01(\x0b\x32\x14.kvbaton.v1.Proposal\"+\n\x05\x45nded\x12\"\n\x06update\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Update\"{\n\x08Proposal\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x38\n\rdistributions\x18\x02 \x03(\x0b\x32!.kvbaton.v1.Proposal.Distribution\x1a%\n\x0c\x44istribution\x12\x15\n\rprobabilities\x18\x01 \x03(\x02\"\xc2\x02\n\x08KvLayout\x12\x18\n\x10tokens_per_block\x18\x01 \x01(\r\x12,\n\x07regions\x18\x03 \x03(\x0b\x32\x1b.kvbaton.v1.KvLayout.Region\x1a\xe7\x01\n\x06Region\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x10\n\x08kv_heads\x18\x04 \x01(\r\x12\x12\n\nhead_bytes\x18\x05 \x01(\r\x12\x0e\n\x06offset\x18\x06 \x01(\x04\x12\x13\n\x0b\x62lock_bytes\x18\x07 \x01(\x04\x12\x15\n\relement_bytes\x18\x08 \x01(\r\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\r\x12\x12\n\nfirst_head\x18\n \x01(\r\x12\x0e\n\x06\x62locks\x18\x0b \x01(\r\x12\x0f\n\x07vectors\x18\x0c \x01(\rJ\x04\x08\x02\x10\x03\x32O\n\x0eHandoffService\x12=\n\x04Take\x12\x17.kvbaton.v1.TakeRequest\x1a\x18.kvbaton.v1.TakeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.handoff_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_OFFER_GROUPSENTRY']._loaded_options = None
+  _globals['_OFFER_GROUPSENTRY']._serialized_options = b'8\001'
   _globals['_CHUNKREADY_TOKENSENTRY']._loaded_options = None
   _globals['_CHUNKREADY_TOKENSENTRY']._serialized_options = b'8\001'
   _globals['_TAKEREQUEST']._serialized_start=140
@@ -50,25 +52,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TAKERESPONSE_RELEASED']._serialized_start=649
   _globals['_TAKERESPONSE_RELEASED']._serialized_end=659
   _globals['_OFFER']._serialized_start=670
-  _globals['_OFFER']._serialized_end=930
-  _globals['_OFFER_RANK']._serialized_start=841
-  _globals['_OFFER_RANK']._serialized_end=930
-  _globals['_CHUNKREADY']._serialized_start=932
-  _globals['_CHUNKREADY']._serialized_end=1043
-  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_start=998
-  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_end=1043
-  _globals['_HANDOFF']._serialized_start=1046
-  _globals['_HANDOFF']._serialized_end=1208
-  _globals['_ENDED']._serialized_start=1210
-  _globals['_ENDED']._serialized_end=1253
-  _globals['_PROPOSAL']._serialized_start=1255
-  _globals['_PROPOSAL']._serialized_end=1378
-  _globals['_PROPOSAL_DISTRIBUTION']._serialized_start=1341
-  _globals['_PROPOSAL_DISTRIBUTION']._serialized_end=1378
-  _globals['_KVLAYOUT']._serialized_start=1381
-  _globals['_KVLAYOUT']._serialized_end=1681
-  _globals['_KVLAYOUT_REGION']._serialized_start=1482
-  _globals['_KVLAYOUT_REGION']._serialized_end=1681
-  _globals['_HANDOFFSERVICE']._serialized_start=1683
-  _globals['_HANDOFFSERVICE']._serialized_end=1762
+  _globals['_OFFER']._serialized_end=1080
+  _globals['_OFFER_RANK']._serialized_start=872
+  _globals['_OFFER_RANK']._serialized_end=961
+  _globals['_OFFER_BLOCKS']._serialized_start=963
+  _globals['_OFFER_BLOCKS']._serialized_end=1001
+  _globals['_OFFER_GROUPSENTRY']._serialized_start=1003
+  _globals['_OFFER_GROUPSENTRY']._serialized_end=1074
+  _globals['_CHUNKREADY']._serialized_start=1082
+  _globals['_CHUNKREADY']._serialized_end=1193
+  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_start=1148
+  _globals['_CHUNKREADY_TOKENSENTRY']._serialized_end=1193
+  _globals['_HANDOFF']._serialized_start=1196
+  _globals['_HANDOFF']._serialized_end=1358
+  _globals['_ENDED']._serialized_start=1360
+  _globals['_ENDED']._serialized_end=1403
+  _globals['_PROPOSAL']._serialized_start=1405
+  _globals['_PROPOSAL']._serialized_end=1528
+  _globals['_PROPOSAL_DISTRIBUTION']._serialized_start=1491
+  _globals['_PROPOSAL_DISTRIBUTION']._serialized_end=1528
+  _globals['_KVLAYOUT']._serialized_start=1531
+  _globals['_KVLAYOUT']._serialized_end=1853
+  _globals['_KVLAYOUT_REGION']._serialized_start=1616
+  _globals['_KVLAYOUT_REGION']._serialized_end=1847
+  _globals['_HANDOFFSERVICE']._serialized_start=1855
+  _globals['_HANDOFFSERVICE']._serialized_end=1934
 # @@protoc_insertion_point(module_scope)

@@ -5,7 +5,7 @@ The passing of one choice from ctx to gen. It is the same in both schedule style
 
   gen                                   ctx
    | -- Claim ------------------------> |
-   | <------------------------ Offer -- |  ctx holds blocks for the whole prompt
+   | <------------------------ Offer -- |  ctx is sure of blocks for the whole prompt
    | <------------------- ChunkReady -- |  any number; gen pulls while ctx computes
    | <--------------- Handoff | Ended - |
    | -- Release ----------------------> |  gen has pulled all that it lacked
@@ -196,11 +196,58 @@ class Offer(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Blocks(_message.Message):
+        """What one cache group will hold at the prompt's end: for a sliding window, only the window."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SKIPPED_FIELD_NUMBER: _builtins.int
+        IDS_FIELD_NUMBER: _builtins.int
+        skipped: _builtins.int
+        """How many of the prompt's blocks come before these, and are not offered."""
+        @_builtins.property
+        def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """In token order. They are the same in every rank's pool."""
+
+        def __init__(
+            self,
+            *,
+            skipped: _builtins.int = ...,
+            ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "skipped", b"skipped"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class GroupsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Offer.Blocks: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Offer.Blocks | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LEASE_MS_FIELD_NUMBER: _builtins.int
     SIDECAR_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
     OTHER_RANKS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     lease_ms: _builtins.int
     """The lease ends this long after its prefill or its last renewal, by ctx's clock."""
     @_builtins.property
@@ -210,12 +257,12 @@ class Offer(_message.Message):
     @_builtins.property
     def layout(self) -> Global___KvLayout: ...
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In token order. They are the same in every rank's pool."""
-
-    @_builtins.property
     def other_ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer.Rank]:
         """The same for ranks 1 and up, if the model is split."""
+
+    @_builtins.property
+    def groups(self) -> _containers.MessageMap[_builtins.str, Global___Offer.Blocks]:
+        """For each cache group by name."""
 
     def __init__(
         self,
@@ -223,12 +270,12 @@ class Offer(_message.Message):
         lease_ms: _builtins.int = ...,
         sidecar: _transfer_pb2.SidecarAddress | None = ...,
         layout: Global___KvLayout | None = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
         other_ranks: _abc.Iterable[Global___Offer.Rank] | None = ...,
+        groups: _abc.Mapping[_builtins.str, Global___Offer.Blocks] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "sidecar", b"sidecar"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "layout", b"layout", "lease_ms", b"lease_ms", "other_ranks", b"other_ranks", "sidecar", b"sidecar"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "layout", b"layout", "lease_ms", b"lease_ms", "other_ranks", b"other_ranks", "sidecar", b"sidecar"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -263,7 +310,7 @@ class ChunkReady(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """For each region by name: the count of leading tokens whose KV is final."""
+        """For each cache group by name: the position up to which its KV is final."""
 
     def __init__(
         self,
@@ -290,7 +337,7 @@ class Handoff(_message.Message):
     PROPOSAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ready(self) -> Global___ChunkReady:
-        """The drafter's state is its region of the pool, so this says how far that reaches too."""
+        """A drafter's state is its cache groups, so this says how far those reach too."""
 
     @_builtins.property
     def first_token(self) -> _job_pb2.Token: ...
@@ -394,8 +441,8 @@ class KvLayout(_message.Message):
 
     @_typing.final
     class Region(_message.Message):
-        """One model's KV, or one rank's layers and heads of it.
-        Within a block it is laid out as [layer][K, V][head][token][head_dim].
+        """One cache group's blocks, with one rank's layers and heads of that group.
+        A block is laid out as [layer][vector][head][token][head_dim].
         """
 
         DESCRIPTOR: _descriptor.Descriptor
@@ -406,27 +453,34 @@ class KvLayout(_message.Message):
         KV_HEADS_FIELD_NUMBER: _builtins.int
         HEAD_BYTES_FIELD_NUMBER: _builtins.int
         OFFSET_FIELD_NUMBER: _builtins.int
-        BLOCK_STRIDE_FIELD_NUMBER: _builtins.int
+        BLOCK_BYTES_FIELD_NUMBER: _builtins.int
         ELEMENT_BYTES_FIELD_NUMBER: _builtins.int
         FIRST_LAYER_FIELD_NUMBER: _builtins.int
         FIRST_HEAD_FIELD_NUMBER: _builtins.int
+        BLOCKS_FIELD_NUMBER: _builtins.int
+        VECTORS_FIELD_NUMBER: _builtins.int
         name: _builtins.str
-        """"target" or "draft"."""
+        """The group's: the model that writes it and the group's number there, such as "target.0" or "draft.0"."""
         fingerprint: _builtins.str
         """Names what wrote the region. KV moves only between regions of the same name and fingerprint."""
         layers: _builtins.int
+        """0 if this rank's stage has none of the group's layers."""
         kv_heads: _builtins.int
         head_bytes: _builtins.int
-        """Bytes of K, or of V, for one token and one head."""
+        """Bytes of one vector, for one token and one head."""
         offset: _builtins.int
-        """Bytes from the start of the pool to this region's part of block 0."""
-        block_stride: _builtins.int
-        """Bytes from one block's part to the next's."""
+        """Bytes from the start of the pool to this region's block 0."""
+        block_bytes: _builtins.int
+        """Blocks lie end to end."""
         element_bytes: _builtins.int
         """2 for bf16, or 1 for FP8 (e4m3)."""
         first_layer: _builtins.int
-        """Where its layers and heads begin among the whole model's."""
+        """Where its layers and heads begin among the whole group's."""
         first_head: _builtins.int
+        blocks: _builtins.int
+        """The same on every rank, but not for every group."""
+        vectors: _builtins.int
+        """For each layer, head and token: 2, which are K and V."""
         def __init__(
             self,
             *,
@@ -436,34 +490,33 @@ class KvLayout(_message.Message):
             kv_heads: _builtins.int = ...,
             head_bytes: _builtins.int = ...,
             offset: _builtins.int = ...,
-            block_stride: _builtins.int = ...,
+            block_bytes: _builtins.int = ...,
             element_bytes: _builtins.int = ...,
             first_layer: _builtins.int = ...,
             first_head: _builtins.int = ...,
+            blocks: _builtins.int = ...,
+            vectors: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_stride", b"block_stride", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "first_head", b"first_head", "first_layer", b"first_layer", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "blocks", b"blocks", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "first_head", b"first_head", "first_layer", b"first_layer", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset", "vectors", b"vectors"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
     REGIONS_FIELD_NUMBER: _builtins.int
     tokens_per_block: _builtins.int
-    blocks: _builtins.int
     @_builtins.property
     def regions(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvLayout.Region]: ...
     def __init__(
         self,
         *,
         tokens_per_block: _builtins.int = ...,
-        blocks: _builtins.int = ...,
         regions: _abc.Iterable[Global___KvLayout.Region] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "regions", b"regions", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["regions", b"regions", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

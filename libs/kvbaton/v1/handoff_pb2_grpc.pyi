@@ -5,7 +5,7 @@ The passing of one choice from ctx to gen. It is the same in both schedule style
 
   gen                                   ctx
    | -- Claim ------------------------> |
-   | <------------------------ Offer -- |  ctx holds blocks for the whole prompt
+   | <------------------------ Offer -- |  ctx is sure of blocks for the whole prompt
    | <------------------- ChunkReady -- |  any number; gen pulls while ctx computes
    | <--------------- Handoff | Ended - |
    | -- Release ----------------------> |  gen has pulled all that it lacked

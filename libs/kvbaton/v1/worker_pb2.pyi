@@ -204,6 +204,7 @@ class WorkerStatus(_message.Message):
     """The longest prompt plus output that this worker can hold."""
     transport: _transfer_pb2.Transport.ValueType
     blocks_total: _builtins.int
+    """Summed over the target model's cache groups."""
     blocks_in_use: _builtins.int
     """Leaves out blocks that are merely cached."""
     requests_waiting: _builtins.int

@@ -23,8 +23,7 @@ from kvbaton_engine.models.head import Head
 if TYPE_CHECKING:
     import torch
 
-# One model's region of the pool, as bf16 or FP8 bits: [block, layer, K or V, KV head, token, head_dim].
-# Each block is contiguous; the stride between blocks may be larger than a block.
+# One cache group's region of the pool, as bf16 or FP8 bits: [block, layer, K or V, KV head, token, head_dim].
 KvCache = NDArray[np.uint16 | np.uint8]
 States = NDArray[np.float32]  # hidden states, as [token, width]
 
@@ -37,6 +36,7 @@ class Span:
     start: int  # the position of the first token
     # A block table for each cache group, indexed by position // block size. A block that lies wholly before the
     # first token's window must not be read: it may have been freed, and its entry is then -1.
+    # So may be the entries past the last token's block.
     blocks: Sequence[Sequence[int]]
     logit_rows: int  # how many of the last tokens get a row of logits
 

@@ -1,13 +1,15 @@
-"""A pool's memory, as the arrays that models read and write."""
+"""The KV pool: a rank's memory for blocks, as the arrays that models read and write."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from kvbaton.v1.handoff_pb2 import KvLayout
-from kvbaton_engine.kv_cache.layout import FP8_BYTES
+from kvbaton_engine.kv_cache.block_table import BlockCopy
+from kvbaton_engine.kv_cache.groups import FP8_BYTES, owner_of
 
-# One model's region of a pool, as the backend that made the pool holds it. See `KvCache` for its shape.
+# One cache group's part of a pool, in the array type of the backend that made the pool. `region_shape` has its axes.
 Region = Any
 
 
@@ -19,19 +21,25 @@ class KvPool:
         self.tokens_per_block = layout.tokens_per_block
         self.regions = {region.name: self._view(region, memory) for region in layout.regions}
 
-    def copy(self, source: int, destination: int) -> None:
-        for region in self.regions.values():
-            region[destination] = region[source]
+    def regions_of(self, owner: str) -> list[Region]:
+        """One model's, in the order of its cache groups."""
+        return [region for name, region in self.regions.items() if owner_of(name) == owner]
+
+    def copy(self, copies: Iterable[BlockCopy]) -> None:
+        """Skips the groups that this rank has no part of."""
+        for group, source, destination in copies:
+            if (region := self.regions.get(group)) is not None:
+                region[destination] = region[source]
 
     def flush(self) -> None:
         """Returns once all writes have landed, so that a sidecar may read their blocks, or overwrite them."""
 
     def _view(self, region: KvLayout.Region, memory: Any) -> Region:
         dtype = np.uint8 if region.element_bytes == FP8_BYTES else np.uint16
-        block = block_shape(self.layout, region)
-        strides = (region.block_stride, *np.empty(block, dtype).strides)
-        return np.ndarray((self.layout.blocks, *block), dtype, memory, region.offset, strides)
+        return np.ndarray(region_shape(self.layout, region), dtype, memory, region.offset)
 
 
-def block_shape(layout: KvLayout, region: KvLayout.Region) -> tuple[int, ...]:
-    return region.layers, 2, region.kv_heads, layout.tokens_per_block, region.head_bytes // region.element_bytes
+def region_shape(layout: KvLayout, region: KvLayout.Region) -> tuple[int, ...]:
+    """[block, layer, K or V, KV head, token, head_dim]"""
+    head_dim = region.head_bytes // region.element_bytes
+    return region.blocks, region.layers, region.vectors, region.kv_heads, layout.tokens_per_block, head_dim

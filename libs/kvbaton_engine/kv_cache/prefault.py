@@ -1,59 +1,66 @@
 """Takes the page faults of a pool in the host's memory a little before its blocks are needed.
 
-A first touch is slow, and in a virtual machine slower than the copy that it is for. Left to a transfer, it would fall
-between an answer's first two tokens. A pool that has never been used is left alone.
+The first touch of a page is slow: in a virtual machine, slower than the copy that it is for. Left to a transfer, it
+would fall between an answer's first two tokens. A pool that has never been used is left alone.
 """
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
 from mmap import PAGESIZE
 
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.kv_cache.layout import pool_bytes
-from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.kv_cache.allocator import BlockAllocator
+from kvbaton_engine.kv_cache.pool import KvPool, Region
 
-# What it keeps ready. More would take time from requests for pages that none may ever need.
+# How much it keeps ready. More would take time from requests, for pages that may never be needed.
 AHEAD_TOKENS = 2048
 MOST_BYTES = 256 << 20
-AFTER_PREFILL_S = 0.25  # the handoff that follows one needs the cores
+AFTER_PREFILL_S = 0.25  # the handoff that follows a prefill needs the cores
 SLICE_BYTES = 4 << 20  # enough pages that numpy lets go of the GIL
 
 
+@dataclass
+class _Progress:
+    region: Region
+    allocator: BlockAllocator
+    touched: int = 0  # blocks
+
+
 class PagePrefaulter:
-    def __init__(self, pool: BlockPool, kv: KvPool) -> None:
-        self._pool = pool
-        self._kv = kv
-        block_bytes = pool_bytes(kv.layout) // pool.size
-        self._ahead = min(AHEAD_TOKENS // pool.tokens_per_block, MOST_BYTES // block_bytes)
-        self._slice = -(-SLICE_BYTES // block_bytes)
-        self._warm = 0  # blocks
+    def __init__(self, allocators: Sequence[BlockAllocator], kv: KvPool) -> None:
+        self._groups = [_Progress(*group) for group in zip(kv.regions.values(), allocators, strict=True)]
+        block_bytes = sum(region.block_bytes for region in kv.layout.regions)
+        self._ahead = min(AHEAD_TOKENS // kv.tokens_per_block, MOST_BYTES // block_bytes)
         self._allowed = False
         self._task: asyncio.Task[None] | None = None
         self._wait_s = 0.0
 
     def allow(self, allowed: bool) -> None:
-        """Says whether it may work now. It would gain a prefill nothing, as that takes its own faults as cheaply."""
+        """Says whether it may work now. It would not help a prefill, which takes its own faults as cheaply."""
         self._allowed = allowed
         if not allowed:
             self._wait_s = AFTER_PREFILL_S
         elif (self._task is None or self._task.done()) and self._next_blocks():
             self._task = asyncio.create_task(self._work())
 
-    def _next_blocks(self) -> slice | None:
-        pool = self._pool
-        start = max(self._warm, pool.reached)
-        wanted = pool.reached and start < min(pool.reached + self._ahead, pool.size)
-        return slice(start, start + self._slice) if wanted else None
+    def _next_blocks(self) -> tuple[_Progress, slice] | None:
+        for group in self._groups:
+            used = group.allocator.first_untouched
+            if used and (start := max(group.touched, used)) < min(used + self._ahead, group.allocator.size):
+                return group, slice(start, start + -(-SLICE_BYTES // group.region[0].nbytes))
+        return None
 
     async def _work(self) -> None:
-        while self._allowed and (blocks := self._next_blocks()):
+        while self._allowed and (found := self._next_blocks()):
             if wait_s := self._wait_s:
                 self._wait_s = 0
                 await asyncio.sleep(wait_s)
             else:
-                self._warm = blocks.stop
-                await asyncio.to_thread(self._touch, blocks)
+                group, blocks = found
+                group.touched = blocks.stop
+                await asyncio.to_thread(_touch, group.region[blocks])
 
-    def _touch(self, blocks: slice) -> None:
-        """It only reads, so the blocks may come into use meanwhile."""
-        for region in self._kv.regions.values():
-            region[blocks].reshape(-1, region[0].size)[:, :: PAGESIZE // region.itemsize].max()
+
+def _touch(blocks: Region) -> None:
+    """It only reads, so the blocks may come into use meanwhile."""
+    blocks.ravel()[:: PAGESIZE // blocks.itemsize].max()

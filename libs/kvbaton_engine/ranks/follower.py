@@ -9,7 +9,7 @@ from kvbaton.runtime.liveness import race
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import Model, load_by_layer
 from kvbaton_engine.backends.choice import choose
-from kvbaton_engine.kv_cache.layout import TARGET
+from kvbaton_engine.kv_cache.groups import TARGET
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.ranks.links import TorchLinks
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
@@ -25,9 +25,9 @@ async def follow(worker: Connection) -> None:
 
     def load() -> Model:
         links = TorchLinks(task.shard, backend.device, task.rendezvous)
-        cache = kv.regions[TARGET]
+        cache = kv.regions_of(TARGET)
         return backend.load(
-            task.folder, task.architecture, [cache], task.step_tokens, lambda _: None, task.captured, links
+            task.folder, task.architecture, cache, task.step_tokens, lambda _: None, task.captured, links
         )
 
     async def report() -> None:
@@ -51,6 +51,5 @@ def _run_passes(worker: Connection, model: Model, kv: KvPool) -> None:
             step: Pass = worker.recv()
         except (EOFError, ConnectionError):  # the worker has gone
             return
-        for source, destination in step.copies:
-            kv.copy(source, destination)
+        kv.copy(step.copies)
         model.run(step.spans)

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.kv_cache.block_table import BlockCopy
 from kvbaton_engine.ranks.messages import Assignment, Pass, RankStatus
 
 
@@ -71,7 +72,7 @@ class Ranks:
             if status.weights != weights:
                 raise SetupError(f"the checkpoint changed while it was being loaded: ranks 0 and {rank} differ")
 
-    def tell(self, copies: Sequence[tuple[int, int]], spans: Sequence[Span]) -> None:
+    def tell(self, copies: Sequence[BlockCopy], spans: Sequence[Span]) -> None:
         """Queues a pass on every rank. Rank 0 must then run the same one, in the same turn. Any thread may call."""
         self._post.submit(self._send, pickle.dumps(Pass(copies, spans)))
 

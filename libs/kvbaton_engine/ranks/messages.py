@@ -9,6 +9,7 @@ from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import Shard
 from kvbaton.v1.transfer_pb2 import GpuPool
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.kv_cache.block_table import BlockCopy
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Assignment:
 class Pass:
     """Each later message: one step."""
 
-    copies: Sequence[tuple[int, int]]  # of blocks, as (from, to), to be made first
+    copies: Sequence[BlockCopy]  # to be made first
     spans: Sequence[Span]
 
 

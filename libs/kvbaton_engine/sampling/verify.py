@@ -1,6 +1,6 @@
-"""Turns a step's logits into committed tokens. A chunk with no drafts is the case of one round.
+"""Turns a step's logits into committed tokens. An answer with no drafts is the case of one round.
 
-Each round picks one token for every chunk still going, from that answer's committed state, and commits it. A chunk
+Each round picks one token for every answer still going, from its committed state, and commits it. An answer
 goes on to its next row only if the token is its draft. So a grammar or a penalty never sees a token that is later
 taken back, and a stop inside a run of accepted drafts is found exactly where plain decoding would find it.
 """
@@ -18,8 +18,8 @@ from kvbaton.errors import RequestError
 from kvbaton.v1.job_pb2 import Failure
 from kvbaton_engine.backends.base import Draw, Logits, Noise
 from kvbaton_engine.grammar.hosting import Masks
-from kvbaton_engine.scheduling.chunk import Chunk
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.proposal import Proposal
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,11 @@ Result = TypeVar("Result")
 
 @dataclass(eq=False, slots=True)
 class Verdict:
-    """What a step made of one chunk."""
+    """What a step made of one answer and its drafts."""
 
-    chunk: Chunk
-    row: int = 0  # of the logits after the chunk's last known token; each draft's follow
+    answer: Answer
+    drafts: Proposal
+    row: int = 0  # of the logits after the answer's last known token; each draft's follow
     masks: Masks | None = None  # for those rows, if it has a grammar
     tokens: list[int] = field(default_factory=list)
     accepted: int = 0
@@ -71,11 +72,11 @@ def verify(logits: Logits, verdicts: Sequence[Verdict], rejection_sampling: bool
         picks: list[tuple[Verdict, int | None]] = []
         for verdict in going:
             with verdict.isolated():
-                at, drafts = len(verdict.tokens), verdict.chunk.drafts
+                at, drafts = len(verdict.tokens), verdict.drafts
                 allowed = verdict.masks[at] if verdict.masks else None
                 if isinstance(allowed, Failure):
                     raise RequestError.from_failure(allowed)
-                draw = verdict.chunk.answer.draw(verdict.row + at, allowed)
+                draw = verdict.answer.draw(verdict.row + at, allowed)
                 if rejection_sampling and at < len(drafts) and draw.sampling.temperature > 0:
                     picks.append((verdict, ratio_test(logits, draw, drafts, at)))
                 else:
@@ -86,8 +87,8 @@ def verify(logits: Logits, verdicts: Sequence[Verdict], rejection_sampling: bool
 
 
 def _commit(verdict: Verdict, token: int | None) -> bool:
-    """Returns whether the chunk's next row is good, as it is after an accepted draft."""
-    answer, drafts, at = verdict.chunk.answer, verdict.chunk.drafts, len(verdict.tokens)
+    """Returns whether the answer's next row is good, as it is after an accepted draft."""
+    answer, drafts, at = verdict.answer, verdict.drafts, len(verdict.tokens)
     with verdict.isolated():
         if token is None:
             message = "no token can be sampled: the model's logits are not finite, or every token is ruled out"

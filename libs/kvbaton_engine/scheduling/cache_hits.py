@@ -17,7 +17,7 @@ class CacheHits:
         self._first: OrderedDict[str, int] = OrderedDict()  # by lineage, the oldest first
 
     def count(self, job: Job, found: int) -> int:
-        """How many of the `found` tokens are hits. To be called before any of the job's KV is published."""
+        """How many of the `found` tokens are hits. To be called before any of the job's KV is cached."""
         if not job.lineage:
             return found
         first = self._first.setdefault(job.lineage, found)

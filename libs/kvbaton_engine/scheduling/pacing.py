@@ -15,7 +15,7 @@ MOST_REST = 2  # times the step's own length
 
 class Pacer:
     def __init__(self, cores_fd: int, pace_ms: int) -> None:
-        # The file's last word: until when some worker on this host wants way, by the monotonic clock.
+        # The file's last word: the deadline, by the monotonic clock, until which a prefill asks decoders to yield.
         self._until = memoryview(mmap(cores_fd, CORES_FILE_BYTES))[-8:].cast("d")
         self._pace_s = pace_ms / 1000
         self._asking = False
@@ -24,7 +24,7 @@ class Pacer:
     def another_prefills(self) -> bool:
         return self._pace_s > 0 and not self._asking and time.monotonic() < self._until[0]
 
-    def ask_for_way(self, prefilling: bool) -> None:
+    def ask_others_to_yield(self, prefilling: bool) -> None:
         if prefilling or self._asking:
             self._until[0] = time.monotonic() + ASKS_FOR_S if prefilling else 0.0
         self._asking = prefilling

@@ -6,14 +6,14 @@ Expected --> Incoming (pulling) ---^  '--> Waiting again, if another needs its b
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 
 from kvbaton_engine.grammar.hosting import Masks
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.proposal import NO_DRAFTS, Proposal
 from kvbaton_engine.scheduling.chunk import Chunk
-from kvbaton_engine.speculative.proposal import Proposal
 
 
 @dataclass(eq=False)
@@ -23,14 +23,9 @@ class Waiting:
     answer: Answer
     age: int  # lower is older
     due: int  # lower goes first
-    # The job's other choices. They wait until this one has filed the prompt's KV, and then find it in the cache.
+    # The job's other choices. They wait until this one has cached the prompt's KV, and then find it in the cache.
     other_choices: Sequence[Answer] = ()
     forked: bool = False  # it was such a choice
-
-    @property
-    def reuse(self) -> int:
-        """The most tokens whose KV may come from the cache."""
-        return self.answer.first_logits
 
 
 @dataclass(eq=False)
@@ -42,10 +37,6 @@ class Expected:
     due: int
     on_reserved: "Callable[[Incoming], None]"
 
-    @property
-    def reuse(self) -> int:
-        return len(self.answer.tokens)
-
 
 @dataclass(eq=False)
 class Incoming:
@@ -53,18 +44,18 @@ class Incoming:
 
     answer: Answer
     age: int
-    table: Table
+    allocation: Allocation
 
 
 @dataclass(eq=False)
 class Running:
     answer: Answer
     age: int
-    table: Table
+    allocation: Allocation
     other_choices: Sequence[Answer] = ()
     forked: bool = False
     due: int = 0  # of its prefill
-    proposal: Proposal = field(default_factory=Proposal)
+    proposal: Proposal = NO_DRAFTS
     # Past its first token here. At that one it may be detached, so nothing is planned beyond it.
     decoding: bool = False
     last: Chunk | None = None  # of those that it has in flight
@@ -78,7 +69,7 @@ class Running:
     @property
     def position(self) -> int:
         """Where its next chunk starts. Before that, if drafts that are in flight get rejected."""
-        return self.table.computed + self.rows_in_flight
+        return self.allocation.computed + self.rows_in_flight
 
     @property
     def awaits_token(self) -> bool:
@@ -86,6 +77,7 @@ class Running:
 
     @property
     def gap(self) -> int:
+        """How many known tokens no chunk has been planned for. One that is about to be sampled counts as known."""
         return 1 if self.awaits_token else len(self.answer.tokens) - self.position
 
 

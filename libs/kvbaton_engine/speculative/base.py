@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton_engine.backends.base import Logits, Noise, States
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.sampling.answer import Answer
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.proposal import Proposal
 
 NO_STATES: States = np.empty((0, 0), np.float32)
 
@@ -20,9 +20,9 @@ class Ask:
     """One sequence, just after a step of the target."""
 
     answer: Answer
-    # A drafter keeps its KV in these blocks, and `table.drafted` up to date. It files any other state under the
-    # table, weakly: a resume brings a new table, so the state is then rebuilt from the committed tokens.
-    table: Table
+    # A drafter keeps its KV in `draft_blocks`, and `drafted` up to date. It keys any other state by the allocation,
+    # weakly: a resume brings a new one, so the state is then rebuilt from the committed tokens.
+    allocation: Allocation
     start: int  # the step computed the committed tokens from here
     end: int  # to here
     width: int  # the most tokens to propose; 0 in the middle of a prompt, and at an answer's end

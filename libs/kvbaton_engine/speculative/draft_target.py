@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from kvbaton_engine.backends.base import Model, Span
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.speculative.base import Ask, Guesses, guess_next
-from kvbaton_engine.speculative.proposal import Proposal
 
 
 class DraftTarget:
@@ -21,22 +21,25 @@ class DraftTarget:
         if spans:
             logits = self._model.forward(list(spans.values()))
             for ask, span in spans.items():
-                ask.table.drafted = span.start + len(span.tokens)
+                ask.allocation.drafted = span.start + len(span.tokens)
         while going and (going := guess_next(logits, going, self._rejection_sampling)):
             # The KV of drafts is scratch: those that are accepted come round again in the next catch-up.
-            going = [g for g in going if g.ask.table.drafted + len(g.tokens) <= self._max_positions]
-            logits = self._model.forward(
-                [Span(g.tokens[-1:], g.ask.table.drafted + len(g.tokens) - 1, [g.ask.table.blocks], 1) for g in going]
-            )
+            going = [g for g in going if g.ask.allocation.drafted + len(g.tokens) <= self._max_positions]
+            logits = self._model.forward([_last_guess(g) for g in going])
         return [guesses[ask].proposal() for ask in asks]
 
     def _catch_up(self, asks: Sequence[Ask]) -> dict[Ask, Span]:
         """The committed tokens that the model has not seen. One that is far behind takes what budget is left."""
         spans, budget = {}, self._max_tokens
-        for ask in sorted(asks, key=lambda ask: ask.end - ask.table.drafted):
-            tokens, start = ask.answer.tokens, ask.table.drafted
+        for ask in sorted(asks, key=lambda ask: ask.end - ask.allocation.drafted):
+            tokens, start = ask.answer.tokens, ask.allocation.drafted
             end = min(len(tokens) if ask.width else ask.end, start + budget)
             if start < end and len(tokens) <= self._max_positions and not ask.answer.finished:
-                spans[ask] = Span(tokens[start:end], start, [ask.table.blocks], logit_rows=int(end == len(tokens)))
+                spans[ask] = Span(tokens[start:end], start, ask.allocation.draft_blocks, int(end == len(tokens)))
                 budget -= end - start
         return spans
+
+
+def _last_guess(guesses: Guesses) -> Span:
+    allocation = guesses.ask.allocation
+    return Span(guesses.tokens[-1:], allocation.drafted + len(guesses.tokens) - 1, allocation.draft_blocks, 1)

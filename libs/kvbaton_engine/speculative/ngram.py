@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.speculative.base import Ask
-from kvbaton_engine.speculative.proposal import Proposal
 
 
 @dataclass
@@ -31,7 +31,7 @@ class NGram:
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
         self._prompts: WeakValueDictionary[str, _Index] = WeakValueDictionary()  # by job, for all of its choices
-        self._outputs: WeakKeyDictionary[Table, _Index] = WeakKeyDictionary()
+        self._outputs: WeakKeyDictionary[Allocation, _Index] = WeakKeyDictionary()
 
     def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
         return [self._look_up(ask) if ask.width else Proposal() for ask in asks]
@@ -47,9 +47,9 @@ class NGram:
 
     def _index(self, ask: Ask) -> _Index:
         answer = ask.answer
-        if (index := self._outputs.get(ask.table)) is None:
+        if (index := self._outputs.get(ask.allocation)) is None:
             prompt = self._prompts.setdefault(answer.job.id, _Index(end=1))
             prompt.extend(answer.tokens.prompt, answer.prompt_length, self._max_size)
-            index = self._outputs[ask.table] = _Index(prompt.end, prompt)
+            index = self._outputs[ask.allocation] = _Index(prompt.end, prompt)
         index.extend(answer.tokens, len(answer.tokens), self._max_size)
         return index

@@ -6,12 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from kvbaton.config import SpeculativeConfig
+from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Backend
 from kvbaton_engine.backends.native.recorder import check_tensors
-from kvbaton_engine.kv_cache.layout import DRAFT, RegionShape
+from kvbaton_engine.kv_cache.groups import DRAFT
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.eagle3 import eagle3, fuse
@@ -30,8 +31,7 @@ class DrafterPlan:
     # Given the backend, the pool and the most tokens in a pass: the drafter, and the fingerprint of its KV.
     load: Callable[[Backend, KvPool, int], tuple[Drafter, str]]
     weight_bytes: int = 0
-    region: RegionShape | None = None
-    in_target_blocks: bool = False  # the region is one more layer of them, and not an area of its own
+    model: Architecture | None = None  # if it keeps KV: its cache groups join the target's
     captured: tuple[int, ...] = ()  # the target's layers whose inputs it reads
     files: FolderStamp | None = None  # its own, as they were before any was read
 
@@ -56,13 +56,13 @@ def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary
 
 def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
-        model = backend.load_head(head, kv.regions[DRAFT], max_tokens)
+        (region,) = kv.regions_of(DRAFT)
+        model = backend.load_head(head, region, max_tokens)
         return Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling), f"{model.digest} {head.constants}"
 
     for function in (fuse, eagle3):
         check_tensors(partial(function, head=head), head.architecture, head.checkpoint)
-    region = RegionShape.of(DRAFT, head.architecture)
-    return DrafterPlan(load, held_bytes(head.checkpoint), region, config.eagle3_one_model, head.captured)
+    return DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured)
 
 
 def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
@@ -76,10 +76,10 @@ def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Voca
         raise SetupError(f"speculative_model {config.speculative_model} does not have the target's vocabulary")
 
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
-        model = backend.load(folder, architecture, [kv.regions[DRAFT]], max_tokens, lambda share: None)
+        model = backend.load(folder, architecture, kv.regions_of(DRAFT), max_tokens, lambda share: None)
         drafter = DraftTarget(model, max_tokens, architecture.max_positions, config.use_rejection_sampling)
         return drafter, f"{model.digest} {architecture.digest} {architecture.rope}"
 
     checkpoint = open_checkpoint(folder, architecture)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
-    return DrafterPlan(load, held_bytes(checkpoint), RegionShape.of(DRAFT, architecture))
+    return DrafterPlan(load, held_bytes(checkpoint), architecture)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvbaton_engine.backends.base import States
@@ -27,22 +27,24 @@ class Speculation:
     hidden: dict[Chunk, States] = field(default_factory=dict)
     _failures: int = 0
 
-    def observe(self, verdicts: Sequence[Verdict], seconds: float) -> None:
+    def observe(self, step: Mapping[Verdict, Chunk], seconds: float) -> None:
         """Learns from a step of the target."""
         if self.adaptive:
-            for verdict in verdicts:
-                if verdict.chunk.drafts and verdict.chunk.sampled:
-                    self.adaptive.observe_verdict(len(verdict.chunk.drafts), verdict.accepted)
-            if all(verdict.chunk.end - verdict.chunk.start == 1 for verdict in verdicts):
-                self.adaptive.observe_step(sum(1 + len(verdict.chunk.drafts) for verdict in verdicts), seconds)
+            for verdict, chunk in step.items():
+                if chunk.drafts and chunk.outcome.sampled:
+                    self.adaptive.observe_verdict(len(chunk.drafts), verdict.accepted)
+            if all(chunk.end - chunk.start == 1 for chunk in step.values()):
+                self.adaptive.observe_step(sum(1 + len(chunk.drafts) for chunk in step.values()), seconds)
 
     def draft(self, chunks: Sequence[Chunk]) -> None:
         """Gives each chunk of a step that has run the proposal for its answer's next step."""
-        hidden = {chunk: self.hidden.pop(chunk, NO_STATES)[: chunk.computed - chunk.start] for chunk in chunks}
-        if not (chunks := [chunk for chunk in chunks if not chunk.failed]):
+        hidden = {chunk: self.hidden.pop(chunk, NO_STATES)[: chunk.outcome.computed - chunk.start] for chunk in chunks}
+        if not (chunks := [chunk for chunk in chunks if not chunk.outcome.failed]):
             return
         width = self.adaptive.choose(len(chunks)) if self.adaptive else self.max_draft_len
-        asks = [Ask(c.answer, c.table, c.start, c.computed, self._width(c, width), hidden[c]) for c in chunks]
+        asks = [
+            Ask(c.answer, c.allocation, c.start, c.outcome.computed, self._width(c, width), hidden[c]) for c in chunks
+        ]
         began = time.perf_counter()
         try:
             proposals = [
@@ -55,8 +57,8 @@ class Speculation:
                 log.exception("the drafter has failed %d times; those steps went without drafts", self._failures)
             return
         for chunk, proposal in zip(chunks, proposals, strict=True):
-            if chunk.sampled:
-                chunk.proposal = proposal
+            if chunk.outcome.sampled:
+                chunk.outcome.proposal = proposal
 
         widths = [ask.width for ask in asks]
         if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
@@ -64,7 +66,7 @@ class Speculation:
 
     def _width(self, chunk: Chunk, chosen: int) -> int:
         answer = chunk.answer
-        if answer.finished or not chunk.sampled:
+        if answer.finished or not chunk.outcome.sampled:
             return 0
         # The next step yields one token more than it has drafts, and all must fit.
         room = min(answer.max_length, self.max_seq_len) - len(answer.tokens) - 1

@@ -37,7 +37,7 @@ def measure(model: Path, head: Path, prompts: Sequence[list[int]], keep_going: C
         await target.complete(prompt, ANSWER_TOKENS)
 
     def count(chunks: list[Chunk]) -> bool:
-        result.gains += [len(chunk.update.tokens) for chunk in chunks if chunk.update and chunk.update.offset]
+        result.gains += [len(update.tokens) for chunk in chunks if (update := chunk.outcome.update) and update.offset]
         return keep_going() or not result.gains
 
     target.run([ask(prompt) for prompt in prompts], count)

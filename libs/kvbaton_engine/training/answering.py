@@ -16,9 +16,9 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_STOP
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.speculative.base import Ask, Drafter
-from kvbaton_engine.speculative.proposal import Proposal
 from kvbaton_engine.speculative.setup import DrafterPlan
 from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.target import BATCH, Chat, Target
@@ -38,11 +38,11 @@ class StateCache:
 
     def load(self, backend: object, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
         self._tokens_per_block = kv.tokens_per_block
-        self._states = np.empty((kv.layout.blocks * kv.tokens_per_block, self._width), np.uint16)  # bf16
+        self._states = np.empty((kv.layout.regions[0].blocks * kv.tokens_per_block, self._width), np.uint16)  # bf16
         return self, ""
 
     def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
-        self._blocks = {ask.answer: list(ask.table.blocks) for ask in asks}
+        self._blocks = {ask.answer: list(ask.allocation.target_blocks[0]) for ask in asks}
         slots = np.concatenate([self._slots(ask.answer, ask.start, ask.end) for ask in asks])
         # Through numpy: torch would wake its threads, and they would spin beside the kernels'.
         bits = np.concatenate([ask.hidden for ask in asks]).view(np.uint32)

@@ -81,6 +81,9 @@ class Target:
             disable_overlap_scheduler=True,  # `on_step` reads the answers and their states as its step left them
         )
         plan = plan_worker(folder, config)
+        if drafter and plan.groups[0].kind.first_needed(plan.limits.max_seq_len):
+            # The target's states are kept by their slot in the first cache group.
+            raise SetupError(f"training needs a layer whose sliding window spans {plan.limits.max_seq_len} tokens")
         plan = replace(plan, drafter=drafter or plan.drafter)
         kv = KvPool(plan.layout, mmap(-1, pool_bytes(plan.layout)))
         self.core = build(plan, NativeBackend(), kv, lambda _: None)
@@ -106,8 +109,8 @@ class Target:
 
         def after(chunks: list[Chunk]) -> None:
             for chunk in chunks:
-                if chunk.update and chunk.failed:
-                    raise SetupError(f"the model cannot answer: {chunk.update.failure.message}")
+                if chunk.outcome.update and chunk.outcome.failed:
+                    raise SetupError(f"the model cannot answer: {chunk.outcome.update.failure.message}")
                 if chunk.answer.finished:
                     self._pending.pop(chunk.answer).set()
             if not on_step(chunks):

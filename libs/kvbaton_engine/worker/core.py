@@ -11,8 +11,8 @@ from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton_engine.backends.base import Backend, Links, load_by_layer
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.grammar.hosting import GrammarCache
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.kv_cache.layout import DRAFT, TARGET
+from kvbaton_engine.kv_cache.block_manager import BlockManager
+from kvbaton_engine.kv_cache.groups import DRAFT, TARGET, owner_of
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.runner import Runner, Tell
 from kvbaton_engine.scheduling.scheduler import Scheduler
@@ -52,7 +52,7 @@ def build(
     model = backend.load(
         plan.folder,
         architecture,
-        [kv.regions[TARGET]],
+        kv.regions_of(TARGET),
         step_tokens,
         lambda share: report(f"loading weights, {share:.0%}"),
         captured,
@@ -88,10 +88,11 @@ def build(
             captured,
         )
     for region in (region for each in plan.layouts for region in each.regions):
-        region.fingerprint = written_by[region.name]
+        region.fingerprint = written_by[owner_of(region.name)]
 
     counters = Counters()
-    scheduler = Scheduler(BlockPool(layout.blocks, layout.tokens_per_block, lookahead), limits, counters)
+    blocks, demand = [region.blocks for region in layout.regions], limits.demand(layout.tokens_per_block)
+    scheduler = Scheduler(BlockManager(plan.groups, blocks, demand, lookahead), limits, counters)
     runner = Runner(model, kv, speculation, counters, tell)
     engine = Engine(scheduler, runner, not plan.config.disable_overlap_scheduler)
     grammars = GrammarCache(plan.config.guided_decoding_backend, plan.vocabulary)

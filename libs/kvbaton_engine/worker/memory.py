@@ -44,15 +44,17 @@ def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weigh
 def pool_blocks(
     config: WorkerConfig,
     max_seq_len: int,
-    token_bytes: int,
+    block_bytes: int,
     weight_bytes: int,
     free: int,
     workers: int,
     fraction: float = HOST_FRACTION,
 ) -> int:
-    """What is configured, or else this worker's share of the free memory, but no more than a full batch can use."""
+    """What is configured, or else this worker's share of the free memory, but no more than a full batch can use.
+
+    It counts blocks of `block_bytes`, which is one block of every cache group.
+    """
     cache = config.kv_cache_config
-    block_bytes = token_bytes * cache.tokens_per_block
     spare = free - weight_bytes  # the workers on a host share one copy of the weights
     if cache.max_tokens and not cache.free_gpu_memory_fraction:
         blocks = -(-cache.max_tokens // cache.tokens_per_block)

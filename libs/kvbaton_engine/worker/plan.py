@@ -12,10 +12,12 @@ from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.grammar.compiler import fingerprint
-from kvbaton_engine.kv_cache.layout import BF16_BYTES, FP8_BYTES, TARGET, RegionShape, lay_out
+from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, KvGroup, drafter_groups, target_groups
+from kvbaton_engine.kv_cache.layout import lay_out, pool_bytes
+from kvbaton_engine.kv_cache.sizing import divide_pool
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import forward, load_architecture
-from kvbaton_engine.scheduling.scheduler import Limits
+from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.weights.kv_scales import kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
@@ -35,6 +37,7 @@ class WorkerPlan:
     grammar_engine: str  # its name and version
     drafter: DrafterPlan | None
     shards: Sequence[Shard]  # by rank
+    groups: Sequence[KvGroup]
     layouts: Sequence[KvLayout]  # by rank
     kv_scales: str  # names those of an FP8 cache; empty for a bf16 one
     limits: Limits
@@ -72,23 +75,31 @@ def plan_worker(
     grammar_engine = fingerprint(config.guided_decoding_backend)
     drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
     element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
-    whole = replace(RegionShape.of(TARGET, architecture), element_bytes=element_bytes)
-    own, *others = (whole.cut(architecture, shard) for shard in split)
-    areas = [[own]]
-    if drafter and drafter.region:
-        draft = replace(drafter.region, element_bytes=element_bytes)
-        areas = [[own, draft]] if drafter.in_target_blocks else [[own], [draft]]
-    pools = [areas, *([[shape]] for shape in others)]
-    token_bytes = [sum(shape.token_bytes for area in pool for shape in area) for pool in pools]  # by rank
+    groups = target_groups(architecture, element_bytes)
+    if drafter and drafter.model:
+        groups += drafter_groups(drafter.model, element_bytes)
     checkpoint = open_checkpoint(folder, architecture)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
+    limits = _limits(config, max_seq_len, drafter)
+
+    def lay_out_ranks(blocks: Sequence[int]) -> list[KvLayout]:
+        return [lay_out(groups, blocks, cache.tokens_per_block, shard) for shard in split]
+
+    def cost(blocks: Sequence[int]) -> int:
+        """Ranks share the host's memory, but each has a GPU of its own."""
+        sizes = [pool_bytes(layout) for layout in lay_out_ranks(blocks)]
+        return sum(sizes) if gpu_share is None else max(sizes)
+
+    block_bytes = cost([1] * len(groups))
     if gpu_share is None:
         taken = weights + drafter_weights
-        blocks = pool_blocks(config, max_seq_len, sum(token_bytes), taken, free_memory(), workers_on_host)
+        even_blocks = pool_blocks(config, max_seq_len, block_bytes, taken, free_memory(), workers_on_host)
     else:
         taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
-        blocks = pool_blocks(config, max_seq_len, max(token_bytes), taken, gpu_share, 1, GPU_FRACTION)
+        even_blocks = pool_blocks(config, max_seq_len, block_bytes, taken, gpu_share, 1, GPU_FRACTION)
+    kinds, demand = [group.kind for group in groups], limits.demand(cache.tokens_per_block)
+    blocks = divide_pool(kinds, even_blocks, cost, demand, config.max_batch_size, max_seq_len)
 
     return WorkerPlan(
         config=config,
@@ -99,17 +110,23 @@ def plan_worker(
         grammar_engine=grammar_engine,
         drafter=drafter,
         shards=split,
-        layouts=[lay_out(pool, blocks, cache.tokens_per_block) for pool in pools],
+        groups=groups,
+        layouts=lay_out_ranks(blocks),
         kv_scales=kv_scales_name(checkpoint, architecture.layers) if cache.dtype == "fp8" else "",
-        limits=Limits(
-            max_batch_size=config.max_batch_size,
-            max_num_tokens=config.max_num_tokens,
-            max_seq_len=min(max_seq_len, blocks * cache.tokens_per_block),
-            chunked_prefill=config.enable_chunked_prefill,
-            block_reuse=cache.enable_block_reuse,
-            partial_reuse=cache.enable_partial_reuse,
-            draft_slots=speculative.max_draft_len if speculative and drafter and drafter.region else 0,
-            max_drafts=speculative.max_draft_len if speculative else 0,
-            stages=config.pipeline_parallel_size,
-        ),
+        limits=replace(limits, max_seq_len=demand.longest_sequence(kinds, blocks, max_seq_len)),
+    )
+
+
+def _limits(config: WorkerConfig, max_seq_len: int, drafter: DrafterPlan | None) -> Limits:
+    max_drafts = config.speculative_config.max_draft_len if config.speculative_config else 0
+    return Limits(
+        max_batch_size=config.max_batch_size,
+        max_num_tokens=config.max_num_tokens,
+        max_seq_len=max_seq_len,
+        chunked_prefill=config.enable_chunked_prefill,
+        block_reuse=config.kv_cache_config.enable_block_reuse,
+        partial_reuse=config.kv_cache_config.enable_partial_reuse,
+        draft_slots=max_drafts if drafter and drafter.model else 0,
+        max_drafts=max_drafts,
+        stages=config.pipeline_parallel_size,
     )

@@ -85,7 +85,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     async def work(self, core: Core, sidecars: Sequence[Sidecar]) -> None:
         timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
         self.role = self._role_type(core, sidecars, timeout_ms)
-        core.engine.scheduler.on_move = self._note_move
+        core.engine.scheduler.batch.on_move = self._note_move
         self._announce()
         await race(
             core.engine.run(self._deliver, self.role.after_step),
@@ -138,7 +138,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 self._reservations.add(request.reserve.job_id, session)
             elif request.HasField("watch_cache") and self.role:
                 scheduler = self.role.core.engine.scheduler
-                session.watch(scheduler.pool if request.watch_cache.on and scheduler.limits.block_reuse else None)
+                session.watch(scheduler if request.watch_cache.on and scheduler.limits.block_reuse else None)
             elif not self._reservations.admits(request.submit.job.id):
                 session.send(Update(job_id=request.submit.job.id, evicted=True))
             elif request.submit.choices:
@@ -258,8 +258,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 max_seq_len=scheduler.limits.max_seq_len,
                 sidecar_pids=[sidecar.identity.pid for sidecar in sidecars],
                 transport=max(sidecar.transport for sidecar in sidecars),  # gRPC, if any of them has to use it
-                blocks_total=scheduler.pool.size,
-                blocks_in_use=scheduler.pool.in_use,
+                blocks_total=scheduler.block_manager.total,
+                blocks_in_use=scheduler.block_manager.in_use,
                 requests_waiting=scheduler.waiting,
                 requests_running=scheduler.running,
                 counters=core.counters,

@@ -10,9 +10,9 @@ from grpc import StatusCode
 from kvbaton.errors import RequestError
 from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.job_pb2 import Job, Update
-from kvbaton_engine.kv_cache.blocks import BlockPool
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
+from kvbaton_engine.scheduling.scheduler import Scheduler
 from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_engine.worker.telemetry import JobPhaseTracer
 
@@ -41,11 +41,13 @@ class Session:
     def beat(self) -> None:
         self._due.set()
 
-    def watch(self, pool: BlockPool | None) -> None:
-        """Reports a pool's cache from now on, or none."""
+    def watch(self, scheduler: Scheduler | None) -> None:
+        """Reports a scheduler's prefix cache from now on, or none."""
         if self._feed:
             self._feed.close()
-        self._feed = CacheFeed(pool, self._due.set) if pool else None
+        self._feed = None
+        if scheduler:
+            self._feed = CacheFeed(scheduler.block_manager, scheduler.limits.max_seq_len, self._due.set)
 
     def close(self) -> None:
         self.closed = True

@@ -13,6 +13,7 @@ from kvbaton.model.hub import fetch_model
 from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
+from kvbaton_engine.kv_cache.groups import TARGET, owner_of
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.ranks.leader import Ranks
@@ -56,7 +57,7 @@ async def start_up(
         core = await asyncio.to_thread(build, plan, backend, kv, report)
         if on_cpu:
             core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
-            core.engine.prefaulter = PagePrefaulter(core.engine.scheduler.pool, kv)
+            core.engine.prefaulter = PagePrefaulter(core.engine.scheduler.block_manager.allocators, kv)
     else:
         from kvbaton_engine.ranks.links import TorchLinks
 
@@ -71,9 +72,9 @@ async def start_up(
         log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
     await asyncio.to_thread(plan.check_files_unchanged)
     log.info(
-        "%s; %d KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
+        "%s; %s KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
         backend.summary,
-        plan.layout.blocks,
+        " + ".join(str(region.blocks) for region in plan.layout.regions if owner_of(region.name) == TARGET),
         plan.layout.tokens_per_block,
         sum(map(pool_bytes, plan.layouts)) / 1e9,
         plan.limits.max_seq_len,

@@ -9,7 +9,7 @@ from kvbaton.telemetry import tracing
 from kvbaton.telemetry.span import NO_SPAN, Carrier
 from kvbaton.v1.handoff_pb2 import ChunkReady, Ended, Handoff, Offer, TakeResponse
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 
 _HELD = Gauge("kvbaton_leases", "Prefilled choices whose blocks wait to be read.")
 _ENDED = Counter("kvbaton_leases_ended", "Leases on prefilled choices that have ended.", ["outcome"])
@@ -26,7 +26,7 @@ class Lease:
     def __init__(
         self,
         seconds: float,
-        free: Callable[[Table], None],
+        free: Callable[[Allocation], None],
         recall: Callable[[Offer], None],
         trace: Carrier,
     ) -> None:
@@ -37,39 +37,45 @@ class Lease:
         self._trace = trace
         self._span = NO_SPAN
         self._offer: Offer | None = None
+        self._offered: Allocation | None = None
         self._ended = False
-        self._table: Table | None = None
+        self._allocation: Allocation | None = None
         self._expiry: asyncio.TimerHandle | None = None
         # Kept for a gen that claims late. None: the lease has lapsed.
         self._outbox: asyncio.Queue[TakeResponse | None] = asyncio.Queue()
 
-    def offer(self, offer: Callable[[], Offer]) -> None:
-        if self._offer is None and not self._ended:
-            self._offer = offer()
+    def offer(self, allocation: Allocation, describe: Callable[[Allocation], Offer]) -> None:
+        """Called after each chunk. If the prefill has been preempted since the first, the blocks on offer are lost."""
+        if self._ended:
+            return
+        if self._offer is None:
+            self._offer, self._offered = describe(allocation), allocation
             self._say(TakeResponse(offer=self._offer))
+        elif allocation is not self._offered:
+            self.lapse()
 
     def chunk_ready(self, ready: ChunkReady) -> None:
         self._say(TakeResponse(chunk_ready=ready))
 
-    def hand_off(self, table: Table, handoff: Handoff) -> None:
+    def hand_off(self, allocation: Allocation, handoff: Handoff) -> None:
         if self._ended:
-            self._free(table)
+            self._free(allocation)
             return
-        self._table = table
+        self._allocation = allocation
         _HELD.inc()
         self._span = tracing.begin("lease", self._trace)
         self._say(TakeResponse(handoff=handoff))
         self.renew()
 
     def renew(self) -> None:
-        if self._table:
+        if self._allocation:
             if self._expiry:
                 self._expiry.cancel()
             self._expiry = asyncio.get_running_loop().call_later(self._seconds, self._end, None, "expired")
 
     def release(self) -> None:
         """gen has read all that it wants. If the blocks are still held, what it read is sound."""
-        self._end(TakeResponse(released=TakeResponse.Released()) if self._table else None, "released")
+        self._end(TakeResponse(released=TakeResponse.Released()) if self._allocation else None, "released")
 
     def finish(self, update: Update) -> None:
         """There is nothing to decode."""
@@ -102,9 +108,9 @@ class Lease:
             self._expiry.cancel()
         if self._offer is not None:
             self._recall(self._offer)
-        if table := self._table:
-            self._table = None
-            self._free(table)
+        if allocation := self._allocation:
+            self._allocation = None
+            self._free(allocation)
             _HELD.dec()
             _OUTCOMES[outcome].inc()
             self._span.note({"kvbaton.lease.outcome": outcome})

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
 
 from kvbaton.errors import Unavailable
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_ctx.lease import Lease
-from kvbaton_engine.kv_cache.blocks import Table
-from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, block_ranges
+from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.layout import block_ranges
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.worker.core import Core
@@ -32,7 +31,7 @@ class Prefiller(Role):
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
         for answer in answers:
-            lease = Lease(self.timeout_ms / 1000, self.core.engine.release, self._recall, ticket.job.trace)
+            lease = Lease(self.timeout_ms / 1000, self.core.engine.free, self._recall, ticket.job.trace)
             self._leases[ticket.job.id, answer.index] = lease
         self._arrival.set()
         self._arrival.clear()
@@ -40,18 +39,18 @@ class Prefiller(Role):
 
     def after_step(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            answer, table, update = chunk.answer, chunk.table, chunk.update
+            answer, allocation, update = chunk.answer, chunk.allocation, chunk.outcome.update
             lease = self._leases[answer.job.id, answer.index]
-            if update and (chunk.failed or answer.finished):
+            if update and (chunk.outcome.failed or answer.finished):
                 lease.finish(update)
                 continue
-            lease.offer(partial(self._offer, table))
-            ready = ChunkReady(tokens={TARGET: table.computed, DRAFT: min(table.drafted, table.computed)})
+            lease.offer(allocation, self._offer)
+            ready = ChunkReady(tokens={t.group.name: min(t.computed, allocation.computed) for t in allocation.tables})
             if update is None:
                 lease.chunk_ready(ready)
             else:
                 (first_token,) = update.tokens
-                proposal = chunk.proposal.to_message()
+                proposal = chunk.outcome.proposal.to_message()
                 handoff = Handoff(ready=ready, first_token=first_token, usage=update.usage, proposal=proposal)
                 lease.hand_off(self.core.engine.scheduler.detach(answer), handoff)
 
@@ -69,16 +68,19 @@ class Prefiller(Role):
                 await self._arrival.wait()
         return self._leases[job_id, choice]
 
-    def _offer(self, table: Table) -> Offer:
+    def _offer(self, allocation: Allocation) -> Offer:
+        """Only the blocks that last to the prompt's end. Those were all taken as it was admitted."""
+        groups = {t.group.name: Offer.Blocks(skipped=t.lasting, ids=t.blocks[t.lasting :]) for t in allocation.tables}
+        ids = {name: blocks.ids for name, blocks in groups.items()}
         first, *others = (
-            Offer.Rank(sidecar=sidecar.lend(*block_ranges(layout, table.blocks)), layout=layout)
+            Offer.Rank(sidecar=sidecar.lend(*block_ranges(layout, ids)), layout=layout)
             for sidecar, layout in zip(self.sidecars, self.core.layouts, strict=True)
         )
         return Offer(
             lease_ms=self.timeout_ms,
             sidecar=first.sidecar,
             layout=first.layout,
-            blocks=table.blocks,
+            groups=groups,
             other_ranks=others,
         )
 

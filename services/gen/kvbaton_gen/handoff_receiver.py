@@ -5,7 +5,7 @@ before then, the answer is still as the router sent it, and can simply be prefil
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,11 +16,10 @@ from numpy.typing import NDArray
 from kvbaton.v1.handoff_pb2 import Handoff, Offer, TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_engine.kv_cache.layout import DRAFT, TARGET, Placement, plan_transfer, shared_regions
 from kvbaton_engine.sampling.answer import Answer
-from kvbaton_engine.scheduling.phases import Incoming
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.worker.role import Role
+from kvbaton_gen.pull_plan import PullPlan
 
 RENEWALS_PER_LEASE = 3
 _NOT_LEASED = grpc.StatusCode.PERMISSION_DENIED
@@ -68,7 +67,8 @@ class HandoffReceiver:
         engine, answer = self._core.engine, self._answer
         incoming = await engine.reserve(answer)
         try:
-            handoff = await self._receive(offer, incoming)
+            plan = PullPlan(offer, self._core.layouts, incoming.allocation)
+            handoff = await self._receive(offer, plan)
             answer.inherit(handoff.usage)
             answer.commit(handoff.first_token.id)
         except BaseException:
@@ -76,43 +76,27 @@ class HandoffReceiver:
             raise
         self._core.counters.handoff_draft_tokens += len(handoff.proposal.tokens)
         news = answer.report([handoff.first_token])
-        engine.start(incoming, answer, Proposal.from_message(handoff.proposal).checked(len(self._core.vocabulary)))
+        proposal = Proposal.from_message(handoff.proposal).checked(len(self._core.vocabulary))
+        engine.start(incoming, plan.pulled, proposal)
         await asyncio.sleep(0)  # its step is launched before this stream is wound up
         return news
 
-    async def _receive(self, offer: Offer, incoming: Incoming) -> Handoff:
-        table, size = incoming.table, self._core.layouts[0].tokens_per_block
-        source = Placement([offer.layout, *(rank.layout for rank in offer.other_ranks)], offer.blocks)
-        destination = Placement(self._core.layouts, table.blocks)
-        have = {TARGET: table.computed}
-        # Cached blocks are shared, so no transfer may write to them. If their draft KV has a gap, the drafter fills it.
-        if DRAFT in shared_regions(offer.layout, self._core.layouts[0]) and table.drafted == table.computed:
-            have[DRAFT] = table.drafted
-
+    async def _receive(self, offer: Offer, plan: PullPlan) -> Handoff:
         while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
-            # A whole block is one range and a part of one is hundreds, so that waits for its rest.
-            whole = {region: tokens - tokens % size for region, tokens in message.chunk_ready.tokens.items()}
-            await self._catch_up(offer, source, destination, have, whole)
-        await self._catch_up(offer, source, destination, have, message.handoff.ready.tokens)
-        if have[TARGET] != len(self._answer.tokens):
-            raise HandoffBroken(f"ctx handed over KV for {have[TARGET]} tokens of {len(self._answer.tokens)}")
+            await self._fetch(offer, plan.advance(message.chunk_ready.tokens, whole_blocks=True))
+        await self._fetch(offer, plan.advance(message.handoff.ready.tokens, whole_blocks=False))
+        if not plan.completes(len(self._answer.tokens)):
+            raise HandoffBroken(f"ctx did not hand over all the KV of {len(self._answer.tokens)} tokens")
 
         async with asyncio.timeout(self._timeout_ms / 1000):
             await self._write(TakeRequest(release=TakeRequest.Release()))
             await self._read("released")
-        table.computed, table.drafted = have[TARGET], have.get(DRAFT, table.drafted)
         return message.handoff
-
-    async def _catch_up(
-        self, offer: Offer, source: Placement, destination: Placement, have: dict[str, int], ready: Mapping[str, int]
-    ) -> None:
-        if plan := plan_transfer(source, destination, {r: range(have[r], ready.get(r, 0)) for r in have}):
-            await self._fetch(offer, plan)
-        for region in have:
-            have[region] = max(have[region], ready.get(region, 0))
 
     async def _fetch(self, offer: Offer, plan: dict[tuple[int, int], NDArray[np.int64]]) -> None:
         """Each rank's sidecar reads straight from those of ctx's ranks, all at once."""
+        if not plan:
+            return
         troubles = [sidecar.trouble for sidecar in self._sidecars]
         _raise_trouble(troubles)
         sources = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
@@ -120,7 +104,7 @@ class HandoffReceiver:
             *(self._sidecars[to].pull(sources[of], ranges, self._timeout_ms) for (of, to), ranges in plan.items()),
             return_exceptions=True,
         )
-        # Giving up on a pull must not cancel it: only its end says that its blocks are still.
+        # Giving up on a pull must not cancel it: only its end says that no more bytes can land.
         either: list[asyncio.Future[Any]] = [pulls, *troubles]
         await asyncio.wait(either, timeout=self._timeout_ms / 1000, return_when=asyncio.FIRST_COMPLETED)
         if not pulls.done():

@@ -3,13 +3,16 @@
 import os
 import sys
 from mmap import mmap
+from types import SimpleNamespace
 
 import pytest
 
 from kvbaton.kv.shared_memory import allocate
+from kvbaton.model.architecture import CacheGroup
 from kvbaton_engine.kv_cache import prefault
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.kv_cache.layout import TARGET, RegionShape, lay_out, pool_bytes
+from kvbaton_engine.kv_cache.allocator import BlockAllocator
+from kvbaton_engine.kv_cache.groups import target_groups
+from kvbaton_engine.kv_cache.layout import lay_out, pool_bytes
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 
@@ -24,10 +27,12 @@ BLOCK_BYTES = 2 << 20  # so that huge pages, where shared memory has them, count
 async def test_it_keeps_the_next_blocks_ready_within_its_bounds(used, allowed, most, warmed, monkeypatch):
     monkeypatch.setattr(prefault, "AHEAD_TOKENS", 4 * 1024)
     monkeypatch.setattr(prefault, "MOST_BYTES", most * BLOCK_BYTES)
-    layout = lay_out([[RegionShape(TARGET, layers=1, kv_heads=4, head_dim=128)]], 16, 1024)
-    descriptor, pool = allocate(pool_bytes(layout)), BlockPool(16, 1024)
-    prefaulter = PagePrefaulter(pool, KvPool(layout, mmap(descriptor, pool_bytes(layout))))
-    pool.open([1], scope="", reuse=0, partial=False, slots=1024 * used)
+    model = SimpleNamespace(layers=1, kv_heads=4, head_dim=128, cache_groups=[CacheGroup((0,))])
+    layout = lay_out(target_groups(model), [16], 1024)
+    descriptor, allocator = allocate(pool_bytes(layout)), BlockAllocator(16)
+    prefaulter = PagePrefaulter([allocator], KvPool(layout, mmap(descriptor, pool_bytes(layout))))
+    for _ in range(used):
+        allocator.take()
     prefaulter.allow(False)
     prefaulter.allow(allowed)
     if prefaulter._task:

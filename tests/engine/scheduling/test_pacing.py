@@ -9,13 +9,13 @@ from kvbaton.kv.shared_memory import allocate
 from kvbaton.runtime.launch import CORES_FILE_BYTES
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.engine import Engine
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.kv_cache.layout import TARGET
+from kvbaton_engine.kv_cache.groups import TARGET
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduling import pacing
+from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.scheduling.pacing import Pacer
-from kvbaton_engine.scheduling.scheduler import Limits, Scheduler
-from support.toy import ToyModel, reference, toy_answer, toy_job, toy_pool
+from kvbaton_engine.scheduling.scheduler import Scheduler
+from support.toy import ToyModel, reference, toy_answer, toy_job, toy_manager, toy_pool
 
 
 @pytest.fixture
@@ -27,14 +27,14 @@ def board():
 
 def test_a_worker_gives_way_to_another_for_as_long_as_that_asks(board, monkeypatch):
     ctx, gen, unpaced = Pacer(board, 40), Pacer(board, 40), Pacer(board, 0)
-    ctx.ask_for_way(True)
-    gen.ask_for_way(False)
+    ctx.ask_others_to_yield(True)
+    gen.ask_others_to_yield(False)
     assert [pacer.another_prefills for pacer in (ctx, gen, unpaced)] == [False, True, False]
-    ctx.ask_for_way(False)
+    ctx.ask_others_to_yield(False)
     assert not gen.another_prefills
 
     monkeypatch.setattr(pacing, "ASKS_FOR_S", 0)  # as if it had died asking, long ago
-    ctx.ask_for_way(True)
+    ctx.ask_others_to_yield(True)
     assert not gen.another_prefills
 
 
@@ -46,12 +46,12 @@ def test_a_rest_is_bounded_by_the_step_and_by_the_pace(board, step_ms, rest_ms):
 @pytest.mark.parametrize("asked", [True, False])
 async def test_an_engine_rests_after_its_decodes_only_when_asked(board, asked, monkeypatch):
     monkeypatch.setattr(pacing, "ASKS_FOR_S", 600)
-    kv, _ = toy_pool(8, 4)
-    scheduler = Scheduler(BlockPool(8, 4), Limits(4, 16, 32), Counters())
-    engine = Engine(scheduler, Runner(ToyModel(kv.regions[TARGET]), kv, None, Counters()))
+    kv, _ = toy_pool(blocks := toy_manager(8, 4, rows_in_flight=32))
+    scheduler = Scheduler(blocks, Limits(4, 16, 32), Counters())
+    engine = Engine(scheduler, Runner(ToyModel(kv.regions_of(TARGET)), kv, None, Counters()))
     engine.pacer, rests, done = Pacer(board, 40), [], asyncio.Event()
     engine.pacer.rest = lambda seconds: rests.append(seconds) or 0.001
-    Pacer(board, 40).ask_for_way(asked)
+    Pacer(board, 40).ask_others_to_yield(asked)
 
     answer = toy_answer(toy_job([1], 6, eos=False))
     engine.add([answer])

@@ -1,4 +1,4 @@
-"""The real scheduler, block pool, runner and drafters, around a toy model."""
+"""The real scheduler, block manager, runner and drafters, around a toy model."""
 
 from unittest import mock
 
@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from kvbaton.setup_error import SetupError
 from kvbaton_engine import runner
-from kvbaton_engine.scheduling.scheduler import PATIENCE
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.proposal import Proposal
+from kvbaton_engine.scheduling.admission import PATIENCE
 from support.rig import Rig, SlowGuide
-from support.toy import ToyLogits, ToyModel, reference, toy_answer, toy_job
+from support.toy import DENSE, ToyLogits, ToyModel, reference, toy_answer, toy_job
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -24,8 +24,12 @@ def sizes(chunks):
     return [chunk.end - chunk.start for chunk in chunks]
 
 
+long_prompts = st.builds(
+    lambda shared, own: [1] * shared + own, st.integers(8, 26), st.lists(st.integers(1, 2), max_size=4)
+)
 requests = st.tuples(
-    st.lists(st.integers(1, 2), min_size=1, max_size=14),  # the prompt; two letters, so that prefixes collide
+    st.lists(st.integers(1, 2), min_size=1, max_size=14)
+    | long_prompts,  # the prompt; two letters, so that prefixes collide
     st.integers(0, 10),  # max_tokens
     st.integers(1, 3),  # choices
     st.integers(0, 3),  # steps before the next request
@@ -34,7 +38,7 @@ requests = st.tuples(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     st.lists(requests, min_size=1, max_size=8),
     st.integers(1, 7),
@@ -43,10 +47,12 @@ requests = st.tuples(
     st.fixed_dictionaries(
         {
             "drafter": st.sampled_from([None, "ngram", "model"]),
+            "windows": st.sampled_from([DENSE, DENSE, (1,), (3,), (None, 2), (None, 6), (9, 4)]),
+            "lookahead": st.integers(0, 1),
             "depth": st.integers(1, 3),
             "stages": st.sampled_from([1, 1, 2, 3]),
             "max_batch_size": st.integers(1, 6),
-            "max_num_tokens": st.integers(1, 20),
+            "max_num_tokens": st.integers(1, 20) | st.integers(1, 4),
             "chunked_prefill": st.booleans(),
             "block_reuse": st.booleans(),
             "partial_reuse": st.booleans(),
@@ -55,7 +61,8 @@ requests = st.tuples(
     ),
 )
 def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, spare_blocks, eager, options):
-    rig = Rig(blocks=-(-24 // size) + spare_blocks, size=size, **options)
+    longest = max(24, *(len(prompt) + max_tokens for prompt, max_tokens, *_ in traffic))
+    rig = Rig(blocks=-(-longest // size), size=size, spare=spare_blocks, **options)
     rig.tops_up = rig.scheduler.limits.stages == 1
     kept = []
     for number, (prompt, max_tokens, n, pause, abort_after, guided) in enumerate(traffic):
@@ -75,7 +82,7 @@ def test_every_answer_is_right_and_no_block_leaks_in_any_traffic(traffic, size, 
             rig.scheduler.abort(answer)
     rig.drain()
     for answer in kept:
-        assert rig.output(answer) == reference(answer.job, answer.index)
+        assert rig.output(answer) == reference(answer.job, answer.index, options["windows"])
         assert [bool(update.finish_reason) for update in rig.updates[answer]][::-1].index(True) == 0
         assert sum(bool(update.finish_reason) for update in rig.updates[answer]) == 1
 
@@ -175,9 +182,9 @@ def test_blocks_of_an_aborted_answer_are_freed_only_when_its_last_step_retires()
     rig.plan()
     rig.scheduler.abort(answer)
     rig.step()
-    assert rig.pool.in_use == 2
+    assert rig.blocks.in_use == 2
     rig.step()
-    assert rig.pool.in_use == 0
+    assert rig.blocks.in_use == 0
 
 
 def test_a_chunk_that_fails_takes_the_one_planned_after_it_along(monkeypatch):
@@ -243,8 +250,7 @@ def test_a_prompt_waits_for_a_prefix_that_is_in_flight_and_for_no_other():
 
 
 def test_a_prompt_waits_no_longer_once_the_other_is_past_the_block_that_it_lacks():
-    rig = Rig(max_num_tokens=4)
-    rig.pool.lookahead = 1  # so their second blocks have different names
+    rig = Rig(max_num_tokens=4, lookahead=1)  # so their second blocks have different names
     (long,) = rig.add(toy_job([1] * 8 + [2] * 40, 1))
     rig.step()
     (kin,) = rig.add(toy_job([1] * 8 + [3] * 2, 1))
@@ -260,9 +266,8 @@ def test_an_answer_that_waits_for_its_kv_is_in_no_step_and_starts_with_the_draft
     for _ in range(5):
         assert [chunk.answer for chunk in rig.step()] == [other]
 
-    reserved[0].table.computed = 6
     waiting.commit(7)
-    rig.scheduler.start(reserved[0], waiting, Proposal([9, 8]))
+    rig.scheduler.start(reserved[0], {"target.0": range(6)}, Proposal([9, 8]))
     assert {chunk.answer: chunk.drafts for chunk in rig.step()}[waiting] == Proposal([9, 8])
 
 

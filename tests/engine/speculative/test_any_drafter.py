@@ -13,7 +13,7 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Grammar
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.proposal import Proposal
 from support.answers import FOUR_LETTERS, LETTERS, ids
 from support.drafts import ngram
 from support.stepped import load_core
@@ -65,11 +65,11 @@ async def run(core, jobs, drafter=None):
         if drafter:
             runner.speculation.draft(chunks)
         for chunk in scheduler.retire(chunks):
-            if chunk.late_masks:
-                await asyncio.wrap_future(chunk.late_masks)
+            if chunk.outcome.late_masks:
+                await asyncio.wrap_future(chunk.outcome.late_masks)
             else:
-                said[chunk.answer] += chunk.update.tokens
-    assert scheduler.pool.in_use == 0
+                said[chunk.answer] += chunk.outcome.update.tokens
+    assert scheduler.block_manager.in_use == 0
     return [(said[answer], answer.finish_reason) for answer in answers], answers
 
 

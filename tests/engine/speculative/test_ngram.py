@@ -1,18 +1,18 @@
 from array import array
 
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.speculative.base import Ask
 from kvbaton_engine.speculative.ngram import NGram
 from support.toy import toy_answer, toy_job
 
 
-def propose(drafter, answer, table, width):
-    (proposal,) = drafter.propose([Ask(answer, table, 0, len(answer.tokens) - 1, width)], active=True)
+def propose(drafter, answer, allocation, width):
+    (proposal,) = drafter.propose([Ask(answer, allocation, 0, len(answer.tokens) - 1, width)], active=True)
     return list(proposal.tokens)
 
 
 def look_up(tokens, width=3):
-    return propose(NGram(3), toy_answer(toy_job(tokens, 9)), Table([], [], 0, 0), width)
+    return propose(NGram(3), toy_answer(toy_job(tokens, 9)), Allocation([], []), width)
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -37,10 +37,10 @@ class Watched(array):
 
 
 def test_a_step_reads_only_the_end_of_a_long_context_and_so_does_another_choice():
-    drafter, answer, table = NGram(3), toy_answer(toy_job([1, 2, 3] * 2000, 9)), Table([], [], 0, 0)
-    propose(drafter, answer, table, 3)
-    for choice, its_table in ((answer, table), (toy_answer(answer.job, 1), Table([], [], 0, 0))):
+    drafter, answer, allocation = NGram(3), toy_answer(toy_job([1, 2, 3] * 2000, 9)), Allocation([], [])
+    propose(drafter, answer, allocation, 3)
+    for choice, its_allocation in ((answer, allocation), (toy_answer(answer.job, 1), Allocation([], []))):
         choice.tokens.prompt = Watched("i", choice.tokens.prompt)
         choice.commit(1)
-        assert propose(drafter, choice, its_table, 3) == [2, 3, 1]
+        assert propose(drafter, choice, its_allocation, 3) == [2, 3, 1]
         assert choice.tokens.prompt.reads < 10

@@ -4,12 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from kvbaton_engine.kv_cache.blocks import BlockPool
-from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_router.workers.cache_index import CacheIndex
 from kvbaton_router.workers.routing import CHOICE_LOAD, PATIENCE, PULLED_TOKEN_LOAD, CacheAware
 from support.answers import ids
-from support.caches import catch_up, cut_prompt, store
+from support.caches import catch_up, cut_prompt, feed_of, store
+from support.toy import toy_manager
 
 PREFIX = ids(512, "prefix")
 
@@ -17,9 +16,9 @@ PREFIX = ids(512, "prefix")
 class Worker:
     def __init__(self, has=(), load=0, tokens_per_block=32, lookahead=0):
         self.load, self.cache = load, CacheIndex()
-        pool = BlockPool(256, tokens_per_block, lookahead)
-        store(pool, has)
-        catch_up(self.cache, CacheFeed(pool, lambda: None))
+        manager = toy_manager(256, tokens_per_block, lookahead)
+        store(manager, has)
+        catch_up(self.cache, feed_of(manager))
 
 
 def send(policy, workers, tokens, token_cost=1, salt=""):

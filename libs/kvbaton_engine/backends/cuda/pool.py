@@ -4,8 +4,8 @@ import torch
 
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.cuda.device import wait
-from kvbaton_engine.kv_cache.layout import FP8_BYTES
-from kvbaton_engine.kv_cache.pool import KvPool, block_shape
+from kvbaton_engine.kv_cache.groups import FP8_BYTES
+from kvbaton_engine.kv_cache.pool import KvPool, region_shape
 
 
 class CudaPool(KvPool):
@@ -18,9 +18,6 @@ class CudaPool(KvPool):
         wait(self._device)
 
     def _view(self, region: KvLayout.Region, memory: torch.Tensor) -> torch.Tensor:
-        elements = memory[region.offset :].view(
-            torch.float8_e4m3fn if region.element_bytes == FP8_BYTES else torch.bfloat16
-        )
-        block = block_shape(self.layout, region)
-        strides = (region.block_stride // region.element_bytes, *torch.empty(block, device="meta").stride())
-        return elements.as_strided((self.layout.blocks, *block), strides)
+        dtype = torch.float8_e4m3fn if region.element_bytes == FP8_BYTES else torch.bfloat16
+        own = memory[region.offset : region.offset + region.blocks * region.block_bytes]
+        return own.view(dtype).view(region_shape(self.layout, region))

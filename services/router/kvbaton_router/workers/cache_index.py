@@ -45,11 +45,13 @@ class CacheIndex:
     def __init__(self) -> None:
         self.blocking: Blocking | None = None  # None while the worker reports nothing
         self.stored: set[Name] = set()
+        self._blocks_needed = 0  # the last ones of a prefix, for it to be reused; 0 for all
         self._expected: Counter[Name] = Counter()
 
     def apply(self, news: CacheNews) -> None:
         if news.HasField("start"):
             self.blocking, self.stored = Blocking(news.start.tokens_per_block, news.start.lookahead), set()
+            self._blocks_needed = news.start.blocks_needed
         self.stored.update(news.stored)
         self.stored.difference_update(news.removed)
 
@@ -70,10 +72,13 @@ class CacheIndex:
                 self._expected[name] = others
 
     def match(self, prompt: HashedPrompt) -> Match:
-        blocks, last = 0, b""
-        for name in prompt.names(self.blocking):
+        blocks, last, missing = 0, b"", 0
+        for count, name in enumerate(prompt.names(self.blocking), 1):
             if name not in self.stored and name not in self._expected:
-                break
-            blocks, last = blocks + 1, name
+                if not self._blocks_needed:
+                    break
+                missing = count
+            elif not missing or count - missing >= self._blocks_needed:
+                blocks, last = count, name
         cached = blocks * self.blocking.tokens_per_block if self.blocking else 0
         return Match(max(1, prompt.length - cached), last)

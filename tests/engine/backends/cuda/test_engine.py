@@ -45,11 +45,11 @@ def answers(model, **keys):
         runner.run(chunks)
         if runner.speculation:
             runner.draft(chunks)
-        for update in filter(None, (chunk.update for chunk in chunks)):
+        for update in filter(None, (chunk.outcome.update for chunk in chunks)):
             assert not update.HasField("failure"), update
             tokens[update.job_id] += update.tokens
         scheduler.retire(chunks)
-    assert scheduler.pool.in_use == 0
+    assert scheduler.block_manager.in_use == 0
     return tokens, core.counters
 
 

@@ -9,7 +9,7 @@ from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.proposal import Proposal
 from support.answers import FOUR_LETTERS, ids
 from support.heads import eagle3, unroll_natively
 from support.native import load_model
@@ -40,12 +40,14 @@ class Worker:
             before_drafting(step)
             self.runner.speculation.draft(chunks)
             for chunk in chunks:
-                if chunk.proposal:
-                    self.drafts[chunk.answer.job.id, chunk.answer.index, len(chunk.answer.tokens)] = chunk.proposal
+                if chunk.outcome.proposal:
+                    self.drafts[chunk.answer.job.id, chunk.answer.index, len(chunk.answer.tokens)] = (
+                        chunk.outcome.proposal
+                    )
                 if self.withhold:
-                    chunk.proposal = Proposal()
+                    chunk.outcome.proposal = Proposal()
             scheduler.retire(chunks)
-        assert scheduler.pool.in_use == 0
+        assert scheduler.block_manager.in_use == 0
         assert all(answer.finished for answer in answers)
         return answers
 
@@ -103,11 +105,10 @@ def test_in_a_batch_chunked_and_warm_acceptance_is_as_alone(tiny, head, at_every
         assert not warm or all(answer.cached_tokens == answer.prompt_length - 1 for answer in answers)
 
 
-def test_one_model_keeps_the_heads_kv_in_the_targets_blocks(tiny, head):
-    target, draft = Worker(tiny, head).core.layouts[0].regions
-    assert draft.offset < target.block_stride == draft.block_stride
-    layout = Worker(tiny, head, eagle3_one_model=False).core.layouts[0]
-    assert layout.regions[1].offset == layout.regions[0].block_stride * layout.blocks
+def test_the_head_has_a_cache_group_of_its_own_whatever_eagle3_one_model_says(tiny, head):
+    one, two = (Worker(tiny, head, eagle3_one_model=value).core.layouts[0] for value in (True, False))
+    target, draft = one.regions
+    assert one == two and draft.offset == target.blocks * target.block_bytes
 
 
 def test_choices_and_preempted_answers_draft_as_if_alone(tiny, head, at_every_position):

@@ -48,3 +48,6 @@ class Proposal:
     def from_message(message: handoff_pb2.Proposal) -> "Proposal":
         distributions = [np.array(q.probabilities, dtype=np.float32) for q in message.distributions]
         return Proposal(list(message.tokens), distributions)
+
+
+NO_DRAFTS = Proposal()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvbaton_engine.speculative.proposal import Proposal
+from kvbaton_engine.sampling.proposal import Proposal
 
 
 def test_distributions_cross_the_handoff_bit_for_bit():

@@ -1,0 +1,47 @@
+"""A worker's cache groups: the target model's, and then its drafter's. Each has blocks of its own."""
+
+from dataclasses import dataclass
+
+from kvbaton.model.architecture import Architecture
+from kvbaton_engine.kv_cache.kinds import CacheKind, Full, Window
+
+TARGET, DRAFT = "target", "draft"
+BF16_BYTES, FP8_BYTES = 2, 1
+
+
+@dataclass(frozen=True)
+class KvGroup:
+    owner: str  # the model that writes it: TARGET or DRAFT
+    index: int  # among that model's cache groups
+    kind: CacheKind
+
+    @property
+    def name(self) -> str:
+        """The same on every worker. Its region of each rank's pool has this name."""
+        return f"{self.owner}.{self.index}"
+
+    @property
+    def required(self) -> bool:
+        """Whether an answer depends on it. A group that is not required may lag behind, at a cost in speed only."""
+        return self.owner == TARGET
+
+
+def target_groups(model: Architecture, element_bytes: int = BF16_BYTES) -> list[KvGroup]:
+    kinds = (
+        Window(model, group.layers, element_bytes, group.window)
+        if group.window
+        else Full(model, group.layers, element_bytes)
+        for group in model.cache_groups
+    )
+    return [KvGroup(TARGET, index, kind) for index, kind in enumerate(kinds)]
+
+
+def drafter_groups(model: Architecture, element_bytes: int = BF16_BYTES) -> list[KvGroup]:
+    """A drafter may fall any distance behind and catch up later, so even its windowed layers keep every block."""
+    kinds = (Full(model, group.layers, element_bytes) for group in model.cache_groups)
+    return [KvGroup(DRAFT, index, kind) for index, kind in enumerate(kinds)]
+
+
+def owner_of(name: str) -> str:
+    """The model that writes the group, or the region, of this name."""
+    return name.partition(".")[0]

@@ -1,0 +1,88 @@
+"""Finds how much of a sequence's KV is cached. It changes nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kvbaton.kv.block_hash import NAME_BYTES, TOKEN_BYTES, Blocking, Name, chain, root
+from kvbaton_engine.kv_cache.kinds import CacheKind
+from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixIndex
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """What one group has cached of what a sequence needs."""
+
+    first: int  # the first block that is needed
+    blocks: list[int]  # the whole blocks that are cached, from that one on
+    end: int  # the position that they reach, with `copy_from` if there is one
+    copy_from: int | None = None  # a cached block that matches the next one in part
+
+
+class PrefixMatcher:
+    """One look-up of the first `limit` tokens. With `partial`, a match may end inside a block."""
+
+    def __init__(self, tokens: Sequence[int], scope: str, limit: int, partial: bool, blocking: Blocking) -> None:
+        self.prefixes: list[Name] = [root(scope)]
+        self._tokens = tokens
+        self._limit = limit
+        self._partial = partial
+        self._blocking = blocking
+        self._size = blocking.tokens_per_block
+        self._whole_entry_bytes = NAME_BYTES + (self._size + blocking.lookahead) * TOKEN_BYTES
+        self._entries: list[Entry] = []
+
+    def longest_prefix(self, groups: Mapping[PrefixIndex, CacheKind]) -> int:
+        """The last position from which all of these groups could go on, with what they have cached."""
+        # For each block, and each group: where the run of cached blocks that leads up to that block begins.
+        runs = [[0] * len(groups)]
+        needed = [kind.first_needed(self._limit) // self._size for kind in groups.values()]
+        while entry := self._whole_entry(len(runs) - 1):
+            starts = [
+                start if entry in index.blocks else len(runs) for index, start in zip(groups, runs[-1], strict=True)
+            ]
+            if any(map(int.__gt__, starts, needed)):  # every longer prefix needs a block that is missing
+                break
+            runs.append(starts)
+
+        def usable(position: int, starts: list[int]) -> bool:
+            needs = (kind.first_needed(position) // self._size for kind in groups.values())
+            return all(map(int.__le__, starts, needs))
+
+        for block, starts in reversed(list(enumerate(runs))):
+            start = block * self._size
+            if usable(start + self._size, starts):  # else no match within this block can be long enough
+                position = start + min(self._match_in_part(index, block)[0] for index in groups)
+                if usable(position, starts):
+                    return position
+        return 0
+
+    def match(self, index: PrefixIndex, kind: CacheKind, position: int) -> Match:
+        """As much as one group has cached, in one run, of what it needs in order to go on from `position`."""
+        first, blocks = kind.first_needed(position) // self._size, []
+        for number in range(first, position // self._size):
+            if (block := index.blocks.get(self._whole_entry(number))) is None:
+                break
+            blocks.append(block)
+        end = (first + len(blocks)) * self._size
+        tokens, block = self._match_in_part(index, first + len(blocks))
+        tokens = min(tokens, position - end)
+        return Match(first, blocks, end + tokens, block if tokens else None)
+
+    def _match_in_part(self, index: PrefixIndex, number: int) -> tuple[int, int]:
+        """How many of a block's tokens the nearest cached block is good for, and which block that is."""
+        if not self._partial:
+            return 0, 0
+        common, block = index.nearest(self._entry(number))
+        return max(0, common - self._blocking.lookahead), block
+
+    def _whole_entry(self, number: int) -> Entry:
+        """Empty if the look-up ends before this block does."""
+        entry = self._entry(number)
+        return entry if len(entry) == self._whole_entry_bytes else b""
+
+    def _entry(self, number: int) -> Entry:
+        while (known := len(self._entries)) <= number:
+            key = self._blocking.key(self._tokens, known * self._size, self._limit)
+            self._entries.append(self.prefixes[known] + key)
+            self.prefixes.append(chain(self.prefixes[known], key))
+        return self._entries[number]

@@ -1,0 +1,100 @@
+"""The byte ranges that copy a sequence's KV between two workers' pools, whatever their splits and block sizes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton.v1.handoff_pb2 import KvLayout
+
+
+def shared_groups(a: KvLayout, b: KvLayout) -> set[str]:
+    """The groups whose KV is good in both pools."""
+    ours = {(region.name, region.fingerprint) for region in a.regions}
+    return {region.name for region in b.regions if (region.name, region.fingerprint) in ours}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One sequence in one worker. It has the same blocks in every rank's pool."""
+
+    layouts: Sequence[KvLayout]  # by rank
+    blocks: Mapping[str, Sequence[int]]  # a block table for each group, by name
+
+
+def plan_transfer(
+    source: Placement, destination: Placement, tokens: Mapping[str, range]
+) -> dict[tuple[int, int], NDArray[np.int64]]:
+    """What copies these tokens of each named group, however the two workers are split.
+
+    For each (source rank, destination rank) that have KV in common: rows of (source offset, destination offset,
+    length). Ranges that touch on both sides are joined, so a whole block is one range between pools of one shape.
+    """
+    plan = defaultdict(list)
+    for name, positions in tokens.items():
+        replicas = defaultdict(list)
+        for part in _parts(source, name):
+            replicas[part.layers, part.heads].append(part)
+        for ours, alike in product(_parts(destination, name), replicas.values()):
+            theirs = alike[ours.rank % len(alike)]  # so that replicas share the reading
+            layers, heads = _overlap(theirs.layers, ours.layers), _overlap(theirs.heads, ours.heads)
+            if positions and layers and heads:
+                plan[theirs.rank, ours.rank].append(_ranges(theirs, ours, layers, heads, positions))
+    return {ranks: np.concatenate(ranges) for ranks, ranges in plan.items()}
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One sequence in one region of one rank's pool. Layers and heads are numbered as in the whole group."""
+
+    rank: int
+    region: KvLayout.Region
+    tokens_per_block: int
+    blocks: NDArray[np.int64]
+
+    @property
+    def layers(self) -> range:
+        return range(self.region.first_layer, self.region.first_layer + self.region.layers)
+
+    @property
+    def heads(self) -> range:
+        return range(self.region.first_head, self.region.first_head + self.region.kv_heads)
+
+    def offsets(self, positions: NDArray[np.int64], layers: range, heads: range) -> NDArray[np.int64]:
+        """Where each token lies in each strip, a strip being one (layer, K or V, head). Flat, by position."""
+        region, size = self.region, self.tokens_per_block
+        strips = np.arange(region.layers * region.vectors * region.kv_heads).reshape(region.layers, -1, region.kv_heads)
+        strips = strips[np.array(layers) - region.first_layer][..., np.array(heads) - region.first_head].ravel()
+        starts = region.offset + self.blocks[positions // size] * region.block_bytes
+        starts += positions % size * region.head_bytes
+        offsets: NDArray[np.int64] = starts[:, None] + strips * size * region.head_bytes
+        return offsets.ravel()
+
+
+def _parts(placement: Placement, name: str) -> list[_Part]:
+    blocks = np.array(placement.blocks[name], np.int64)
+    return [
+        _Part(rank, region, layout.tokens_per_block, blocks)
+        for rank, layout in enumerate(placement.layouts)
+        for region in layout.regions
+        if region.name == name
+    ]
+
+
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _ranges(source: _Part, destination: _Part, layers: range, heads: range, positions: range) -> NDArray[np.int64]:
+    sizes = source.tokens_per_block, destination.tokens_per_block
+    edges = [np.arange(positions.start // size * size, positions.stop, size) for size in sizes]
+    cuts = np.unique(np.concatenate(edges).clip(positions.start))
+    sources, destinations = source.offsets(cuts, layers, heads), destination.offsets(cuts, layers, heads)
+    lengths = (np.diff(cuts, append=positions.stop) * source.region.head_bytes).repeat(len(sources) // len(cuts))
+
+    touches = (np.diff(sources) == lengths[:-1]) & (np.diff(destinations) == lengths[:-1])
+    firsts = np.flatnonzero(np.append(True, ~touches))
+    return np.stack([sources[firsts], destinations[firsts], np.add.reduceat(lengths, firsts)], axis=1)

@@ -1,0 +1,74 @@
+"""Decides when a queued answer gets a place in the batch, and blocks."""
+
+from collections.abc import Sequence
+
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.batch import Batch
+from kvbaton_engine.scheduling.cache_hits import CacheHits
+from kvbaton_engine.scheduling.fair_shares import Queued
+from kvbaton_engine.scheduling.phases import Expected, Incoming, Running, Waiting, turn
+
+PATIENCE = 4
+
+
+def due_time(batch: Batch, answer: Answer) -> int:
+    """Short prompts go before long ones, but not for ever. Time is counted in the rows that have been planned.
+
+    A prompt is due PATIENCE times its uncached length after it came, and a request's prompts fall due one by one.
+    """
+    came = max(batch.rows_planned, batch.queue.last_due(answer.request))
+    return came + PATIENCE * (len(answer.tokens) - batch.cached_blocks_end(answer))
+
+
+def next_in_queue(batch: Batch) -> Queued | None:
+    if not batch.queue or batch.short_of_blocks or batch.is_full:
+        return None
+    return batch.queue.first(batch.shares())
+
+
+def admit_handoffs(batch: Batch) -> None:
+    """Gives blocks to the answers at the queue's front whose KV is on offer. They need no rows of a step."""
+    while isinstance(expected := next_in_queue(batch), Expected):
+        if (allocation := batch.block_manager.allocate(batch.block_request(expected))) is None:
+            return
+        batch.queue.discard(expected.answer)
+        batch.on_move(expected.answer, "pull")
+        batch.incoming.add(incoming := Incoming(expected.answer, expected.age, allocation))
+        expected.on_reserved(incoming)
+
+
+def admit_prompt(batch: Batch, hits: CacheHits, rival: Running | None, prefilling: Sequence[Running]) -> Running | None:
+    """Admits the prompt at the queue's front, if it fits and its turn comes before that of `rival`, which has begun."""
+    admit_handoffs(batch)
+    waiting = next_in_queue(batch)
+    if not isinstance(waiting, Waiting) or (rival and turn(rival) < turn(waiting)):
+        return None
+    answer = waiting.answer
+    if _would_repeat(batch, answer, prefilling):
+        return None
+    if (allocation := batch.block_manager.allocate(batch.block_request(waiting))) is None:
+        return None
+    if answer.cached_tokens is None:
+        answer.cached_tokens = hits.count(answer.job, min(allocation.computed, answer.prompt_length - 1))
+    batch.queue.discard(answer)
+    batch.on_move(answer, "prefill")
+    batch.running[answer] = Running(answer, waiting.age, allocation, waiting.other_choices, waiting.forked, waiting.due)
+    return batch.running[answer]
+
+
+def _would_repeat(batch: Batch, answer: Answer, prefilling: Sequence[Running]) -> bool:
+    """Whether the next block that it lacks is one that another answer is about to put in the cache."""
+    scope, size = batch.scope(answer.job), batch.block_manager.tokens_per_block
+    alike = [
+        other
+        for other in prefilling
+        if other.allocation.computed // size < len(other.answer.tokens) // size
+        and other.answer.tokens[:size] == answer.tokens[:size]
+        and batch.scope(other.answer.job) == scope
+    ]
+    if not alike:
+        return False
+    end = size + batch.cached_blocks_end(answer)
+    return end <= answer.first_logits and any(
+        other.allocation.computed < end and other.answer.tokens[:end] == answer.tokens[:end] for other in alike
+    )

@@ -1,0 +1,88 @@
+"""The answers that a worker has, by phase, and the moves between phases. It decides nothing."""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+
+from kvbaton.v1.job_pb2 import Job
+from kvbaton.v1.worker_pb2 import Counters
+from kvbaton_engine.kv_cache.block_manager import BlockManager, BlockRequest
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.fair_shares import Queue, Queued
+from kvbaton_engine.scheduling.limits import Limits
+from kvbaton_engine.scheduling.phases import Expected, Incoming, Running, Waiting
+
+
+class Batch:
+    """Running and incoming answers each have a place in the batch, and blocks. Those in the queue have neither."""
+
+    def __init__(self, block_manager: BlockManager, limits: Limits, counters: Counters) -> None:
+        self.block_manager = block_manager
+        self.limits = limits
+        self.counters = counters
+        self.queue = Queue()
+        self.incoming: set[Incoming] = set()
+        self.running: dict[Answer, Running] = {}
+        self.ages = count()
+        self.rows_planned = 0  # the scheduler's clock
+        self.steps_in_flight = 0
+        self.short_of_blocks = False  # a running answer is; nothing is admitted until it has them
+        # For whoever has a real clock: an answer has joined the "queue", or has left it to "prefill" or to "pull".
+        self.on_move: Callable[[Answer, str], None] = lambda answer, phase: None
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.running) + len(self.incoming) >= self.limits.max_batch_size
+
+    def shares(self) -> Counter[str]:
+        """How many places each request has."""
+        return Counter(answer.request for answer in (*self.running, *(each.answer for each in self.incoming)))
+
+    def enqueue(self, entry: Queued) -> None:
+        self.queue.add(entry)
+        self.on_move(entry.answer, "queue")
+
+    def preempt(self, running: Running) -> None:
+        self.counters.preemptions += 1
+        del self.running[running.answer]
+        self.block_manager.free(running.allocation, running.answer.tokens)
+        self.enqueue(Waiting(running.answer, running.age, self._front(), running.other_choices, running.forked))
+
+    def fork(self, running: Running) -> None:
+        """Queues the job's other choices, now that they can find the prompt's KV in the cache."""
+        for choice in reversed(running.other_choices):
+            choice.cached_tokens = running.answer.cached_tokens
+            self.enqueue(Waiting(choice, running.age, self._front(), forked=True))
+        running.other_choices = ()
+
+    def block_request(self, queued: Queued) -> BlockRequest:
+        answer = queued.answer
+        scope, slots = self.scope(answer.job), self.slots(answer, len(answer.tokens))
+        if isinstance(queued, Expected):
+            return BlockRequest(answer.tokens, scope, len(answer.tokens), slots, pulled=True)
+        return BlockRequest(
+            answer.tokens, scope, answer.first_logits, slots, self.limits.partial_reuse or queued.forked
+        )
+
+    def cached_blocks_end(self, answer: Answer) -> int:
+        """How many of its tokens are cached, in whole blocks."""
+        return self.block_manager.match_prefix(BlockRequest(answer.tokens, self.scope(answer.job), answer.first_logits))
+
+    def scope(self, job: Job) -> str:
+        """Without reuse, a job has a cache of its own, which still serves its choices and its preemptions."""
+        return job.cache_salt if self.limits.block_reuse else job.id
+
+    def slots(self, answer: Answer, end: int) -> int:
+        """Tokens to hold blocks for, in a step that goes as far as `end`."""
+        return min(answer.max_length, self.limits.max_seq_len, end + self.limits.draft_slots)
+
+    def most_drafts(self, running: Running) -> int:
+        """That its next chunk can carry."""
+        if running.awaits_token:
+            return self.limits.max_drafts
+        room = min(running.answer.max_length, self.limits.max_seq_len) - len(running.answer.tokens)
+        return min(len(running.proposal), room, self.limits.max_num_tokens)
+
+    def _front(self) -> int:
+        """A due time before all that there have been."""
+        return -1 - next(self.ages)

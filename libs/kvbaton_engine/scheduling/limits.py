@@ -1,0 +1,26 @@
+"""The settings that the scheduler works within."""
+
+from dataclasses import dataclass
+
+from kvbaton_engine.kv_cache.sizing import Demand
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_num_tokens: int  # in one step
+    max_seq_len: int  # no more than the pool holds, so that the oldest answer can always finish
+    chunked_prefill: bool = True  # without it, a prompt past max_num_tokens has a step to itself
+    block_reuse: bool = True
+    partial_reuse: bool = True
+    draft_slots: int = 0  # that a drafter may write past the tokens of a step
+    max_drafts: int = 0  # in a proposal that is made here
+    stages: int = 1  # of a pipeline, each of which wants a step to work on
+    # A long prompt that has the worker to itself ends on a chunk of this size, so that little of its KV is left to move
+    # when its first token is out. 0: it does not.
+    last_chunk: int = 0
+
+    def demand(self, tokens_per_block: int) -> Demand:
+        """A step is in flight for each stage of a pipeline, or else one runs while the next is queued."""
+        rows = self.max_num_tokens * max(2, self.stages) if self.chunked_prefill else self.max_seq_len
+        return Demand(tokens_per_block, rows, self.draft_slots)

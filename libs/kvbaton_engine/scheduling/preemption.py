@@ -1,0 +1,49 @@
+"""Decides which running answers give up their blocks: for fairness, or so that older ones can grow."""
+
+from collections import deque
+
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.batch import Batch
+from kvbaton_engine.scheduling.fair_shares import by_seniority
+from kvbaton_engine.scheduling.phases import Running
+
+
+def preempt_for_fairness(batch: Batch) -> set[Answer]:
+    """Preempts answers of the request with the largest share, while that keeps out one whose share is smaller.
+
+    Returns any that is next to go but is in a step. It must be left out of the one being planned.
+    """
+    while batch.queue and batch.running:
+        shares, junior = batch.shares(), by_seniority(batch.running.values())[-1]
+        first = batch.queue.first(shares)
+        assert first
+        if shares[junior.answer.request] < shares[first.answer.request] + 2:  # by one, they would swap for ever
+            break
+        if not batch.is_full and batch.block_manager.can_allocate(batch.block_request(first)):
+            break
+        if junior.last:
+            return {junior.answer}
+        batch.preempt(junior)
+    return set()
+
+
+def grow_or_preempt(batch: Batch, candidates: list[Running]) -> list[Running]:
+    """Gives each the blocks for its next chunk, by seniority, at the cost of the most junior. Returns those served."""
+    in_line = deque(candidates)
+    ready: list[Running] = []
+    batch.short_of_blocks = False
+    while in_line:
+        running = in_line[0]
+        end = running.position + running.gap + batch.most_drafts(running)
+        if running.awaits_masks:  # it is in line only so that it can be preempted
+            in_line.popleft()
+        elif batch.block_manager.grow(running.allocation, batch.slots(running.answer, end)):
+            ready.append(in_line.popleft())
+        elif batch.steps_in_flight:  # their blocks cannot be taken, and they may yet give some back
+            batch.short_of_blocks = True
+            return []
+        elif (junior := in_line.pop()) is running:  # it keeps its blocks, and sits this step out
+            batch.short_of_blocks = True
+        else:
+            batch.preempt(junior)
+    return ready

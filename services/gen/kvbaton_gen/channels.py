@@ -1,0 +1,24 @@
+"""gen's channels to ctx workers."""
+
+import grpc
+
+from kvbaton.net.rpc import dial
+
+MOST_CHANNELS = 256  # ctx workers come and go, each at a new address, and none says that it has left
+
+
+class ChannelCache:
+    """A channel that is dropped from here closes when its last user lets go of it."""
+
+    def __init__(self) -> None:
+        self._channels: dict[str, grpc.aio.Channel] = {}  # the least recently used first
+
+    def get(self, address: str) -> grpc.aio.Channel:
+        known = self._channels.pop(address, None)
+        channel = self._channels[address] = known or dial(address)
+        if len(self._channels) > MOST_CHANNELS:
+            del self._channels[next(iter(self._channels))]
+        return channel
+
+    def forget(self, address: str) -> None:
+        self._channels.pop(address, None)

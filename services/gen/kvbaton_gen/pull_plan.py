@@ -1,0 +1,50 @@
+"""Which bytes of an offer gen lacks, and how far it has got with them. It moves none itself."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvbaton.v1.handoff_pb2 import KvLayout, Offer
+from kvbaton_engine.kv_cache.block_table import NO_BLOCK, Allocation
+from kvbaton_engine.kv_cache.transfer import Placement, plan_transfer, shared_groups
+
+
+class PullPlan:
+    def __init__(self, offer: Offer, layouts: Sequence[KvLayout], allocation: Allocation) -> None:
+        self._tables = allocation.tables
+        self._tokens_per_block = layouts[0].tokens_per_block
+        offered = {name: [NO_BLOCK] * blocks.skipped + list(blocks.ids) for name, blocks in offer.groups.items()}
+        self._source = Placement([offer.layout, *(rank.layout for rank in offer.other_ranks)], offered)
+        self._destination = Placement(layouts, {table.group.name: table.blocks for table in self._tables})
+
+        # For each group that both workers have: the positions that have been asked for so far. They begin past the
+        # cached blocks, which are shared and so must not be written, and no earlier than what ctx offers.
+        self.pulled: dict[str, range] = {}
+        shared = shared_groups(offer.layout, layouts[0])
+        for table in self._tables:
+            if (name := table.group.name) in shared:
+                start = max(table.computed, offer.groups[name].skipped * offer.layout.tokens_per_block)
+                self.pulled[name] = range(start, start)
+
+    def advance(self, ready: Mapping[str, int], whole_blocks: bool) -> dict[tuple[int, int], NDArray[np.int64]]:
+        """The copies that bring each group as far as is `ready`, as `plan_transfer` gives them.
+
+        A whole block is one range and a part of one is hundreds, so with `whole_blocks` a part waits for its rest.
+        """
+        wanted = {}
+        for name, positions in self.pulled.items():
+            end = ready.get(name, 0)
+            end = max(positions.stop, end - end % self._tokens_per_block if whole_blocks else end)
+            wanted[name], self.pulled[name] = range(positions.stop, end), range(positions.start, end)
+        return plan_transfer(self._source, self._destination, wanted)
+
+    def completes(self, length: int) -> bool:
+        """Whether every required group then has all that it needs to go on from `length` tokens."""
+        return all(
+            (positions := self.pulled.get(table.group.name)) is not None
+            and positions.start <= max(table.computed, table.group.kind.first_needed(length))
+            and positions.stop == length
+            for table in self._tables
+            if table.group.required
+        )
