@@ -36,9 +36,10 @@ KVBATON_INLINE void locate(const AttentionTile& t, Size start, Size count, Size 
 }
 
 // Blocks are scattered and a head's part of one is small, so the processor's own prefetcher comes too late.
+// The hint asks for the second-level cache, which can have more misses in flight than the first.
 template <class Element>
 KVBATON_INLINE void prefetch_head(const Element* head, Size head_dim) {
-  for (Size i = 0; i < head_dim; i += 64 / sizeof(Element)) __builtin_prefetch(head + i);
+  for (Size i = 0; i < head_dim; i += 64 / sizeof(Element)) __builtin_prefetch(head + i, 0, 2);
 }
 
 // Packs kLanes keys as columns of a panel: [pair of dimensions][position][2].

@@ -7,7 +7,16 @@
 namespace kvbaton {
 namespace {
 
-constexpr Size kStreamAhead = 4096;  // bytes; enough to cover the latency of memory
+constexpr Size kStreamAhead = 8192;  // bytes; enough to cover the latency of memory
+
+// A tile of a few rows only waits for memory. AMD's own prefetcher then streams faster with no hints in its way.
+KVBATON_INLINE bool streams_best_unaided([[maybe_unused]] Size rows) {
+#if defined(__x86_64__)
+  return rows < kTileRows / 2 && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // The same as `multiply_tile`, for an FP8 panel or its widened copy.
 template <class Element>
@@ -91,6 +100,8 @@ void multiply(const PanelProduct& product) {
     tile.x = x + row * p.rows.stride;
     if (in_fp8) {
       (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, p.scales, p.block_pairs);
+    } else if (streams_best_unaided(p.rows.count)) {
+      multiply_tile<false>(rows, tile);
     } else {
       multiply_tile<true>(rows, tile);
     }
