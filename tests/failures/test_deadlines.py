@@ -61,7 +61,7 @@ def test_a_stream_that_runs_out_of_time_ends_with_an_error_event(pair, hasty, tr
 
 def test_a_prefill_that_outlasts_the_freeze_timeout_is_not_a_freeze(smol):
     config = {"freeze_timeout_ms": 1500, "max_retries": 0, "max_num_tokens": 8192, "max_seq_len": 8192}
-    with Cluster(smol, config, {"KVBATON_ISA": "portable"}) as cluster:
+    with Cluster(smol, config, {"KVBATON_ISA": "portable", "KVBATON_THREADS": "1"}) as cluster:
         length, seconds = 100, 0
         while seconds < 2.5:  # of one step, on a machine of any speed
             began = time.monotonic()

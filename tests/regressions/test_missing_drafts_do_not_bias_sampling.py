@@ -18,7 +18,7 @@ from support.drafts import blurred_copy, draft_target, ngram
 
 ALPHABET = [0, 81, 82]  # <|endoftext|>, a, b
 PROMPT = [*ids(6, 0), 0, 81, 82, 81, 0, 82]
-BIAS = {0: 61, 81: 60, 82: 60}
+BIAS = {0: 59, 81: 60, 82: 60}
 LENGTH = 4  # ctx's token, and the three that gen's first step can commit
 SAMPLES = 512
 

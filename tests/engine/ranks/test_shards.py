@@ -85,11 +85,12 @@ def test_every_split_gives_the_bits_of_the_whole_model(family, tmp_path):
                 assert np.array_equal(kv, whole[:, shard.layers(arch)][:, :, :, shard.kv_heads(arch)])
 
 
-def test_a_rank_loads_only_its_shard(tiny, tmp_path, monkeypatch):
+def test_a_rank_loads_only_its_shard(tmp_path, monkeypatch):
+    model = make_checkpoint(tmp_path / "model", vocab_size=49152)  # so that padding to whole panels counts for little
     sizes = {}
     for split in ((1, 1), (2, 2)):
         monkeypatch.setenv("KVBATON_CACHE", str(cache := tmp_path / str(split)))
-        run_split(tiny, *split, ())
+        run_split(model, *split, ())
         sizes[split] = [file.stat().st_size for file in cache.glob("*.weights")]
     assert sizes[2, 2] == pytest.approx([sum(sizes[1, 1]) / 4] * 4, rel=0.02)
 

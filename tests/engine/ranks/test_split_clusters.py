@@ -171,7 +171,7 @@ def test_tp2_by_pp2_to_tp1_with_its_own_sidecars_and_a_slow_rank_and_a_frozen_on
         assert_handed_off(cluster)
 
         family = cluster.processes["ctx-0"].family()
-        assert len(family) == 8
+        assert sum("kvbaton_engine.grammar.hosting" not in process.cmdline() for process in family) == 8
         with frozen(ctx["pids"][2]):
             assert ask(cluster, ids(20, "frozen")) == ask(unsplit, ids(20, "frozen"))
             wait_until(lambda: not any(map(is_alive, family)))

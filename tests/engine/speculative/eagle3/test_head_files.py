@@ -84,7 +84,7 @@ def test_which_layers_are_captured(deep, tmp_path, layout, in_config, setting, i
         ({"captured": (0, 1, 3)}, r"eagle_aux_hidden_state_layer_ids is \[0, 1, 3\]"),
         ({"captured": None}, "default of eagle3_layers_to_capture"),
         ({"speculators_model_type": "mlp"}, "speculators_model_type is mlp"),
-        ({"layer": {"hidden_act": "gelu"}}, "hidden_act gelu"),
+        ({"layer": {"hidden_act": "gelu"}}, r"hidden_act \(gelu\)"),
     ],
 )
 def test_a_head_for_another_model_is_refused(tiny, tmp_path, made, message):
