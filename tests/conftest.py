@@ -10,6 +10,7 @@ from kvbaton.net.credentials import Tls
 from support import fork_server
 from support.checkpoints import make_checkpoint, smol_folder
 from support.cluster import Cluster, running_logs
+from support.traps import Traps
 
 pytest_plugins = ["support.side_by_side"]
 
@@ -81,6 +82,17 @@ def tiny_plain(tiny):
     config = {"context_servers": {"num_instances": 0}, "kv_cache_config": {"enable_block_reuse": False}}
     with Cluster(tiny, config) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def session_traps(tmp_path_factory):
+    return Traps(tmp_path_factory.mktemp("traps"))
+
+
+@pytest.fixture
+def traps(session_traps):
+    yield session_traps
+    session_traps.release()
 
 
 @pytest.fixture(scope="session")

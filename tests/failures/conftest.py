@@ -5,18 +5,6 @@ import pytest
 
 from support.answers import cold_ids
 from support.by_hand import ByHand
-from support.traps import Traps
-
-
-@pytest.fixture(scope="session")
-def session_traps(tmp_path_factory):
-    return Traps(tmp_path_factory.mktemp("traps"))
-
-
-@pytest.fixture
-def traps(session_traps):
-    yield session_traps
-    session_traps.release()
 
 
 @pytest.fixture

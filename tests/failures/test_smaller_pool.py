@@ -2,26 +2,36 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.answers import ask, fold, ids, stream
+from support.answers import FOUR_LETTERS, ask, fold, ids, stream, total
 from support.by_hand import ByHand
+from support.cluster import wait_until
 
-PLANNED, SMALLER = 2040, 1500
+PLANNED, SMALLER = 300, 200
 
 
-def test_an_answer_resumes_on_a_smaller_gen_and_fails_only_if_it_outgrows_it(tiny, tiny_plain):
+def test_an_answer_resumes_on_a_smaller_gen_and_fails_only_if_it_outgrows_it(tiny, tiny_plain, traps):
     endless = {"prompt": ids(8, 1), "max_tokens": PLANNED, "ignore_eos": True, "temperature": 1, "seed": 1}
+    endless["logit_bias"] = FOUR_LETTERS
     whole = ask(tiny_plain, **endless)
-    ending = endless | {"stop": "".join(whole.choices[0].tokens[SMALLER - 200 :][:3])}
+    ending = endless | {"stop": whole.text[SMALLER - 50 :][:20]}
 
     with ByHand(tiny, ctx=0) as cluster:
-        cluster.start("gen-0")
+        cluster.start("gen-0", env=traps.env)
         cluster.wait_ready()
+        traps.set("gen", 20)
         fits, outgrows = stream(cluster, **ending), stream(cluster, **endless)
-        chunks, _ = [next(fits)], next(outgrows)
-        os.kill(cluster.processes["gen-0"].pid, signal.SIGKILL)
+        chunks = [next(fits)]
+        gen = traps.sprung("gen")
+        with ThreadPoolExecutor(1) as threads:
+            begun = threads.submit(next, outgrows)
+            wait_until(lambda: sum(total(cluster, f"requests_{now}") for now in ("waiting", "running")) == 2)
+            traps.run_on("gen", 40)
+            begun.result()
+        os.kill(gen, signal.SIGKILL)
         cluster.start_worker("gen-0", max_seq_len=SMALLER)
 
         reply = fold([*chunks, *fits])

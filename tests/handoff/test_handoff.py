@@ -1,21 +1,24 @@
 """The edges of the handoff, in both schedule styles."""
 
-import httpx
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
 import pytest
 
 from kvbaton.text.vocabulary import Vocabulary
 from support.answers import ask, assert_handed_off, body, ids, stream, total
 from support.cluster import Cluster, wait_until
+from support.tiny_tokenizer import EOS
 
 B = 16
-EOS = 2
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # of the tiny model: layers, K and V, heads, head_dim, bf16
 
 
 @pytest.fixture(scope="module", params=["context_first", "generation_first"])
-def split(request, tiny):
+def split(request, tiny, session_traps):
     config = {"schedule_style": request.param, "max_num_tokens": 24, "kv_cache_config": {"tokens_per_block": B}}
-    with Cluster(tiny, config) as cluster:
+    with Cluster(tiny, config, session_traps.env) as cluster:
         yield cluster
         assert_handed_off(cluster)
 
@@ -87,21 +90,31 @@ def test_choices_share_the_prefill_and_the_whole_blocks_of_the_transfer(split):
     assert total(split, "kv_bytes_received") - moved == (3 * B + 4 * 2) * TOKEN_BYTES
 
 
-def test_a_client_that_hangs_up_frees_its_blocks_on_both_sides(split):
+def wait_idle(cluster):
+    wait_until(lambda: not any(w["requests_waiting"] + w["requests_running"] for w in cluster.workers()))
+
+
+def test_a_client_that_hangs_up_frees_its_blocks_on_both_sides(split, traps):
     decoded = total(split, "tokens_generated")
+    traps.set("gen", 50)
     chunks = stream(split, ids(40, 9), max_tokens=2000, ignore_eos=True, n=4, temperature=1)
-    for _ in range(10):
-        next(chunks)
+    next(chunks)
+    traps.sprung("gen")
     chunks.close()
+    wait_idle(split)
+    traps.release()
     split.wait_clean()
-    assert total(split, "tokens_generated") - decoded < 4 * 1999
+    assert total(split, "tokens_generated") - decoded < 4 * 20
 
 
-def test_a_client_that_hangs_up_during_the_prefill_stops_it(split):
+def test_a_client_that_hangs_up_during_the_prefill_stops_it(split, traps):
     computed = total(split, "prompt_tokens_computed", "ctx")
     request = body([ids(2000, f"long {i}") for i in range(7)])
-    with httpx.Client(base_url=split.url, trust_env=False) as client, pytest.raises(httpx.ReadTimeout):
-        client.post("/v1/completions", json=request, timeout=httpx.Timeout(10, read=0.1))
-    wait_until(lambda: not any(w["requests_waiting"] + w["requests_running"] for w in split.workers()))
+    traps.set("ctx", 100)
+    with closing(HTTPConnection(split.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(request))
+        traps.sprung("ctx")
+    wait_idle(split)
+    traps.release()
     split.wait_clean()
-    assert total(split, "prompt_tokens_computed", "ctx") - computed < 7 * 2000
+    assert total(split, "prompt_tokens_computed", "ctx") - computed < 2000

@@ -142,13 +142,16 @@ async def test_every_service_has_health_and_reflection(peer, split):
             assert answer.status == answer.SERVING
 
 
-def test_in_generation_first_kv_arrives_before_the_prefill_ends(tiny, tiny_plain):
-    with Cluster(tiny, {"schedule_style": "generation_first", "max_num_tokens": 1}) as cluster:
+def test_in_generation_first_kv_arrives_before_the_prefill_ends(tiny, tiny_plain, traps):
+    with Cluster(tiny, {"schedule_style": "generation_first", "max_num_tokens": 8}, traps.env) as cluster:
+        traps.set("ctx", 150, "hang")
         with ThreadPoolExecutor() as threads:
-            reply = threads.submit(ask, cluster, ids(2000, 6))
+            reply = threads.submit(ask, cluster, ids(200, 6))
             wait_until(lambda: cluster.worker("gen-0")["kv_bytes_received"])
             assert cluster.worker("ctx-0")["tokens_generated"] == 0
-        assert reply.result() == ask(tiny_plain, ids(2000, 6))
+            traps.sprung("ctx")
+            traps.release()
+        assert reply.result() == ask(tiny_plain, ids(200, 6))
 
 
 def test_a_ctx_with_other_weights_is_refused_by_field_and_gen_prefills(tiny, tiny_plain, tmp_path):
@@ -161,23 +164,26 @@ def test_a_ctx_with_other_weights_is_refused_by_field_and_gen_prefills(tiny, tin
         assert [worker["prompt_tokens_computed"] for worker in cluster.workers()] == [0, 20]
 
 
-def test_what_no_ctx_can_hold_is_prefilled_by_gen_and_so_is_its_resumption(tiny, tiny_plain):
-    long_answer = {"prompt": ids(20, 8), "max_tokens": 2000, "ignore_eos": True}
-    with Cluster(tiny, {"context_servers": {"max_seq_len": 32}}) as cluster:
+def test_what_no_ctx_can_hold_is_prefilled_by_gen_and_so_is_its_resumption(tiny, tiny_plain, traps):
+    long_answer = {"prompt": ids(20, 8), "max_tokens": 100, "ignore_eos": True}
+    with Cluster(tiny, {"context_servers": {"max_seq_len": 32}}, traps.env) as cluster:
         assert ask(cluster, ids(32, 9)) == ask(tiny_plain, ids(32, 9))
         assert [worker["prompt_tokens_computed"] for worker in cluster.workers()] == [0, 32]
 
+        traps.set("gen", 80)
         chunks = stream(cluster, **long_answer)
-        early = [next(chunks) for _ in range(40)]
-        os.kill(cluster.worker("gen-0")["pids"][0], signal.SIGKILL)
-        assert fold([*early, *chunks]) == ask(tiny_plain, **long_answer)
+        first = next(chunks)
+        os.kill(traps.sprung("gen"), signal.SIGKILL)
+        assert fold([first, *chunks]) == ask(tiny_plain, **long_answer)
         ctx, gen = (worker["prompt_tokens_computed"] for worker in cluster.workers())
         assert ctx == 20 and gen > 32
 
 
 async def test_gen_itself_reports_the_cached_tokens_that_ctx_counted(peer, split):
     prompt = ids(17, 10)
-    await asyncio.to_thread(ask, split, prompt, max_tokens=1)  # so ctx has it cached, and gen does not
+    earlier = toy_job(prompt, 1, "earlier")  # so ctx has it cached, and gen does not
+    await peer.router.write(PrefillRequest(submit=PrefillRequest.Submit(job=earlier, choices=[Choice()])))
+    await peer.first_token()
     await peer.submit(prompt)
     submit = DecodeRequest.Submit(
         job=toy_job(prompt, 5, peer.name, eos=False), choices=[Choice()], ctx_address=split.worker("ctx-0")["address"]

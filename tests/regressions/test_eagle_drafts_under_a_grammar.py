@@ -1,16 +1,15 @@
 """Requests with JSON schemas wait for their KV while others decode, and an EAGLE-3 head drafts for them all."""
 
 import json
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
 
-from support.answers import FOUR_LETTERS, ask, assert_handed_off, fold, ids, one_by_one, stream, total
+from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, one_by_one, total
 from support.cluster import Cluster, wait_until
 from support.heads import eagle3, make_head
+from support.traps import frozen
 
 WIDTH = 3
 
@@ -23,7 +22,7 @@ def request(seed, letters):
 
 
 WAITERS = [request(seed, letters=24) for seed in range(6)]
-BYSTANDER = {"prompt": ids(5, "other"), "max_tokens": 1200, "ignore_eos": True, "logit_bias": FOUR_LETTERS}
+BYSTANDER = {"prompt": ids(5, "other"), "max_tokens": 150, "ignore_eos": True, "logit_bias": FOUR_LETTERS}
 
 
 @pytest.fixture(scope="module", params=["llguidance", "xgrammar"])
@@ -35,26 +34,25 @@ def grammar_engine(request, tiny):
 
 
 @pytest.mark.parametrize("one_model", [True, False], ids=["one model", "two models"])
-def test_delayed_schema_requests_get_the_plain_workers_answers(tiny, tmp_path, grammar_engine, one_model):
+def test_delayed_schema_requests_get_the_plain_workers_answers(tiny, traps, tmp_path, grammar_engine, one_model):
     config, expected = grammar_engine
     config = config | eagle3(make_head(tmp_path), WIDTH, eagle3_one_model=one_model)
-    with Cluster(tiny, config) as cluster, ThreadPoolExecutor(len(WAITERS)) as threads:
+    with Cluster(tiny, config, traps.env) as cluster, ThreadPoolExecutor(len(WAITERS)) as threads:
         (sidecar,) = cluster.worker("gen-0")["sidecar_pids"]
         one_by_one(cluster, [each | {"prompt": [1], "max_tokens": 2} for each in WAITERS])  # compiles the grammars
-        decoding = stream(cluster, **BYSTANDER)
-        chunks = [next(decoding), next(decoding)]
+        _, finish = traps.catch_stream(cluster, act="hang", **BYSTANDER)
         arrived = total(cluster, "handoff_draft_tokens")
 
-        os.kill(sidecar, signal.SIGSTOP)
-        waiting = [threads.submit(ask, cluster, **each) for each in WAITERS]
-        wait_until(lambda: total(cluster, "requests_waiting") == len(WAITERS))
-        decoded = total(cluster, "tokens_generated")
-        wait_until(lambda: total(cluster, "tokens_generated") > decoded + 30)
-        assert not any(future.done() for future in waiting)
-        os.kill(sidecar, signal.SIGCONT)
+        with frozen(sidecar):
+            waiting = [threads.submit(ask, cluster, **each) for each in WAITERS]
+            wait_until(lambda: total(cluster, "requests_waiting") == len(WAITERS))
+            traps.run_on("gen", 60, "hang")
+            assert not any(future.done() for future in waiting)
+        wait_until(lambda: total(cluster, "requests_running") == 1 + len(WAITERS))
+        traps.release()
 
         replies = [future.result() for future in waiting]
-        assert [fold([*chunks, *decoding]), *replies] == expected
+        assert [finish(), *replies] == expected
         for each, reply in zip(WAITERS, replies, strict=True):
             jsonschema.validate(json.loads(reply.text), each["guided_json"])
         assert total(cluster, "handoff_draft_tokens") - arrived == WIDTH * len(WAITERS)

@@ -4,11 +4,13 @@ import os
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
 # Prompts that begin with these tokens end the gen worker that steps them, are refused by gen, and hang it.
 DEADLY, UNWELCOME, ENDLESS = 50, 51, 52
+BRITTLE = 53  # if a prompt begins with it, any pass of gen's that reads this token raises
 
 
 def _spring(role, chunks):
@@ -25,6 +27,12 @@ def _broken_forward(spans):
         raise RuntimeError("a fault of the engine")
 
 
+def _brittle_forward(forward, spans):
+    if any(BRITTLE in span.tokens for span in spans):
+        raise RuntimeError(f"a brittle token, in a pass of {len(spans)}")
+    return forward(spans)
+
+
 def _install(role):
     from kvbaton.errors import InvalidRequest
     from kvbaton_engine import runner
@@ -38,7 +46,12 @@ def _install(role):
         while role == "gen" and any(chunk.answer.tokens[0] == ENDLESS for chunk in chunks):
             time.sleep(1)
         spans = [runner._span(chunk) for chunk in chunks]
+        brittle = role == "gen" and any(chunk.answer.tokens[0] == BRITTLE for chunk in chunks)
+        if brittle:
+            self._model.forward = partial(_brittle_forward, self._model.forward)
         real_run(self, chunks)
+        if brittle:
+            del self._model.forward
         trap, act = _spring(role, chunks)
         if act == "raise":
             raise RuntimeError("a fault of the engine")

@@ -41,6 +41,13 @@ class Traps:
         [trap] = wait_until(lambda: list(self._folder.glob(f"{role}.*")), f"a {role} worker to reach the trap")
         return int(trap.suffix[1:])
 
+    def run_on(self, role, position, act="hold"):
+        """Lets a caught worker go, and waits until it is caught again at `position`."""
+        held = self._folder / f"{role}.{self.sprung(role)}"
+        self.set(role, position, act)
+        held.unlink()
+        self.sprung(role)
+
     def release(self, *roles):
         for role in roles or ("ctx", "gen"):
             for trap in self._folder.glob(f"{role}*"):

@@ -21,7 +21,7 @@ from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub
 from support.answers import FOUR_LETTERS, ask, body, fold, ids, stream
 from support.cluster import Cluster, Process, free_port, run_kvbaton, wait_until
 from support.telemetry import FILES, PROMPTLY, Apart, Collector, Metrics, dashboard_queries, record, records
-from support.traps import Traps, frozen
+from support.traps import frozen
 
 KEY = "of-the-telemetry-tests"
 CALLER = "00f067aa0ba902b7"
@@ -54,20 +54,9 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def module_traps(tmp_path_factory):
-    return Traps(tmp_path_factory.mktemp("traps"))
-
-
-@pytest.fixture
-def traps(module_traps):
-    yield module_traps
-    module_traps.release()
-
-
-@pytest.fixture(scope="module")
-def served(tiny, collector, module_traps):
+def served(tiny, collector, session_traps):
     config = CONFIG | {"otlp_config": {"otlp_traces_endpoint": f"grpc://127.0.0.1:{collector.grpc_port}"}}
-    env = PROMPTLY | module_traps.env | {"KVBATON_API_KEY": KEY, "KVBATON_LOG_FORMAT": "json"}
+    env = PROMPTLY | session_traps.env | {"KVBATON_API_KEY": KEY, "KVBATON_LOG_FORMAT": "json"}
     with Cluster(tiny, config, env) as cluster:
         cluster.http.headers["authorization"] = f"Bearer {KEY}"
         yield cluster
