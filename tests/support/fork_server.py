@@ -32,6 +32,7 @@ IMPORTS = {
     "kvbaton_gen": ["kvbaton.cli", "kvbaton.telemetry.service", "kvbaton_gen.service"],
     "kvbaton_sidecar": ["kvbaton.cli", "kvbaton.telemetry.service", "kvbaton_sidecar.service"],
     "kvbaton_engine.ranks": ["kvbaton_engine.ranks.follower"],
+    "kvbaton_engine.grammar.hosting": ["kvbaton_engine.grammar.hosting", "kvbaton_engine.grammar.xgrammar_compiler"],
 }
 _MOST_BYTES, _MOST_DESCRIPTORS = 1 << 18, 16  # in a request
 _HIGH_DESCRIPTOR = 512  # above any that a process is told to expect
@@ -67,12 +68,15 @@ def children(pid):
 
 
 class Forked:
-    """Takes the place of `subprocess.Popen` for `python -m MODULE`, in a process group of its own and with no input."""
+    """Takes the place of `subprocess.Popen` for `python -m MODULE`, which always gets a process group of its own."""
 
-    def __init__(self, command, env, stdin, process_group, stdout=sys.stdout, stderr=sys.stderr, pass_fds=()):
-        assert (stdin, process_group) == (subprocess.DEVNULL, 0)
+    def __init__(self, command, *, stdin, stdout=sys.stdout, stderr=sys.stderr, env=os.environ, pass_fds=(), **group):
+        assert group in ({"process_group": 0}, {"start_new_session": True})
         descriptors = {1: stdout.fileno(), 2: stderr.fileno()} | {fd: fd for fd in pass_fds}
-        request = {"command": command, "env": env, "cwd": Path.cwd(), "parent": os.getpid(), "fds": list(descriptors)}
+        if stdin != subprocess.DEVNULL:
+            descriptors[0] = stdin
+        request = {"command": command, "env": dict(env), "cwd": Path.cwd(), "fds": list(descriptors)}
+        request["parent"] = os.getpid()
         self.command, self.returncode = command, None
         self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.connect(str(folder / command[command.index("-m") + 1]))
@@ -169,9 +173,11 @@ def _become(module, request, received):
     if find_spec("sitecustomize"):  # as `support.traps` has
         import_module("sitecustomize")
 
-    from kvbaton.runtime import supervisor
-
-    supervisor.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": Forked})
+    forking = SimpleNamespace(**vars(subprocess) | {"Popen": Forked})
+    import_module("kvbaton.runtime.supervisor").subprocess = forking
+    # A grammar process is quick to start, unless it imports xgrammar, which brings torch and transformers.
+    if module in ("kvbaton_ctx", "kvbaton_gen") and any("xgrammar" in argument for argument in sys.argv):
+        import_module("kvbaton_engine.grammar.hosting.process").subprocess = forking
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
