@@ -1,27 +1,67 @@
 """A worker's start in the test's own process, against a real sidecar."""
 
+import asyncio
+import os
 import shutil
+import sys
 
 import pytest
 
 from kvbaton.config import parse_config
-from kvbaton.runtime.launch import WorkerLaunch, socket_path
+from kvbaton.kv.shared_memory import allocate
+from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, socket_path
 from kvbaton.setup_error import SetupError
+from kvbaton.v1.job_pb2 import Choice
+from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.ranks.leader import Ranks
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.sampling.prepared_job import PreparedJob
+from kvbaton_engine.scheduling.pacing import Pacer
 from kvbaton_engine.worker.startup import LAST_CHUNK, start_up
-from support.cluster import Process, free_port
+from support.answers import ids
+from support.cluster import PATIENCE_S, Process, free_port, wait_until
+from support.toy import toy_job
 
 
-@pytest.mark.parametrize(("style", "last_chunk"), [("generation_first", LAST_CHUNK), ("context_first", 0)])
-async def test_a_cpu_ctx_shares_its_cores_and_ends_prompts_as_its_schedule_needs(tiny, style, last_chunk, monkeypatch):
+@pytest.fixture
+def cores_file():
+    descriptor = allocate(CORES_FILE_BYTES)
+    yield descriptor
+    os.close(descriptor)
+
+
+@pytest.mark.parametrize(
+    ("style", "chunk_sizes"), [("generation_first", [100 - LAST_CHUNK, LAST_CHUNK]), ("context_first", [100])]
+)
+async def test_a_cpu_ctx_asks_for_the_cores_cuts_prompts_for_its_schedule_and_prefaults_its_pool(
+    tiny, cores_file, style, chunk_sizes, monkeypatch
+):
     monkeypatch.setenv("KVBATON_BACKEND", "native")
-    config = parse_config({"model": str(tiny), "schedule_style": style, "kv_cache_config": {"max_tokens": 64}})
+    monkeypatch.setattr("kvbaton_engine.scheduling.pacing.ASKS_FOR_S", PATIENCE_S)
+    config = parse_config({"model": str(tiny), "schedule_style": style, "kv_cache_config": {"max_tokens": 1024}})
     port = free_port()
-    launch = WorkerLaunch(f"127.0.0.1:{port}", socket_path(str(port)))
+    launch = WorkerLaunch(f"127.0.0.1:{port}", socket_path(str(port)), cores_fd=cores_file)
     with Process("sidecar", launch.listen):
-        core, _ = await start_up(config, "ctx", launch, Ranks(1, 5), lambda _: None)
-    assert core.engine.pacer and core.engine.prefaulter
-    assert core.engine.scheduler.limits.last_chunk == last_chunk
+        core, [sidecar] = await start_up(config, "ctx", launch, Ranks(1, 5), lambda _: None)
+
+    def pool_is_resident():
+        return os.fstat(sidecar.pool).st_blocks * 512 >= pool_bytes(core.layouts[0])
+
+    neighbour, steps = Pacer(cores_file, 40), []
+    core.engine.add([Answer(PreparedJob(toy_job(ids(100, 1), 1), core.vocabulary, None), Choice())])
+    running = asyncio.create_task(
+        core.engine.run(
+            lambda _: None,
+            lambda chunks: steps.extend((chunk.end - chunk.start, neighbour.another_prefills) for chunk in chunks),
+        )
+    )
+    try:
+        await asyncio.to_thread(wait_until, lambda: steps and not neighbour.another_prefills, "the prefill to end")
+        assert steps == [(size, True) for size in chunk_sizes]
+        if sys.platform == "linux":  # where a memfd's size shows which pages have been touched
+            await asyncio.to_thread(wait_until, pool_is_resident)
+    finally:
+        running.cancel()
 
 
 @pytest.mark.parametrize("file", ["target/config.json", "draft/model.safetensors"])
