@@ -42,7 +42,7 @@ class Coverage:
                 self._work[address].update({name: worker[name] - before[address][name] for name in _COUNTERS})
 
     def faults(self) -> list[str]:
-        """What has been wrong since the start, and no further probe can put right."""
+        """Faults of the cluster since the first probe. More probes cannot make up for these."""
         found = []
         if "ctx" in self._roles and not self._of("ctx"):
             found.append("the config has ctx workers, but the router has found none")

@@ -18,7 +18,7 @@ Fetch = Callable[[str, str | None], Path]  # from a model's name and revision to
 
 
 def check_settings(config: ClusterConfig) -> Access:
-    """All that needs no model. Returns who may call the router."""
+    """The checks that need no model. Returns who may call the router."""
     access = public_access()
     access.check_host(config.hostname)
     # A bad key, certificate or folder is reported once, not by every child.
@@ -44,7 +44,7 @@ def with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
 
 
 def check_models(config: ClusterConfig, fetch: Fetch) -> None:
-    """What the models' config.json files rule out, which is worth knowing before their weights are downloaded."""
+    """Checks the config against the models' config.json files, before their weights are downloaded."""
     from kvbaton_engine.models.registry import load_architecture  # here, so that a router never loads the engine
 
     architecture = load_architecture(fetch(config.model, config.revision))
@@ -76,5 +76,5 @@ def with_folders(config: ClusterConfig, fetch: Fetch) -> ClusterConfig:
 
 
 def _sections(config: ClusterConfig) -> dict[str, WorkerConfig]:
-    """Those that have workers."""
+    """The sections that have workers."""
     return {name: section for name in SECTIONS if (section := getattr(config, name)).num_instances}

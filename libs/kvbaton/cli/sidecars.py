@@ -16,7 +16,7 @@ _LAST_PORT = 65535
 def sidecar_children(
     worker: str, address: str, socket: Path, ranks: int, cleanup: ExitStack, first_port: int = 0
 ) -> list[Child]:
-    """One for each rank. They listen at `first_port` and the ports after it, or with 0 at free ones."""
+    """A sidecar for each rank. They listen at `first_port` and the ports after it, or with 0 at free ones."""
     children = []
     for rank in range(ranks):
         name = f"{worker}.{rank}-sidecar" if rank else f"{worker}-sidecar"

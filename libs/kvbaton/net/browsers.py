@@ -43,7 +43,7 @@ class BrowserPolicy:
         return asks and self._is_listed(request.headers.get("origin", ""))
 
     def cors_headers(self, request: web.BaseRequest) -> dict[str, str]:
-        """What lets a listed origin's page read the response."""
+        """The headers that let a listed origin's page read the response."""
         headers = {"vary": "Origin"} if self._origins else {}
         if self._is_listed(origin := request.headers.get("origin", "")):
             headers["access-control-allow-origin"] = origin
@@ -69,7 +69,7 @@ class BrowserPolicy:
 
 
 def _name(host: str) -> str:
-    """Of a `Host` header, in lower case and without the port. Empty if it is malformed."""
+    """The name in a `Host` header, in lower case and without the port. Empty if it is malformed."""
     with suppress(ValueError):
         return (urlsplit(f"//{host}").hostname or "").removesuffix(".")
     return ""

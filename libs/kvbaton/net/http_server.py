@@ -121,7 +121,7 @@ class _Connection(web.RequestHandler):
 
     @property
     def idle(self) -> bool:
-        """It is waiting for its client: for a request, or for the rest of one."""
+        """Whether it is waiting for its client: for a request, or for the rest of one."""
         return self._serving is None or not self._serving.content.is_eof()
 
     def progress(self) -> tuple[int, int] | None:

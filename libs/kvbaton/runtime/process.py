@@ -87,7 +87,7 @@ def allow_more_sockets() -> None:
 
 
 def _without_collecting(start: Callable[[], Main]) -> Main:
-    """What imports make lasts as long as the process, so no search for garbage need visit it, now or later."""
+    """Objects that imports create live as long as the process, so the garbage collector need never scan them."""
     gc.disable()
     main = start()
     gc.freeze()

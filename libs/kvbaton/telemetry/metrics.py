@@ -40,7 +40,7 @@ class TokenHistogram:
 
 @dataclass(frozen=True)
 class Collector:
-    """What prometheus_client wants in place of a function."""
+    """Wraps a function in the collector interface of prometheus_client."""
 
     collect: Callable[[], Iterable[Metric]]
 

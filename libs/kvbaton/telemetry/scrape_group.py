@@ -17,7 +17,7 @@ def created() -> Iterator[None]:
     try:
         yield
     finally:
-        for path in members().values():  # those that had to be killed
+        for path in members().values():  # a process that was killed has left its socket behind
             path.unlink(missing_ok=True)
         del os.environ[_VARIABLE]
 

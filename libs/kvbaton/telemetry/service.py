@@ -1,4 +1,4 @@
-"""What every role does about telemetry, around its own work."""
+"""Runs a role with its metrics served, and flushes its spans when it ends."""
 
 from contextlib import AsyncExitStack
 

@@ -13,7 +13,7 @@ from kvbaton.telemetry.span import NO_SPAN, Carrier, Span
 if TYPE_CHECKING:
     from kvbaton.telemetry.otlp import Tracer
 
-configured_endpoint = ""  # that of `otlp_config`, for a worker to pass on to its sidecars
+configured_endpoint = ""  # from `otlp_config`; a worker passes it on to its sidecars
 _identity = ("", "")  # the service and the process
 _tracer: "Tracer | None" = None
 _current: ContextVar[Carrier] = ContextVar("span")

@@ -26,7 +26,7 @@ class ChatTemplate:
         environment = _environment()
         self._special_tokens = special_tokens
         self.digest = hashlib.sha256(repr((sorted(sources.items()), special_tokens)).encode()).hexdigest()
-        # The one for requests with tools. Its text also tells which formats the model writes.
+        # The template for requests with tools. Its text also tells which formats the model writes.
         self.source = sources.get("tool_use") or sources.get("default", "")
         try:
             self._default = environment.from_string(sources["default"]) if "default" in sources else None

@@ -15,7 +15,7 @@ from kvbaton.text.tokenizer import SPACE, is_byte_level, load_tokenizer, named_t
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     tokenizer: Tokenizer
-    # What each token id reads as, for every row of the model's embedding. Rows that only pad it read as nothing.
+    # The bytes of each token id, for every row of the model's embedding. Rows that are only padding have none.
     # A token may hold part of a character, so text is made from bytes and not from each token's own decoding.
     token_bytes: tuple[bytes, ...]
     special_ids: frozenset[int]

@@ -10,7 +10,7 @@ _MOST_HELD_OUT = 16
 
 
 def hold_out(prompts: Sequence[Prompt]) -> tuple[list[Prompt], list[Prompt]]:
-    """Those to train on and those to measure with, each in an order that looks random and is always the same."""
+    """The training prompts and the held-out ones, each in a fixed pseudo-random order."""
     openings = sorted({prompt.messages for prompt in prompts}, key=digest)
     if len(openings) < 2:
         raise SetupError(f"training needs at least 2 different prompts, as some are held out, and has {len(openings)}")

@@ -78,7 +78,7 @@ async def _report_health(fleet: Fleet, listener: rpc.Listener) -> None:
 
 async def _serve_locally(app: web.Application, path: str) -> None:
     with socket.socket(socket.AF_UNIX) as sock:
-        Path(path).unlink(missing_ok=True)  # that of the router before this one
+        Path(path).unlink(missing_ok=True)  # left by the router that this one replaces
         sock.bind(path)
         try:
             async with http_server.listen(app, sock):

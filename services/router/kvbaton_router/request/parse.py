@@ -153,7 +153,7 @@ def _check_values(document: Any, param: str) -> None:
 
 
 def _strings(level: list[Any]) -> Iterator[str]:
-    """Those among the values, and their keys."""
+    """The values that are strings, and the keys of the values that are objects."""
     for value in level:
         if isinstance(value, str):
             yield value

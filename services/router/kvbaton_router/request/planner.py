@@ -145,7 +145,7 @@ class Planner:
             raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
 
         choice, call_parser = request.tool_choice, None
-        tags: list[str] = []  # those that the parsers look for
+        tags: list[str] = []  # the markup that the parsers look for
         if choice.type in ("required", "function"):
             tools = {tool.function.name: tool.function.parameters for tool in request.tools}
             named = choice.function.name if choice.function else None

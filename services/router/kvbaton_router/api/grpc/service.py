@@ -55,7 +55,7 @@ class InferenceService:
             await self._respond(data, context, request_log, tenant)
 
     async def _respond(self, data: bytes, context: Context, request_log: RequestLog, tenant: str) -> None:
-        # It writes, and is no generator, so that a cancellation always lands inside the `async with`.
+        # Responses are written, not yielded, so that a cancellation is always raised inside the `async with`.
         name = request_log.id
         try:
             request_log.size = len(data)
