@@ -22,7 +22,7 @@ from kvbaton_engine.training.export import draft_vocabulary, write_head
 from kvbaton_engine.training.module import TargetWeights, layers_to_capture
 from kvbaton_engine.training.progress import Phase, TrainingProgress
 from kvbaton_engine.training.prompts import digest, hold_out
-from kvbaton_engine.training.target import MAX_SEQ_LEN, Chat
+from kvbaton_engine.training.target import Chat, longest_sequence
 from kvbaton_engine.training.trainer import Trainer
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
@@ -40,7 +40,7 @@ def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, devic
     folder = fetch_model(model)
     began = time.monotonic()
     architecture, chat = load_architecture(folder), Chat(folder)
-    limit = min(MAX_SEQ_LEN, architecture.max_positions) - 2
+    limit = longest_sequence(architecture) - 2
     tests = [tokens for prompt in held_out if len(tokens := chat.encode(prompt.messages)) < limit]
     if not tests or all(len(chat.encode(prompt.messages)) >= limit for prompt in prompts):
         raise SetupError(f"too few of the prompts in {prompts_file} are shorter than {limit} tokens")

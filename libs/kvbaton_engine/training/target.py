@@ -11,6 +11,7 @@ from typing import Any
 from kvbaton.config import SpeculativeConfig, WorkerConfig
 from kvbaton.config.schema import KvCacheConfig
 from kvbaton.errors import InvalidRequest
+from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton.text.chat_template import ChatTemplate
 from kvbaton.text.vocabulary import Vocabulary
@@ -30,6 +31,11 @@ Messages = Sequence[tuple[str, str]]  # (role, content)
 
 BATCH = 128
 MAX_SEQ_LEN = 2048
+
+
+def longest_sequence(arch: Architecture) -> int:
+    """Hidden states are kept by their slots in the first cache group, so no sequence may outgrow its window."""
+    return min(MAX_SEQ_LEN, arch.max_positions, arch.cache_groups[0].window or MAX_SEQ_LEN)
 
 
 class Chat:
@@ -73,7 +79,7 @@ class Target:
     def __init__(self, folder: Path, speculative: SpeculativeConfig, drafter: DrafterPlan | None = None) -> None:
         config = WorkerConfig(
             max_batch_size=BATCH,
-            max_seq_len=min(MAX_SEQ_LEN, load_architecture(folder).max_positions),
+            max_seq_len=longest_sequence(load_architecture(folder)),
             kv_cache_config=KvCacheConfig(
                 max_tokens=BATCH * 512, free_gpu_memory_fraction=0.4, enable_partial_reuse=False
             ),
@@ -81,9 +87,6 @@ class Target:
             disable_overlap_scheduler=True,  # `on_step` reads the answers and their states as its step left them
         )
         plan = plan_worker(folder, config)
-        if drafter and plan.groups[0].kind.first_needed(plan.limits.max_seq_len):
-            # The target's states are kept by their slot in the first cache group.
-            raise SetupError(f"training needs a layer whose sliding window spans {plan.limits.max_seq_len} tokens")
         plan = replace(plan, drafter=drafter or plan.drafter)
         kv = KvPool(plan.layout, mmap(-1, pool_bytes(plan.layout)))
         self.core = build(plan, NativeBackend(), kv, lambda _: None)
