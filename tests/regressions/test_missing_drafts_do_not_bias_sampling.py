@@ -5,15 +5,13 @@ written, would accept token 0 every time.
 """
 
 from collections import Counter
-from itertools import product
 
-import numpy as np
 import pytest
-from scipy.stats import chisquare
 
 import kvbaton
 from support.answers import ids, total
 from support.cluster import Cluster
+from support.distributions import exact_distribution, p_value
 from support.drafts import blurred_copy, draft_target, ngram
 
 ALPHABET = [0, 81, 82]  # <|endoftext|>, a, b
@@ -21,31 +19,6 @@ PROMPT = [*ids(6, 0), 0, 81, 82, 81, 0, 82]
 BIAS = {0: 59, 81: 60, 82: 60}
 LENGTH = 4  # ctx's token, and the three that gen's first step can commit
 SAMPLES = 512
-
-
-def exact_distribution(reference, alphabet):
-    """Each output's probability, from the plain worker's scores of every output."""
-    outputs = list(product(alphabet, repeat=LENGTH))
-    request = {"prompt": [[*PROMPT, *output] for output in outputs], "echo": True, "logprobs": 0, "max_tokens": 0}
-    choices = reference.http.post("/v1/completions", json=request).raise_for_status().json()["choices"]
-    weight = {}
-    for output, choice in zip(outputs, choices, strict=True):
-        for at, logprob in enumerate(choice["logprobs"]["token_logprobs"][-LENGTH:]):
-            weight[output[: at + 1]] = np.exp(logprob + BIAS[output[at]])
-
-    def chance(prefix):
-        return weight[prefix] / sum(weight[*prefix[:-1], token] for token in alphabet)
-
-    return {output: np.prod([chance(output[: at + 1]) for at in range(LENGTH)]) for output in outputs}
-
-
-def p_value(counts, probabilities):
-    """Outputs too rare for the test are pooled."""
-    rare = [output for output, p in probabilities.items() if p * SAMPLES < 5]
-    cells = [[output] for output in probabilities if output not in rare] + [rare] * bool(rare)
-    assert len(cells) > 4
-    observed = [sum(counts[output] for output in cell) for cell in cells]
-    return chisquare(observed, [SAMPLES * sum(probabilities[output] for output in cell) for cell in cells]).pvalue
 
 
 @pytest.fixture(scope="module", params=["no drafts", "short drafts", "real drafts", "point masses"])
@@ -67,7 +40,8 @@ def split(request, tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("grammar", [{}, {"regex": "[ab]{9}"}], ids=["free", "a grammar forbids token 0"])
 def test_the_first_tokens_after_the_handoff_follow_the_target(split, tiny_plain, grammar):
-    expected = exact_distribution(tiny_plain, ALPHABET[1:] if grammar else ALPHABET)
+    allowed = ALPHABET[1:] if grammar else ALPHABET
+    expected = exact_distribution(tiny_plain, PROMPT, {token: BIAS[token] for token in allowed}, LENGTH)
     if not grammar:
         assert 0.2 < sum(p for output, p in expected.items() if output[1] == 0) < 0.9
 
@@ -75,5 +49,5 @@ def test_the_first_tokens_after_the_handoff_follow_the_target(split, tiny_plain,
     with kvbaton.Client(split.grpc_address) as client:
         results = [client.generate(seed=seed, **options, **grammar) for seed in range(SAMPLES // 64)]
     counts = Counter(tuple(choice.token_ids[:LENGTH]) for result in results for choice in result.choices)
-    assert counts.keys() <= expected.keys()
+    assert counts.total() == SAMPLES
     assert p_value(counts, expected) > 0.001
