@@ -12,31 +12,16 @@ from kvbaton_engine.models.registry import forward, load_architecture
 from support.checkpoints import smol_folder
 from support.native import load_model
 from support.torch_ops import TorchOps
+from support.truth import TEXT, assert_as_close_as_bf16, truth_and_rival
 
 TOKENS = np.random.default_rng(0).integers(1003, size=280).tolist()
-TEXT = (
-    "In a relay, the baton must change hands inside a zone of thirty metres. The outgoing runner starts early and "
-    "does not look back, so that both are at full speed when they meet. A team that drops it seldom wins, however "
-    "fast its four runners are on their own."
-)
 
 
-def transformers_logprobs(folder, tokens, dtype):
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
-
-
-def assert_as_close_as_bf16(folder, tokens):
-    truth, rival = (transformers_logprobs(folder, tokens, dtype) for dtype in (torch.float32, torch.bfloat16))
+def check(folder, tokens):
     logits = load_model(folder)[0].forward([Span(tokens, 0, [range(32)], len(tokens))])
-    ours = torch.from_numpy(logits.values).log_softmax(-1)
-    our_errors, rival_errors = (ours - truth).abs(), (rival - truth).abs()
-    assert our_errors.mean() <= rival_errors.mean()
-    assert our_errors.amax(1).mean() <= rival_errors.amax(1).mean()
-    # The single worst logprob is a matter of luck on both sides, but one wrong position would stand far out.
-    assert our_errors.max() <= 1.5 * rival_errors.max()
+    assert_as_close_as_bf16(logits.values, *truth_and_rival(folder, tokens))
 
+    ours = torch.from_numpy(logits.values).log_softmax(-1)
     rows = range(len(tokens) - 1)
     scored = torch.tensor([token.logprob for token in logits.score(rows, tokens[1:], [0] * len(rows))])
     torch.testing.assert_close(scored, ours[rows, tokens[1:]], rtol=0, atol=1e-4)
@@ -44,22 +29,22 @@ def assert_as_close_as_bf16(folder, tokens):
 
 def test_smollm2():
     folder = smol_folder()
-    assert_as_close_as_bf16(folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids)
+    check(folder, Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids)
 
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_each_family(small, family, sharded):
-    assert_as_close_as_bf16(small(family, sharded=sharded), TOKENS)
+def test_a_long_prompt_from_one_file_or_several(small, family, sharded):
+    check(small(family, sharded=sharded), TOKENS)
 
 
 def test_llama_with_biases_and_ragged_sizes(small):
     sizes = {"hidden_size": 75, "intermediate_size": 51, "num_attention_heads": 3, "num_key_value_heads": 1}
-    assert_as_close_as_bf16(small("llama", attention_bias=True, mlp_bias=True, head_dim=80, **sizes), TOKENS)
+    check(small("llama", attention_bias=True, mlp_bias=True, head_dim=80, **sizes), TOKENS)
 
 
 def test_qwen3_with_biases(small):
-    assert_as_close_as_bf16(small("qwen3", attention_bias=True), TOKENS)
+    check(small("qwen3", attention_bias=True), TOKENS)
 
 
 def test_captured_states_are_the_inputs_of_their_layers(small):

@@ -1,5 +1,6 @@
 """The readers of files. Each gives something that can be used, or a SetupError."""
 
+import math
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +10,9 @@ from kvbaton.config.source import as_overrides
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import read_prompts
 from kvbaton_engine.models.registry import load_architecture
+from kvbaton_engine.models.rope import frequencies
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from support import families
 from support.checkpoints import FAMILIES, SHAPE
 from support.fuzzing.target import target
 
@@ -49,12 +52,14 @@ def config_file(data):
         "model_type": "qwen3",
         "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": FP8}}},
     },
-    words=["modelopt", "quant_algo", "rope_scaling"],
+    *(families.SHAPE | settings | {"model_type": name} for name, settings in families.SETTINGS.items()),
+    words=["modelopt", "quant_algo", "rope_scaling", "text_config"],
 )
 def model_config(data):
     with file_of("config.json", data) as path:
         architecture = load_architecture(path.parent)
         assert architecture.digest
+        assert all(map(math.isfinite, frequencies(architecture.rope, architecture.head_dim)))
         assert architecture.heads % architecture.kv_heads == 0
 
 

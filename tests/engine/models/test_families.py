@@ -1,0 +1,128 @@
+"""What every registered family must show: it agrees with transformers, and its bits depend on the sequence alone."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from kvbaton.model.sharding import expert_sizes, shards
+from kvbaton_engine.backends.base import Span
+from kvbaton_engine.models.registry import FAMILIES, load_architecture
+from support import cuda
+from support.answers import ids
+from support.drafts import blurred_copy, draft_target
+from support.families import EXAMPLES, WINDOW, write_example
+from support.family_runs import in_one_pass, job, load_model, run_jobs
+from support.heads import eagle3, make_head
+from support.native import assert_same_bits
+from support.thread_links import on_threads
+from support.truth import assert_as_close_as_bf16, truth_and_rival, without_near_ties
+
+TOKENS = ids(70, "families")  # past every window, and past the original context of each scaled rope
+every_family = pytest.mark.parametrize("name", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def example(tmp_path_factory):
+    return cache(lambda name: write_example(tmp_path_factory.mktemp("example"), name))
+
+
+@pytest.fixture(scope="module")
+def references(example):
+    """Some tokens, and what transformers makes of them."""
+
+    def of(name):
+        folder = example(name)
+        tokens = without_near_ties(folder, TOKENS) if load_architecture(folder).moe else TOKENS
+        return tokens, *truth_and_rival(folder, tokens)
+
+    return cache(of)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_logprobs_are_as_close_to_transformers_in_fp32_as_its_own_bf16(example, references, name):
+    tokens, truth, rival = references(name)
+    assert_as_close_as_bf16(in_one_pass(example(name), tokens), truth, rival)
+
+
+@every_family
+def test_so_are_those_of_the_cuda_backend(example, references, name):
+    tokens, truth, rival = references(name)
+    model, caches = cuda.load_model(example(name))
+    model.run([Span(tokens, 0, [range(3)] * len(caches), len(tokens))])
+    assert_as_close_as_bf16(model.result("logits"), truth, rival)
+
+
+def test_longrope_takes_the_short_factors_if_no_sequence_can_pass_the_original_length(example):
+    folder, tokens = example("phi3"), TOKENS[:32]
+    short, long = (load_architecture(folder, max_seq_len=length) for length in (32, 33))
+    assert_as_close_as_bf16(in_one_pass(folder, tokens, short), *truth_and_rival(folder, tokens))
+    assert long == load_architecture(folder)
+    assert str(short.rope) != str(long.rope)  # so workers that differ in it refuse to pair
+
+
+@every_family
+def test_batching_chunking_and_freed_blocks_change_no_bit(example, name):
+    folder, random, size, each = example(name), np.random.default_rng(0), 5, 14
+    arch, sequences = load_architecture(folder), [TOKENS, ids(45, 1), ids(2, 2)]
+    model = load_model(folder, arch, size, each * len(sequences), threads=2)
+    tables = [random.permutation(each * len(sequences)).reshape(-1, each).tolist() for _ in arch.cache_groups]
+    rows = [[] for _ in sequences]
+
+    def next_span(i):
+        start = len(rows[i])
+        tokens = sequences[i][start : start + random.choice([1, 1, 2, 5, WINDOW + 3])]
+        freed = [max(0, start - group.window + 1) // size if group.window else 0 for group in arch.cache_groups]
+        blocks = [[-1] * count + table[i][count:] for table, count in zip(tables, freed, strict=True)]
+        return Span(tokens, start, blocks, len(tokens))
+
+    while waiting := [i for i, sequence in enumerate(sequences) if len(rows[i]) < len(sequence)]:
+        spans = {i: next_span(i) for i in random.permutation(waiting)[: random.integers(1, len(waiting) + 1)]}
+        logits = iter(model.forward(list(spans.values())).values.copy())
+        for i, span in spans.items():
+            rows[i] += [next(logits) for _ in span.tokens]
+    for sequence, logits in zip(sequences, rows, strict=True):
+        assert_same_bits(np.stack(logits), in_one_pass(folder, sequence))
+
+
+@pytest.mark.parametrize("quantize", [False, True], ids=["bf16", "fp8"])
+@every_family
+def test_tensor_pipeline_and_expert_parallelism_change_no_bit(example, name, quantize):
+    folder = example(name)
+    arch = load_architecture(folder, quantize)
+    expected, tables = in_one_pass(folder, TOKENS, arch), [range(3)] * len(arch.cache_groups)
+
+    def run(links):
+        model = load_model(folder, arch, links=links)
+        model.run([Span(TOKENS[:40], 0, tables, 0)])
+        model.run([Span(TOKENS[40:], 40, tables, 3)])
+        return model
+
+    splits = [(2, 3, expert_sizes(arch, 2)[-1]), *((4, 1, size) for size in expert_sizes(arch, 4))]
+    for split in splits:
+        assert_same_bits(on_threads(run, shards(arch, *split))[0].result("logits"), expected[-3:])
+
+
+@pytest.mark.parametrize("drafter", ["DraftTarget", "Eagle3"])
+@every_family
+def test_reuse_drafts_and_resuming_change_no_answer(example, name, drafter, tmp_path, caplog):
+    folder = example(name)
+    caplog.clear()  # transformers may have warned as it wrote the checkpoint
+    jobs = [job(TOKENS[:50], seed=0), job(TOKENS[:50] + ids(9, 1), seed=1), job(ids(5, 2), seed=2)]
+    expected, _ = run_jobs(folder, [jobs], max_batch_size=1, kv_cache_config={"enable_block_reuse": False})
+
+    if drafter == "DraftTarget":
+        speculation = draft_target(blurred_copy(folder, tmp_path, noise=0.03))
+    else:
+        speculation = eagle3(make_head(tmp_path, layer={"hidden_size": load_architecture(folder).hidden_size}), 2)
+    keys = {"max_num_tokens": 16, "kv_cache_config": {"tokens_per_block": 4}} | speculation
+    answers, counters = run_jobs(folder, [jobs[:1], jobs[1:]], **keys)
+    assert answers == expected
+    assert counters.prompt_tokens_computed < sum(len(each.prompt) for each in jobs) - 40
+    assert counters.draft_tokens_proposed > counters.draft_tokens_accepted
+    assert drafter == "Eagle3" or counters.draft_tokens_accepted  # a random head is seldom right
+    assert not caplog.records  # a drafter's failure is only logged
+
+    # As after a failover: another worker has only the tokens that were committed.
+    resumed, _ = run_jobs(folder, [jobs], committed=[[token.id for token in each[:9]] for each in expected], **keys)
+    assert resumed == [each[9:] for each in expected]
