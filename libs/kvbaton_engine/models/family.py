@@ -12,6 +12,7 @@ from kvbaton_engine.models.rope import read_max_positions, read_rope
 from kvbaton_engine.weights.names import Rule, Split, Unstack
 
 _MOST_LAYERS, _MOST_EXPERTS, _MOST_HEAD_DIM = 1024, 4096, 4096
+_OTHER_ATTENTION = ("attention_chunk_size", "dual_chunk_attention_config")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def read_decoder(
     config.require("mlp_bias", False, mlp_bias)
     for key in ("lm_head_bias", "rope_interleaved", "use_bidirectional_attention"):
         config.require(key, False)
-    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
+    for key in ("attn_logit_softcapping", "final_logit_softcapping", *_OTHER_ATTENTION):
         config.require(key)
     config.require("is_causal", True)
     config.require("per_layer_config", {})
@@ -91,6 +92,13 @@ def read_window(config: Config, switch: str | None = None) -> int | None:
     """`sliding_window`, unless the family has a key that switches it on, and that is off."""
     in_use = config.get("sliding_window") is not None and (switch is None or config.flag(switch))
     return config.count("sliding_window") if in_use else None
+
+
+def refuse_window(config: Config) -> None:
+    """For a family that has none. Given one, transformers ignores it in the prompt but applies it while decoding."""
+    window = read_window(config) if config.flag("use_sliding_window", True) else None
+    if window and window < config.count("max_position_embeddings"):
+        config.require("sliding_window")
 
 
 def sliding_layers(config: Config, window: int | None, slides: Callable[[int], bool]) -> tuple[int, ...]:

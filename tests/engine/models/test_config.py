@@ -1,5 +1,6 @@
 """How families read config.json. tests/engine/models/test_families.py checks what they compute from it."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -10,7 +11,8 @@ from transformers import AutoConfig
 from kvbaton.model.architecture import CacheGroup, Llama3Scaling, Rope
 from kvbaton.model.files import read_config
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.models.registry import FAMILIES, load_architecture
+from kvbaton_engine.models.registry import FAMILIES, load_architecture, read_architecture
+from support.families import SETTINGS, SHAPE
 
 CONFIG = {
     "model_type": "llama",
@@ -27,6 +29,16 @@ LLAMA3 = {
     "low_freq_factor": 1,
     "high_freq_factor": 4,
     "original_max_position_embeddings": 8192,
+}
+NO_ARITHMETIC = {
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    "_sliding_window_pattern",  # a note of how `layer_types` came about
+    # Only for training.
+    *("initializer_range", "pretraining_tp", "router_aux_loss_coef", "router_jitter_noise"),
+    *("id2label", "label2id", "problem_type"),
+    # How transformers itself runs the model, and what it returns.
+    *("dtype", "use_cache", "chunk_size_feed_forward", "is_encoder_decoder", "transformers_version", "_name_or_path"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
 }
 
 
@@ -50,6 +62,34 @@ def test_both_spellings_of_rope_read_alike(load):
 def test_what_a_config_leaves_out_is_what_transformers_assumes(load, family):
     sparse = CONFIG | {"model_type": family}
     assert load(sparse) == load(AutoConfig.for_model(**sparse).to_dict())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_key_that_transformers_has_is_read_or_refused_unless_it_changes_no_logit(family):
+    """One key may override another, as `layer_types` does `max_window_layers`, so each is tried in a few configs."""
+
+    def is_noticed(key, config):
+        changed = config | {key: another_value(config.get(key, written[key]))}
+        try:
+            return read_architecture(changed) != read_architecture(config)
+        except SetupError:
+            return True
+
+    sparse = CONFIG | {"model_type": family}
+    windowed = sparse | {"use_sliding_window": True, "sliding_window": 9, "num_hidden_layers": 64}
+    written = AutoConfig.for_model(family, **copy.deepcopy(SHAPE | SETTINGS.get(family, {}))).to_dict()
+    configs = [written, sparse, *([windowed] if "use_sliding_window" in written else [])]
+    assert all(map(read_architecture, configs))
+    keys = [key for key in written if key not in NO_ARITHMETIC and not key.endswith(("dropout", "pdrop"))]
+    assert [key for key in keys if not any(is_noticed(key, config) for config in configs)] == []
+
+
+def another_value(value):
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, int | float):
+        return value + 1
+    return {"other": 1} if isinstance(value, dict) else ["other"] if isinstance(value, list) else "other"
 
 
 def test_a_null_is_not_the_familys_default(load):
@@ -104,6 +144,10 @@ def test_a_window_that_hides_nothing_is_full_attention(load, window):
     assert load(**QWEN2, **window) == load(**QWEN2)
 
 
+def test_a_family_without_windows_accepts_one_that_is_off_or_hides_nothing(load):
+    assert load(sliding_window=9, use_sliding_window=False) == load(sliding_window=2048) == load()
+
+
 def test_yarn_lengthens_the_context(load):
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert load(**QWEN2, rope_scaling=yarn).max_positions == 131072
@@ -130,6 +174,10 @@ def test_yarn_lengthens_the_context(load):
         (PHI3 | {"attention_bias": True}, "attention_bias"),
         (PHI3 | {"lm_head_bias": True}, "lm_head_bias"),
         ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"sliding_window": 9}, "sliding_window"),
+        ({"model_type": "granitemoe", "sliding_window": 9}, "sliding_window"),
+        ({"attention_chunk_size": 9}, "attention_chunk_size"),
+        (QWEN2 | {"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"hidden_act": "gelu"}, "hidden_act .*gelu"),

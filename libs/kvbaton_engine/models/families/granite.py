@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kvbaton.model.architecture import Architecture
 from kvbaton_engine.models.config import Config
 from kvbaton_engine.models.decoder import Decoder
-from kvbaton_engine.models.family import Family, read_decoder
+from kvbaton_engine.models.family import Family, read_decoder, refuse_window
 from kvbaton_engine.models.ops import Tensor
 
 DEFAULTS = {"max_position_embeddings": 2048}
@@ -19,6 +19,7 @@ class Granite(Architecture):
 
 
 def read(config: Config) -> Granite:
+    refuse_window(config)
     bias = config.flag("attention_bias")
     common = read_decoder(config, qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
     return Granite(

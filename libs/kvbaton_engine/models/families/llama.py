@@ -2,10 +2,11 @@
 
 from kvbaton.model.architecture import Architecture
 from kvbaton_engine.models.config import Config
-from kvbaton_engine.models.family import Family, read_decoder
+from kvbaton_engine.models.family import Family, read_decoder, refuse_window
 
 
 def read(config: Config) -> Architecture:
+    refuse_window(config)
     bias = config.flag("attention_bias")
     return read_decoder(config, qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
 
