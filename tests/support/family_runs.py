@@ -35,10 +35,10 @@ def in_one_pass(folder, tokens, arch=None):
     return load_model(folder, arch).forward(spans).values.copy()
 
 
-def job(prompt, seed):
+def job(prompt, seed, max_tokens=24):
     """Greedy for an even seed."""
     sampling = Sampling(seed=seed, temperature=seed % 2, top_p=1, repetition_penalty=1)
-    return Job(id=str(seed), prompt=prompt, sampling=sampling, stop=StopRules(max_tokens=24), top_logprobs=2)
+    return Job(id=str(seed), prompt=prompt, sampling=sampling, stop=StopRules(max_tokens=max_tokens), top_logprobs=2)
 
 
 def run_jobs(folder, batches, committed=(), **keys):
@@ -57,7 +57,7 @@ def run_jobs(folder, batches, committed=(), **keys):
             runner.run(chunks)
             if runner.speculation:
                 runner.draft(chunks)
-            for update in filter(None, (chunk.update for chunk in chunks)):
+            for update in filter(None, (chunk.outcome.update for chunk in chunks)):
                 assert not update.HasField("failure"), update
                 said[update.job_id] += update.tokens
             scheduler.retire(chunks)

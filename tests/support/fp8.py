@@ -56,6 +56,26 @@ def spread(scales, shape):
     return scales.double().repeat_interleave(128, 0).repeat_interleave(128, 1)[: shape[0], : shape[1]]
 
 
+def make_fp8_twins(source, folder):
+    """Two copies of a checkpoint in any layout, whose layers' matrices have equal values in FP8 and in bf16.
+
+    Each output has its own scale. They are powers of two, so multiplying by one rounds nothing.
+    """
+    fp8, bf16 = (Path(shutil.copytree(source, folder / name)) for name in ("fp8", "bf16"))
+    tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
+    narrow, wide = dict(tensors), dict(tensors)
+    for name, weight in tensors.items():
+        if ".layers." in name and weight.ndim > 1:
+            scales = 2.0 ** torch.randint(-8, -4, (*weight.shape[:-1], 1), generator=generator)
+            narrow[name], narrow[f"{name}_scale"] = narrowed(weight / scales), scales
+            wide[name] = (narrow[name].float() * scales).bfloat16()
+    save_file(narrow, fp8 / "model.safetensors")
+    save_file(wide, bf16 / "model.safetensors")
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": compressed_tensors("channel")}
+    (fp8 / "config.json").write_text(json.dumps(config))
+    return fp8, bf16
+
+
 def make_fp8_checkpoint(source, folder, kind="qwen", kv_scales=False, skip=()) -> Path:
     """Copies an unsharded checkpoint, with its layers' matrices in FP8, other than those whose names hold a `skip`."""
     settings, sharing, scale_name, dtype = FORMATS[kind]

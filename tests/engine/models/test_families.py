@@ -8,17 +8,19 @@ import pytest
 from kvbaton.model.sharding import expert_sizes, shards
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.registry import FAMILIES, load_architecture
-from support import cuda
 from support.answers import ids
+from support.cuda_family_runs import on_cuda
 from support.drafts import blurred_copy, draft_target
 from support.families import EXAMPLES, WINDOW, write_example
 from support.family_runs import in_one_pass, job, load_model, run_jobs
+from support.fp8 import make_fp8_twins
 from support.heads import eagle3, make_head
 from support.native import assert_same_bits
 from support.thread_links import on_threads
 from support.truth import assert_as_close_as_bf16, truth_and_rival, without_near_ties
 
 TOKENS = ids(70, "families")  # past every window, and past the original context of each scaled rope
+OTHER_LAYOUTS = [name for name, each in EXAMPLES.items() if each.multimodal or not each.published_layout]
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
@@ -47,10 +49,20 @@ def test_logprobs_are_as_close_to_transformers_in_fp32_as_its_own_bf16(example, 
 
 @every_family
 def test_so_are_those_of_the_cuda_backend(example, references, name):
-    tokens, truth, rival = references(name)
-    model, caches = cuda.load_model(example(name))
-    model.run([Span(tokens, 0, [range(3)] * len(caches), len(tokens))])
-    assert_as_close_as_bf16(model.result("logits"), truth, rival)
+    tokens, truth, rival = (each[:64] for each in references(name))  # one tile of rows, as the interpreter is slow
+    assert_as_close_as_bf16(on_cuda(example(name), tokens), truth, rival)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *OTHER_LAYOUTS])
+def test_an_fp8_checkpoint_gives_the_bits_of_its_values_in_bf16(example, name, tmp_path):
+    fp8, bf16 = make_fp8_twins(example(name), tmp_path)
+    assert load_architecture(fp8).quantization == "fp8 channel"
+    assert_same_bits(in_one_pass(fp8, TOKENS), in_one_pass(bf16, TOKENS))
+
+
+def test_so_do_stacked_experts_on_the_cuda_backend(example, tmp_path):
+    fp8, bf16 = make_fp8_twins(example("qwen3_moe stacked, renormalised"), tmp_path)
+    assert_same_bits(on_cuda(fp8, TOKENS[:3]), on_cuda(bf16, TOKENS[:3]))
 
 
 def test_longrope_takes_the_short_factors_if_no_sequence_can_pass_the_original_length(example):

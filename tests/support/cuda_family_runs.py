@@ -1,0 +1,62 @@
+"""Runs a model of any family on the CUDA backend, with few tokens, since Triton's interpreter is slow."""
+
+import numpy as np
+
+from kvbaton.model.sharding import expert_sizes, shards
+from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.cuda import CudaBackend
+from kvbaton_engine.backends.cuda.graphs import GraphSizes
+from kvbaton_engine.models.registry import load_architecture
+from support.answers import ids
+from support.cuda import DEVICE, backend, load_model, on_ranks
+from support.drafts import draft_target
+from support.families import WINDOW, write_example
+from support.family_runs import job, run_jobs
+from support.native import assert_same_bits
+
+TOKENS = ids(WINDOW + 7, "cuda")
+
+
+def on_cuda(folder, tokens):
+    """The logits of every token, from one pass."""
+    model, kv = load_model(folder)
+    model.run([Span(tokens, 0, [range(3)] * len(kv), len(tokens))])
+    return model.result("logits")
+
+
+def assert_ranks_change_no_bit(folder, name, stages=1, quantize=False):
+    """On two ranks for each stage, with their own experts, in chunks, with a freed block, and with a row of padding."""
+    folder, cut = write_example(folder, name), len(TOKENS) - 2
+    arch = load_architecture(folder)
+    whole, kv = load_model(folder, quantize=quantize)
+    whole.run([Span(TOKENS, 0, [[0]] * len(kv), 2)])
+
+    def rank(links):
+        model, _ = load_model(folder, 4, on=backend((3,)), quantize=quantize, links=links)
+        model.run([Span(TOKENS[:cut], 0, [range(7)] * len(kv), 0)])  # the last layer goes on with no rows
+        tables = [[-1 if group.window == WINDOW else 0, *range(1, 7)] for group in arch.cache_groups]
+        model.run([Span(TOKENS[cut:], cut, tables, 2)])
+        return model
+
+    ranks = on_ranks(shards(arch, 2, stages, expert_sizes(arch, 2)[-1]), rank)
+    assert_same_bits(ranks[0].result("logits"), whole.result("logits"))
+    loads = [first.expert_load().ravel() for first in reversed(ranks[::2])]  # ranks count from the last stage
+    np.testing.assert_array_equal(np.concatenate(loads), whole.expert_load().ravel())
+
+
+def assert_an_engine_changes_no_answer(folder, name):
+    """Through batching, chunking, reuse, a drafter, and resuming from another worker's tokens."""
+
+    def on(config):
+        return CudaBackend(DEVICE, config, GraphSizes(()), "triton")
+
+    folder = write_example(folder, name)
+    jobs = [job(TOKENS, seed=0, max_tokens=2), job(TOKENS + ids(2, 1), seed=1, max_tokens=4), job([5], 2, max_tokens=2)]
+    expected, _ = run_jobs(folder, [jobs], on=on, max_batch_size=1, kv_cache_config={"enable_block_reuse": False})
+
+    keys = {"max_num_tokens": 16, "kv_cache_config": {"tokens_per_block": 4}} | draft_target(folder, 1)
+    committed = [[], [expected[1][0].id], []]
+    answers, counters = run_jobs(folder, [jobs[:1], jobs[1:]], committed, on=on, **keys)
+    assert answers == [each[len(skipped) :] for each, skipped in zip(expected, committed, strict=True)]
+    assert counters.prompt_tokens_computed < 2 * len(TOKENS) - WINDOW
+    assert counters.draft_tokens_accepted
