@@ -84,15 +84,20 @@ class Runner:
         return logits
 
     def _test_self(self, failed: Chunk) -> None:
-        """Every request in a step has failed. If the plainest of passes fails too, the engine is at fault, and ends."""
-        block, slot = divmod(failed.start, self._kv.tokens_per_block)  # which only the failed chunk was to write
-        tables = [[blocks[block]] for blocks in failed.allocation.target_blocks]
+        """Every request in a step has failed. If the plainest of passes fails too, the engine is at fault, and ends.
+
+        That pass is one token at position 0, so it reads no request's KV, which may be what made the step fail. The
+        pool may be full, so it borrows the blocks that the failed chunk was writing to.
+        """
+        number = failed.start // self._kv.tokens_per_block
+        blocks = {table.group.name: table.blocks[number] for table in failed.allocation.tables if table.group.required}
         try:
-            logits = self._model.forward([Span([0], slot, tables, 1)])
-            (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, slot + 1)])
-            if token is None:
-                raise ValueError("the model's logits are not finite")
-            logits.score([0], [token], [1])
+            with self._kv.borrow(blocks):
+                logits = self._model.forward([Span([0], 0, [[block] for block in blocks.values()], 1)])
+                (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, 1)])
+                if token is None:
+                    raise ValueError("the model's logits are not finite")
+                logits.score([0], [token], [1])
         except Exception as error:
             raise SetupError(f"its passes fail, whatever the request: {error}") from error
 

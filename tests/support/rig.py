@@ -68,7 +68,7 @@ class Rig:
         groups, demand = toy_groups(windows, draft=drafter == "model"), limits.demand(size)
         sizes = [demand.peak(group.kind, limits.max_seq_len) + spare for group in groups]
         self.blocks = BlockManager(groups, sizes, demand, lookahead)
-        kv, _ = toy_pool(self.blocks)
+        self.kv = kv = toy_pool(self.blocks)[0]
         draft_model = ToyModel(kv.regions_of(DRAFT), windows, errs=True)
         drafters = {"ngram": NGram(2), "model": DraftTarget(draft_model, 80, 999, False)}
         self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))

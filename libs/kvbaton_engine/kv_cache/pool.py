@@ -1,6 +1,7 @@
 """The KV pool: a rank's memory for blocks, as the arrays that models read and write."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,21 @@ class KvPool:
             if (region := self.regions.get(group)) is not None:
                 region[destination] = region[source]
 
+    @contextmanager
+    def borrow(self, blocks: Mapping[str, int]) -> Iterator[None]:
+        """One block of each named group may be overwritten within the `with`. Its bytes are then put back."""
+        saved = {group: self._clone(self.regions[group][block]) for group, block in blocks.items()}
+        try:
+            yield
+        finally:
+            for group, block in blocks.items():
+                self.regions[group][block] = saved[group]
+
     def flush(self) -> None:
         """Returns once all writes have landed, so that a sidecar may read their blocks, or overwrite them."""
+
+    def _clone(self, block: Region) -> Region:
+        return block.copy()
 
     def _view(self, region: KvLayout.Region, memory: Any) -> Region:
         dtype = np.uint8 if region.element_bytes == FP8_BYTES else np.uint16

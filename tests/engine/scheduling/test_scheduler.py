@@ -328,6 +328,28 @@ def test_an_engine_that_fails_whatever_the_request_ends_and_blames_nobody(owner,
     assert not rig.updates
 
 
+@pytest.mark.parametrize("windows", [DENSE, (None, 3)])
+def test_a_request_whose_own_kv_breaks_its_passes_ends_no_engine_and_spoils_no_cached_block(windows, monkeypatch):
+    rig, job = Rig(windows=windows), toy_job([1, 2], 6, eos=False)
+    (spoilt,) = rig.add(job)
+    rig.step()
+    cached = [region.copy() for region in rig.kv.regions.values()]
+
+    def forward(model, spans, forward=ToyModel.forward):
+        if any(span.start for span in spans):
+            raise ValueError("it has read the request's KV")
+        return forward(model, spans)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ToyModel, "forward", forward)
+        rig.drain()
+    assert "has read the request's KV" in rig.updates[spoilt][-1].failure.message
+    assert all((now == then).all() for now, then in zip(rig.kv.regions.values(), cached, strict=True))
+    (again,) = rig.add(job)
+    rig.drain()
+    assert (rig.output(again), again.cached_tokens) == (reference(job, 0, windows), 1)
+
+
 @pytest.mark.parametrize("depth", [1, 2])
 def test_others_go_on_while_a_mask_is_late_and_its_answer_loses_no_draft(depth):
     jobs = (toy_job([1, 2], 30, seed=seed) for seed in range(99))

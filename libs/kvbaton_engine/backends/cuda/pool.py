@@ -17,6 +17,9 @@ class CudaPool(KvPool):
     def flush(self) -> None:
         wait(self._device)
 
+    def _clone(self, block: torch.Tensor) -> torch.Tensor:
+        return block.clone()
+
     def _view(self, region: KvLayout.Region, memory: torch.Tensor) -> torch.Tensor:
         dtype = torch.float8_e4m3fn if region.element_bytes == FP8_BYTES else torch.bfloat16
         own = memory[region.offset : region.offset + region.blocks * region.block_bytes]
