@@ -161,5 +161,5 @@ class Engine:
 
     def free(self, allocation: Allocation) -> None:
         """For blocks that were detached from the scheduler."""
-        self.scheduler.block_manager.free(allocation)
+        self.scheduler.free(allocation)
         self._work.set()

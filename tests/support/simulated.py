@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import grpc
 
@@ -141,6 +141,7 @@ class Node:
             max_drafts=2 * drafts,
             stages=rng.choice([1, 1, 1, 2, 3]),
         )
+        limits, spare = replace(limits, **world.limits), world.spare_blocks or spare
         groups, demand = toy_groups(world.windows, drafts), limits.demand(size)
         self.blocks = WatchedBlockManager(groups, [demand.peak(g.kind, LONGEST) + spare for g in groups], demand)
         self.kv, memory = toy_pool(self.blocks)
@@ -176,7 +177,8 @@ class Node:
         batch, allocations = self.scheduler.batch, self.blocks.allocations
         leases = getattr(self.worker.role, "_leases", {}).values()
         owned = [each.allocation for each in (*batch.running.values(), *batch.incoming)]
-        owned += [lease._allocation for lease in leases if lease._allocation]
+        assert {lease._allocation for lease in leases if lease._allocation} == batch.detached.keys()
+        owned += batch.detached
         ended = {c.allocation for step in self.scheduler.steps for c in step if c.answer not in batch.running}
         assert Counter([*owned, *ended]) == Counter(allocations)
 
@@ -203,8 +205,9 @@ class Client:
 
 
 class World:
-    def __init__(self, seed, windows=DENSE, **keys):
-        self.windows = windows
+    def __init__(self, seed, windows=DENSE, limits=None, spare_blocks=None, **keys):
+        """Each worker draws its own limits and the size of its pool, but for what is given here."""
+        self.windows, self.limits, self.spare_blocks = windows, limits or {}, spare_blocks
         self.rng = random.Random(seed)
         self.loop = VirtualLoop(self.rng)
         self.network = Network(self.loop, self.rng)

@@ -64,9 +64,15 @@ class BlockManager:
         """How many leading tokens would need no computing."""
         return self._matcher(request).longest_prefix(self._required)
 
-    def can_allocate(self, request: BlockRequest) -> bool:
+    def can_allocate(self, request: BlockRequest, keep_free: float = 0) -> bool:
+        """Whether it fits, and leaves that share of every group's blocks available."""
+        spare = [allocator.available - keep_free * allocator.size for allocator in self.allocators]
+        # Matching walks the whole prompt, and is often needless: no claim costs as much as twice the prompt's blocks.
+        if not 0 <= min(spare) < 2 * self.demand.blocks_for(request.slots):
+            return min(spare) >= 0
         request = replace(request, partial=False)
-        return self._claims(request, self._matcher(request)) is not None
+        claims = self._claims(request, self._matcher(request))
+        return claims is not None and all(claim.cost <= blocks for claim, blocks in zip(claims, spare, strict=True))
 
     def allocate(self, request: BlockRequest) -> Allocation | None:
         """Blocks or a quota for the whole request, so that a prefill never waits for more. None if they do not fit."""

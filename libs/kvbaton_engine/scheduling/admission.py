@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.batch import Batch
 from kvbaton_engine.scheduling.cache_hits import CacheHits
-from kvbaton_engine.scheduling.fair_shares import Queued
+from kvbaton_engine.scheduling.fair_shares import KEPT_FROM_LEASES, Queued
 from kvbaton_engine.scheduling.phases import Expected, Incoming, Running, Waiting, turn
 
 PATIENCE = 4
@@ -20,10 +20,23 @@ def due_time(batch: Batch, answer: Answer) -> int:
     return came + PATIENCE * (len(answer.tokens) - batch.cached_blocks_end(answer))
 
 
+def first_in_queue(batch: Batch) -> Queued | None:
+    """The answer whose turn it is by fair shares, whether or not there is room for it."""
+    leasing = set(batch.detached.values())
+
+    def eligible(queued: Queued) -> bool:
+        if queued.answer.request not in leasing:
+            return True
+        return batch.block_manager.can_allocate(batch.block_request(queued), keep_free=KEPT_FROM_LEASES)
+
+    return batch.queue.first(batch.shares(), eligible)
+
+
 def next_in_queue(batch: Batch) -> Queued | None:
+    """That answer, if the batch has a place for it."""
     if not batch.queue or batch.short_of_blocks or batch.is_full:
         return None
-    return batch.queue.first(batch.shares())
+    return first_in_queue(batch)
 
 
 def admit_handoffs(batch: Batch) -> None:

@@ -7,6 +7,7 @@ from itertools import count
 from kvbaton.v1.job_pb2 import Job
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.kv_cache.block_manager import BlockManager, BlockRequest
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.fair_shares import Queue, Queued
 from kvbaton_engine.scheduling.limits import Limits
@@ -23,6 +24,7 @@ class Batch:
         self.queue = Queue()
         self.incoming: set[Incoming] = set()
         self.running: dict[Answer, Running] = {}
+        self.detached: dict[Allocation, str] = {}  # to their requests. They have left the batch, and keep their blocks
         self.ages = count()
         self.rows_planned = 0  # the scheduler's clock
         self.steps_in_flight = 0

@@ -2,16 +2,21 @@
 
 A request's share is the number of its answers that hold a place in the batch. The request with the fewest goes next,
 and the one with the most gives way.
+
+Blocks that are detached, to be leased, cannot be taken back. So a request that has any is passed over in the queue,
+unless KEPT_FROM_LEASES of the pool would still be free.
 """
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.phases import Expected, Running, Waiting, turn
 
 Queued = Waiting | Expected
+
+KEPT_FROM_LEASES = 0.5
 
 
 def by_seniority(running: Iterable[Running]) -> list[Running]:
@@ -39,12 +44,13 @@ class Queue:
     def __iter__(self) -> Iterator[Queued]:
         return iter(self._entries.values())
 
-    def first(self, shares: Mapping[str, int]) -> Queued | None:
-        """Of the requests that have the smallest share, the answer whose turn comes first."""
+    def first(self, shares: Mapping[str, int], eligible: Callable[[Queued], bool]) -> Queued | None:
+        """Of the eligible requests that have the smallest share, the answer whose turn comes first."""
         for head in self._heads:
-            if head.answer.request not in shares:
+            if head.answer.request not in shares and eligible(head):
                 return head
-        return min(self._heads, key=lambda head: shares[head.answer.request], default=None)
+        in_batch = (head for head in self._heads if head.answer.request in shares)
+        return next(filter(eligible, sorted(in_batch, key=lambda head: shares[head.answer.request])), None)
 
     def last_due(self, request: str) -> int:
         return self._lines[request][-1].due if request in self._lines else 0

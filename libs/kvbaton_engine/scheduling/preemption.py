@@ -3,6 +3,7 @@
 from collections import deque
 
 from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.admission import first_in_queue
 from kvbaton_engine.scheduling.batch import Batch
 from kvbaton_engine.scheduling.fair_shares import by_seniority
 from kvbaton_engine.scheduling.phases import Running
@@ -13,10 +14,8 @@ def preempt_for_fairness(batch: Batch) -> set[Answer]:
 
     Returns any that is next to go but is in a step. It must be left out of the one being planned.
     """
-    while batch.queue and batch.running:
+    while batch.queue and batch.running and (first := first_in_queue(batch)):
         shares, junior = batch.shares(), by_seniority(batch.running.values())[-1]
-        first = batch.queue.first(shares)
-        assert first
         if shares[junior.answer.request] < shares[first.answer.request] + 2:  # by one, they would swap for ever
             break
         if not batch.is_full and batch.block_manager.can_allocate(batch.block_request(first)):

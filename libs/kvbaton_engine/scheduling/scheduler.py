@@ -81,8 +81,14 @@ class Scheduler:
         self.block_manager.free(incoming.allocation)
 
     def detach(self, answer: Answer) -> Allocation:
-        """Stops running an answer, as the step of its first token retires. The caller now owns its blocks."""
-        return self.batch.running.pop(answer).allocation
+        """Stops running an answer, as the step of its first token retires. The caller must `free` its blocks."""
+        allocation = self.batch.running.pop(answer).allocation
+        self.batch.detached[allocation] = answer.request
+        return allocation
+
+    def free(self, detached: Allocation) -> None:
+        del self.batch.detached[detached]
+        self.block_manager.free(detached)
 
     def abort(self, answer: Answer) -> None:
         """Forgets an answer, if it is here. Blocks that a step is using are freed when that step retires."""

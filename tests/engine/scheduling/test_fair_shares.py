@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from support.rig import Rig
-from support.toy import reference, toy_answer, toy_job
+from support.toy import DENSE, reference, toy_answer, toy_job
 
 FEW_STEPS = 4
 
@@ -46,6 +46,49 @@ def test_blocks_to_pull_into_are_shared_in_the_same_way():
     rig.scheduler.expect(toy_answer(toy_job([4, 5], 8)), reserved.append)
     run(rig, FEW_STEPS)
     assert reserved
+
+
+def prefill_and_detach(rig):
+    """As ctx does, until nothing more can run. Returns the blocks of each answer that got its first token."""
+    leases = {}
+    while chunks := rig.step():
+        leases |= {chunk.answer: rig.scheduler.detach(chunk.answer) for chunk in chunks if chunk.outcome.sampled}
+    return leases
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("windows", [DENSE, (None, 6)])
+@pytest.mark.parametrize(("prompts", "n"), [(1, 128), (8, 16), (128, 1)])
+def test_a_requests_leases_leave_half_of_the_pool_to_others(depth, windows, prompts, n):
+    rig = Rig(depth=depth, blocks=64, windows=windows, spare=16)
+    jobs = [toy_job([1, 2, 3], 16, seed=seed, eos=False, request="large") for seed in range(prompts)]
+    large = [answer for job in jobs for answer in rig.add(job, n)]
+    leases = prefill_and_detach(rig)
+    assert len(leases) >= 24 and all(2 * each.available >= each.size for each in rig.blocks.allocators)
+
+    (small,) = rig.add(toy_job([4] * 20, 8, eos=False))
+    leases |= prefill_and_detach(rig)
+    assert small in leases
+    while leases:
+        rig.scheduler.free(leases.popitem()[1])
+        leases |= prefill_and_detach(rig)
+    rig.drain()
+    assert all(rig.output(answer) == reference(answer.job, answer.index, windows)[:1] for answer in (small, *large))
+
+
+def test_the_choices_of_a_prompt_that_takes_most_of_the_pool_are_leased_one_at_a_time():
+    rig = Rig(blocks=8)
+    for answer in rig.add(toy_job([1] * 23, 4, eos=False), n=2):
+        leases = prefill_and_detach(rig)
+        assert list(leases) == [answer]
+        rig.scheduler.free(leases[answer])
+    assert rig.counters.prompt_tokens_computed == 23
+
+
+def test_choices_that_share_their_prompts_blocks_are_charged_for_them_once():
+    rig = Rig(blocks=32)
+    answers = rig.add(toy_job([1] * 43, 4, eos=False), n=6)  # ten blocks in common, and one each
+    assert prefill_and_detach(rig).keys() == set(answers)
 
 
 def test_two_large_requests_come_to_equal_shares_and_stay_there():
