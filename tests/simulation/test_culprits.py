@@ -3,12 +3,10 @@
 import math
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import groupby
 
 import pytest
 
-from kvbaton_engine.scheduling.scheduler import Limits
 from kvbaton_router.workers.culprits import FIRST_BAN_S
 from support.simulated import LONGEST, WatchedScheduler, World
 from support.toy import reference, toy_job
@@ -36,11 +34,11 @@ def one_gen(worlds, monkeypatch):
     """Worlds with one large gen and no ctx. `world.steps` says of each step so far whether gen was reserved."""
     monkeypatch.setattr("support.simulated.LONGEST", 4096)
     large = {"max_batch_size": 64, "max_num_tokens": 512, "stages": 1}
-    monkeypatch.setattr("support.simulated.Limits", lambda **keys: replace(Limits(**keys), **large))
     retire = WatchedScheduler.retire
 
     def start(seed, **keys):
-        world = worlds(seed, context_servers={"num_instances": 0}, generation_servers={"urls": ["gen:1"]}, **keys)
+        keys |= {"context_servers": {"num_instances": 0}, "generation_servers": {"urls": ["gen:1"]}}
+        world = worlds(seed, limits=large, **keys)
         world.steps = []
 
         def record(scheduler, chunks):

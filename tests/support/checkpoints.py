@@ -36,8 +36,6 @@ FAMILIES = {
     },
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
-    "mistral": {},
-    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "tie_word_embeddings": False},
 }
 
 
