@@ -175,9 +175,11 @@ class Node:
 
     def check_ownership(self):
         batch, allocations = self.scheduler.batch, self.blocks.allocations
-        leases = getattr(self.worker.role, "_leases", {}).values()
+        leases = getattr(self.worker.role, "_leases", {})
         owned = [each.allocation for each in (*batch.running.values(), *batch.incoming)]
-        assert {lease._allocation for lease in leases if lease._allocation} == batch.detached.keys()
+        assert {lease._allocation for lease in leases.values() if lease._allocation} == batch.detached.keys()
+        on_offer = {key for key, lease in leases.items() if lease._offer and not lease._ended}
+        assert not on_offer & {(queued.answer.job.id, queued.answer.index) for queued in batch.queue}
         owned += batch.detached
         ended = {c.allocation for step in self.scheduler.steps for c in step if c.answer not in batch.running}
         assert Counter([*owned, *ended]) == Counter(allocations)

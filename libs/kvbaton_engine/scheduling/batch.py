@@ -29,7 +29,7 @@ class Batch:
         self.rows_planned = 0  # the scheduler's clock
         self.steps_in_flight = 0
         self.short_of_blocks = False  # a running answer is; nothing is admitted until it has them
-        # For whoever has a real clock: an answer has joined the "queue", or has left it to "prefill" or to "pull".
+        # Tells the worker that an answer has joined the "queue", or has left it to "prefill" or to "pull".
         self.on_move: Callable[[Answer, str], None] = lambda answer, phase: None
 
     @property

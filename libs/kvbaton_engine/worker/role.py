@@ -33,6 +33,9 @@ class Role:
     def after_step(self, chunks: Sequence[Chunk]) -> None:
         pass
 
+    def on_queued(self, answer: Answer) -> None:
+        """The answer holds no blocks: it is new, or has just been preempted."""
+
     def end(self, ticket: Ticket) -> None:
         for answer in ticket.answers:
             self.core.engine.abort(answer)

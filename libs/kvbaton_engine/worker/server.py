@@ -168,6 +168,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     def _note_move(self, answer: Answer, phase: str) -> None:
         if ticket := self._tickets.get(answer.job.id):
             ticket.phases.on_move(answer, phase)
+            if self.role and phase == "queue":
+                self.role.on_queued(answer)
 
     def _end(self, job_id: str) -> None:
         if ticket := self._tickets.pop(job_id, None):

@@ -37,7 +37,6 @@ class Lease:
         self._trace = trace
         self._span = NO_SPAN
         self._offer: Offer | None = None
-        self._offered: Allocation | None = None
         self._ended = False
         self._allocation: Allocation | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -45,13 +44,14 @@ class Lease:
         self._outbox: asyncio.Queue[TakeResponse | None] = asyncio.Queue()
 
     def offer(self, allocation: Allocation, describe: Callable[[Allocation], Offer]) -> None:
-        """Called after each chunk. If the prefill has been preempted since the first, the blocks on offer are lost."""
-        if self._ended:
-            return
-        if self._offer is None:
-            self._offer, self._offered = describe(allocation), allocation
+        """Called after each chunk. Only the first call makes an offer."""
+        if self._offer is None and not self._ended:
+            self._offer = describe(allocation)
             self._say(TakeResponse(offer=self._offer))
-        elif allocation is not self._offered:
+
+    def withdraw_offer(self) -> None:
+        """The prefill has lost its blocks. gen must hear now, since it may hold room that the prefill is waiting on."""
+        if self._offer is not None:
             self.lapse()
 
     def chunk_ready(self, ready: ChunkReady) -> None:

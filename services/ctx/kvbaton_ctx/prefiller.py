@@ -54,6 +54,9 @@ class Prefiller(Role):
                 handoff = Handoff(ready=ready, first_token=first_token, usage=update.usage, proposal=proposal)
                 lease.hand_off(self.core.engine.scheduler.detach(answer), handoff)
 
+    def on_queued(self, answer: Answer) -> None:
+        self._leases[answer.job.id, answer.index].withdraw_offer()
+
     def end(self, ticket: Ticket) -> None:
         super().end(ticket)
         failure = Unavailable("the job was cancelled on its ctx worker").to_failure()
