@@ -13,6 +13,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 
 _DECIMAL = Context(prec=30, rounding=ROUND_HALF_EVEN)
+_THETA = 10000
 _ORIGINAL = "original_max_position_embeddings"
 # Any other key among rope's settings is refused, since it may change the arithmetic.
 _KEYS = {
@@ -36,13 +37,15 @@ def read_rope(config: Config, head_dim: int, partial_rotary: bool = False) -> Ro
     # As in transformers, the section overrides the top level, except for the original length.
     original = config.get(_ORIGINAL, section.get(_ORIGINAL) or config.get("max_position_embeddings"))
     config = config.updated(section).updated({_ORIGINAL: original})
+    if key == "rope_scaling":
+        _refuse_hidden_settings(config)
 
     if not partial_rotary:
         config.require("partial_rotary_factor", 1)
     share = config.number("partial_rotary_factor", 1)
     if not 2 <= (rotary_dim := int(head_dim * share)) <= head_dim or rotary_dim % 2:
         raise SetupError(f"partial_rotary_factor {share} must leave an even number of a head's {head_dim} dimensions")
-    rope = Rope(config.number("rope_theta", 10000), rotary_dim=rotary_dim if rotary_dim < head_dim else None)
+    rope = Rope(config.number("rope_theta", _THETA), rotary_dim=rotary_dim if rotary_dim < head_dim else None)
     match kind:
         case "default" | "dynamic":  # dynamic scaling begins past `max_position_embeddings`, where no sequence goes
             return rope
@@ -81,6 +84,13 @@ def frequencies(rope: Rope, head_dim: int) -> list[float]:
             return _yarn_frequencies(plain, rope.theta, scaling)
         case LongRopeScaling():
             return [frequency / factor for frequency, factor in zip(plain, scaling.factors, strict=True)]
+
+
+def _refuse_hidden_settings(config: Config) -> None:
+    """Model cards say to add `rope_scaling`. transformers then drops `rope_parameters`, with the model's theta."""
+    for name, default in (("rope_theta", _THETA), ("partial_rotary_factor", 1)):
+        if config.section("rope_parameters").get(name) not in (None, config.get(name, default)):
+            raise SetupError(f"rope_scaling hides {name} in rope_parameters; move its keys into rope_parameters")
 
 
 def _read_llama3(config: Config, rope: Rope) -> Rope:

@@ -58,6 +58,15 @@ def test_both_spellings_of_rope_read_alike(load):
     assert load(rope_theta=1e6, rope_scaling=None) == load(rope_parameters={"rope_type": "default", "rope_theta": 1e6})
 
 
+@pytest.mark.parametrize("hidden", [{"rope_theta": 1e6}, {"partial_rotary_factor": 0.5}])
+def test_rope_scaling_may_stand_beside_rope_parameters_only_if_no_setting_is_lost(load, hidden):
+    linear = {"type": "linear", "factor": 4}
+    with pytest.raises(SetupError, match=f"rope_scaling .* {next(iter(hidden))}"):
+        load(**PHI3, rope_parameters=hidden, rope_scaling=linear)
+    both = load(**PHI3, **hidden, rope_parameters=hidden, rope_scaling=linear)
+    assert both == load(**PHI3, rope_parameters=hidden | linear)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_config_leaves_out_is_what_transformers_assumes(load, family):
     sparse = CONFIG | {"model_type": family}
