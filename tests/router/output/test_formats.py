@@ -29,6 +29,7 @@ ASKED = "<|im_start|>assistant\n"
         ("auto", "answer with <|tool_call|> and a list", "granite"),
         ("auto", "{{ '[TOOL_CALLS] [' }}", "mistral"),
         ("auto", "{{ '[TOOL_CALLS]' + call.name + '[ARGS]' }}", None),
+        ("auto", "<tool_call><function={{ call.name }}></function></tool_call>", None),
         ("none", SWITCHED, None),
         ("hermes", LLAMA, "hermes"),
         ("llama3", PLAIN, "llama3"),

@@ -61,7 +61,7 @@ class Hermes(ToolFormat):
     _START, _END = tags = ("<tool_call>", "</tool_call>")
 
     def is_used_by(self, template: str) -> bool:
-        return self._START in template
+        return self._START in template and "<function=" not in template  # Qwen3-Coder puts XML in the same tags
 
     def parse(self, reader: Reader) -> Scan[None]:
         cursor = reader.cursor
