@@ -13,7 +13,7 @@ from kvbaton.kv.fingerprint import PROTOCOL
 from kvbaton.runtime.liveness import race
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachResponse, SidecarAddress
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
-from kvbaton_ctx.prefiller import Prefiller
+from kvbaton_ctx.role import CtxRole
 from kvbaton_ctx.service import CtxServices
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.kv_cache.block_manager import BlockManager
@@ -25,7 +25,7 @@ from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.speculation import Speculation
 from kvbaton_engine.worker.core import Core
 from kvbaton_engine.worker.server import Worker
-from kvbaton_gen.decoder import Decoder
+from kvbaton_gen.role import GenRole
 from kvbaton_gen.service import GenService
 from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.workers.fleet import Fleet
@@ -157,7 +157,7 @@ class Node:
 
         self._world = world
         self.sidecar = SimulatedSidecar(world, self, memory)
-        self.worker = Worker(role, Prefiller if role == "ctx" else Decoder, world.config)
+        self.worker = Worker(role, CtxRole if role == "ctx" else GenRole, world.config)
         self.host = world.network.hosts[address] = Host(world.loop, address)
         self.host.servicers = [(CtxServices if role == "ctx" else GenService)(self.worker), self.worker]
         self.life = self.host.spawn(self._live(core))

@@ -16,14 +16,14 @@ from kvbaton.v1.context_pb2_grpc import ContextServiceServicer, add_ContextServi
 from kvbaton.v1.handoff_pb2 import TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceServicer, add_HandoffServiceServicer_to_server
 from kvbaton_ctx.lease import Lease, LeaseLapsed
-from kvbaton_ctx.prefiller import Prefiller
+from kvbaton_ctx.role import CtxRole
 from kvbaton_engine.worker.server import Worker
 
 TakeContext: TypeAlias = "grpc.aio.ServicerContext[TakeRequest, TakeResponse]"
 
 
 class CtxServices(ContextServiceServicer, HandoffServiceServicer):
-    def __init__(self, worker: Worker[Prefiller]) -> None:
+    def __init__(self, worker: Worker[CtxRole]) -> None:
         self._worker = worker
 
     async def Prefill(self, requests: AsyncIterator[PrefillRequest], context: object) -> AsyncIterator[PrefillResponse]:
@@ -43,12 +43,12 @@ class CtxServices(ContextServiceServicer, HandoffServiceServicer):
             listener.cancel()
 
     async def _claim(self, claim: TakeRequest.Claim, context: TakeContext) -> Lease:
-        if (prefiller := self._worker.role) is None:
+        if (role := self._worker.role) is None:
             await context.abort(StatusCode.UNAVAILABLE, "the ctx worker is still starting")
-        if mismatch := differences(prefiller.core.fingerprint, claim.fingerprint):
+        if mismatch := differences(role.core.fingerprint, claim.fingerprint):
             await context.abort(StatusCode.FAILED_PRECONDITION, f"ctx and gen do not pair: {mismatch}")
         try:
-            lease = await prefiller.find_lease(claim.job_id, claim.choice)
+            lease = await role.find_lease(claim.job_id, claim.choice)
         except TimeoutError:
             await context.abort(StatusCode.NOT_FOUND, "the job did not reach the ctx worker")
         if lease.claimed:
@@ -67,7 +67,7 @@ async def _listen(requests: AsyncIterator[TakeRequest], lease: Lease) -> None:
 
 
 async def serve(config: ClusterConfig, launch: WorkerLaunch) -> None:
-    worker = Worker("ctx", Prefiller, config)
+    worker = Worker("ctx", CtxRole, config)
     servicer = CtxServices(worker)
     services = {
         "kvbaton.v1.ContextService": partial(add_ContextServiceServicer_to_server, servicer),

@@ -18,7 +18,7 @@ from kvbaton_gen.handoff_receiver import HandoffBroken, HandoffReceiver
 log = logging.getLogger(__name__)
 
 
-class Decoder(Role):
+class GenRole(Role):
     def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
         super().__init__(core, sidecars, timeout_ms)
         self._ctx_channels = ChannelCache()

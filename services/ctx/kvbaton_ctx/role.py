@@ -17,7 +17,7 @@ from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 
 
-class Prefiller(Role):
+class CtxRole(Role):
     needs_sidecar = True
 
     def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
