@@ -81,7 +81,7 @@ def _install_in_rank(name):
         with (FOLDER / f"passes-of-{name}").open("a") as passes:
             print([span.start for span in spans], file=passes)
         while (FOLDER / f"slow-{name}").exists():
-            self._legs[0].run([(span.tokens, span.start, span.blocks[0], span.logit_rows) for span in spans])
+            self._segments[0].run([(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans])
             time.sleep(0.05)
         real_run(self, spans)
 

@@ -126,7 +126,7 @@ def test_a_run_that_was_stopped_is_resumed_and_gives_a_head_that_serves(trained)
     assert float(re.search(r"On 10 held-out prompts.* ([\d.]+) tokens a step", result.stdout)[1]) >= 1
     assert f"speculative_model={folder}" in result.stdout
     head = Head.load(folder, model)
-    assert (head.first_layer, head.captured, len(head.token_ids)) == ("layers.0", (1, 5, 6), 1024)
+    assert (head.first_layer, head.captured, len(head.token_ids)) == ("layers.0", (1, 5, 6), VOCAB_SIZE)
     assert load_file(folder / "model.safetensors")["t2d"].nonzero().flatten().tolist() == head.token_ids.tolist()
 
 
