@@ -1,10 +1,6 @@
 """A model's shards on the native kernels, as threads that are linked in memory: many splits, and no start-up."""
 
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from queue import Queue
-from threading import Barrier
 
 import numpy as np
 import pytest
@@ -16,6 +12,7 @@ from kvbaton_engine.models.registry import load_architecture
 from support.answers import ids
 from support.checkpoints import make_checkpoint
 from support.native import assert_same_bits, backend, stale_cache
+from support.thread_links import on_threads
 
 # No width is a whole number of panels for any rank, and the vocabulary divides among none.
 SHAPE = {"hidden_size": 96, "head_dim": 16, "num_attention_heads": 6, "num_hidden_layers": 3, "vocab_size": 1009}
@@ -32,29 +29,10 @@ PASSES = [
 CAPTURED = (0, 2, 3)
 
 
-class ThreadLinks:
-    def __init__(self, shard, inboxes, stage):
-        self.shard, self._inboxes = shard, inboxes
-        self._barrier, self._parts = stage
-
-    def gather(self, x, out):
-        self._parts[self.shard.tensor_rank] = x
-        self._barrier.wait()
-        out[:] = np.concatenate([part for _, part in sorted(self._parts.items())], axis=1)
-        self._barrier.wait()
-
-    def send(self, x):
-        self._inboxes[self.shard.rank - self.shard.tensor_size].put(x.copy())
-
-    def receive(self, out):
-        out[:] = self._inboxes[self.shard.rank].get(timeout=120)
-
-
 def run_split(folder, tensor_size, stages, capture, quantize=False):
     """All that rank 0 gives in each pass, and each rank's shard with its cache."""
     arch = load_architecture(folder, quantize)
     split = shards(arch, tensor_size, stages)
-    inboxes, groups = [Queue() for _ in split], defaultdict(lambda: (Barrier(tensor_size, timeout=120), {}))
 
     def run(links):
         kv = stale_cache(24, 8, len(links.shard.layers(arch)), len(links.shard.kv_heads(arch)), arch.head_dim)
@@ -65,8 +43,7 @@ def run_split(folder, tensor_size, stages, capture, quantize=False):
                 results += [model.result(name) for name in ("logits", *(f"hidden.{layer}" for layer in capture))]
         return results, kv
 
-    with ThreadPoolExecutor(len(split)) as threads:
-        ranks = list(threads.map(run, [ThreadLinks(shard, inboxes, groups[shard.stage]) for shard in split]))
+    ranks = on_threads(run, split)
     return ranks[0][0], [(shard, kv) for shard, (_, kv) in zip(split, ranks, strict=True)]
 
 
