@@ -35,6 +35,8 @@ WORKERS = ["ctx-0", "ctx-1", "gen-0", "gen-1"]
 # A restart would hide a leak. So these are frozen, and lose their sidecars, but are never killed.
 ELDERS = ["ctx-0", "gen-0"]
 FLAT_MEMORY, FLAT_DESCRIPTORS = 1.10, 4  # the most growth that counts as none: a ratio, and a number
+# glibc keeps tens of megabytes that it has freed for each thread, and they would look like a leak.
+RETURN_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
 CONFIG = {
     "freeze_timeout_ms": 5000,
     "worker_wait_ms": 30_000,
@@ -103,7 +105,7 @@ class Soak:
         self._counting = threading.Lock()
 
     def run(self, faults):
-        """Traffic for the time of so many faults. Returns each process's (bytes, descriptors) once it is at rest."""
+        """Traffic for the time of so many faults. Returns the footprint at rest of each process that lives on."""
         over = threading.Event()
         with ThreadPoolExecutor(CLIENTS + 1) as threads:
             clients = [threads.submit(self._client, random.Random(self._rng.random()), over) for _ in range(CLIENTS)]
@@ -121,7 +123,7 @@ class Soak:
         with suppress(AssertionError):
             self._cluster.wait_clean()
         self.leaked = max(self.leaked, sum(worker["blocks_in_use"] for worker in self._cluster.workers()))
-        return {name: footprint(self._cluster.child(name)) for name in ("router", *WORKERS)}
+        return {name: footprint(self._cluster.child(name)) for name in ("router", *ELDERS)}
 
     def _strike(self, fault, victim):
         print(f"{time.strftime('%H:%M:%S')} {fault} {victim}; so far {dict(self.answers)}", flush=True)
@@ -211,7 +213,7 @@ def report(soak, early, late, log):
         memory_now, descriptors_now = late[name]
         if memory_now > memory * FLAT_MEMORY or descriptors_now > descriptors + FLAT_DESCRIPTORS:
             grown.append(name)
-        note = "  grew" * (name in grown) + "  (restarted along the way)" * (name not in ("router", *ELDERS))
+        note = "  grew" * (name in grown)
         print(f"{name:8} {memory / 1e6:12.1f} {memory_now / 1e6:13.1f} {descriptors:14} {descriptors_now:14}{note}")
     faulty = (
         answers["changed"] or answers["errors"] or soak.heavy["errors"] or soak.leaked or grown or "Traceback" in log
@@ -233,7 +235,7 @@ def main():
     faults = max(2, round(options.minutes * 60 / FAULT_EVERY_S))
     first = max(1, faults // 5)
     print(f"seed {options.seed}: {len(cases)} requests from {CLIENTS} clients, {faults} faults", flush=True)
-    with Cluster(model, CONFIG) as cluster:
+    with Cluster(model, CONFIG, RETURN_FREED_MEMORY) as cluster:
         soak = Soak(cluster, cases, rng)
         early, late = soak.run(first), soak.run(faults - first)
         passed = report(soak, early, late, cluster.log)

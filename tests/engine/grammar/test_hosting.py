@@ -10,7 +10,7 @@ from kvbaton.errors import RequestError
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton_engine.grammar.compiler import GrammarCompiler
 from kvbaton_engine.grammar.hosting import Budget, Constraint, GrammarCache, cache
-from support.cluster import is_alive
+from support.cluster import is_alive, wait_until
 from support.toy import EOS, VOCABULARY
 
 A, B, C = 1, 2, 3
@@ -125,6 +125,18 @@ async def test_a_process_that_is_killed_makes_its_request_move_and_is_replaced(h
         guide.close()
         await asyncio.sleep(0.1)
     await host.open(SMALL)
+
+
+async def test_an_idle_process_that_is_killed_gives_its_descriptor_back(host):
+    def sockets():
+        return {connection.fd for connection in psutil.Process().net_connections("unix")}
+
+    before = sockets()
+    (await host.open(SMALL)).close()
+    assert sockets() - before
+    for process in [*await host.descendants(1), host.root]:
+        process.kill()
+    await asyncio.to_thread(wait_until, lambda: not sockets() - before)
 
 
 async def test_idle_grammars_are_kept_within_a_size_and_the_least_recently_used_goes(host, monkeypatch):

@@ -21,9 +21,17 @@ _LENGTH_BYTES = 4  # before each message, as multiprocessing's Connection frames
 _ROOT_COMMAND = [sys.executable, "-P", "-m", "kvbaton_engine.grammar.hosting"]
 
 
+class _ClosingAtEof(asyncio.StreamReaderProtocol):
+    """A plain stream stays half open, so a process that died while idle would keep one of our descriptors."""
+
+    def eof_received(self) -> bool:
+        super().eof_received()
+        return False
+
+
 class GrammarProcess:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+    def __init__(self, reader: asyncio.StreamReader, transport: asyncio.Transport) -> None:
+        self._reader, self._transport = reader, transport
         self._pid: int | None = None
         self._forking = asyncio.Lock()  # one socket at a time, so that sending it never blocks
 
@@ -39,17 +47,18 @@ class GrammarProcess:
         async with self._forking:
             ours, theirs = socket.socketpair()
             with theirs, suppress(OSError):  # if this process has gone, the new socket reads as closed
-                send_handle(self._writer.get_extra_info("socket"), theirs.fileno(), self._pid)
+                if self.alive:
+                    send_handle(self._transport.get_extra_info("socket"), theirs.fileno(), self._pid)
             return await self._greet(ours)
 
     @property
     def alive(self) -> bool:
-        return not (self._reader.at_eof() or self._writer.is_closing())
+        return not self._transport.is_closing()
 
     def send(self, message: object) -> None:
         if self.alive:
             body = pickle.dumps(message)
-            self._writer.write(len(body).to_bytes(_LENGTH_BYTES) + body)
+            self._transport.write(len(body).to_bytes(_LENGTH_BYTES) + body)
 
     async def receive(self) -> Any:
         """Raises the process's own Failure, or Unavailable if it has ended without one."""
@@ -67,11 +76,13 @@ class GrammarProcess:
 
     def close(self) -> None:
         """Its parent then kills it, whatever it is doing."""
-        self._writer.transport.abort()
+        self._transport.abort()
 
     @classmethod
     async def _greet(cls, ours: socket.socket, setup: Setup | None = None) -> Self:
-        process = cls(*await asyncio.open_unix_connection(sock=ours))
+        reader, loop = asyncio.StreamReader(), asyncio.get_running_loop()
+        transport, _ = await loop.create_unix_connection(lambda: _ClosingAtEof(reader), sock=ours)
+        process = cls(reader, transport)
         try:
             if setup:
                 process.send(setup)
