@@ -35,16 +35,10 @@ def make_head(
     """`captured` names the layers whose inputs it reads; with None, its config leaves that to the default."""
     layer = LAYER | (layer or {})
     generator = torch.Generator().manual_seed(seed)
-    tensors = {}
-    for name, shape in _shapes(layer, len(captured or "abc"), draft_vocab_size, embedding, settings).items():
-        noise = torch.randn(shape, generator=generator)
-        name = name.replace("layers.0", "midlayer") if layout == "original" else name
-        tensors[name] = (1 + 0.2 * noise if len(shape) == 1 else 1.4 * noise / shape[1] ** 0.5).bfloat16()
-    if draft_vocab_size < layer["vocab_size"]:
-        others = 100 + torch.randperm(layer["vocab_size"] - 100, generator=generator)
-        ids = torch.cat([torch.tensor(list(LETTERS)), others])[:draft_vocab_size].sort().values
-        tensors["d2t"] = ids - torch.arange(draft_vocab_size)
-        tensors["t2d"] = torch.zeros(layer["vocab_size"], dtype=torch.bool).index_fill(0, ids, True)
+    shapes = _shapes(layer, len(captured or "abc"), draft_vocab_size, embedding, settings)
+    if layout == "original":
+        shapes = {name.replace("layers.0", "midlayer"): shape for name, shape in shapes.items()}
+    tensors = random_tensors(shapes, generator) | reduced_vocabulary(draft_vocab_size, layer["vocab_size"], generator)
 
     if layout == "original":
         config = layer | {"architectures": ["LlamaForCausalLMEagle3"]}
@@ -58,6 +52,20 @@ def make_head(
     (folder / "config.json").write_text(json.dumps(config | {"draft_vocab_size": draft_vocab_size} | settings))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def random_tensors(shapes, generator):
+    noise = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    return {name: (1 + 0.2 * x if x.ndim == 1 else 1.4 * x / x.shape[1] ** 0.5).bfloat16() for name, x in noise.items()}
+
+
+def reduced_vocabulary(size, vocab_size, generator):
+    """`d2t` and `t2d` for that many tokens, among which are `LETTERS`."""
+    if size >= vocab_size:
+        return {}
+    others = 100 + torch.randperm(vocab_size - 100, generator=generator)
+    ids = torch.cat([torch.tensor(list(LETTERS)), others])[:size].sort().values
+    return {"d2t": ids - torch.arange(size), "t2d": torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, ids, True)}
 
 
 def _shapes(layer, states, draft_vocab_size, embedding, settings):

@@ -8,7 +8,8 @@ import torch
 from kvbaton_engine.backends.base import Span, States
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.model import CudaModel
-from kvbaton_engine.models.head import ABSENT, Head
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import ABSENT
 
 
 class CudaHead:

@@ -11,7 +11,8 @@ from kvbaton_engine.backends.base import KvCache, Span, States
 from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.model import NativeModel
 from kvbaton_engine.models.eagle3 import eagle3, fuse
-from kvbaton_engine.models.head import ABSENT, Head
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import ABSENT
 
 
 class NativeHead:

@@ -13,7 +13,8 @@ from kvbaton.model.architecture import CacheGroup
 from kvbaton.model.sharding import shards
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.models.head import ABSENT, Head
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import ABSENT
 from kvbaton_engine.models.registry import forward, load_architecture
 from support import native
 from support.checkpoints import make_checkpoint

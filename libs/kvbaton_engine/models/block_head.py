@@ -1,0 +1,192 @@
+"""A DFlash or DSpark head as it is published, in the layout of DeepSpec, z-lab, SpecForge or `speculators`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kvbaton.model.architecture import Architecture
+from kvbaton.model.files import read_json
+from kvbaton.setup_error import SetupError
+from kvbaton_engine.models.checkpoint import open_checkpoint
+from kvbaton_engine.models.config import Config
+from kvbaton_engine.models.decoder import EMBEDDING
+from kvbaton_engine.models.head_files import (
+    HeadCheckpoint,
+    HeadFiles,
+    naming_the_head,
+    read_captured,
+    read_token_ids,
+    require_fit,
+)
+from kvbaton_engine.models.registry import load_architecture, read_architecture
+
+MARKOV_IN, MARKOV_OUT, CONFIDENCE = "markov_head.markov_w1", "markov_head.markov_w2", "confidence_head.proj"
+_MOST_BLOCK_SIZE = 64
+
+# Each layout's marker, and what it assumes where its config is silent.
+_SPECULATORS = {
+    "dflash": {"block_size": 8, "sample_from_anchor": False},
+    "dspark": {
+        "block_size": 8,
+        "sample_from_anchor": True,
+        "markov_rank": 256,
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": True,
+    },
+}
+_ARCHITECTURES = {
+    "Qwen3DSparkModel": {"sample_from_anchor": True},  # DeepSpec, for its DFlash heads too
+    "DFlashDraftModel": {"block_size": 16, "sample_from_anchor": False},  # z-lab
+    "DSparkDraftModel": {"sample_from_anchor": True},  # SpecForge, which nests its keys as z-lab does
+}
+# Variants that we lack, by a part of their tensors' names. Each would load, and draft badly, if it were ignored.
+_VARIANTS = ("candidate_selector", "attention_conv", "mlp_conv", "prefix_gru", "g_proj", "aux_hidden_norms")
+
+
+@dataclass(frozen=True, eq=False)
+class BlockHead(HeadFiles):
+    """A block is the newest token, the anchor, at position p, and then `block_size - 1` mask tokens."""
+
+    lm_head: str
+    block_size: int
+    mask_token_id: int
+    sample_from_anchor: bool  # row k predicts position p + k + 1; otherwise p + k, and row 0 predicts nothing
+    causal_layers: frozenset[int]  # in the others, each row of a block sees the whole block
+    embedding_scale: float
+    markov_rank: int  # 0 without a Markov head
+    confidence: bool
+    confidence_with_markov: bool  # the confidence head also reads the Markov embedding of the token before
+
+    @property
+    def drafts(self) -> int:
+        """The most that one block gives."""
+        return self.block_size - (not self.sample_from_anchor)
+
+    @property
+    def constants(self) -> str:
+        """With the weights, all that decides its context KV."""
+        return f"block {self.architecture.digest} {self.architecture.rope} {self.captured}"
+
+    @staticmethod
+    def load(folder: Path, target_folder: Path, **overrides: object) -> "BlockHead":
+        """`overrides` are TensorRT-LLM's keys, such as `target_layer_ids`. One that is None leaves the head's own."""
+        target = load_architecture(target_folder)
+        with naming_the_head(folder):
+            return _read(folder, target_folder, target, {k: v for k, v in overrides.items() if v is not None})
+
+
+def _read(folder: Path, target_folder: Path, target: Architecture, overrides: Mapping[str, object]) -> BlockHead:
+    config, layer = _flattened(Config(read_json(folder / "config.json")))
+    own_rank = config.count("markov_rank", 0, least=0)
+    config = config.updated(overrides)
+    checkpoint = HeadCheckpoint(folder)
+    _refuse_variants(config, checkpoint)
+
+    architecture = _architecture(layer, config, target)
+    require_fit("hidden_size", architecture.hidden_size, target.hidden_size)
+    require_fit("target_hidden_size", config.get("target_hidden_size", target.hidden_size), target.hidden_size)
+    require_fit("vocab_size", architecture.vocab_size, target.vocab_size)
+    require_fit("num_target_layers", config.get("num_target_layers", target.layers), target.layers)
+    embedding = _own_or_borrowed(checkpoint, "embed_tokens", EMBEDDING, target_folder, target)
+    targets_lm_head = EMBEDDING if target.tied_embeddings else "lm_head"
+    lm_head = _own_or_borrowed(checkpoint, "lm_head", targets_lm_head, target_folder, target)
+
+    sample_from_anchor = config.flag("sample_from_anchor")
+    block_size = config.count("block_size", least=1 if sample_from_anchor else 2, most=_MOST_BLOCK_SIZE)
+    if architecture.sliding and (window := architecture.sliding.window or 0) < block_size:
+        raise SetupError(f"sliding_window ({window}) is less than block_size ({block_size})")
+    rank = config.count("markov_rank", 0, least=0)
+    if rank not in (0, own_rank):
+        raise SetupError(f"markov_rank is {rank}, but the head's is {own_rank}")
+    confidence = config.flag("enable_confidence_head", f"{CONFIDENCE}.weight" in checkpoint.tensors)
+    with_markov = confidence and config.flag("confidence_head_with_markov")
+    if with_markov and not rank:
+        raise SetupError("confidence_head_with_markov needs a markov_rank above 0")
+    draft_vocab_size = config.get("draft_vocab_size", target.vocab_size)
+    return BlockHead(
+        checkpoint=checkpoint,
+        architecture=architecture,
+        embedding=embedding,
+        captured=_captured(config, checkpoint, architecture, target),
+        captured_width=target.hidden_size,
+        token_ids=read_token_ids(checkpoint, lm_head, draft_vocab_size, target.vocab_size),
+        lm_head=lm_head,
+        block_size=block_size,
+        mask_token_id=config.count("mask_token_id", least=0, most=target.vocab_size - 1),
+        sample_from_anchor=sample_from_anchor,
+        causal_layers=_causal_layers(config, layer, architecture),
+        embedding_scale=config.number("input_embedding_scale", 1),
+        markov_rank=rank,
+        confidence=confidence,
+        confidence_with_markov=with_markov,
+    )
+
+
+def _flattened(config: Config) -> tuple[Config, Config]:
+    """The head's keys at one level with its layout's defaults, and the config of its layers."""
+    defaults: Mapping[str, Any] | None
+    if (kind := config.get("speculators_model_type")) is not None:
+        if (defaults := _SPECULATORS.get(str(kind))) is None:
+            raise SetupError(f"speculators_model_type is {kind}, not {' or '.join(_SPECULATORS)}")
+        layer = Config(config.section("transformer_layer_config"))
+    else:
+        name = next(iter(config.sequence("architectures")), None)
+        if (defaults := _ARCHITECTURES.get(str(name))) is None:
+            raise SetupError(f"architecture {name} is not supported; kvbaton runs {', '.join(_ARCHITECTURES)}")
+        layer = config
+    given = {**config.values, **config.section("dflash_config")}
+    return Config({**defaults, **{key: value for key, value in given.items() if value is not None}}), layer
+
+
+def _refuse_variants(config: Config, checkpoint: HeadCheckpoint) -> None:
+    if config.get("markov_rank"):
+        config.require("markov_head_type", "vanilla")
+    config.require("projector_type", "dspark")
+    config.require("final_logit_softcapping", 0)
+    parts = {part for name in checkpoint.tensors for part in name.split(".")}
+    if found := [part for part in _VARIANTS if part in parts]:
+        raise SetupError(f"it has {', '.join(found)} tensors, which are not supported")
+
+
+def _architecture(layer: Config, config: Config, target: Architecture) -> Architecture:
+    """The layers are always Qwen3's, though their config is often a copy of another target's."""
+    values = {"vocab_size": target.vocab_size, **layer.values, "architectures": ["Qwen3ForCausalLM"]}
+    if layer.get("model_type", "qwen3") != "qwen3":
+        values = {"head_dim": None, "num_key_value_heads": None} | values
+    if "sliding_attention" in layer.sequence("layer_types"):
+        values["use_sliding_window"] = True
+    values |= {"is_causal": None, "quantization_config": None, "final_logit_softcapping": None}
+    return replace(read_architecture(values), logits_scale=config.number("output_multiplier", 1))
+
+
+def _own_or_borrowed(checkpoint: HeadCheckpoint, own: str, targets: str, folder: Path, target: Architecture) -> str:
+    """The name under which the checkpoint now has that matrix."""
+    if f"{own}.weight" in checkpoint.tensors:
+        return own
+    checkpoint.borrow(open_checkpoint(folder, target), f"{targets}.weight")
+    return targets
+
+
+def _captured(config: Config, checkpoint: HeadCheckpoint, head: Architecture, target: Architecture) -> tuple[int, ...]:
+    key, named = "target_layer_ids", config.get("target_layer_ids")
+    if named is None and config.get("speculators_model_type"):
+        # These name a layer's input, and are joined in the order in which the target makes them.
+        key = "aux_hidden_state_layer_ids"
+        return tuple(sorted(read_captured(checkpoint, target, key, config.get(key), shift=0)))
+    if named is None:
+        # z-lab's default: one for each of the head's layers, spread evenly.
+        key, gaps = f"the default of {key}", head.layers - 1
+        named = [round(1 + n * (target.layers - 4) / gaps) for n in range(gaps + 1)] if gaps else [target.layers // 2]
+    return read_captured(checkpoint, target, key, named, shift=1, least=-1)
+
+
+def _causal_layers(config: Config, layer: Config, architecture: Architecture) -> frozenset[int]:
+    """The sliding layers, unless the config says otherwise."""
+    if config.get("is_causal") is not None:
+        return frozenset(range(architecture.layers) if config.flag("is_causal") else ())
+    if config.flag("sliding_window_non_causal"):
+        return frozenset()
+    # A window that no sequence can outgrow is not in the architecture, but its layers are still causal.
+    listed = [n for n, kind in enumerate(layer.sequence("layer_types")) if kind == "sliding_attention"]
+    return frozenset(architecture.sliding.layers if architecture.sliding else listed)
