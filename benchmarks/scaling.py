@@ -85,14 +85,15 @@ async def time_router(rig: Rig, load: Load) -> list[float]:
 
 
 class Worker:
-    """With `extras`, it drafts by NGram, and its requests have stop strings and penalties."""
+    """With a drafter, its requests also have stop strings and penalties."""
 
     model_s = 0.0
 
-    def __init__(self, folder: Path, cached_blocks: int, extras: bool) -> None:
+    def __init__(self, folder: Path, cached_blocks: int, drafter: str | None) -> None:
+        extras = drafter is not None
         config = WorkerConfig(
             kv_cache_config={"max_tokens": (cached_blocks or 2048) * BLOCK},
-            speculative_config={"decoding_type": "NGram", "adaptive": False} if extras else None,
+            speculative_config={"decoding_type": drafter, "adaptive": False} if extras else None,
         )
         plan = plan_worker(folder, config)
         memory = mmap(-1, pool_bytes(plan.layout))
@@ -170,8 +171,8 @@ async def router(empty: Rig, load: Load) -> AsyncIterator[Measure]:
 
 
 @asynccontextmanager
-async def worker(folder: Path, extras: bool, load: Load) -> AsyncIterator[Measure]:
-    loaded = Worker(folder, load.cached_blocks, extras)
+async def worker(folder: Path, drafter: str | None, load: Load) -> AsyncIterator[Measure]:
+    loaded = Worker(folder, load.cached_blocks, drafter)
     await loaded.time(Load(2, 64, 4))
     yield loaded.time
 
@@ -191,8 +192,11 @@ async def main() -> None:
         NativeModel.forward = timed_forward
         with tempfile.TemporaryDirectory() as os.environ["KVBATON_CACHE"]:
             write_model(folder := Path(os.environ["KVBATON_CACHE"]))
-            for (name, extras), case in product((("worker", False), ("worker, extras", True)), CASES):
-                await compare(case, case.worker, [name, "  its model"], partial(worker, folder, extras), options.rounds)
+            for drafter, case in product((None, "NGram", "SA"), CASES):
+                name = f"worker, {drafter}" if drafter else "worker"
+                await compare(
+                    case, case.worker, [name, "  its model"], partial(worker, folder, drafter), options.rounds
+                )
 
 
 if __name__ == "__main__":

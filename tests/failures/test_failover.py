@@ -9,7 +9,7 @@ import pytest
 
 from support.answers import FOUR_LETTERS, ask, body, mixed_requests, one_by_one, total
 from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
-from support.drafts import ngram
+from support.drafts import ngram, suffix_automaton
 from support.trap_hooks import DEADLY, ENDLESS
 from support.traps import frozen, grpc_health, under_load
 
@@ -26,11 +26,12 @@ def clusters(tiny, session_traps):
     with ExitStack() as stack:
 
         def get(style):
+            drafter = ngram() if style == "context_first" else suffix_automaton()
             config = {
                 "schedule_style": style,
                 "freeze_timeout_ms": 3000,
                 "max_num_tokens": 32,
-                "generation_servers": {"num_instances": 2, "router": {"type": "round_robin"}} | ngram(),
+                "generation_servers": {"num_instances": 2, "router": {"type": "round_robin"}} | drafter,
             }
             if style not in running:
                 running[style] = stack.enter_context(Cluster(tiny, config, session_traps.env))

@@ -24,5 +24,9 @@ def draft_target(folder, width=3, **keys):
     return {"speculative_config": {"adaptive": False} | keys}
 
 
+def suffix_automaton(width=3, **keys):
+    return ngram(width, decoding_type="SA", **keys)
+
+
 def ngram(width=3, **keys):
     return {"speculative_config": {"decoding_type": "NGram", "max_draft_len": width, "adaptive": False} | keys}

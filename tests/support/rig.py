@@ -15,6 +15,7 @@ from kvbaton_engine.scheduling.scheduler import Scheduler
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.ngram import NGram
 from kvbaton_engine.speculative.speculation import Speculation
+from kvbaton_engine.speculative.suffix_automaton import SuffixDrafter
 from support.toy import DENSE, VOCABULARY, ToyModel, toy_answer, toy_groups, toy_pool
 
 
@@ -71,6 +72,7 @@ class Rig:
         self.kv = kv = toy_pool(self.blocks)[0]
         draft_model = ToyModel(kv.regions_of(DRAFT), windows, errs=True)
         drafters = {"ngram": NGram(2), "model": DraftTarget(draft_model, 80, 999, False)}
+        drafters["sa"] = SuffixDrafter()
         self.speculation = drafter and Speculation(drafters[drafter], 3, limits.max_seq_len, len(VOCABULARY))
         self.counters = Counters()
         self.scheduler = Scheduler(self.blocks, limits, self.counters)

@@ -64,7 +64,7 @@ def with_folders(config: ClusterConfig, fetch: Fetch) -> ClusterConfig:
 
     @cache  # both sections usually have the same one
     def with_folder(drafter: SpeculativeConfig) -> SpeculativeConfig:
-        if drafter.decoding_type == "NGram" or drafter.speculative_model is None:
+        if not drafter.has_model or drafter.speculative_model is None:
             return drafter
         return drafter.model_copy(update={"speculative_model": str(fetch(drafter.speculative_model, None))})
 

@@ -29,9 +29,12 @@ NO_EFFECT = (
     "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
     "cache_transceiver_config.max_tokens_in_buffer",
     "cache_transceiver_config.transceiver_runtime",
+    "speculative_config.enable_global_pool",
+    "speculative_config.global_pool_size",
     "speculative_config.is_keep_all",
     "speculative_config.is_public_pool",
     "speculative_config.is_use_oldest",
+    "speculative_config.sa_config",
 )
 
 

@@ -99,19 +99,31 @@ class CudaGraphConfig(Section):
 
 class SpeculativeConfig(Section):
     decoding_type: Annotated[
-        Literal["NGram", "DraftTarget", "Eagle3"], _spelled("NGram", "DraftTarget", "Eagle3", Eagle="Eagle3")
+        Literal["NGram", "SA", "DraftTarget", "Eagle3"],
+        _spelled("NGram", "SA", "DraftTarget", "Eagle3", Eagle="Eagle3"),
     ]
     max_draft_len: _Count = 4
     speculative_model: _Name | None = None
     eagle3_one_model: bool = True
     eagle3_layers_to_capture: tuple[int, ...] | None = None
-    max_matching_ngram_size: _Count = 4
+    max_matching_ngram_size: Annotated[int, BeforeValidator(_not_a_switch), Field(lt=2**31)] | None = None
     use_rejection_sampling: bool = False
     adaptive: bool = True
 
+    @property
+    def has_model(self) -> bool:
+        return self.decoding_type not in ("NGram", "SA")
+
+    @model_validator(mode="after")
+    def _can_match(self) -> Self:
+        size = self.max_matching_ngram_size
+        if size is not None and size < 1 and (self.decoding_type, size) != ("SA", -1):
+            raise ValueError("max_matching_ngram_size should be at least 1, or -1 with SA for no limit")
+        return self
+
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
-        if self.decoding_type != "NGram" and self.speculative_model is None:
+        if self.has_model and self.speculative_model is None:
             raise ValueError(f"{self.decoding_type} needs speculative_model, a hub name or a folder")
         return self
 

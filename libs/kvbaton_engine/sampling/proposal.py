@@ -19,6 +19,12 @@ class Proposal:
     # What each token was drawn from, by token id. If empty, each is a point mass.
     distributions: Sequence[NDArray[np.float32]] = ()
 
+    @staticmethod
+    def repeating(text: Sequence[int], start: int, count: int) -> "Proposal":
+        """The text from `start` on. If that reaches its end, the text is in a loop, and the drafts go round it."""
+        period = len(text) - start
+        return Proposal([text[start + ahead % period] for ahead in range(count)])
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -40,9 +40,7 @@ class NGram:
         tokens, index = ask.answer.tokens, self._index(ask)
         for size in range(min(self._max_size, len(tokens)), 0, -1):
             if position := index.find(tuple(tokens[-size:])):
-                # A match near the end is a loop: carry on round it.
-                period = len(tokens) - position
-                return Proposal([tokens[position + ahead % period] for ahead in range(ask.width)])
+                return Proposal.repeating(tokens, position, ask.width)
         return Proposal()
 
     def _index(self, ask: Ask) -> _Index:

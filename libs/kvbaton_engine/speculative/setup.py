@@ -22,6 +22,7 @@ from kvbaton_engine.speculative.base import Drafter
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.eagle3 import Eagle3
 from kvbaton_engine.speculative.ngram import NGram
+from kvbaton_engine.speculative.suffix_automaton import SuffixDrafter
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 
@@ -43,7 +44,10 @@ class DrafterPlan:
 
 def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
     if config.decoding_type == "NGram":
-        return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size), ""))
+        return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size or 4), ""))
+    if config.decoding_type == "SA":
+        size = config.max_matching_ngram_size
+        return DrafterPlan(lambda *_: (SuffixDrafter(None if size == -1 else size), ""))
     assert config.speculative_model is not None
     folder = fetch_model(config.speculative_model)
     files = FolderStamp(folder)

@@ -46,7 +46,7 @@ requests = st.tuples(
     st.booleans(),
     st.fixed_dictionaries(
         {
-            "drafter": st.sampled_from([None, "ngram", "model"]),
+            "drafter": st.sampled_from([None, "ngram", "sa", "model"]),
             "windows": st.sampled_from([DENSE, DENSE, (1,), (3,), (None, 2), (None, 6), (9, 4)]),
             "lookahead": st.integers(0, 1),
             "depth": st.integers(1, 3),
@@ -95,7 +95,7 @@ def test_decodes_come_before_a_long_prompt():
     assert [sizes(rig.step()) for _ in range(4)] == [[1, 7], [1, 7], [1, 6], [1]]
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", "sa", "model"])
 def test_drafts_do_not_starve_a_prompt(drafter):
     rig = Rig(drafter=drafter, depth=2, max_num_tokens=8)
     early = [rig.add(toy_job([token], 50, eos=False))[0] for token in (1, 2)]

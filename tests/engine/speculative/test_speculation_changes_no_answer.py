@@ -7,7 +7,7 @@ import pytest
 
 from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, mixed_requests, one_by_one, together, total
 from support.cluster import Cluster
-from support.drafts import draft_target, ngram
+from support.drafts import draft_target, ngram, suffix_automaton
 
 SCHEMA = {
     "type": "object",
@@ -105,9 +105,10 @@ def test_the_counters_add_up_what_the_responses_report(pair):
     assert [b - a for a, b in zip(before, after, strict=True)] == [reply.proposed, reply.accepted]
 
 
-@pytest.mark.parametrize("kind", ["DraftTarget", "NGram"])
+@pytest.mark.parametrize("kind", ["DraftTarget", "NGram", "SA"])
 def test_acceptance_after_a_handoff_and_in_a_batch_equals_acceptance_alone(tiny, draft, kind):
-    config = draft_target(draft) if kind == "DraftTarget" else ngram()
+    unlimited = suffix_automaton(max_matching_ngram_size=-1)
+    config = {"DraftTarget": draft_target(draft), "NGram": ngram(), "SA": unlimited}[kind]
     requests = in_letters(mixed_requests(12, seed=5, max_tokens=30))
     split_config = {
         "schedule_style": "generation_first",
@@ -124,7 +125,7 @@ SIDES = {
     "on gen alone": lambda draft: ({}, draft_target(draft)),
     "on ctx alone": lambda draft: (draft_target(draft), {}),
     "wider on ctx, and another kind": lambda draft: (draft_target(draft, 6), ngram(2)),
-    "narrower on ctx, and adaptive on gen": lambda draft: (ngram(1), draft_target(draft, 5, adaptive=True)),
+    "narrower on ctx, and adaptive on gen": lambda draft: (suffix_automaton(1), draft_target(draft, 5, adaptive=True)),
 }
 
 
