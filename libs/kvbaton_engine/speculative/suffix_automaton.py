@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.sampling.prepared_job import Tokens
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.speculative.base import Ask
-from kvbaton_engine.speculative.proposal import Proposal
 from kvbaton_engine.speculative.suffix_match import Cursor, SuffixAutomaton, as_characters, scan
 
 # A choice's own text begins this many tokens before its output. A match that crosses the prompt's end counts no more.
@@ -78,7 +78,7 @@ class SuffixDrafter:
         self._max_length = max_length or sys.maxsize  # of a match
         self._requests: WeakValueDictionary[str, _Request] = WeakValueDictionary()
         self._prompts: WeakValueDictionary[str, _Prompt] = WeakValueDictionary()  # by job
-        self._choices: WeakKeyDictionary[Table, _Choice] = WeakKeyDictionary()
+        self._choices: WeakKeyDictionary[Allocation, _Choice] = WeakKeyDictionary()
 
     def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
         choices = {ask: self._choice(ask) for ask in asks if ask.width}
@@ -98,9 +98,9 @@ class SuffixDrafter:
 
     def _choice(self, ask: Ask) -> _Choice:
         answer = ask.answer
-        if (choice := self._choices.get(ask.table)) is None:
+        if (choice := self._choices.get(ask.allocation)) is None:
             if (prompt := self._prompts.get(answer.job.id)) is None:
                 request = self._requests.setdefault(answer.request, _Request())
                 prompt = self._prompts[answer.job.id] = _Prompt(request, as_characters(answer.tokens.prompt))
-            choice = self._choices[ask.table] = _Choice(prompt, answer.tokens, self._max_length)
+            choice = self._choices[ask.allocation] = _Choice(prompt, answer.tokens, self._max_length)
         return choice

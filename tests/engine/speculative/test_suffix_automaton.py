@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from kvbaton_engine.kv_cache.blocks import Table
+from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.speculative import suffix_automaton
 from kvbaton_engine.speculative.base import Ask
 from kvbaton_engine.speculative.suffix_automaton import CATCH_UP_TOKENS, PROMPT_OVERLAP, REQUEST_TOKENS, SuffixDrafter
@@ -56,11 +56,11 @@ def test_the_automaton_and_the_scan_find_the_first_longest_match(max_length):
 
 class Choice:
     def __init__(self, job, index=0):
-        self.answer, self.table = toy_answer(job, index), Table([], [], 0, 0)
+        self.answer, self.allocation = toy_answer(job, index), Allocation([], [])
 
     def ask(self, tokens, width=WIDTH):
         self.answer.tokens.output += tokens
-        return Ask(self.answer, self.table, 0, len(self.answer.tokens) - 1, width)
+        return Ask(self.answer, self.allocation, 0, len(self.answer.tokens) - 1, width)
 
 
 def drafts(drafter, asks):
@@ -91,7 +91,7 @@ def test_drafts_depend_only_on_the_tokens_through_any_pause_resume_or_backlog(mo
         choices = [Choice(job, index) for index in range(2)]
         for _ in range(15):
             if rng.random() < 0.1:  # preempted
-                rng.choice(choices).table = Table([], [], 0, 0)
+                rng.choice(choices).allocation = Allocation([], [])
             if rng.random() < 0.05:  # moved to another worker
                 drafter = SuffixDrafter(max_length)
             asks = [c.ask(text[rng.randrange(190) :][: rng.randint(1, 4)], rng.choice([0, 5, 5, 5])) for c in choices]
