@@ -9,7 +9,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.registry import load_architecture
+from kvbaton_engine.speculative.block import BlockModel
+from support import native
 from support.heads import random_tensors, reduced_vocabulary
 
 LAYOUTS = ("deepspec", "z-lab", "specforge", "speculators")
@@ -124,3 +127,20 @@ def dspark(head, **keys):
 
 def dflash(head, **keys):
     return dspark(head, decoding_type="DFlash", **keys)
+
+
+def draft_natively(head, tokens, hidden, on=None, stale_cache=native.stale_cache):
+    """Logits as [draft, draft id], and each draft's confidence if the head has any, for one block.
+
+    `hidden` has the captured states of the positions before the anchor. `tokens` is the anchor and then the drafts, of
+    which the Markov and confidence heads take each for the token before the next.
+    """
+    arch, anchor_at, previous = head.architecture, len(hidden), [int(token) for token in tokens[: head.drafts]]
+    length = anchor_at + head.block_size
+    kv = [stale_cache(length, 4, len(group.layers), arch.kv_heads, arch.head_dim) for group in arch.cache_groups]
+    model, tables = BlockModel(on or native.backend(), head, kv, length), [range(len(region))[::-1] for region in kv]
+    model.store_context([Span([0] * anchor_at, 0, tables, 0)], torch.as_tensor(hidden).float().numpy())
+    block = Span(previous[:1] + [head.mask_token_id] * (head.block_size - 1), anchor_at, tables, 0)
+    states = model.states([block], [len(previous)])
+    logits = model.logits(model.base_logits(states), range(len(previous)), previous).values[:, head.token_ids]
+    return torch.from_numpy(logits), torch.from_numpy(model.confidences(states, previous)) if head.confidence else None

@@ -81,6 +81,12 @@ def unrotated(ops):
     return {"y": ops.attend(torch.zeros(1, 6 * 80), 0, 0.1)}
 
 
+def block_head(ops):
+    """Attention that is not causal, and KV without queries."""
+    ops.store_kv(ops.norm_heads(torch.zeros(1, 4 * 128), HeadNorms("q", "k", 1e-6)), 1)
+    return {"y": ops.attend(torch.zeros(1, 6 * 128), 0, 0.1, causal=False)}
+
+
 def sample(draws):
     logits, ids, settings = torch.zeros(draws, 9000), torch.arange(draws), torch.empty(draws, 4, dtype=torch.float64)
     sampling.masked_copy(logits, ids, ids, torch.empty(1, 282, dtype=torch.int32))
@@ -105,6 +111,7 @@ if __name__ == "__main__":
     model(partial(forward, arch=QWEN3), FP8, 32)
     model(what_qwen3_lacks, BF16, 32, head_dim=256, window=100)
     model(unrotated, BF16, 32, head_dim=80)
+    model(block_head, BF16, 32, window=100)
     x, bias = torch.empty(1, 1024, dtype=BF16), torch.empty(512, dtype=BF16)
     matmul(x, Matrix(torch.empty(512, 1024, dtype=BF16), None, bias, gated=True), activation="gelu_tanh")
     matmul(x, Matrix(torch.empty(512, 1024, dtype=FP8), torch.empty(1, 512), bias))

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.speculative.eagle3 import Eagle3Model
 from support.answers import LETTERS
 from support.native import backend, stale_cache
 from support.tiny_tokenizer import VOCAB_SIZE
@@ -111,7 +112,7 @@ def unroll_natively(head, tokens, hidden, steps):
     """
     arch = head.architecture
     kv = stale_cache(len(tokens), 4, arch.layers, arch.kv_heads, arch.head_dim)
-    model, blocks = backend().load_head(head, kv, 1), range(len(kv))
+    model, blocks = Eagle3Model(backend(), head, [kv], 1), range(len(kv))
     result = torch.empty(steps, len(hidden), len(head.token_ids))
     for position, row in enumerate(hidden.float().numpy()):
         state = model.fuse([Span([0], 0, [blocks], 0)], row[None])

@@ -68,12 +68,13 @@ class TorchOps:
         q, k, v = self._heads(qkv)
         return _side_by_side(torch.cat([_rotated(q, angles), _rotated(k, angles), v]))
 
-    def attend(self, qkv, layer, scale):
+    def attend(self, qkv, layer, scale, causal=True):
         q, k, v = self._heads(rounded(qkv))
         if self.fp8_kv:
             k, v = self._stored(k, layer, "k_scale"), self._stored(v, layer, "v_scale")
         self.cache[layer] = torch.stack([k, v])
-        seen = torch.ones(len(qkv), len(qkv), dtype=torch.bool).tril().triu(1 - (self.windows.get(layer) or len(qkv)))
+        seen = torch.ones(len(qkv), len(qkv), dtype=torch.bool).tril(0 if causal else len(qkv))
+        seen = seen.triu(1 - (self.windows.get(layer) or len(qkv)))
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
         return rounded(_side_by_side(out))
 

@@ -29,6 +29,10 @@ NO_EFFECT = (
     "cache_transceiver_config.kv_transfer_sender_future_timeout_ms",
     "cache_transceiver_config.max_tokens_in_buffer",
     "cache_transceiver_config.transceiver_runtime",
+    "speculative_config.attention_backend",
+    "speculative_config.confidence_calibration_path",
+    "speculative_config.confidence_cost_table_path",
+    "speculative_config.enable_confidence_scheduling",
     "speculative_config.enable_global_pool",
     "speculative_config.global_pool_size",
     "speculative_config.is_keep_all",
@@ -67,6 +71,7 @@ LACKING = (
     Lacking("kv_cache_config.dtype", _one_of("nvfp4"), "a 4-bit KV cache"),
     Lacking("cache_transceiver_config.backend", _one_of("mpi", "mooncake"), "this transport"),
     Lacking("speculative_config.decoding_type", _one_of("mtp"), "multi-token prediction (MTP)"),
+    Lacking("speculative_config.markov_head_type", _one_of("gated", "rnn"), "this kind of Markov head"),
     Lacking("speculative_config.num_nextn_predict_layers", bool, "multi-token prediction (MTP)"),
 )
 

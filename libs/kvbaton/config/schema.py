@@ -97,15 +97,29 @@ class CudaGraphConfig(Section):
     enable_padding: bool = True
 
 
+DEFAULT_DRAFT_LEN = 4  # for a drafter that has no block of its own
+_Drafter = Literal["NGram", "SA", "DraftTarget", "Eagle3", "DFlash", "DSpark"]
+# The keys that replace those in a block head's config.json, and the drafters that take each.
+BLOCK_HEAD_KEYS = {
+    "block_size": ("DFlash", "DSpark"),
+    "mask_token_id": ("DFlash", "DSpark"),
+    "target_layer_ids": ("DFlash", "DSpark"),
+    "markov_rank": ("DSpark",),
+    "markov_head_type": ("DSpark",),
+}
+
+
 class SpeculativeConfig(Section):
-    decoding_type: Annotated[
-        Literal["NGram", "SA", "DraftTarget", "Eagle3"],
-        _spelled("NGram", "SA", "DraftTarget", "Eagle3", Eagle="Eagle3"),
-    ]
-    max_draft_len: _Count = 4
+    decoding_type: Annotated[_Drafter, _spelled(*get_args(_Drafter), Eagle="Eagle3")]
+    max_draft_len: _Count | None = None
     speculative_model: _Name | None = None
     eagle3_one_model: bool = True
     eagle3_layers_to_capture: tuple[int, ...] | None = None
+    block_size: _Count | None = None
+    mask_token_id: _Whole | None = None
+    target_layer_ids: tuple[int, ...] | None = None
+    markov_rank: _Whole | None = None
+    markov_head_type: Literal["vanilla"] | None = None
     max_matching_ngram_size: Annotated[int, BeforeValidator(_not_a_switch), Field(lt=2**31)] | None = None
     use_rejection_sampling: bool = False
     adaptive: bool = True
@@ -125,6 +139,13 @@ class SpeculativeConfig(Section):
     def _has_its_model(self) -> Self:
         if self.has_model and self.speculative_model is None:
             raise ValueError(f"{self.decoding_type} needs speculative_model, a hub name or a folder")
+        return self
+
+    @model_validator(mode="after")
+    def _takes_its_keys(self) -> Self:
+        for key, drafters in BLOCK_HEAD_KEYS.items():
+            if getattr(self, key) is not None and self.decoding_type not in drafters:
+                raise ValueError(f"{key} is for {' and '.join(drafters)}, not {self.decoding_type}")
         return self
 
 

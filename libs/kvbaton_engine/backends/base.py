@@ -4,7 +4,7 @@ Every result is a function of one sequence's tokens alone. Nothing here may depe
 on how a sequence is cut into spans, on the block size or on the thread count.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -18,7 +18,8 @@ from kvbaton.model.sharding import Shard
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.job_pb2 import Sampling, Token
 from kvbaton_engine.kv_cache.pool import KvPool, Region
-from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import HeadFiles
+from kvbaton_engine.models.ops import Ops
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +64,7 @@ class Draw:
     sampling: Sampling
     choice: int
     position: int  # that the picked token will have in the sequence
-    noise: Noise = Noise.SAMPLE
+    noise: int = Noise.SAMPLE  # or any other number, for a stream of its own
     # Rows of (token id, its count in the output; 0 if it is only in the prompt). None if no penalty is set.
     seen: NDArray[np.int32] | None = None
     allowed: NDArray[np.int32] | None = None  # a grammar's bitmask: token i is bit i % 32 of word i // 32
@@ -121,17 +122,35 @@ def load_by_layer(model: Model, architecture: Architecture, shard: Shard) -> dic
     return dict(zip(shard.moe_layers(architecture), model.expert_load().tolist(), strict=True))
 
 
+HeadFunction = Callable[[Ops[Any], Any], Mapping[str, Any]]  # a model function that also takes its head
+
+
+class HeadProgram(Protocol):
+    """One of a head's functions. Each of its inputs is given as [token, width]."""
+
+    def forward(self, spans: Sequence[Span], **inputs: States) -> Logits:
+        """A pass whose result `logits` stays on the device."""
+
+    def run(self, spans: Sequence[Span], **inputs: States) -> None: ...
+
+    def result(self, name: str) -> States:
+        """A copy of one of the last pass's results. One that has only the logit rows may be padded past them."""
+
+
 class HeadModel(Protocol):
-    """An EAGLE-3 head."""
+    """A head's functions, loaded. They share its KV."""
 
     @property
     def digest(self) -> str: ...
 
-    def fuse(self, spans: Sequence[Span], hidden: States) -> States:
-        """The target's captured states, side by side, as the head's. There is a row for each token of the spans."""
+    @property
+    def programs(self) -> Mapping[HeadFunction, HeadProgram]: ...
 
-    def forward(self, spans: Sequence[Span], states: States) -> tuple[Logits, States]:
-        """For each logit row: logits by the target's token ids, and the state that goes with the token drawn."""
+    def spread(self, logits: Any, rows: Sequence[int], bias: Any = None) -> Logits:
+        """Those rows of a program's logits, each plus its row of another's, from the head's token ids to the target's.
+
+        The result is valid until the next call.
+        """
 
 
 class Backend(Protocol):
@@ -178,4 +197,6 @@ class Backend(Protocol):
         it loads only their shard, and a region has only that shard's layers and heads: it may have no layers at all.
         """
 
-    def load_head(self, head: Head, kv: Region, max_tokens: int) -> HeadModel: ...
+    def load_head(
+        self, head: HeadFiles, functions: Sequence[HeadFunction], kv: Sequence[Region], max_tokens: int
+    ) -> HeadModel: ...

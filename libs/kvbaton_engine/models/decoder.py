@@ -66,19 +66,20 @@ class Decoder(Generic[Tensor]):
 
     def attention(self, name: str, layer: int, normed: Tensor) -> Tensor:
         """From [tokens, hidden] to [tokens, the shard's heads * head_dim]."""
+        return self.ops.attend(self.qkv(name, layer, normed), layer, self.attention_scale())
+
+    def qkv(self, name: str, layer: int, normed: Tensor, with_queries: bool = True) -> Tensor:
+        """The layer's queries, keys and values, normalised and rotated."""
         ops, arch, name, rope = self.ops, self.arch, f"{name}.self_attn", self.rope(layer)
         if rope and rope not in self._angles:
             self._angles[rope] = ops.angles(frequencies(rope, arch.head_dim), rope.magnitude)
         size, kv_heads = arch.head_dim, self.shard.kv_heads(arch)
-        queries = self.shard.columns(arch.heads * size)
+        queries = {f"{name}.q_proj": self.shard.columns(arch.heads * size)} if with_queries else {}
         keys = Columns(kv_heads.start * size, kv_heads.stop * size, arch.kv_heads * size)
-        widths = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        qkv = ops.linear(normed, widths, arch.qkv_bias)
+        qkv = ops.linear(normed, queries | {f"{name}.k_proj": keys, f"{name}.v_proj": keys}, arch.qkv_bias)
         if arch.qk_norm:
             qkv = ops.norm_heads(qkv, HeadNorms(f"{name}.q_norm", f"{name}.k_norm", arch.norm_eps, self.norm_offset))
-        if rope:
-            qkv = ops.rotate(qkv, self._angles[rope])
-        return ops.attend(qkv, layer, self.attention_scale())
+        return ops.rotate(qkv, self._angles[rope]) if rope else qkv
 
     def o_proj_and_mlp(self, name: str, layer: int, attended: Tensor, x: Tensor) -> Tensor:
         """The rest of a layer, in which no row reads another. Gives the next `x`."""

@@ -3,16 +3,20 @@
 The state is the target's, fused, where the target has been; past that, it is the head's own.
 """
 
+from kvbaton.model.sharding import Columns
 from kvbaton_engine.models.decoder import Decoder
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.ops import Ops, Tensor
 
 
 def fuse(ops: Ops[Tensor], head: Head) -> dict[str, Tensor]:
-    """From the target's `hidden.N` for each captured N, to one `state`."""
+    """From the target's captured states, side by side in `hidden`, to one `state`."""
     eps = head.architecture.norm_eps
-    parts = [ops.input(f"hidden.{layer}", head.captured_width) for layer in head.captured]
+    width, total = head.captured_width, len(head.captured) * head.captured_width
+    hidden = ops.input("hidden", total)
+    parts = [hidden]
     if head.fc_norm:
+        parts = [ops.columns(hidden, Columns(start, start + width, total)) for start in range(0, total, width)]
         parts = [ops.rms_norm(part, f"fc_norm.{index}", eps) for index, part in enumerate(parts)]
     x = ops.concat(parts)  # [tokens, captured * width]
     if head.norm_before_fc:

@@ -4,10 +4,11 @@ Captured states are numbered as inputs: state N goes into layer N, so the one pa
 """
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,8 @@ from kvbaton_engine.weights.stamps import Stamp
 ABSENT = -1e30
 _OFFSETS = {"I64": "<i8", "I32": "<i4"}
 
+Result = TypeVar("Result")
+
 
 @dataclass(frozen=True, eq=False)
 class HeadFiles:
@@ -30,6 +33,10 @@ class HeadFiles:
     captured: tuple[int, ...]  # in the order in which `fc` takes them
     captured_width: int  # of each state
     token_ids: NDArray[np.int64]  # the target's id for each of the head's logits
+
+    def bind(self, function: Callable[[Any, Self], Result]) -> Callable[[Any], Result]:
+        """One of its functions, as a model function that takes only the ops."""
+        return lambda ops: function(ops, self)
 
 
 @contextmanager

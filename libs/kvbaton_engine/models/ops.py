@@ -75,19 +75,23 @@ class Ops(Protocol[Tensor]):
         """
 
     def norm_heads(self, qkv: Tensor, norms: HeadNorms) -> Tensor:
-        """Normalises each head's query and key. The result may go only to `rotate` or `attend`."""
+        """Normalises each head's query and key. The result may go only to `rotate`, `attend` or `store_kv`."""
 
     def rotate(self, qkv: Tensor, angles: Tensor) -> Tensor:
         """With n frequencies, turns dimensions i and i + n of each head's query and key, for each i below n.
 
-        Dimensions past those are left alone. The result may go only to `attend`.
+        Dimensions past those are left alone. The result may go only to `attend` or `store_kv`.
         """
 
-    def attend(self, qkv: Tensor, layer: int, scale: float) -> Tensor:
+    def store_kv(self, kv: Tensor, layer: int) -> None:
+        """Only writes keys and values, as `attend` does. `kv` has no queries."""
+
+    def attend(self, qkv: Tensor, layer: int, scale: float, causal: bool = True) -> Tensor:
         """Writes every span's keys and values to that layer of the cache, and then attends to them as stored.
 
         `scale` multiplies the scores. The window is that of the layer's cache group. `layer` counts from the model's
         first, whatever stage the cache belongs to. The cache's shape says where in `qkv` the queries end.
+        Unless it is `causal`, a token also sees the rest of its span. That is for drafters alone.
         """
 
     def scale(self, x: Tensor, factor: float) -> Tensor: ...

@@ -75,7 +75,7 @@ class Answer:
         seen = self._counts.table() if self._counts else None
         return Draw(row, self._sampling, self.index, len(self.tokens), Noise.SAMPLE, seen, allowed, banned)
 
-    def draft_draw(self, row: int, ahead: int, noise: Noise) -> Draw:
+    def draft_draw(self, row: int, ahead: int, noise: int) -> Draw:
         """How a drafter should guess the token that lies `ahead` past the next. The grammar is left to the target."""
         seen = self._counts.table() if self._counts else None
         return Draw(row, self._sampling, self.index, len(self.tokens) + ahead, noise, seen)

@@ -18,6 +18,9 @@ class Proposal:
     tokens: Sequence[int] = ()
     # What each token was drawn from, by token id. If empty, each is a point mass.
     distributions: Sequence[NDArray[np.float32]] = ()
+    # If the drafter can tell: each token's chance of being accepted if all before it are. It must not depend on that
+    # token or a later one, since a cut that did would bias rejection sampling. They stay behind in a handoff.
+    confidences: Sequence[float] = ()
 
     @staticmethod
     def repeating(text: Sequence[int], start: int, count: int) -> "Proposal":
@@ -29,7 +32,9 @@ class Proposal:
         return len(self.tokens)
 
     def first(self, count: int) -> "Proposal":
-        return self if count >= len(self) else Proposal(self.tokens[:count], self.distributions[:count])
+        if count >= len(self):
+            return self
+        return Proposal(self.tokens[:count], self.distributions[:count], self.confidences[:count])
 
     def checked(self, vocab_size: int) -> "Proposal":
         """The part that is safe to verify, whatever the drafter did."""
@@ -42,7 +47,7 @@ class Proposal:
             q.ndim == 1 and q[token] > 0 and q.min() >= 0 and abs(q.sum() - 1) < 1e-3
             for token, q in zip(tokens, distributions, strict=True)
         )
-        return Proposal(tokens, distributions if sound else ())
+        return Proposal(tokens, distributions if sound else (), self.confidences[: len(tokens)])
 
     def to_message(self) -> handoff_pb2.Proposal:
         # Packed floats and bytes are the same on the wire, and this way no Python float is made for each token id.

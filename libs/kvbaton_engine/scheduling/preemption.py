@@ -33,7 +33,10 @@ def grow_or_preempt(batch: Batch, candidates: list[Running]) -> list[Running]:
     batch.short_of_blocks = False
     while in_line:
         running = in_line[0]
-        end = running.position + running.gap + batch.most_drafts(running)
+        # The drafts that it has may have been cut by confidence. If that could decide a preemption, which discards
+        # them, rejection sampling would be biased.
+        drafts = max(batch.most_drafts(running), batch.limits.max_drafts if running.decoding else 0)
+        end = running.position + running.gap + drafts
         if running.awaits_masks:  # it is in line only so that it can be preempted
             in_line.popleft()
         elif batch.block_manager.grow(running.allocation, batch.slots(running.answer, end)):

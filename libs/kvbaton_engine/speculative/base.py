@@ -40,24 +40,29 @@ class Drafter(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Guesses:
-    """A proposal that a draft model is building, one token a pass."""
+    """A proposal that a draft model is building, a token at a time."""
 
     ask: Ask
     tokens: list[int] = field(default_factory=list)
     distributions: list[NDArray[np.float32]] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
 
     def proposal(self) -> Proposal:
-        return Proposal(self.tokens, self.distributions)
+        return Proposal(self.tokens, self.distributions, self.confidences)
 
 
 def guess_next(logits: Logits, rows: Sequence[Guesses], rejection_sampling: bool) -> list[Guesses]:
     """Adds a token to each from its row of the logits, and returns those that want another.
 
     Coupled drafts share the target's noise, so they agree with its samples as often as the two models allow.
-    The ratio test needs drafts that are independent of it, and the distributions that they came from.
+    The ratio test needs drafts that are independent of it, and the distributions that they came from. A position that
+    is drafted again gets new noise, because its discarded draft may have had a part in choosing later drafts' lengths.
     """
-    noise = Noise.DRAFT if rejection_sampling else Noise.SAMPLE
-    draws = [guesses.ask.answer.draft_draw(row, len(guesses.tokens), noise) for row, guesses in enumerate(rows)]
+    draws = []
+    for row, guesses in enumerate(rows):
+        ahead = len(guesses.tokens)
+        noise = Noise.DRAFT + ahead * len(Noise) if rejection_sampling else Noise.SAMPLE
+        draws.append(guesses.ask.answer.draft_draw(row, ahead, noise))
     going = []
     for guesses, draw, token in zip(rows, draws, logits.sample(draws), strict=True):
         if token is None:

@@ -1,48 +1,60 @@
 """From `speculative_config` to a drafter, in two steps: the pool must be laid out before a model can be loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from kvbaton.config import SpeculativeConfig
+from kvbaton.config.schema import BLOCK_HEAD_KEYS, DEFAULT_DRAFT_LEN
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
 from kvbaton.text.vocabulary import Vocabulary
-from kvbaton_engine.backends.base import Backend
+from kvbaton_engine.backends.base import Backend, HeadFunction
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.kv_cache.groups import DRAFT
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.checkpoint import open_checkpoint
-from kvbaton_engine.models.eagle3 import eagle3, fuse
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import HeadFiles, naming_the_head
 from kvbaton_engine.models.registry import forward, load_architecture
+from kvbaton_engine.speculative import block, eagle3
 from kvbaton_engine.speculative.base import Drafter
 from kvbaton_engine.speculative.draft_target import DraftTarget
-from kvbaton_engine.speculative.eagle3 import Eagle3
 from kvbaton_engine.speculative.ngram import NGram
 from kvbaton_engine.speculative.suffix_automaton import SuffixDrafter
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 
+# Given the backend, the pool and the most tokens in a pass: the drafter, and the fingerprint of its KV.
+Load = Callable[[Backend, KvPool, int], tuple[Drafter, str]]
+
 
 @dataclass(frozen=True)
 class DrafterPlan:
-    # Given the backend, the pool and the most tokens in a pass: the drafter, and the fingerprint of its KV.
-    load: Callable[[Backend, KvPool, int], tuple[Drafter, str]]
+    load: Load
     weight_bytes: int = 0
     model: Architecture | None = None  # if it keeps KV: its cache groups join the target's
     captured: tuple[int, ...] = ()  # the target's layers whose inputs it reads
+    lookahead: int = 0  # 1 if its KV at a position depends on the next token
+    block_size: int = 0  # the positions that it runs at once, if it drafts in one pass
+    max_drafts: int = DEFAULT_DRAFT_LEN
     files: FolderStamp | None = None  # its own, as they were before any was read
 
     @property
-    def lookahead(self) -> int:
-        """A drafter that reads the target's state at a position pairs it with the next token."""
-        return 1 if self.captured else 0
+    def slots(self) -> int:
+        """The positions past a step's tokens at which it may write KV."""
+        return (self.block_size or self.max_drafts) if self.model else 0
 
 
 def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
+    plan = _plan_by_type(config, target, vocabulary)
+    return replace(plan, max_drafts=config.max_draft_len or plan.max_drafts)
+
+
+def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
     if config.decoding_type == "NGram":
         return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size or 4), ""))
     if config.decoding_type == "SA":
@@ -53,19 +65,44 @@ def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary
     files = FolderStamp(folder)
     if config.decoding_type == "Eagle3":
         plan = _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture))
-    else:
+    elif config.decoding_type == "DraftTarget":
         plan = _plan_draft_target(config, folder, vocabulary)
+    else:
+        head = BlockHead.load(folder, target, **{key: getattr(config, key) for key in BLOCK_HEAD_KEYS})
+        with naming_the_head(folder):
+            plan = _plan_block(config, head)
     return replace(plan, files=files)
 
 
 def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
-        (region,) = kv.regions_of(DRAFT)
-        model = backend.load_head(head, region, max_tokens)
-        return Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling), f"{model.digest} {head.constants}"
+        model = eagle3.Eagle3Model(backend, head, kv.regions_of(DRAFT), max_tokens)
+        drafter = eagle3.Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling)
+        return drafter, f"{model.digest} {head.constants}"
 
-    for function in (fuse, eagle3):
-        check_tensors(partial(function, head=head), head.architecture, head.checkpoint)
+    return replace(_plan_head(load, head, eagle3.FUNCTIONS), lookahead=1)
+
+
+def _plan_block(config: SpeculativeConfig, head: BlockHead) -> DrafterPlan:
+    if head.markov_rank and config.decoding_type == "DFlash":
+        raise SetupError("it has a Markov head, so its decoding_type is DSpark, not DFlash")
+    if (config.max_draft_len or 0) > head.drafts:
+        raise SetupError(
+            f"max_draft_len is {config.max_draft_len}, but a block_size of {head.block_size} gives only {head.drafts}"
+        )
+
+    def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
+        model = block.BlockModel(backend, head, kv.regions_of(DRAFT), max_tokens)
+        confident = head.confidence and config.adaptive
+        drafter = block.BlockDrafter(model, kv.tokens_per_block, config.use_rejection_sampling, confident)
+        return drafter, f"{model.digest} {head.constants}"
+
+    return replace(_plan_head(load, head, block.functions(head)), block_size=head.block_size, max_drafts=head.drafts)
+
+
+def _plan_head(load: Load, head: HeadFiles, functions: Sequence[HeadFunction]) -> DrafterPlan:
+    for function in functions:
+        check_tensors(head.bind(function), head.architecture, head.checkpoint)
     return DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvbaton_engine.backends.base import States
+from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.sampling.verify import Verdict
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.speculative.base import NO_STATES, Ask, Drafter
@@ -32,7 +33,7 @@ class Speculation:
         if self.adaptive:
             for verdict, chunk in step.items():
                 if chunk.drafts and chunk.outcome.sampled:
-                    self.adaptive.observe_verdict(len(chunk.drafts), verdict.accepted)
+                    self.adaptive.observe_verdict(len(chunk.drafts), verdict.accepted, chunk.drafts.confidences)
             if all(chunk.end - chunk.start == 1 for chunk in step.values()):
                 self.adaptive.observe_step(sum(1 + len(chunk.drafts) for chunk in step.values()), seconds)
 
@@ -48,7 +49,7 @@ class Speculation:
         began = time.perf_counter()
         try:
             proposals = [
-                proposal.first(ask.width).checked(self.vocab_size)
+                self._cut(ask, proposal).checked(self.vocab_size)
                 for ask, proposal in zip(asks, self.drafter.propose(asks, active=width > 0), strict=True)
             ]
         except Exception:
@@ -63,6 +64,12 @@ class Speculation:
         widths = [ask.width for ask in asks]
         if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
             self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
+
+    def _cut(self, ask: Ask, proposal: Proposal) -> Proposal:
+        count = ask.width
+        if self.adaptive and proposal.confidences:
+            count = min(count, max(self.adaptive.worth_verifying(proposal.confidences), ask.answer.job.always_draft))
+        return proposal.first(count)
 
     def _width(self, chunk: Chunk, chosen: int) -> int:
         answer = chunk.answer

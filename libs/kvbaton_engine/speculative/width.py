@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, takewhile
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -46,37 +48,58 @@ class CostCurve:
 
 
 class AdaptiveWidth:
-    def __init__(self, most: int) -> None:
+    """One width for a whole step. Where the drafter gives confidences, each proposal is then cut by its own."""
+
+    def __init__(self, most: int, one_pass: bool = False) -> None:
+        """`one_pass` is for a drafter whose cost is about the same for any width above 0."""
         self._most = most
+        self._passes = np.minimum(np.arange(most + 1), 1 if one_pass else most)  # of the drafter, for each width
         self._target = CostCurve()  # a step, by its rows
-        self._drafter = CostCurve()  # one draft for each sequence, by their count
+        self._drafter = CostCurve()  # one of its passes, by the count of sequences
         # For each place in a proposal, fading counts of how often it was asked for, filled, verified and accepted.
         self._counts = np.zeros((4, most))
+        # Fading counts of the drafts that were accepted, and that the drafter's confidences promised.
+        self._calibration = np.zeros(2)
+        self._least_chance = 0.0  # of being accepted, at which a draft pays for its row
 
     def observe_step(self, rows: int, seconds: float) -> None:
         self._target.observe(rows, seconds)
 
-    def observe_verdict(self, proposed: int, accepted: int) -> None:
+    def observe_verdict(self, proposed: int, accepted: int, confidences: Sequence[float] = ()) -> None:
         self._counts[2, :proposed] += 1
         self._counts[3, :accepted] += 1
+        if confidences and math.isfinite(promised := sum(accumulate(confidences, mul))):
+            self._calibration += accepted, promised
 
     def observe_drafting(self, widths: Sequence[int], lengths: Sequence[int], seconds: float) -> None:
         for width, length in zip(widths, lengths, strict=True):
             self._counts[0, :width] += 1
             self._counts[1, :length] += 1
-        self._drafter.observe(len(widths), seconds / max(widths))
+        self._drafter.observe(len(widths), seconds / self._passes[max(widths)])
 
     def choose(self, sequences: int) -> int:
         """Called once a step."""
         self._counts *= MEMORY
+        self._calibration *= MEMORY
         # A place that goes unused drifts back to the rate that HOPE alone gives, which is 1, and is tried again.
         asked, filled, verified, accepted = self._counts + HOPE
         fill = filled / asked
         rows = sequences * np.cumsum([1, *fill])
         tokens = np.cumsum([1, *(fill * np.minimum.accumulate(accepted / verified))])
         (drafting,) = self._drafter.at([sequences])
-        seconds = self._target.at(rows.tolist()) + drafting * np.arange(self._most + 1)
+        verifying = self._target.at(rows.tolist())
+        seconds = verifying + drafting * self._passes
         if not seconds[0]:
             return self._most
         speeds = tokens / seconds
-        return int(np.argmax(speeds * MARGIN >= speeds.max()))
+        width = int(np.argmax(speeds * MARGIN >= speeds.max()))
+        # A row costs the tokens that the batch would have made in its time.
+        row_seconds = (verifying[width] - verifying[0]) / (rows[width] - rows[0]) if width else 0
+        self._least_chance = sequences * speeds[width] * row_seconds
+        return width
+
+    def worth_verifying(self, confidences: Sequence[float]) -> int:
+        """How many of a proposal's drafts pay for their rows. Whether one does depends on no later confidence."""
+        accepted, promised = self._calibration + HOPE
+        bar = self._least_chance * promised / accepted
+        return sum(1 for _ in takewhile(lambda chance: chance >= bar, accumulate(confidences, mul)))

@@ -80,11 +80,11 @@ def build(
         drafter, written_by[DRAFT] = plan.drafter.load(backend, kv, step_tokens + limits.max_batch_size)
         speculation = Speculation(
             drafter,
-            speculative.max_draft_len,
+            limits.max_drafts,
             limits.max_seq_len,
             architecture.vocab_size,
             speculative.use_rejection_sampling,
-            AdaptiveWidth(speculative.max_draft_len) if speculative.adaptive else None,
+            AdaptiveWidth(limits.max_drafts, one_pass=plan.drafter.block_size > 0) if speculative.adaptive else None,
             captured,
         )
     for region in (region for each in plan.layouts for region in each.regions):

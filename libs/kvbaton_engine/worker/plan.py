@@ -118,7 +118,6 @@ def plan_worker(
 
 
 def _limits(config: WorkerConfig, max_seq_len: int, drafter: DrafterPlan | None) -> Limits:
-    max_drafts = config.speculative_config.max_draft_len if config.speculative_config else 0
     return Limits(
         max_batch_size=config.max_batch_size,
         max_num_tokens=config.max_num_tokens,
@@ -126,7 +125,7 @@ def _limits(config: WorkerConfig, max_seq_len: int, drafter: DrafterPlan | None)
         chunked_prefill=config.enable_chunked_prefill,
         block_reuse=config.kv_cache_config.enable_block_reuse,
         partial_reuse=config.kv_cache_config.enable_partial_reuse,
-        draft_slots=max_drafts if drafter and drafter.model else 0,
-        max_drafts=max_drafts,
+        draft_slots=drafter.slots if drafter else 0,
+        max_drafts=drafter.max_drafts if drafter else 0,
         stages=config.pipeline_parallel_size,
     )

@@ -81,7 +81,7 @@ async def start_up(
     )
     if role == "gen" and _lacks_head_kv(cluster):
         log.warning(
-            "ctx does not run this EAGLE-3 head, so its KV for prompts does not arrive. Answers are the same, but "
+            "ctx does not run this drafter's head, so its KV for prompts does not arrive. Answers are the same, but "
             "drafts start a step later and never see the prompt, so fewer are accepted, above all where an answer "
             "quotes its prompt. Give context_servers the same speculative_config to avoid that."
         )
@@ -111,10 +111,10 @@ def _assignments(
 
 
 def _lacks_head_kv(cluster: ClusterConfig) -> bool:
-    """Whether gen runs an EAGLE-3 head, and takes its prompts from workers that do not run the same one."""
+    """Whether gen runs a head, and takes its prompts from workers that do not run the same one."""
     ctx, gen = (
-        (drafter.speculative_model, drafter.eagle3_layers_to_capture)
-        if (drafter := section.speculative_config) and drafter.decoding_type == "Eagle3"
+        (drafter.speculative_model, drafter.eagle3_layers_to_capture, drafter.target_layer_ids)
+        if (drafter := section.speculative_config) and drafter.decoding_type in ("Eagle3", "DFlash", "DSpark")
         else None
         for section in (cluster.context_servers, cluster.generation_servers)
     )

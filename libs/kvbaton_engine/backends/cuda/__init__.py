@@ -17,7 +17,7 @@ from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import WHOLE, Shard
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.handoff_pb2 import KvLayout
-from kvbaton_engine.backends.base import Links
+from kvbaton_engine.backends.base import HeadFunction, Links
 from kvbaton_engine.backends.cuda.attention import MakeAttention, TritonAttention
 from kvbaton_engine.backends.cuda.batch import Batch, BatchLimits, Caches
 from kvbaton_engine.backends.cuda.device import Heartbeat, current, wait
@@ -31,8 +31,7 @@ from kvbaton_engine.backends.cuda.pool import CudaPool
 from kvbaton_engine.backends.cuda.self_check import fault
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.checkpoint import open_checkpoint
-from kvbaton_engine.models.eagle3 import eagle3, fuse
-from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import HeadFiles
 from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.disk_cache import identified
 from kvbaton_engine.weights.registry import held_bytes
@@ -137,14 +136,17 @@ class CudaBackend:
         progress(1.0)
         return model
 
-    def load_head(self, head: Head, kv: torch.Tensor, max_tokens: int) -> CudaHead:
-        weights, caches = Weights(head.checkpoint, self._device), _caches(head.architecture, WHOLE, [kv])
+    def load_head(
+        self, head: HeadFiles, functions: Sequence[HeadFunction], kv: Sequence[torch.Tensor], max_tokens: int
+    ) -> CudaHead:
+        weights, caches = Weights(head.checkpoint, self._device), _caches(head.architecture, WHOLE, kv)
         with identified(head.checkpoint, lambda _: None) as digest, current(self._device):
-            fusing = self.compile(partial(fuse, head=head), weights, caches, max_tokens, digest)
-            layer = self.compile(partial(eagle3, head=head), weights, caches, max_tokens, digest)
-            layer.capture(self._sizes, self._capture)
+            programs = {f: self.compile(head.bind(f), weights, caches, max_tokens, digest) for f in functions}
+            for program in programs.values():
+                if program.writes_kv:  # the others are a kernel or two, which a graph would not speed up
+                    program.capture(self._sizes, self._capture)
             wait(self._device)
-        return CudaHead(head, fusing, layer, self._device)
+        return CudaHead(head, programs, digest, self._device)
 
     def compile(
         self,

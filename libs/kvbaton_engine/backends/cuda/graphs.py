@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from kvbaton.config import WorkerConfig
+from kvbaton.config.schema import DEFAULT_DRAFT_LEN
 
 Action = Callable[[], None]
 Capture = Callable[[Action], Action]  # gives what repeats an action's work on the GPU
@@ -28,7 +29,7 @@ class GraphSizes:
             return GraphSizes()
         most = min(config.max_batch_size, graphs.max_batch_size or max(graphs.batch_sizes, default=128))
         sizes = {min(size, most) for size in graphs.batch_sizes or (1, 2, 4, 8, *range(16, most + 16, 16))}
-        widths = (1, 1 + drafter.max_draft_len) if drafter else (1,)
+        widths = (1, 1 + (drafter.max_draft_len or DEFAULT_DRAFT_LEN)) if drafter else (1,)
         rows = {min(size * width, config.max_num_tokens) for size in sizes for width in widths}
         return GraphSizes(tuple(sorted(rows)), graphs.enable_padding)
 

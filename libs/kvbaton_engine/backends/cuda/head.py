@@ -1,29 +1,29 @@
-"""An EAGLE-3 head on the GPU."""
+"""A drafter's head on the GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
-from kvbaton_engine.backends.base import Span, States
+from kvbaton_engine.backends.base import HeadFunction
+from kvbaton_engine.backends.cuda.device import current, upload
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.model import CudaModel
-from kvbaton_engine.models.head import Head
-from kvbaton_engine.models.head_files import ABSENT
+from kvbaton_engine.models.head_files import ABSENT, HeadFiles
 
 
 class CudaHead:
-    def __init__(self, head: Head, fuse: CudaModel, layer: CudaModel, device: torch.device) -> None:
-        self._head, self._fuse, self._layer = head, fuse, layer
+    def __init__(
+        self, head: HeadFiles, programs: Mapping[HeadFunction, CudaModel], digest: str, device: torch.device
+    ) -> None:
+        self.programs, self.digest = programs, digest
+        self._vocab_size, self._device = head.architecture.vocab_size, device
         self._token_ids = torch.from_numpy(head.token_ids).to(device)
-        self.digest = layer.digest
 
-    def fuse(self, spans: Sequence[Span], hidden: States) -> States:
-        parts = np.split(hidden, len(self._head.captured), axis=1)
-        self._fuse.launch(spans, **{f"hidden.{n}": part for n, part in zip(self._head.captured, parts, strict=True)})
-        return self._fuse.result("state")
-
-    def forward(self, spans: Sequence[Span], states: States) -> tuple[CudaLogits, States]:
-        logits = self._layer.forward(spans, state=states).tensor
-        spread = logits.new_full((len(logits), self._head.architecture.vocab_size), ABSENT)
-        return CudaLogits(spread.index_copy_(1, self._token_ids, logits)), self._layer.result("state")[: len(logits)]
+    def spread(self, logits: CudaLogits, rows: Sequence[int], bias: CudaLogits | None = None) -> CudaLogits:
+        with current(self._device):
+            picked = logits.tensor.index_select(0, upload(np.array(rows, np.int64), self._device))
+            if bias:
+                picked += bias.tensor
+            spread = picked.new_full((len(rows), self._vocab_size), ABSENT)
+            return CudaLogits(spread.index_copy_(1, self._token_ids, picked))

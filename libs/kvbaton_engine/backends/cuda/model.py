@@ -29,6 +29,7 @@ class CudaModel:
         self._results = ops.run(function)
         self._expert_load = ExpertLoad(list(ops.moe_layers.values()))
         self._tokens = self._logit_rows = 0
+        self.writes_kv = ops.writes_kv
         ops.links = links
 
     def capture(self, sizes: GraphSizes, capture: Capture) -> None:

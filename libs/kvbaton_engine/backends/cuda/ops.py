@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class CudaOps:
     def __init__(
         self, batch: Batch, weights: Weights, shard: Shard, full_attention: MakeAttention, heartbeat: Heartbeat
     ) -> None:
-        """`full_attention` serves the layers with no window. Triton's kernel serves the others."""
+        """`full_attention` serves the causal layers with no window. Triton's kernel serves the others."""
         self._batch, self._weights, self._shard = batch, weights, shard
         self._full_attention, self._heartbeat = full_attention, heartbeat
         # Each layer's cache group, and its place among that group's layers.
@@ -49,9 +50,10 @@ class CudaOps:
             for group, tables in enumerate(batch.groups)
             for place, layer in enumerate(tables.layers)
         }
-        self._attentions: dict[tuple[int, float], Attention] = {}  # by cache group and scale
+        self._attentions: dict[tuple[int, float, bool], Attention] = {}  # by cache group, scale and causality
         self._frequencies: dict[tuple[float, ...], Tensor] = {}
         self._selected = False  # whether this pass has gone on to only its logit rows
+        self.writes_kv = False
         self.moe_layers: dict[Experts, MoeLayer] = {}
         self.links: Links | None = None  # with none, other ranks' rows read as zeros
         self.inputs: dict[str, Tensor] = {}  # each as long as the largest pass
@@ -108,18 +110,20 @@ class CudaOps:
     def rotate(self, qkv: Tensor | DeferredQkv, angles: Tensor) -> DeferredQkv:
         return replace(DeferredQkv.of(qkv), angles=angles)
 
-    def attend(self, qkv: Tensor | DeferredQkv, layer: int, scale: float) -> Tensor:
+    def store_kv(self, kv: Tensor | DeferredQkv, layer: int) -> None:
+        self._store_kv(DeferredQkv.of(kv), layer)
+
+    def attend(self, qkv: Tensor | DeferredQkv, layer: int, scale: float, causal: bool = True) -> Tensor:
         batch, (group, place) = self._batch, self._places[layer]
-        tables = batch.groups[group]
-        kv_scales = (1.0, 1.0) if tables.kv.dtype == torch.bfloat16 else self._weights.kv_scales(layer)
-        queries = self._store_kv(DeferredQkv.of(qkv), tables.kv[:, place], batch.blocks(group), kv_scales)
-        if (group, scale) not in self._attentions:
-            make = TritonAttention if tables.window else self._full_attention
-            self._attentions[group, scale] = make(batch, tables, queries.shape[1], scale)
-            self._attentions[group, scale].plan()
+        tables, key = batch.groups[group], (group, scale, causal)
+        queries = self._store_kv(DeferredQkv.of(qkv), layer)
+        if key not in self._attentions:
+            make = partial(TritonAttention, causal=causal) if tables.window or not causal else self._full_attention
+            self._attentions[key] = make(batch, tables, queries.shape[1], scale)
+            self._attentions[key].plan()
         if not batch.padded:  # a long prefill must not look like a hang
             self._heartbeat.beat()
-        return self._attentions[group, scale].run(queries, place, kv_scales).flatten(1)
+        return self._attentions[key].run(queries, place, self._kv_scales(layer)).flatten(1)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
@@ -156,12 +160,20 @@ class CudaOps:
             self.links.receive(out)
         return out
 
-    def _store_kv(self, deferred: DeferredQkv, cache: Tensor, blocks: Tensor, kv_scales: tuple[float, float]) -> Tensor:
-        gains = None
+    def _store_kv(self, deferred: DeferredQkv, layer: int) -> Tensor:
+        self.writes_kv = True
+        batch, (group, place) = self._batch, self._places[layer]
+        cache, blocks, gains = batch.groups[group].kv[:, place], batch.blocks(group), None
         if norms := deferred.norms:
             query, key = (self._weights.gain(name, cache.shape[-1]) for name in (norms.query, norms.key))
             gains = rows.HeadGains(query, key, norms.eps, norms.offset)
-        return rows.store_kv(deferred.qkv, gains, deferred.angles, self._batch.positions, blocks, cache, kv_scales)
+        return rows.store_kv(
+            deferred.qkv, gains, deferred.angles, batch.positions, blocks, cache, self._kv_scales(layer)
+        )
+
+    def _kv_scales(self, layer: int) -> tuple[float, float]:
+        in_bf16 = self._batch.groups[self._places[layer][0]].kv.dtype == torch.bfloat16
+        return (1.0, 1.0) if in_bf16 else self._weights.kv_scales(layer)
 
     def _zeros(self, count: int, width: int) -> Tensor:
         return torch.zeros(count, width, dtype=torch.float32, device=self._batch.device)

@@ -11,13 +11,13 @@ from kvbaton.model.sharding import WHOLE
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import KvCache, Links
+from kvbaton_engine.backends.base import HeadFunction, KvCache, Links
 from kvbaton_engine.backends.native.head import NativeHead
 from kvbaton_engine.backends.native.host import usable_cores
 from kvbaton_engine.backends.native.model import ModelFunction, NativeModel
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.models.checkpoint import open_checkpoint
-from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import HeadFiles
 from kvbaton_engine.models.registry import forward
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
@@ -81,8 +81,10 @@ class NativeBackend:
         checkpoint = open_checkpoint(folder, architecture)
         return NativeModel(self.pool, function, checkpoint, kv, groups, max_tokens, progress, links)
 
-    def load_head(self, head: Head, kv: KvCache, max_tokens: int) -> NativeHead:
-        return NativeHead(self.pool, head, kv, max_tokens)
+    def load_head(
+        self, head: HeadFiles, functions: Sequence[HeadFunction], kv: Sequence[KvCache], max_tokens: int
+    ) -> NativeHead:
+        return NativeHead(self.pool, head, functions, kv, max_tokens)
 
     def compile(
         self,

@@ -136,21 +136,14 @@ class Recorder:
             raise ValueError("the heads are already rotated")
         return replace(heads, angles=angles)
 
-    def attend(self, qkv: Value, layer: int, scale: float) -> Value:
-        heads, place = _Heads.of(qkv), self._place_in_cache(layer)
-        norms = heads.norms
-        queries = self._step(
-            Program.store_kv,
-            Value(qkv.width - 2 * self._kv_heads * self._head_dim, rounded=True),
-            qkv=self.widened(heads.qkv),
-            q_norm=norms and _gain(norms.query, self._head_dim),
-            k_norm=norms and _gain(norms.key, self._head_dim),
-            offset=norms.offset if norms else 0.0,
-            eps=norms.eps if norms else 0.0,
-            angles=heads.angles,
-            **place,
-        )
-        return self._step(Program.attend, queries.like(rounded=True), queries=queries, scale=scale, **place)
+    def store_kv(self, kv: Value, layer: int) -> None:
+        self._store_kv(kv, layer, None)
+
+    def attend(self, qkv: Value, layer: int, scale: float, causal: bool = True) -> Value:
+        queries = Value(qkv.width - 2 * self._kv_heads * self._head_dim, rounded=True)
+        self._store_kv(qkv, layer, queries)
+        out, place = queries.like(rounded=True), self._place_in_cache(layer)
+        return self._step(Program.attend, out, queries=queries, scale=scale, causal=causal, **place)
 
     def scale(self, x: Value, factor: float) -> Value:
         return self._step(Program.scale_add, x.like(), x=self.widened(x), column=0, factor=factor, residual=None)
@@ -226,6 +219,20 @@ class Recorder:
         if rows.rounded or rows.width < each:
             rows = self._step(Program.copy, rows.like(each), x=rows, column=0)
         return self._step(Program.assemble, out, x=self.gather(rows, size * each), routing=routing, pieces=pieces)
+
+    def _store_kv(self, qkv: Value, layer: int, queries: Value | None) -> None:
+        heads = _Heads.of(qkv)
+        norms = heads.norms
+        arguments = {
+            "qkv": self.widened(heads.qkv),
+            "q_norm": norms and _gain(norms.query, self._head_dim),
+            "k_norm": norms and _gain(norms.key, self._head_dim),
+            "offset": norms.offset if norms else 0.0,
+            "eps": norms.eps if norms else 0.0,
+            "angles": heads.angles,
+            "out": queries,
+        }
+        self.steps.append(Step(Program.store_kv, arguments | self._place_in_cache(layer)))
 
     def _place_in_cache(self, layer: int) -> dict[str, int]:
         if self._cache_groups is None:

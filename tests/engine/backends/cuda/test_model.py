@@ -16,6 +16,7 @@ from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.head_files import ABSENT
 from kvbaton_engine.models.registry import forward, load_architecture
+from kvbaton_engine.speculative.eagle3 import Eagle3Model
 from support import native
 from support.checkpoints import make_checkpoint
 from support.cuda import FP8, ON_GPU, backend, load_model, noted_launches, on_ranks, stale_cache
@@ -173,8 +174,8 @@ def test_an_eagle3_head_gives_what_the_native_backend_does(small, tmp_path, sett
         logits, states = model.forward(spans, model.fuse(spans, hidden))
         return logits.values, states
 
-    ours = drafted(backend((8,)).load_head(head, stale_cache(64, kv_heads=2), 16))
-    theirs = drafted(native.backend().load_head(head, native.stale_cache(64, kv_heads=2), 16))
+    ours = drafted(Eagle3Model(backend((8,)), head, [stale_cache(64, kv_heads=2)], 16))
+    theirs = drafted(Eagle3Model(native.backend(), head, [native.stale_cache(64, kv_heads=2)], 16))
     for actual, expected in zip(ours, theirs, strict=True):
         assert_close(actual, expected)
 

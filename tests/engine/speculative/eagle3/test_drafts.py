@@ -4,84 +4,30 @@ import numpy as np
 import pytest
 import torch
 
-from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
-from kvbaton_engine.sampling.answer import Answer
-from kvbaton_engine.sampling.prepared_job import PreparedJob
-from kvbaton_engine.sampling.proposal import Proposal
-from support.answers import FOUR_LETTERS, ids
+from support.answers import ids
+from support.drafting import BLOCK, JOBS, Worker, job, outcome
 from support.heads import eagle3, unroll_natively
 from support.native import load_model
-from support.stepped import load_core
-
-BLOCK = 8
 
 
-class Worker:
-    """An engine stepped by hand, which notes each proposal under the sequence that it was made for."""
-
-    def __init__(self, model, head, pool=1024, max_num_tokens=512, withhold=False, **speculative):
-        cache = {"max_tokens": pool, "tokens_per_block": BLOCK}
-        self.core = load_core(
-            model, kv_cache_config=cache, max_num_tokens=max_num_tokens, **eagle3(head, **speculative)
-        )
-        self.runner = self.core.engine._runner
-        self.withhold = withhold  # no draft is verified, so there is a proposal at every position
-        self.drafts = {}
-
-    def run(self, jobs, choices=1, before_drafting=lambda step: None):
-        scheduler, answers, self.drafts = self.core.engine.scheduler, [], {}
-        for job in jobs:
-            answers += [Answer(PreparedJob(job, self.core.vocabulary), Choice(index=index)) for index in range(choices)]
-            scheduler.add(answers[-choices:])
-        for step, chunks in enumerate(iter(scheduler.schedule, [])):
-            self.runner.run(chunks)
-            before_drafting(step)
-            self.runner.speculation.draft(chunks)
-            for chunk in chunks:
-                if chunk.outcome.proposal:
-                    self.drafts[chunk.answer.job.id, chunk.answer.index, len(chunk.answer.tokens)] = (
-                        chunk.outcome.proposal
-                    )
-                if self.withhold:
-                    chunk.outcome.proposal = Proposal()
-            scheduler.retire(chunks)
-        assert scheduler.block_manager.in_use == 0
-        assert all(answer.finished for answer in answers)
-        return answers
-
-    def tokens(self):
-        return {place: proposal.tokens for place, proposal in self.drafts.items()}
-
-
-def job(name, prompt, max_tokens=30, **sampling):
-    sampling = Sampling(**{"top_p": 1, "repetition_penalty": 1, "seed": len(prompt)} | sampling)
-    return Job(id=str(name), prompt=prompt, sampling=sampling, stop=StopRules(max_tokens=max_tokens))
-
-
-JOBS = [
-    job(i, ids(16, "shared")[: 4 * i] + ids(length, i), temperature=i % 2, logit_bias=FOUR_LETTERS if i < 4 else {})
-    for i, length in enumerate([1, 7, 8, 37, 17, 24])
-]
+def worker_with(model, head, pool=1024, max_num_tokens=512, withhold=False, **speculative):
+    return Worker(model, eagle3(head, **speculative), pool, withhold, max_num_tokens=max_num_tokens)
 
 
 @pytest.fixture(scope="module")
 def at_every_position(tiny, head):
     drafts = {}
     for each in JOBS:
-        worker = Worker(tiny, head, withhold=True)
+        worker = worker_with(tiny, head, withhold=True)
         worker.run([each], choices=2)
         drafts |= worker.tokens()
     return drafts
 
 
-def outcome(answers):
-    return [(answer.tokens[:], answer.drafts_proposed, answer.drafts_accepted) for answer in answers]
-
-
 def test_drafts_are_the_heads_own_continuation_of_the_targets_states(tiny, head):
-    worker = Worker(tiny, head)
+    worker = worker_with(tiny, head)
     (answer,) = worker.run([job(0, ids(13, 0), max_tokens=8)])
     loaded, (target, kv) = Head.load(head, tiny), load_model(tiny, capture=(0, 1))
     assert len(worker.drafts) >= 5
@@ -95,8 +41,8 @@ def test_drafts_are_the_heads_own_continuation_of_the_targets_states(tiny, head)
 @pytest.mark.parametrize("one_model", [True, False])
 @pytest.mark.parametrize("max_num_tokens", [512, 29])
 def test_in_a_batch_chunked_and_warm_acceptance_is_as_alone(tiny, head, at_every_position, one_model, max_num_tokens):
-    worker = Worker(tiny, head, max_num_tokens=max_num_tokens, eagle3_one_model=one_model)
-    alone = [Worker(tiny, head).run([each])[0] for each in JOBS]
+    worker = worker_with(tiny, head, max_num_tokens=max_num_tokens, eagle3_one_model=one_model)
+    alone = [worker_with(tiny, head).run([each])[0] for each in JOBS]
     assert 0 < sum(a.drafts_accepted for a in alone) < sum(a.drafts_proposed for a in alone)
     for warm in (False, True):
         answers = worker.run(JOBS)
@@ -106,18 +52,18 @@ def test_in_a_batch_chunked_and_warm_acceptance_is_as_alone(tiny, head, at_every
 
 
 def test_the_head_has_a_cache_group_of_its_own_whatever_eagle3_one_model_says(tiny, head):
-    one, two = (Worker(tiny, head, eagle3_one_model=value).core.layouts[0] for value in (True, False))
+    one, two = (worker_with(tiny, head, eagle3_one_model=value).core.layouts[0] for value in (True, False))
     target, draft = one.regions
     assert one == two and draft.offset == target.blocks * target.block_bytes
 
 
 def test_choices_and_preempted_answers_draft_as_if_alone(tiny, head, at_every_position):
-    worker = Worker(tiny, head, pool=112, withhold=True)
+    worker = worker_with(tiny, head, pool=112, withhold=True)
     worker.run(JOBS, choices=2)
     assert worker.core.counters.preemptions > 3
     assert worker.tokens() == at_every_position
 
-    worker = Worker(tiny, head, pool=112)
+    worker = worker_with(tiny, head, pool=112)
     assert sum(answer.drafts_accepted for answer in worker.run(JOBS, choices=2))
     assert worker.core.counters.preemptions > 3
     assert worker.tokens().items() <= at_every_position.items()
@@ -126,10 +72,10 @@ def test_choices_and_preempted_answers_draft_as_if_alone(tiny, head, at_every_po
 @pytest.mark.parametrize("shared", [2 * BLOCK - 1, 2 * BLOCK, 2 * BLOCK + 1])
 def test_prompts_that_part_at_a_blocks_edge_draft_as_when_cold(tiny, head, shared):
     first, second = (job(i, ids(shared, "shared") + ids(3, i), max_tokens=10) for i in range(2))
-    warm = Worker(tiny, head)
+    warm = worker_with(tiny, head)
     warm.run([first])
     for each, cached in [(second, shared - 1), (first, shared + 2)]:
-        cold = Worker(tiny, head)
+        cold = worker_with(tiny, head)
         cold.run([each])
         (answer,) = warm.run([each])
         assert answer.cached_tokens == cached
@@ -137,7 +83,7 @@ def test_prompts_that_part_at_a_blocks_edge_draft_as_when_cold(tiny, head, share
 
 
 def test_the_head_keeps_up_while_no_drafts_are_wanted(tiny, head, at_every_position):
-    worker = Worker(tiny, head)
+    worker = worker_with(tiny, head)
 
     def switch(step):
         worker.runner.speculation.max_draft_len = 3 if step > 6 else 0
@@ -149,7 +95,7 @@ def test_the_head_keeps_up_while_no_drafts_are_wanted(tiny, head, at_every_posit
 
 @pytest.mark.parametrize("missed", range(BLOCK + 1))
 def test_after_a_missed_step_the_head_starts_again_and_spoils_nothing_cached(tiny, head, missed):
-    worker = Worker(tiny, head, withhold=True)
+    worker = worker_with(tiny, head, withhold=True)
 
     def lose_the_states(step):
         if step == missed:
@@ -159,7 +105,7 @@ def test_after_a_missed_step_the_head_starts_again_and_spoils_nothing_cached(tin
     assert {length for _, _, length in worker.drafts} >= set(range(11 + missed + BLOCK + 2, 40))
 
     # This prompt finds in the cache all the KV that was sound.
-    again, cold = job(1, answer.tokens[: 11 + missed]), Worker(tiny, head, withhold=True)
+    again, cold = job(1, answer.tokens[: 11 + missed]), worker_with(tiny, head, withhold=True)
     if missed:
         assert worker.run([again])[0].cached_tokens == 10 + missed
         cold.run([again])
@@ -167,7 +113,7 @@ def test_after_a_missed_step_the_head_starts_again_and_spoils_nothing_cached(tin
 
 
 def test_rejection_sampling_gets_distributions_over_the_targets_vocabulary(tiny, head):
-    worker, known = Worker(tiny, head, use_rejection_sampling=True), Head.load(head, tiny).token_ids
+    worker, known = worker_with(tiny, head, use_rejection_sampling=True), Head.load(head, tiny).token_ids
     worker.run([job(0, ids(9, 0), temperature=1, repetition_penalty=1.5, logit_bias={int(known[-1]): 50, 7: 100})])
     assert worker.drafts
     for proposal in worker.drafts.values():

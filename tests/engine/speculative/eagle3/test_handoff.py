@@ -43,7 +43,7 @@ def test_acceptance_on_gen_equals_acceptance_on_one_worker(tiny, tiny_plain, hea
             assert replies == alone
             assert acceptance(replies) == acceptance(alone)
         assert total(cluster, "handoff_draft_tokens") > 0
-        assert "does not run this EAGLE-3 head" not in cluster.log
+        assert "does not run this drafter's head" not in cluster.log
         assert_handed_off(cluster)
 
 

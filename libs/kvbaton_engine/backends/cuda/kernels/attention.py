@@ -1,4 +1,4 @@
-"""Paged causal attention: one kernel for prefill, decode and verification.
+"""Paged attention: one kernel for prefill, decode and verification.
 
 The online softmax advances in blocks of 64 positions, counted from the start of the sequence. A softmax block that a
 token cannot see, but that is read for another token of its tile, leaves that token's sums as they were.
@@ -25,11 +25,13 @@ def attend(
     scale: float,
     kv_scales: tuple[float, float],
     window: int | None,
+    ends: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """From [token, head, head_dim] to the same. Tokens that are in no tile are left unwritten.
 
     A tile is (first row, rows, first position, origin), where block i of its sequence is `tables[origin + i]`. A tile
     of all zeros does nothing. No position before the window of a tile's first row is read, nor its entry in `tables`.
+    Attention is causal, unless `ends` gives for each tile the position before which its tokens see all.
     """
     _, _, kv_heads, tokens_per_block, head_dim = cache.shape
     out = torch.empty_like(queries)
@@ -37,6 +39,7 @@ def attend(
         queries,
         cache,
         tiles,
+        ends,
         tables,
         out,
         cache.stride(0),
@@ -62,6 +65,7 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     tiles: tl.tensor,
+    ends: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
     block_stride: tl.tensor,
@@ -83,12 +87,13 @@ def _attend(
     query = tl.load(queries + at, live, 0.0)
 
     oldest = 0 if window is None else tl.maximum(start - window + 1, 0)  # the first position that the tile sees
+    end = start + count if ends is None else tl.load(ends + tl.program_id(0))
     peak = tl.full((_QUERIES,), -float("inf"), tl.float32)
     total = tl.zeros((_QUERIES,), tl.float32)
     mixed = tl.zeros((_QUERIES, PADDED), tl.float32)
-    for begin in range(oldest // _SOFTMAX_BLOCK * _SOFTMAX_BLOCK, start + count, _SOFTMAX_BLOCK):
+    for begin in range(oldest // _SOFTMAX_BLOCK * _SOFTMAX_BLOCK, end, _SOFTMAX_BLOCK):
         position = begin + tl.arange(0, _SOFTMAX_BLOCK)
-        held = position < start + count
+        held = position < end
         if window is not None:
             held &= position >= oldest
         block = tl.load(table + position // tokens_per_block, held, 0).to(tl.int64)
@@ -99,7 +104,8 @@ def _attend(
         values = tl.load(key_at + kv_heads * tokens_per_block * HEAD_DIM, stored, 0.0).to(tl.bfloat16)
 
         scores = tl.dot(query, tl.trans(keys)) * score_scale  # in powers of two
-        visible = position[None, :] <= (start + token)[:, None]
+        last = start + token if ends is None else tl.zeros_like(token) + end - 1
+        visible = position[None, :] <= last[:, None]
         if window is not None:
             visible &= position[None, :] > (start + token - window)[:, None]
         scores = tl.where(visible, scores, -float("inf"))

@@ -71,7 +71,8 @@ struct AttentionTile {
   bf16* out;            // likewise
   Size stride;          // between tokens, in both
   Size position, tokens, group, head_dim;
-  Size window;  // a token sees itself and the window - 1 before it
+  Size window;     // a token sees itself and the window - 1 before it
+  Size ahead_end;  // it also sees the positions after its own and before this one; 0 if attention is causal
   float score_divisor;
   const void *keys, *values;  // this layer's and head's [token][head_dim] in block 0
   bool in_fp8;

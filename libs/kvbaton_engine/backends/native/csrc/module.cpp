@@ -169,8 +169,8 @@ void bind_program(nb::module_& m) {
                           layer, out);
           },
           "qkv"_a, "q_norm"_a.none(), "k_norm"_a.none(), "offset"_a, "eps"_a, "angles"_a.none(), "group"_a, "layer"_a,
-          "out"_a)
-      .def("attend", &Program::attend, "queries"_a, "group"_a, "layer"_a, "scale"_a, "out"_a)
+          "out"_a.none())
+      .def("attend", &Program::attend, "queries"_a, "group"_a, "layer"_a, "scale"_a, "causal"_a, "out"_a)
       .def("dispatch", &Program::dispatch, "x"_a, "logits"_a, "routing"_a, "out"_a)
       .def("expert_linear", &Program::expert_linear, "x"_a, "routing"_a, "matrices"_a, "out"_a)
       .def(

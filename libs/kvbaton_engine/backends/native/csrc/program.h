@@ -39,9 +39,11 @@ class Program {
 
   // ops/attention.cpp. `layer` counts within the cache group.
   // Normalises and rotates the queries and keys, and writes the keys and values to the cache. `angles` may be null.
+  // So may `queries`, if `qkv` has none.
   void store_kv(BufferPtr qkv, Vector q_norm, Vector k_norm, float eps, BufferPtr angles, Size group, Size layer,
                 BufferPtr queries);
-  void attend(BufferPtr queries, Size group, Size layer, double scale, BufferPtr out);
+  // Unless it is `causal`, a token also sees the rest of its span.
+  void attend(BufferPtr queries, Size group, Size layer, double scale, bool causal, BufferPtr out);
 
   // ops/moe.cpp
   // Picks each token's experts by the router's `logits`, and copies its row of `x` to theirs.
@@ -57,7 +59,7 @@ class Program {
   void lay_out(Pass& pass) const;
   void check(const Buffer& buffer, bool rounded, bool selected, Size rows_per_token = 1) const;
   void check_residual(const BufferPtr& residual, const Buffer& out) const;
-  const CacheGroup& cache_for(const Buffer& queries, Size group, Size layer) const;
+  const CacheGroup& cache_for(const Buffer* queries, Size group, Size layer) const;
 
   const std::shared_ptr<Pool> pool_;
   const Kernels& kernels_;

@@ -1,8 +1,7 @@
-// Causal attention over paged KV, the same for prefill, decode and verification.
+// Attention over paged KV, the same for prefill, decode and verification.
 //
 // Keys and values are repacked as panels, so both products are the matmul's chains: along the head for a score, and
-// along the positions for an output. A row's result takes in no position after its own or before its window, not
-// even times zero.
+// along the positions for an output. A row's result takes in no position that it does not see, not even times zero.
 // FP8 is widened as it is packed. Its scales join the two factors that the scores and the outputs have anyway.
 #pragma once
 
@@ -19,10 +18,14 @@ constexpr Size kPageBytes = 4096;
 // The first position that a token at `position` sees.
 KVBATON_INLINE Size window_start(const AttentionTile& t, Size position) { return greater(0, position + 1 - t.window); }
 
+// One past the last position that it sees.
+KVBATON_INLINE Size visible_end(const AttentionTile& t, Size position) { return greater(position + 1, t.ahead_end); }
+
 // Where each of `count` positions from `start` lies, given that the head begins at `origin` in block 0. For positions
 // that the tile does not see, whose memory may hold anything or be freed, the nearest that it does see stands in.
 KVBATON_INLINE void locate(const AttentionTile& t, Size start, Size count, Size origin, Size* __restrict offsets) {
-  const Size from = greater(0, window_start(t, t.position) - start), to = lesser(count, t.position + t.tokens - start);
+  const Size from = greater(0, window_start(t, t.position) - start);
+  const Size to = lesser(count, visible_end(t, t.position + t.tokens - 1) - start);
   Size block = (start + from) / t.tokens_per_block, slot = (start + from) % t.tokens_per_block;
   for (Size i = from; i < to; ++block, slot = 0) {
     const Size run = lesser(t.tokens_per_block - slot, to - i);
@@ -131,7 +134,7 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   const AttentionTile t = tile;  // copies, which the stores below cannot alias
   const AttentionScratch s = scratch;
   const Size head_dim = known_head_dim ? known_head_dim : t.head_dim, width = round_up(head_dim, kPanel);
-  const Size rows = t.tokens * t.group, end = t.position + t.tokens;
+  const Size rows = t.tokens * t.group, end = visible_end(t, t.position + t.tokens - 1);
   const float scale = t.key_scale / t.score_divisor;
   const Element* const cache = static_cast<const Element*>(t.keys);
   Operand *const queries = static_cast<Operand*>(s.queries), *const weights = static_cast<Operand*>(s.weights);
@@ -151,11 +154,11 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
     const Size count = lesser(kSoftmaxBlock, end - start), whole = round_up(count, kPanel);
     const Size skipped = greater(0, begin - start) / kValueRun * kValueRun;
     // The rows that see some of this softmax block.
-    const Size first_row = greater(0, start - t.position) * t.group;
+    const Size first_row = start < t.ahead_end ? 0 : greater(0, start - t.position) * t.group;
     const Size end_row = lesser(t.tokens, start + kSoftmaxBlock + t.window - 1 - t.position) * t.group;
     auto visible = [&](Size row) {
       const Size position = t.position + row / t.group;
-      return Visible{window_start(t, position), position + 1}.within(start, kSoftmaxBlock);
+      return Visible{window_start(t, position), visible_end(t, position)}.within(start, kSoftmaxBlock);
     };
 
     // All that this softmax block reads, in order, and then the first of what the next will.

@@ -27,19 +27,21 @@ AttentionScratch attention_scratch(Size rows, Size head_dim, Size operand_bytes)
 
 }  // namespace
 
-const CacheGroup& Program::cache_for(const Buffer& queries, Size group, Size layer) const {
-  check(queries, true, false);
+const CacheGroup& Program::cache_for(const Buffer* queries, Size group, Size layer) const {
   require_below(group, Size(cache_groups_.size()), "cache group");
   const CacheGroup& kv = cache_groups_[group];
   require_below(layer, kv.layers, "KV layer");
-  require(queries.width % (kv.heads * kv.head_dim) == 0, "the queries do not divide among the KV heads");
+  if (queries) {
+    check(*queries, true, false);
+    require(queries->width % (kv.heads * kv.head_dim) == 0, "the queries do not divide among the KV heads");
+  }
   return kv;
 }
 
 void Program::store_kv(BufferPtr qkv, Vector q_norm, Vector k_norm, float eps, BufferPtr angles, Size group, Size layer,
                        BufferPtr queries) {
-  const CacheGroup& kv = cache_for(*queries, group, layer);
-  const Size size = kv.head_dim, heads = queries->width / size, rotary = angles ? angles->width : 0;
+  const CacheGroup& kv = cache_for(queries.get(), group, layer);
+  const Size size = kv.head_dim, heads = queries ? queries->width / size : 0, rotary = angles ? angles->width : 0;
   check(*qkv, false, false);
   if (angles) check(*angles, false, false);
   require(qkv->width == (heads + 2 * kv.heads) * size, "the heads do not fit the KV cache");
@@ -66,8 +68,8 @@ void Program::store_kv(BufferPtr qkv, Vector q_norm, Vector k_norm, float eps, B
   });
 }
 
-void Program::attend(BufferPtr queries, Size group, Size layer, double scale, BufferPtr out) {
-  const CacheGroup& kv = cache_for(*queries, group, layer);
+void Program::attend(BufferPtr queries, Size group, Size layer, double scale, bool causal, BufferPtr out) {
+  const CacheGroup& kv = cache_for(queries.get(), group, layer);
   const Size sharing = queries->width / (kv.heads * kv.head_dim);  // query heads for each KV head
   const Size tile_tokens = std::max<Size>(1, kAttentionRows / sharing);
   check(*out, true, false);
@@ -90,6 +92,7 @@ void Program::attend(BufferPtr queries, Size group, Size layer, double scale, Bu
                            .group = sharing,
                            .head_dim = kv.head_dim,
                            .window = kv.window,
+                           .ahead_end = causal ? 0 : Size(span.start) + tokens,
                            .score_divisor = float(1 / scale),
                            .keys = kv.head(layer, false, head),
                            .values = kv.head(layer, true, head),
