@@ -22,7 +22,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
-.PHONY: test-gpu test-flashinfer
+.PHONY: test-gpu test-flashinfer test-block-heads
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -103,6 +103,15 @@ test-speculators: .venv/.installed-dev .venv/speculators
 .venv/speculators: | .venv/.created
 	$(BIN)/pip install --no-compile --target $@.partial datasets==5.1.0 loguru==0.7.3 transformers==5.19.0
 	$(BIN)/pip install --no-deps --target $@.partial speculators==0.9.0 hs-connectors==0.9.0
+	mv $@.partial $@
+
+## Check our DFlash and DSpark drafts against the dflash, specforge and speculators packages.
+test-block-heads: .venv/.installed-dev .venv/speculators .venv/block-heads
+	PYTHONPATH=.venv/speculators:.venv/block-heads $(BIN)/pytest tests/outside/test_block_heads.py $(ARGS)
+
+# Their models need only what speculators has. specforge's own dependencies would bring SGLang.
+.venv/block-heads: | .venv/.created
+	$(BIN)/pip install --no-deps --target $@.partial dflash==0.1.0 specforge==0.2.0
 	mv $@.partial $@
 
 lint: .venv/.installed-dev
