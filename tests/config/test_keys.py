@@ -121,6 +121,13 @@ def test_a_null_cuda_graph_config_turns_graphs_off_where_a_section_does_not_ask_
         ("context_servers.urls=['h:1', 'h:1']", "h:1 is listed twice"),
         ("speculative_config.max_draft_len=2", "speculative_config.decoding_type: is required"),
         ("speculative_config.decoding_type=Eagle3", "Eagle3 needs speculative_model"),
+        ("speculative_config.decoding_type=DSpark", "DSpark needs speculative_model"),
+        ("speculative_config={decoding_type: SA, block_size: 4}", "block_size is for DFlash and DSpark, not SA"),
+        (
+            "speculative_config={decoding_type: DFlash, speculative_model: m, markov_rank: 8}",
+            "markov_rank is for DSpark, not DFlash",
+        ),
+        ("speculative_config.markov_head_type=rnn", "markov_head_type: kvbaton does not support this kind of Markov"),
         ("speculative_config={decoding_type: SA, max_matching_ngram_size: 0}", "at least 1, or -1 with SA"),
         ("speculative_config={decoding_type: NGram, max_matching_ngram_size: -1}", "at least 1, or -1 with SA"),
         ("context_servers.model=other", "context_servers.model: 'other' is not the cluster's model"),

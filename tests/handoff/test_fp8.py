@@ -3,6 +3,7 @@
 import pytest
 
 from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, mixed_requests, one_by_one, together, total
+from support.block_heads import dflash, make_block_head
 from support.by_hand import ByHand
 from support.cluster import Cluster
 from support.fp8 import make_fp8_checkpoint
@@ -19,13 +20,14 @@ def test_a_split_cluster_with_a_head_answers_as_the_plain_worker(tiny, tiny_plai
     assert expected[0] != ask(tiny_plain, **REQUESTS[0])
 
     ctx = {"max_num_tokens": 24, "kv_cache_config": {"tokens_per_block": 4}}
-    with Cluster(model, FP8_KV | eagle3(make_head(tmp_path / "head")) | {"context_servers": ctx}) as cluster:
-        for run in (together, one_by_one):  # cold, then warm
-            replies = run(cluster, REQUESTS)
-            assert replies == expected
-            assert sum(reply.accepted for reply in replies) > 0
-        assert "the drafter has failed" not in cluster.log
-        assert_handed_off(cluster)
+    for drafter in eagle3(make_head(tmp_path / "eagle3")), dflash(make_block_head(tmp_path / "dflash", model, "z-lab")):
+        with Cluster(model, FP8_KV | drafter | {"context_servers": ctx}) as cluster:
+            for run in (together, one_by_one):  # cold, then warm
+                replies = run(cluster, REQUESTS)
+                assert replies == expected
+                assert sum(reply.accepted for reply in replies) > 0
+            assert "the drafter has failed" not in cluster.log
+            assert_handed_off(cluster)
 
 
 @pytest.fixture(scope="module")

@@ -99,11 +99,12 @@ class CudaGraphConfig(Section):
 
 DEFAULT_DRAFT_LEN = 4  # for a drafter that has no block of its own
 _Drafter = Literal["NGram", "SA", "DraftTarget", "Eagle3", "DFlash", "DSpark"]
+BLOCK_DRAFTERS = ("DFlash", "DSpark")
 # The keys that replace those in a block head's config.json, and the drafters that take each.
 BLOCK_HEAD_KEYS = {
-    "block_size": ("DFlash", "DSpark"),
-    "mask_token_id": ("DFlash", "DSpark"),
-    "target_layer_ids": ("DFlash", "DSpark"),
+    "block_size": BLOCK_DRAFTERS,
+    "mask_token_id": BLOCK_DRAFTERS,
+    "target_layer_ids": BLOCK_DRAFTERS,
     "markov_rank": ("DSpark",),
     "markov_head_type": ("DSpark",),
 }

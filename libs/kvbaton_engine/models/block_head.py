@@ -101,8 +101,10 @@ def _read(folder: Path, target_folder: Path, target: Architecture, overrides: Ma
         raise SetupError(f"markov_rank is {rank}, but the head's is {own_rank}")
     confidence = config.flag("enable_confidence_head", f"{CONFIDENCE}.weight" in checkpoint.tensors)
     with_markov = confidence and config.flag("confidence_head_with_markov")
-    if with_markov and not rank:
+    if with_markov and not own_rank:
         raise SetupError("confidence_head_with_markov needs a markov_rank above 0")
+    if with_markov and not rank:  # the user has left the Markov head out, and this one cannot do without it
+        confidence = with_markov = False
     draft_vocab_size = config.get("draft_vocab_size", target.vocab_size)
     return BlockHead(
         checkpoint=checkpoint,

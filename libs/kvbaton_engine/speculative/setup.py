@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from kvbaton.config import SpeculativeConfig
-from kvbaton.config.schema import BLOCK_HEAD_KEYS, DEFAULT_DRAFT_LEN
+from kvbaton.config import SpeculativeConfig, WorkerConfig
+from kvbaton.config.schema import BLOCK_DRAFTERS, BLOCK_HEAD_KEYS, DEFAULT_DRAFT_LEN
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
 from kvbaton.setup_error import SetupError
@@ -54,6 +54,15 @@ def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary
     return replace(plan, max_drafts=config.max_draft_len or plan.max_drafts)
 
 
+def with_draft_length(config: WorkerConfig, target: Path) -> WorkerConfig:
+    """With `max_draft_len` filled in where only a head's own config can tell it."""
+    drafter = config.speculative_config
+    if not drafter or drafter.max_draft_len or drafter.decoding_type not in BLOCK_DRAFTERS:
+        return config
+    drafter = drafter.model_copy(update={"max_draft_len": _load_block_head(drafter, target).drafts})
+    return config.model_copy(update={"speculative_config": drafter})
+
+
 def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
     if config.decoding_type == "NGram":
         return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size or 4), ""))
@@ -68,7 +77,7 @@ def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabular
     elif config.decoding_type == "DraftTarget":
         plan = _plan_draft_target(config, folder, vocabulary)
     else:
-        head = BlockHead.load(folder, target, **{key: getattr(config, key) for key in BLOCK_HEAD_KEYS})
+        head = _load_block_head(config, target)
         with naming_the_head(folder):
             plan = _plan_block(config, head)
     return replace(plan, files=files)
@@ -81,6 +90,12 @@ def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
         return drafter, f"{model.digest} {head.constants}"
 
     return replace(_plan_head(load, head, eagle3.FUNCTIONS), lookahead=1)
+
+
+def _load_block_head(config: SpeculativeConfig, target: Path) -> BlockHead:
+    assert config.speculative_model is not None
+    overrides = {key: getattr(config, key) for key in BLOCK_HEAD_KEYS}
+    return BlockHead.load(fetch_model(config.speculative_model), target, **overrides)
 
 
 def _plan_block(config: SpeculativeConfig, head: BlockHead) -> DrafterPlan:

@@ -5,6 +5,7 @@ from pathlib import Path
 from kvbaton.config import WorkerConfig
 from kvbaton_engine.backends.base import Backend
 from kvbaton_engine.backends.choice import choose
+from kvbaton_engine.speculative.setup import with_draft_length
 from kvbaton_engine.weights.disk_cache import check_cache
 from kvbaton_engine.worker.plan import WorkerPlan, plan_worker
 
@@ -18,5 +19,6 @@ def prepare_worker(
     cores_fd: int | None = None,
 ) -> tuple[Backend, WorkerPlan]:
     check_cache()
-    backend = choose(config, first_gpu, cores_fd)
+    # A GPU has graphs for steps that verify a whole proposal.
+    backend = choose(with_draft_length(config, folder), first_gpu, cores_fd)
     return backend, plan_worker(folder, config, workers_on_host, backend.gpu_share(ranks_on_host))

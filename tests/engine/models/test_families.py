@@ -9,6 +9,7 @@ from kvbaton.model.sharding import expert_sizes, shards
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.registry import FAMILIES, load_architecture
 from support.answers import ids
+from support.block_heads import dspark, make_block_head
 from support.cuda_family_runs import on_cuda
 from support.drafts import blurred_copy, draft_target
 from support.families import EXAMPLES, WINDOW, write_example
@@ -115,7 +116,7 @@ def test_tensor_pipeline_and_expert_parallelism_change_no_bit(example, name, qua
         assert_same_bits(on_threads(run, shards(arch, *split))[0].result("logits"), expected[-3:])
 
 
-@pytest.mark.parametrize("drafter", ["DraftTarget", "Eagle3"])
+@pytest.mark.parametrize("drafter", ["DraftTarget", "Eagle3", "DSpark"])
 @every_family
 def test_reuse_drafts_and_resuming_change_no_answer(example, name, drafter, tmp_path, caplog):
     folder = example(name)
@@ -125,6 +126,8 @@ def test_reuse_drafts_and_resuming_change_no_answer(example, name, drafter, tmp_
 
     if drafter == "DraftTarget":
         speculation = draft_target(blurred_copy(folder, tmp_path, noise=0.03))
+    elif drafter == "DSpark":  # it borrows the target's embedding and LM head, and reads its last layer too
+        speculation = dspark(make_block_head(tmp_path, folder, "specforge", captured=(0, 2, 3)))
     else:
         speculation = eagle3(make_head(tmp_path, layer={"hidden_size": load_architecture(folder).hidden_size}), 2)
     keys = {"max_num_tokens": 16, "kv_cache_config": {"tokens_per_block": 4}} | speculation
@@ -132,7 +135,7 @@ def test_reuse_drafts_and_resuming_change_no_answer(example, name, drafter, tmp_
     assert answers == expected
     assert counters.prompt_tokens_computed < sum(len(each.prompt) for each in jobs) - 40
     assert counters.draft_tokens_proposed > counters.draft_tokens_accepted
-    assert drafter == "Eagle3" or counters.draft_tokens_accepted  # a random head is seldom right
+    assert drafter != "DraftTarget" or counters.draft_tokens_accepted  # a random head is seldom right
     assert not caplog.records  # a drafter's failure is only logged
 
     # As after a failover: another worker has only the tokens that were committed.

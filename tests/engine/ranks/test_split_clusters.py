@@ -20,6 +20,7 @@ from support.answers import (
     together,
     total,
 )
+from support.block_heads import dspark, make_block_head
 from support.by_hand import ByHand
 from support.checkpoints import make_checkpoint
 from support.cluster import Cluster, free_port, is_alive, run_kvbaton, wait_until
@@ -143,6 +144,28 @@ def test_pp2_to_tp3_with_chunks_in_both_stages_at_once_and_a_killed_rank(model, 
         assert "gen-0 ended: gen-0.2 ended: it was killed" in cluster.log
         assert "Traceback" not in cluster.log
         cluster.wait_clean()
+
+
+def test_tp2_to_pp2_with_a_block_head_accepts_as_one_rank_does_and_drafts_on_after_a_failover(model, traps, tmp_path):
+    drafter = dspark(make_block_head(tmp_path / "head", model, captured=(0, 1, 3)))
+    requests = [{"prompt": ids(25 + 9 * i, i), "temperature": i % 2, "seed": i, **LETTERED} for i in range(4)]
+    with Cluster(model, drafter | {"context_servers": {"num_instances": 0}}) as single:
+        *alone, interrupted = one_by_one(single, requests)
+    assert sum(reply.accepted for reply in alone)
+
+    config = {"context_servers": split(tensor=2, block=7), "generation_servers": split(pipeline=2, block=5)}
+    with Cluster(model, drafter | config, traps.env) as cluster:
+        for _ in ("cold", "warm"):
+            replies = one_by_one(cluster, requests[:-1])
+            assert [(r, r.proposed, r.accepted) for r in replies] == [(r, r.proposed, r.accepted) for r in alone]
+        assert_handed_off(cluster)
+
+        pid, finish = traps.catch_stream(cluster, **requests[-1])
+        os.kill(pid, signal.SIGKILL)
+        traps.release()
+        assert finish() == interrupted
+        assert total(cluster, "handoff_draft_tokens") > 0  # the new gen's count
+        assert "the drafter has failed" not in cluster.log
 
 
 def test_tp2_by_pp2_to_tp1_with_its_own_sidecars_and_a_slow_rank_and_a_frozen_one(model, unsplit, expected, traps):

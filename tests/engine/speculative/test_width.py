@@ -47,3 +47,25 @@ def test_it_stops_drafting_for_a_crowd_and_starts_again_after():
     policy = AdaptiveWidth(MOST)
     assert mode(adaptive_widths(policy, 32, 0.7, 0.001, steps=100)) == 0
     assert mode(adaptive_widths(policy, 1, 0.7, 0.001, steps=200)) >= 3
+
+
+def test_a_drafter_whose_one_pass_makes_any_length_is_asked_for_more():
+    def usual_width(one_pass):
+        policy, rng, widths = AdaptiveWidth(MOST, one_pass), random.Random(0), []
+        for _ in range(300):
+            widths.append(width := policy.choose(1))
+            policy.observe_step(1 + width, step_seconds(1 + width))
+            if width:
+                policy.observe_verdict(width, next((i for i in range(width) if rng.random() > 0.6), width))
+                policy.observe_drafting([width], [width], 0.006 * (1 if one_pass else width))
+        return mode(widths)
+
+    assert usual_width(one_pass=True) >= 4 > 2 >= usual_width(one_pass=False)
+
+
+def test_a_proposal_is_cut_where_a_draft_stops_paying_and_whatever_comes_after():
+    policy = AdaptiveWidth(MOST)
+    assert mode(adaptive_widths(policy, 3, 0.9, 0.0001, steps=200)) > 0
+    assert policy.worth_verifying([1, 1, 1]) == 3
+    assert policy.worth_verifying([1, 0.001, 1]) == policy.worth_verifying([1, 0.001, 0]) == 1
+    assert policy.worth_verifying([0.001, 1, 1]) == policy.worth_verifying([float("nan")]) == 0

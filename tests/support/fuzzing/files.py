@@ -1,14 +1,19 @@
 """The readers of files. Each gives something that can be used, or a SetupError."""
 
+import json
 import math
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from kvbaton.config import load_config
 from kvbaton.config.source import as_overrides
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import read_prompts
+from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.models.rope import frequencies
 from kvbaton_engine.weights.checkpoint import Checkpoint
@@ -61,6 +66,31 @@ def model_config(data):
         assert architecture.digest
         assert all(map(math.isfinite, frequencies(architecture.rope, architecture.head_dim)))
         assert architecture.heads % architecture.kv_heads == 0
+
+
+HEAD = {"block_size": 4, "mask_token_id": 7, "markov_rank": 8, "confidence_head_with_markov": True}
+HEAD_TENSORS = {"embed_tokens.weight": (1, 1), "lm_head.weight": (SHAPE["vocab_size"], 1), "fc.weight": (1, 128)}
+
+
+@target(
+    SHAPE | HEAD | {"architectures": ["Qwen3DSparkModel"], "target_layer_ids": [-1, 0]},
+    SHAPE | {"architectures": ["DFlashDraftModel"], "dflash_config": HEAD | {"target_layer_ids": [0, 1]}},
+    HEAD
+    | {"speculators_model_type": "dspark", "aux_hidden_state_layer_ids": [0, 2]}
+    | {"transformer_layer_config": SHAPE | {"layer_types": ["sliding_attention"] * 2, "sliding_window": 9}},
+    words=["is_causal", "sample_from_anchor", "draft_vocab_size", "output_multiplier", "markov_head_type"],
+)
+def block_head_config(data):
+    with file_of("config.json", data) as path:
+        save_file(
+            {name: np.zeros(shape, "f2") for name, shape in HEAD_TENSORS.items()}, path.parent / "model.safetensors"
+        )
+        (model := path.parent / "target").mkdir()
+        (model / "config.json").write_text(json.dumps(SHAPE | {"model_type": "qwen3"}))
+        head = BlockHead.load(path.parent, model)
+        assert 1 <= head.drafts <= head.block_size
+        assert set(head.captured) <= {*range(SHAPE["num_hidden_layers"] + 1)}
+        assert 0 <= head.mask_token_id < len(head.token_ids)
 
 
 @target({"__metadata__": {}, "a": {"dtype": "BF16", "shape": [2, 2], "data_offsets": [0, 8]}}, words=["F32", "F16"])

@@ -8,6 +8,7 @@ from kvbaton_engine.backends.cuda.graphs import GraphSizes
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
 from support.answers import FOUR_LETTERS, ids
+from support.block_heads import dspark, make_block_head
 from support.checkpoints import make_checkpoint
 from support.cuda import DEVICE
 from support.heads import eagle3, make_head
@@ -59,10 +60,14 @@ def plain(model):
     return answers(model, max_batch_size=1, cuda_graph_config={"enabled": False}, kv_cache_config=cache)[0]
 
 
-@pytest.mark.parametrize("drafter", ["DraftTarget", "Eagle3"])
+@pytest.mark.parametrize("drafter", ["DraftTarget", "Eagle3", "DSpark"])
 def test_chunks_reuse_graphs_and_drafts_change_no_answer(model, plain, tmp_path, drafter, caplog):
-    head = make_head(tmp_path, draft_vocab_size=4, layer={"vocab_size": VOCAB})
-    speculation = eagle3(head if drafter == "Eagle3" else model, 2, decoding_type=drafter)
+    if drafter == "DSpark":
+        shape = {"block_size": 2, "draft_vocab_size": 4, "layer": {"num_hidden_layers": 1}}
+        speculation = dspark(make_block_head(tmp_path, model, "speculators", **shape))
+    else:
+        head = make_head(tmp_path, draft_vocab_size=4, layer={"vocab_size": VOCAB})
+        speculation = eagle3(head if drafter == "Eagle3" else model, 2, decoding_type=drafter)
     tokens, counters = answers(model, max_num_tokens=8, cuda_graph_config={"batch_sizes": [2]}, **speculation)
     assert tokens == plain
     assert [len(each) for each in tokens.values()] == [5, 5]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.answers import FOUR_LETTERS, assert_handed_off, ids, mixed_requests, one_by_one, together, total
+from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, mixed_requests, one_by_one, together, total
 from support.block_heads import dflash, dspark, make_block_head
 from support.cluster import Cluster
 from support.drafting import JOBS, Worker, outcome
@@ -11,6 +11,7 @@ REQUESTS = [request | {"logit_bias": FOUR_LETTERS} for request in mixed_requests
 REQUESTS += [REQUESTS[1] | {"n": 3, "prompt": ids(32, "n")}]
 # Two that share exactly two of gen's blocks, and four of ctx's.
 REQUESTS += [REQUESTS[2] | {"prompt": ids(16, "edge") + ids(5, i)} for i in range(2)]
+REQUESTS += [REQUESTS[1] | {"prompt": ids(11, "grammar"), "guided_regex": "[a-d]{12}-[a-c]{12}"}]
 SPLIT = {
     "context_servers": {"max_num_tokens": 24, "kv_cache_config": {"tokens_per_block": 4}},
     "generation_servers": {"kv_cache_config": {"tokens_per_block": 8}},
@@ -63,8 +64,12 @@ def test_acceptance_after_a_handoff_in_a_batch_and_warm_equals_acceptance_alone(
         assert_handed_off(cluster)
 
 
-def test_a_head_on_gen_alone_answers_exactly_and_says_what_that_costs(tiny, tiny_plain, drafters):
-    with Cluster(tiny, SPLIT | {"generation_servers": SPLIT["generation_servers"] | drafters["DFlash"]}) as cluster:
+@pytest.mark.parametrize("on_ctx", [None, "DSpark"], ids=["nothing on ctx", "another head on ctx"])
+def test_a_head_on_gen_alone_answers_exactly_and_says_what_that_costs(tiny, tiny_plain, drafters, on_ctx):
+    config = {name: SPLIT[name] | drafters.get(kind, {}) for name, kind in zip(SPLIT, [on_ctx, "DFlash"], strict=True)}
+    with Cluster(tiny, config) as cluster:
+        ask(cluster, ids(50, "bytes"))
+        assert total(cluster, "kv_bytes_received") == 50 * 256  # the target's alone
         assert "never see the prompt" in cluster.log
         expected = one_by_one(tiny_plain, REQUESTS)
         for run in (together, one_by_one):
