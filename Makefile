@@ -15,7 +15,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find libs/kvbaton_engine/b
 IMAGE_INPUTS := $(BUILD_INPUTS) docker/Dockerfile docker/build-in-chroot.sh $(shell find libs services sidecar -name '*.py')
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 GPU_TESTS := tests/engine/backends/cuda tests/gpu tests/regressions tests/handoff tests/failures/test_failover.py
-GPU_TESTS += $(wildcard tests/engine/speculative/test_*.py) tests/engine/speculative/eagle3/test_handoff.py
+GPU_TESTS += $(wildcard tests/engine/speculative/test_*.py) $(wildcard tests/engine/speculative/*/test_handoff.py)
 GPU_TESTS += tests/engine/ranks/test_split_clusters.py
 # A GPU's pool ends with its sidecar, so no worker outlives one there.
 GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'

@@ -15,6 +15,7 @@ LONGEST = (
     "engine/ranks/test_split_clusters.py",
     "engine/speculative",
     "engine/speculative/eagle3",
+    "engine/speculative/block",
     "simulation/test_any_schedule.py",
     "regressions/test_a_near_tie_has_one_winner.py",
     "regressions/test_transferred_tokens_are_not_cached_tokens.py",

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.files import read_json
@@ -25,7 +24,7 @@ MARKOV_IN, MARKOV_OUT, CONFIDENCE = "markov_head.markov_w1", "markov_head.markov
 _MOST_BLOCK_SIZE = 64
 
 # Each layout's marker, and what it assumes where its config is silent.
-_SPECULATORS = {
+_SPECULATORS: dict[str, dict[str, object]] = {
     "dflash": {"block_size": 8, "sample_from_anchor": False},
     "dspark": {
         "block_size": 8,
@@ -35,7 +34,7 @@ _SPECULATORS = {
         "confidence_head_with_markov": True,
     },
 }
-_ARCHITECTURES = {
+_ARCHITECTURES: dict[str, dict[str, object]] = {
     "Qwen3DSparkModel": {"sample_from_anchor": True},  # DeepSpec, for its DFlash heads too
     "DFlashDraftModel": {"block_size": 16, "sample_from_anchor": False},  # z-lab
     "DSparkDraftModel": {"sample_from_anchor": True},  # SpecForge, which nests its keys as z-lab does
@@ -127,7 +126,6 @@ def _read(folder: Path, target_folder: Path, target: Architecture, overrides: Ma
 
 def _flattened(config: Config) -> tuple[Config, Config]:
     """The head's keys at one level with its layout's defaults, and the config of its layers."""
-    defaults: Mapping[str, Any] | None
     if (kind := config.get("speculators_model_type")) is not None:
         if (defaults := _SPECULATORS.get(str(kind))) is None:
             raise SetupError(f"speculators_model_type is {kind}, not {' or '.join(_SPECULATORS)}")

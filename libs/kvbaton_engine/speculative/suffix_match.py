@@ -82,7 +82,7 @@ class Cursor:
 
 def as_characters(tokens: Sequence[int]) -> str:
     """One for each token, so that `str.find` can scan them. They lie above the surrogates, which do not decode."""
-    return (np.asarray(tokens, "<u4") + 0xE000).tobytes().decode("utf-32-le")
+    return str((np.asarray(tokens, "<u4") + 0xE000).tobytes(), "utf-32-le")
 
 
 def scan(text: str, sequence: str, max_length: int) -> Match:
