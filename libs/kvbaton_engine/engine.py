@@ -152,6 +152,8 @@ class Engine:
         return reserved[0]
 
     def start(self, incoming: Incoming, pulled: Mapping[str, range], proposal: Proposal) -> None:
+        if speculation := self._runner.speculation:
+            proposal = speculation.cut_handed_off(incoming.answer, proposal)
         self.scheduler.start(incoming, pulled, proposal)
         self._work.set()
 

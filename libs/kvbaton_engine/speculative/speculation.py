@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvbaton_engine.backends.base import States
+from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.sampling.verify import Verdict
 from kvbaton_engine.scheduling.chunk import Chunk
@@ -64,6 +65,10 @@ class Speculation:
         widths = [ask.width for ask in asks]
         if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
             self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
+
+    def cut_handed_off(self, answer: Answer, proposal: Proposal) -> Proposal:
+        """ctx drafts in full, since it cannot tell how busy this worker is. Any thread may call this."""
+        return proposal.first(self.adaptive.width or int(answer.job.always_draft)) if self.adaptive else proposal
 
     def _cut(self, ask: Ask, proposal: Proposal) -> Proposal:
         count = ask.width

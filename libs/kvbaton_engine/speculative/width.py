@@ -44,7 +44,11 @@ class CostCurve:
     def at(self, sizes: Sequence[float]) -> NDArray[np.float64]:
         points = sorted(self._points.values())
         costs = [p.seconds * max(0.5, FADE ** ((self._now - p.when) / p.samples)) for p in points]
-        return np.interp(sizes, [0, *(p.size for p in points)], [0, *costs])
+        known = [p.size for p in points]
+        # Past the largest size, cost is taken to rise at the gentlest slope by which any smaller size leads up to it.
+        slopes = [(costs[-1] - cost) / (known[-1] - size) for size, cost in zip(known[:-1], costs, strict=False)]
+        slope, beyond = max(0, min(slopes, default=0)), np.maximum(np.subtract(sizes, max(known, default=0)), 0)
+        return np.asarray(np.interp(sizes, [0, *known], [0, *costs]) + slope * beyond)
 
 
 class AdaptiveWidth:
@@ -53,6 +57,7 @@ class AdaptiveWidth:
     def __init__(self, most: int, one_pass: bool = False) -> None:
         """`one_pass` is for a drafter whose cost is about the same for any width above 0."""
         self._most = most
+        self.width = most  # the last that was chosen
         self._passes = np.minimum(np.arange(most + 1), 1 if one_pass else most)  # of the drafter, for each width
         self._target = CostCurve()  # a step, by its rows
         self._drafter = CostCurve()  # one of its passes, by the count of sequences
@@ -92,7 +97,8 @@ class AdaptiveWidth:
         if not seconds[0]:
             return self._most
         speeds = tokens / seconds
-        width = int(np.argmax(speeds * MARGIN >= speeds.max()))
+        # It rises by stages, because one try of the full width can cost a large batch as much as several steps.
+        self.width = width = min(int(np.argmax(speeds * MARGIN >= speeds.max())), 2 * self.width + 1)
         # A row costs the tokens that the batch would have made in its time.
         row_seconds = (verifying[width] - verifying[0]) / (rows[width] - rows[0]) if width else 0
         self._least_chance = sequences * speeds[width] * row_seconds

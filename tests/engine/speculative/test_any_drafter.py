@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -125,3 +126,17 @@ async def test_always_draft_gets_drafts_for_that_job_alone_while_drafting_is_off
     said, answers = await run(core, [job(1), job(1, always_draft=True)], speculation.drafter)
     assert said[0] == said[1]
     assert [answer.drafts_proposed > 0 for answer in answers] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("adaptive", "width", "always_draft", "kept"),
+    [(False, 0, False, WIDTH), (True, 2, False, 2), (True, 0, False, 0), (True, 0, True, 1)],
+)
+async def test_gen_verifies_no_more_of_ctxs_drafts_than_it_would_make(tiny, adaptive, width, always_draft, kept):
+    core = load_core(tiny, **POOL, **ngram(WIDTH, adaptive=adaptive))
+    if adaptive:
+        core.engine._runner.speculation.adaptive.width = width
+    answer = Answer(PreparedJob(job(1, always_draft=always_draft), core.vocabulary), Choice())
+    with mock.patch.object(core.engine.scheduler, "start") as start:
+        core.engine.start(mock.Mock(answer=answer), {}, Proposal([81] * WIDTH))
+    assert len(start.call_args.args[-1]) == kept

@@ -69,3 +69,13 @@ def test_a_proposal_is_cut_where_a_draft_stops_paying_and_whatever_comes_after()
     assert policy.worth_verifying([1, 1, 1]) == 3
     assert policy.worth_verifying([1, 0.001, 1]) == policy.worth_verifying([1, 0.001, 0]) == 1
     assert policy.worth_verifying([0.001, 1, 1]) == policy.worth_verifying([float("nan")]) == 0
+
+
+def test_a_crowd_that_gains_nothing_from_drafts_loses_under_one_percent_to_trying_them():
+    policy = AdaptiveWidth(MOST)
+    for sequences in range(1, 32):
+        list(adaptive_widths(policy, sequences, 0.4, 0.001, steps=1))
+    widths = list(adaptive_widths(policy, 32, 0.4, 0.001, steps=300))
+    seconds = sum(step_seconds(32 * (1 + width)) + 0.001 * width for width in widths)
+    tokens = sum(0.4**ahead for width in widths for ahead in range(width + 1))
+    assert tokens / seconds > 0.99 / step_seconds(32)
