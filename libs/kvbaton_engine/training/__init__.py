@@ -1,1 +1,1 @@
-"""`kvbaton train-draft`: the engine answers prompts, and an EAGLE-3 head learns from its hidden states."""
+"""`kvbaton train-draft`: the engine answers prompts, and a draft head learns from its hidden states."""

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kvbaton.config import SpeculativeConfig
 from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.training.heads.base import DRAFTS
 from kvbaton_engine.training.target import Target
 
-DRAFTS = 3
 ANSWER_TOKENS = 128
 
 
@@ -27,9 +27,11 @@ class Acceptance:
         )
 
 
-def measure(model: Path, head: Path, prompts: Sequence[list[int]], keep_going: Callable[[], bool]) -> Acceptance:
-    config = SpeculativeConfig(
-        decoding_type="Eagle3", speculative_model=str(head), max_draft_len=DRAFTS, adaptive=False
+def measure(
+    model: Path, decoding_type: str, head: Path, prompts: Sequence[list[int]], keep_going: Callable[[], bool]
+) -> Acceptance:
+    config = SpeculativeConfig.model_validate(
+        {"decoding_type": decoding_type, "speculative_model": str(head), "max_draft_len": DRAFTS, "adaptive": False}
     )
     target, result = Target(model, config), Acceptance(len(prompts))
 

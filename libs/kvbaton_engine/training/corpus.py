@@ -1,5 +1,6 @@
 """The target's answers with their hidden states, a file each. They outlast the run, so that it can be resumed."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,20 @@ class Corpus:
         counts = torch.cat([sample.output for sample in self.samples]).bincount(minlength=vocab_size)
         counts, ids = counts.sort(descending=True, stable=True)
         return counts, ids
+
+
+def share_answers(source: Path, folder: Path) -> None:
+    """Gives a new corpus the answers of another. Their files never change, so a hard link is as good as a copy."""
+    folder.mkdir(exist_ok=True)
+    partial = folder / "partial"
+    for path in sorted(source.glob("*.safetensors")):
+        if (folder / path.name).exists():
+            continue
+        try:
+            (folder / path.name).hardlink_to(path)
+        except OSError:  # as on another file system
+            shutil.copyfile(path, partial)
+            partial.replace(folder / path.name)
 
 
 def _read(path: Path) -> Sample:

@@ -8,9 +8,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from kvbaton_engine.models.registry import FAMILIES
-from kvbaton_engine.training.acceptance import DRAFTS
 from kvbaton_engine.training.corpus import Corpus
-from kvbaton_engine.training.module import ROPE_THETA, TorchHead, layers_to_capture
+from kvbaton_engine.training.heads.base import DRAFTS, ROPE_THETA, TorchHead
 
 # Each draft reads the whole LM head, so a rare token costs more than it gains.
 COVERAGE = 0.96  # of the answers' tokens
@@ -24,43 +23,33 @@ def draft_vocabulary(corpus: Corpus, vocab_size: int) -> Tensor:
     return ranked[: min(MOST_TOKENS, (needed // VOCABULARY_STEP + 1) * VOCABULARY_STEP)].sort().values
 
 
-def write_head(folder: Path, head: TorchHead, token_ids: Tensor, model: str) -> None:
+@torch.no_grad()
+def write_head(folder: Path, head_type: str, head: TorchHead, token_ids: Tensor, model: str) -> None:
     arch = head.target.architecture
-    tensors = head.published() | {"lm_head.weight": head.target.lm_head[token_ids.to(head.target.lm_head.device)]}
-    tensors["embed_tokens.weight"] = head.target.embedding  # `speculators` does not reliably fetch the target's
-    tensors = {
-        name: tensor.detach().to("cpu", torch.bfloat16, copy=True).contiguous() for name, tensor in tensors.items()
-    }
+    tensors = head.published(head.target.lm_head[token_ids.to(head.target.lm_head.device)])
+    tensors = {name: tensor.to("cpu", torch.bfloat16, copy=True).contiguous() for name, tensor in tensors.items()}
     if len(token_ids) < arch.vocab_size:
         tensors["d2t"] = token_ids - torch.arange(len(token_ids))
         tensors["t2d"] = torch.zeros(arch.vocab_size, dtype=torch.bool).index_fill(0, token_ids, True)
-    config = {
-        "architectures": ["Eagle3Speculator"],
-        "speculators_model_type": "eagle3",
+    config = head.config() | {
+        "speculators_model_type": head_type,
         "speculators_config": {
-            "algorithm": "eagle3",
+            "algorithm": head_type,
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DRAFTS}],
             "verifier": {"name_or_path": model, "architectures": FAMILIES[arch.family].architectures[:1]},
         },
         "dtype": "bfloat16",
         "draft_vocab_size": len(token_ids),
-        "eagle_aux_hidden_state_layer_ids": layers_to_capture(arch),
-        "norm_before_residual": True,
-        "transformer_layer_config": {
-            "model_type": "llama",
-            "num_hidden_layers": 1,
-            "hidden_size": arch.hidden_size,
-            "intermediate_size": head.intermediate_size,
-            "hidden_act": "silu",
-            "num_attention_heads": arch.heads,
-            "num_key_value_heads": head.kv_heads,
-            "head_dim": arch.head_dim,
-            "vocab_size": arch.vocab_size,
-            "max_position_embeddings": arch.max_positions,
-            "rms_norm_eps": arch.norm_eps,
-            "rope_theta": ROPE_THETA,
-        },
+    }
+    config["transformer_layer_config"] |= {
+        "num_hidden_layers": 1,
+        "hidden_size": arch.hidden_size,
+        "hidden_act": "silu",
+        "vocab_size": arch.vocab_size,
+        "max_position_embeddings": arch.max_positions,
+        "rms_norm_eps": arch.norm_eps,
+        "rope_theta": ROPE_THETA,
     }
     # A server may start on the folder while a resumed run writes to it.
     partial = folder / "partial"

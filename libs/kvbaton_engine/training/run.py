@@ -17,9 +17,10 @@ from kvbaton.text.prompt_file import Prompt, read_prompts
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.training.acceptance import measure
 from kvbaton_engine.training.answering import answer_prompts
-from kvbaton_engine.training.corpus import Corpus
+from kvbaton_engine.training.corpus import Corpus, share_answers
 from kvbaton_engine.training.export import draft_vocabulary, write_head
-from kvbaton_engine.training.module import TargetWeights, layers_to_capture
+from kvbaton_engine.training.heads.base import TargetWeights, layers_to_capture
+from kvbaton_engine.training.heads.registry import HEAD_TYPES
 from kvbaton_engine.training.progress import Phase, TrainingProgress
 from kvbaton_engine.training.prompts import digest, hold_out
 from kvbaton_engine.training.target import Chat, longest_sequence
@@ -31,10 +32,20 @@ log = logging.getLogger(__name__)
 ANSWERING_SHARE = 0.55
 MEASURING_SHARE, MOST_MEASURING_S = 0.15, 45.0
 REPORT_S, SAVE_S = 10.0, 60.0
+WORK_FOLDER, ANSWERS_FOLDER = "training", "answers"
 PROGRESS_FILE = "ledger.json"  # as existing training folders name it
 
 
-def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, device_name: str | None) -> None:
+def train_draft(
+    model: str,
+    prompts_file: Path,
+    seconds: float,
+    out: Path,
+    device_name: str | None,
+    head_type: str = "eagle3",
+    answers_from: Path | None = None,
+) -> None:
+    decoding_type = HEAD_TYPES[head_type].decoding_type
     prompts, held_out = hold_out(read_prompts(prompts_file))
     device = _device(device_name)
     folder = fetch_model(model)
@@ -47,10 +58,11 @@ def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, devic
     log.info("%d prompts to train on, and %d held out; training on %s", len(prompts), len(tests), device)
 
     measuring_s = min(MEASURING_SHARE * seconds, MOST_MEASURING_S)
+    weights = Checkpoint(folder).contents(lambda _: None).digest
+    source = str(answers_from.resolve()) if answers_from else None
     with _locked_work_folder(out) as work:
-        progress = TrainingProgress(Checkpoint(folder).contents(lambda _: None).digest, digest([prompts, held_out]))
-        progress = progress.resume(work / PROGRESS_FILE)
-        corpus = Corpus(work / "answers")
+        progress = _begin(TrainingProgress(weights, digest([prompts, held_out]), head_type, source), work)
+        corpus = Corpus(work / ANSWERS_FOLDER)
         if corpus.samples:
             log.info("resuming, with %d tokens of answers and %.0f s of training", corpus.tokens, progress.training_s)
         phase = Phase("answering", ANSWERING_SHARE * seconds, progress.answering_s + time.monotonic() - began)
@@ -59,16 +71,28 @@ def train_draft(model: str, prompts_file: Path, seconds: float, out: Path, devic
             gc.collect()  # frees the engine and its KV pool before training
 
         phase = Phase("training", (1 - ANSWERING_SHARE) * seconds - measuring_s, progress.training_s)
-        trainer = Trainer(TargetWeights.load(folder, device), corpus, work / "trainer.pt")
+        trainer = Trainer(HEAD_TYPES[head_type], TargetWeights.load(folder, device), corpus, work / "trainer.pt")
         _train(trainer, progress, phase, work)
 
         phase = Phase("measuring", 0.9 * measuring_s, 0)
         name = str(folder) if Path(model).expanduser().is_dir() else model
-        write_head(out, trainer.head, draft_vocabulary(corpus, architecture.vocab_size), name)
+        write_head(out, head_type, trainer.head, draft_vocabulary(corpus, architecture.vocab_size), name)
         del trainer
-        print(measure(folder, out.absolute(), tests, lambda: phase.share < 1))
-    command = ["kvbaton", "serve", model, "--set", "speculative_config.decoding_type=Eagle3", "--set"]
+        print(measure(folder, decoding_type, out.absolute(), tests, lambda: phase.share < 1))
+    command = ["kvbaton", "serve", model, "--set", f"speculative_config.decoding_type={decoding_type}", "--set"]
     print("To serve it:", shlex.join([*command, f"speculative_config.speculative_model={out.absolute()}"]))
+
+
+def _begin(wanted: TrainingProgress, work: Path) -> TrainingProgress:
+    """The progress to go on from: that of an earlier attempt, of another run's answering, or none."""
+    if (work / PROGRESS_FILE).is_file():
+        return wanted.resume(work / PROGRESS_FILE)
+    if wanted.answers_from:
+        other = Path(wanted.answers_from, WORK_FOLDER)
+        wanted = wanted.with_answers_of(other / PROGRESS_FILE)
+        share_answers(other / ANSWERS_FOLDER, work / ANSWERS_FOLDER)
+    wanted.save(work / PROGRESS_FILE)
+    return wanted
 
 
 def _answer(
@@ -91,7 +115,6 @@ def _answer(
             save()
         return phase.share < 1
 
-    progress.save(work / PROGRESS_FILE)
     try:
         captured = layers_to_capture(load_architecture(folder))
         answer_prompts(folder, chat, prompts, captured, corpus, progress.conversations, keep_going)
@@ -120,7 +143,7 @@ def _train(trainer: Trainer, progress: TrainingProgress, phase: Phase, work: Pat
 @contextmanager
 def _locked_work_folder(out: Path) -> Iterator[Path]:
     """The folder that a run is resumed from. Refuses an `out` that holds anything but an earlier run."""
-    work = out / "training"
+    work = out / WORK_FOLDER
     try:
         if not (work / "lock").is_file() and out.is_dir() and any(out.iterdir()):
             raise SetupError(f"{out} is not empty, and holds no run to resume; choose another --out")

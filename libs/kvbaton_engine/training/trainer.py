@@ -1,44 +1,44 @@
-"""Teaches a head the target's next distribution and next state, over several steps of drafting."""
+"""Teaches a head the target's next distribution and next state, for each of several drafts."""
 
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import binary_cross_entropy_with_logits, linear
 
 from kvbaton_engine.training.batches import Batch, batches
 from kvbaton_engine.training.corpus import Corpus
-from kvbaton_engine.training.initialise import initialise
-from kvbaton_engine.training.module import TargetWeights, TorchHead
+from kvbaton_engine.training.heads.base import DRAFTS, TargetWeights
+from kvbaton_engine.training.heads.registry import HeadType
 
 ROWS = 4096  # trained on in one step
 RATE = 0.1  # over the root of the hidden size
 WARM_UP, COOL_DOWN = 0.02, 0.7  # shares of the time
-# The shares of the time from which each step of drafting is trained. Each costs as much as the first, and gains less.
-UNROLL_FROM = (0.0, 0.3, 0.75)
-STEP_WEIGHT = 0.7  # of each step's loss, against the one before
 STATE_WEIGHT = 0.3  # of the state's squared error, against the distribution's cross-entropy
+CONFIDENCE_WEIGHT = 0.3  # small, so that its gradient does not set the clipping for the rest
 # The two distributions are compared over some of the tokens: the commonest, the batch's own, and a few others.
 COMMONEST, CANDIDATES, POOL = 1024, 2560, 16384
+SAMPLED = 4  # one row in this many trains the confidence, and counts in the summary
 
 
 class Trainer:
     """Carries on from the file at `path`, if there is one."""
 
-    def __init__(self, target: TargetWeights, corpus: Corpus, path: Path) -> None:
+    def __init__(self, head_type: HeadType, target: TargetWeights, corpus: Corpus, path: Path) -> None:
         arch, device = target.architecture, target.embedding.device
         self._path = path
         self._corpus_tokens = corpus.tokens
         counts, self._ranked = (t[:POOL].to(device) for t in corpus.ranked_tokens(arch.vocab_size))
         torch.manual_seed(0)
-        self.head = TorchHead(target)
+        self.head = head_type.build(target).to(device)
         matrices = [parameter for parameter in self.head.parameters() if parameter.ndim == 2]
+        vectors = [parameter for parameter in self.head.parameters() if parameter.ndim == 1]
         self._optimisers: tuple[torch.optim.Optimizer, ...] = (
             torch.optim.Muon(matrices, weight_decay=0.1, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
-            torch.optim.AdamW([self.head.gain], weight_decay=0),
+            torch.optim.AdamW(vectors, weight_decay=0),
         )
         self._steps = self._rows = 0
-        self._agreement: list[list[float]] = [[] for _ in UNROLL_FROM]  # since the last summary
+        self._agreement: list[list[float]] = [[] for _ in range(DRAFTS)]  # since the last summary
         if path.is_file():
             saved = torch.load(path, map_location=device, weights_only=True)
             self._steps, self._rows = saved["done"]
@@ -46,18 +46,22 @@ class Trainer:
             for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
                 optimiser.load_state_dict(state)
         else:
-            sample = next(batches(corpus.samples, 2 * ROWS, arch.hidden_size, device, seed=-1))
-            initialise(self.head, sample, self._ranked, counts)
+            sample = next(batches(corpus.samples, 4 * ROWS, arch.hidden_size, device, seed=-1))
+            head_type.initialise(self.head, sample, self._ranked, counts)
         self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self._steps)
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the time that is spent."""
         batch = next(self._batches)
         with torch.autocast(batch.tokens.device.type, torch.bfloat16):
-            loss = self._loss(batch, sum(progress >= share for share in UNROLL_FROM))
+            loss = self._loss(batch, sum(progress >= share for share in self.head.trained_from))
         loss.backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1, error_if_nonfinite=True)
-        rate = RATE / len(self.head.gain) ** 0.5 * min(0.1 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN)
+        rate = (
+            RATE
+            / self.head.target.architecture.hidden_size**0.5
+            * min(0.1 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN)
+        )
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
@@ -67,7 +71,7 @@ class Trainer:
 
     def summary(self) -> str:
         shares = [f"{sum(values) / len(values):.0%}" for values in self._agreement if values]
-        self._agreement = [[] for _ in UNROLL_FROM]
+        self._agreement = [[] for _ in range(DRAFTS)]
         epochs = self._rows / self._corpus_tokens
         agreement = f", drafts agree with the target {', '.join(shares)}" if shares else ""
         return f"step {self._steps}, epoch {epochs:.1f}{agreement}"
@@ -81,7 +85,7 @@ class Trainer:
             )
         partial.replace(self._path)
 
-    def _loss(self, batch: Batch, steps: int) -> Tensor:
+    def _loss(self, batch: Batch, drafts: int) -> Tensor:
         head = self.head
         lm_head = head.target.lm_head[self._candidates(batch)]
         with torch.no_grad():
@@ -89,17 +93,21 @@ class Trainer:
             teacher = linear(final * head.target.norm, lm_head).softmax(-1)  # [row, candidate]
             wanted = final / head.final_scales
         losses = []
-        for step, outputs in enumerate(head(batch, steps)):
-            # A sample's rows are consecutive, so this step's teacher is that of a later row.
-            real = (batch.ahead > step) / (batch.ahead > step).sum().clamp(min=1)
-            logits = head.logits(outputs, lm_head)
-            if step:
+        for place, draft in enumerate(head(batch, drafts)):
+            # A sample's rows are consecutive, so this draft's teacher is that of a later row.
+            real = (batch.ahead > place) / (batch.ahead > place).sum().clamp(min=1)
+            logits = head.logits(draft.state, lm_head)
+            if place:
                 teacher, wanted = teacher.roll(-1, 0), wanted.roll(-1, 0)
             cross_entropy = -(logits.log_softmax(-1) * teacher).sum(-1)
-            error = (outputs - wanted).square().mean(-1)
-            losses.append(STEP_WEIGHT**step * ((cross_entropy + STATE_WEIGHT * error) * real).sum())
-            agrees = logits[::8].argmax(-1) == teacher[::8].argmax(-1)  # a sample, for the summary
-            self._agreement[step].append(float(agrees.float().mean()))
+            error = (draft.state - wanted).square().mean(-1)
+            losses.append(head.draft_weight**place * ((cross_entropy + STATE_WEIGHT * error) * real).sum())
+            ours, theirs = logits.detach()[::SAMPLED], teacher[::SAMPLED]
+            if draft.confidence is not None:
+                overlap = ours.softmax(-1).minimum(theirs).float().sum(-1)  # the chance that a sampled draft is kept
+                surprise = binary_cross_entropy_with_logits(draft.confidence[::SAMPLED], overlap, reduction="none")
+                losses.append(CONFIDENCE_WEIGHT * (surprise * real[::SAMPLED]).sum())
+            self._agreement[place].append(float((ours.argmax(-1) == theirs.argmax(-1)).float().mean()))
         return torch.stack(losses).sum()
 
     def _candidates(self, batch: Batch) -> Tensor:

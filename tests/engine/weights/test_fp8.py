@@ -14,7 +14,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.models.registry import forward, load_architecture, read_architecture
-from kvbaton_engine.training.module import TargetWeights
+from kvbaton_engine.training.heads.base import TargetWeights
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.kv_scales import kv_scales
 from kvbaton_engine.weights.registry import format_of, held_bytes, read_fp32

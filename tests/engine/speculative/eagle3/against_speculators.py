@@ -9,8 +9,10 @@ from speculators.convert.eagle.eagle3_converter import Eagle3Converter
 from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.training.run import train_draft
 from support.heads import make_head, unroll_natively
 from support.tiny_tokenizer import VOCAB_SIZE
+from support.training import make_learnable, write_prompts
 
 POSITIONS, STEPS = 24, 3
 
@@ -72,6 +74,7 @@ def test_the_original_layout_as_their_converter_reads_it(deep, tmp_path):
     assert_same_logits(original, tmp_path / "converted", deep)
 
 
-def test_a_head_that_we_trained(trained):
-    model, folder, _ = trained
+def test_a_head_that_we_trained(tmp_path):
+    model, folder = make_learnable(tmp_path / "model"), tmp_path / "head"
+    train_draft(str(model), write_prompts(tmp_path), 6, folder, None)
     assert_same_logits(folder, folder, model)

@@ -1,0 +1,80 @@
+"""The heads in torch: that they learn, and that the engine computes what they do."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvbaton_engine.models.head import Head
+from kvbaton_engine.training.batches import Batch
+from kvbaton_engine.training.export import write_head
+from kvbaton_engine.training.heads.base import DRAFTS, TargetWeights
+from kvbaton_engine.training.heads.registry import HEAD_TYPES
+from kvbaton_engine.training.trainer import Trainer
+from support.heads import unroll_natively
+from support.tiny_tokenizer import VOCAB_SIZE
+
+CPU = torch.device("cpu")
+TOKEN_IDS = torch.arange(7, VOCAB_SIZE, 2)
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr("kvbaton_engine.training.trainer.ROWS", 256)
+
+
+def written_head(head_type, model, corpus, folder):
+    """A head with noise on every weight, so that none is at a value that hides it."""
+    module = Trainer(HEAD_TYPES[head_type], TargetWeights.load(model, CPU), corpus, folder / "trainer.pt").head
+    module.requires_grad_(False)
+    for parameter in module.parameters():
+        parameter += 0.3 * (parameter.square().mean().sqrt() or 3) * torch.randn_like(parameter)
+    write_head(folder, head_type, module, TOKEN_IDS, str(model))
+    return module
+
+
+def drafts_in_training(module, first, sample):
+    """Logits [draft, row, token] and drafts for the rows of `sample`, which follows a part of `first` in its batch."""
+    batch = Batch.of([(first, 3), (sample, len(sample.output) - 1)], 64, CPU)
+    drafts = module(replace(batch, states=batch.states.float()), DRAFTS)
+    states = torch.stack([draft.state[3:-2] for draft in drafts])
+    return module.logits(states, module.target.lm_head[TOKEN_IDS].float()), drafts
+
+
+def assert_close_logits(actual, expected):
+    error = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert error.mean() < 0.02
+    assert error.max() < 0.1
+
+
+def test_the_served_eagle3_head_gives_the_logits_that_training_saw(learnable, corpus, tmp_path):
+    module = written_head("eagle3", learnable, corpus, tmp_path)
+    first, sample = sorted(corpus.samples, key=lambda sample: len(sample.output))[-2:]
+    expected, _ = drafts_in_training(module, first, sample)
+    actual = unroll_natively(Head.load(tmp_path, learnable), sample.tokens[1:], sample.states()[:-3], steps=DRAFTS)
+    assert_close_logits(actual[:, sample.prompt_length - 1 :], expected)
+
+
+@pytest.mark.parametrize("head_type", HEAD_TYPES)
+def test_training_teaches_every_draft_and_resumes_where_it_was(learnable, corpus, tmp_path, head_type):
+    def agreement(trainer):
+        trainer.summary()
+        for _ in range(5):
+            trainer.step(1.0)  # all three drafts, at a rate of 0
+        return [int(share) for share in re.findall(r"(\d+)%", trainer.summary())]
+
+    arguments = HEAD_TYPES[head_type], TargetWeights.load(learnable, CPU), corpus, tmp_path / "trainer.pt"
+    trainer = Trainer(*arguments)
+    before = agreement(trainer)
+    for step in range(40):
+        trainer.step(step / 40)
+    after = agreement(trainer)
+    assert len(after) == DRAFTS
+    assert min(after) > max(90, min(before) + 5), (before, after)
+    trainer.save()
+    resumed = Trainer(*arguments)
+    lm_head = trainer.head.target.lm_head
+    torch.testing.assert_close(resumed.head.published(lm_head), trainer.head.published(lm_head), rtol=0, atol=0)
+    assert resumed.head.config() == trainer.head.config()
+    assert resumed.summary().startswith("step 50,")
