@@ -1,5 +1,6 @@
 """Teaches a head the target's next distribution and next state, for each of several drafts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from kvbaton_engine.training.batches import Batch, batches
 from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.heads.base import DRAFTS, TargetWeights
 from kvbaton_engine.training.heads.registry import HeadType
+from kvbaton_engine.training.muon import Muon
 
 ROWS = 4096  # trained on in one step
 RATE = 0.1  # over the root of the hidden size
@@ -21,12 +23,19 @@ COMMONEST, CANDIDATES, POOL = 1024, 2560, 16384
 SAMPLED = 4  # one row in this many trains the confidence, and counts in the summary
 
 
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """For matrix products. A CPU with no bf16 instructions emulates them, at a quarter of the speed of fp32 or less."""
+    emulated = device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+    return torch.float32 if emulated else torch.bfloat16
+
+
 class Trainer:
     """Carries on from the file at `path`, if there is one."""
 
     def __init__(self, head_type: HeadType, target: TargetWeights, corpus: Corpus, path: Path) -> None:
         arch, device = target.architecture, target.embedding.device
         self._path = path
+        self._dtype = fastest_dtype(device)
         self._corpus_tokens = corpus.tokens
         counts, self._ranked = (t[:POOL].to(device) for t in corpus.ranked_tokens(arch.vocab_size))
         torch.manual_seed(0)
@@ -34,7 +43,7 @@ class Trainer:
         matrices = [parameter for parameter in self.head.parameters() if parameter.ndim == 2]
         vectors = [parameter for parameter in self.head.parameters() if parameter.ndim == 1]
         self._optimisers: tuple[torch.optim.Optimizer, ...] = (
-            torch.optim.Muon(matrices, weight_decay=0.1, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
+            Muon(matrices, self._dtype),
             torch.optim.AdamW(vectors, weight_decay=0),
         )
         self._steps = self._rows = 0
@@ -53,7 +62,8 @@ class Trainer:
     def step(self, progress: float) -> None:
         """`progress` is the share of the time that is spent."""
         batch = next(self._batches)
-        with torch.autocast(batch.tokens.device.type, torch.bfloat16):
+        batch = replace(batch, states=batch.states.to(self._dtype))
+        with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             loss = self._loss(batch, sum(progress >= share for share in self.head.trained_from))
         loss.backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1, error_if_nonfinite=True)
@@ -87,7 +97,7 @@ class Trainer:
 
     def _loss(self, batch: Batch, drafts: int) -> Tensor:
         head = self.head
-        lm_head = head.target.lm_head[self._candidates(batch)]
+        lm_head = head.target.lm_head[self._candidates(batch)].to(self._dtype)
         with torch.no_grad():
             final = head.normed(batch.states[batch.rows + 1, -1].float())
             teacher = linear(final * head.target.norm, lm_head).softmax(-1)  # [row, candidate]
