@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvbaton_engine.models.registry import FAMILIES
 from kvbaton_engine.training.corpus import Corpus
-from kvbaton_engine.training.heads.base import DRAFTS, ROPE_THETA, TorchHead
+from kvbaton_engine.training.heads.base import DRAFTS, TorchHead
 
 # Each draft reads the whole LM head, so a rare token costs more than it gains.
 COVERAGE = 0.96  # of the answers' tokens
@@ -49,7 +49,7 @@ def write_head(folder: Path, head_type: str, head: TorchHead, token_ids: Tensor,
         "vocab_size": arch.vocab_size,
         "max_position_embeddings": arch.max_positions,
         "rms_norm_eps": arch.norm_eps,
-        "rope_theta": ROPE_THETA,
+        "rope_theta": head.rope.theta,
     }
     # A server may start on the folder while a resumed run writes to it.
     partial = folder / "partial"

@@ -13,10 +13,9 @@ from kvbaton_engine.training.heads.base import DRAFTS, TargetWeights
 from kvbaton_engine.training.heads.registry import HeadType
 from kvbaton_engine.training.muon import Muon
 
-ROWS = 4096  # trained on in one step
-RATE = 0.1  # over the root of the hidden size
+ROWS = 2048  # trained on in one step
+FITTING_STEPS = 8  # starting weights are computed from the rows of this many
 WARM_UP, COOL_DOWN = 0.02, 0.7  # shares of the time
-STATE_WEIGHT = 0.3  # of the state's squared error, against the distribution's cross-entropy
 CONFIDENCE_WEIGHT = 0.3  # small, so that its gradient does not set the clipping for the rest
 # The two distributions are compared over some of the tokens: the commonest, the batch's own, and a few others.
 COMMONEST, CANDIDATES, POOL = 1024, 2560, 16384
@@ -55,7 +54,7 @@ class Trainer:
             for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
                 optimiser.load_state_dict(state)
         else:
-            sample = next(batches(corpus.samples, 4 * ROWS, arch.hidden_size, device, seed=-1))
+            sample = next(batches(corpus.samples, FITTING_STEPS * ROWS, arch.hidden_size, device, seed=-1))
             head_type.initialise(self.head, sample, self._ranked, counts)
         self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self._steps)
 
@@ -67,11 +66,8 @@ class Trainer:
             loss = self._loss(batch, sum(progress >= share for share in self.head.trained_from))
         loss.backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(self.head.parameters(), 1, error_if_nonfinite=True)
-        rate = (
-            RATE
-            / self.head.target.architecture.hidden_size**0.5
-            * min(0.1 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN)
-        )
+        peak = self.head.rate / self.head.target.architecture.hidden_size**0.5
+        rate = peak * min(0.1 + progress / WARM_UP, 1, (1 - progress) / COOL_DOWN)
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
@@ -111,7 +107,7 @@ class Trainer:
                 teacher, wanted = teacher.roll(-1, 0), wanted.roll(-1, 0)
             cross_entropy = -(logits.log_softmax(-1) * teacher).sum(-1)
             error = (draft.state - wanted).square().mean(-1)
-            losses.append(head.draft_weight**place * ((cross_entropy + STATE_WEIGHT * error) * real).sum())
+            losses.append(head.draft_weight**place * ((cross_entropy + head.state_weight * error) * real).sum())
             ours, theirs = logits.detach()[::SAMPLED], teacher[::SAMPLED]
             if draft.confidence is not None:
                 overlap = ours.softmax(-1).minimum(theirs).float().sum(-1)  # the chance that a sampled draft is kept

@@ -11,7 +11,8 @@ from kvbaton_engine.models.registry import FAMILIES, load_architecture
 from kvbaton_engine.training import acceptance, answering, trainer
 from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.export import draft_vocabulary, write_head
-from kvbaton_engine.training.module import TargetWeights, layers_to_capture
+from kvbaton_engine.training.heads.base import TargetWeights, layers_to_capture
+from kvbaton_engine.training.heads.registry import HEAD_TYPES
 from kvbaton_engine.training.target import Chat
 from support.families import write_example
 from support.family_runs import in_one_pass
@@ -33,13 +34,15 @@ def test_a_head_is_trained_against_the_targets_logits_and_served(tmp_path, name)
     answering.answer_prompts(model, chat, PROMPTS, layers_to_capture(arch), corpus, 0, lambda begun: begun < 4)
 
     weights = TargetWeights.load(model, torch.device("cpu"))
-    learner = trainer.Trainer(weights, corpus, head / "trainer.pt")
+    learners = {kind: trainer.Trainer(HEAD_TYPES[kind], weights, corpus, head / kind) for kind in ("eagle3", "dspark")}
     sample = max(corpus.samples, key=lambda sample: len(sample.tokens))
-    last_states = learner.head.normed(sample.states()[:, -arch.hidden_size :].float())
+    last_states = learners["eagle3"].head.normed(sample.states()[:, -arch.hidden_size :].float())
     taught = last_states * weights.norm @ weights.lm_head.float().T
     logits = torch.from_numpy(in_one_pass(model, sample.tokens[:-1].tolist()))
     assert ((taught - logits).norm(dim=1) / logits.norm(dim=1)).max() < 0.01
 
-    learner.step(0.5)
-    write_head(head, learner.head, draft_vocabulary(corpus, arch.vocab_size), name)
-    assert acceptance.measure(model, head, [chat.encode(PROMPTS[0].messages)], lambda: True).gains
+    prompts = [chat.encode(PROMPTS[0].messages)]
+    for kind, learner in learners.items():
+        learner.step(0.5)
+        write_head(head, kind, learner.head, draft_vocabulary(corpus, arch.vocab_size), name)
+        assert acceptance.measure(model, HEAD_TYPES[kind].decoding_type, head, prompts, lambda: True).gains

@@ -6,12 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.training.batches import Batch
 from kvbaton_engine.training.export import write_head
 from kvbaton_engine.training.heads.base import DRAFTS, TargetWeights
 from kvbaton_engine.training.heads.registry import HEAD_TYPES
+from kvbaton_engine.training.muon import Muon
 from kvbaton_engine.training.trainer import Trainer
+from support.block_heads import draft_natively
 from support.heads import unroll_natively
 from support.tiny_tokenizer import VOCAB_SIZE
 
@@ -56,8 +59,44 @@ def test_the_served_eagle3_head_gives_the_logits_that_training_saw(learnable, co
     assert_close_logits(actual[:, sample.prompt_length - 1 :], expected)
 
 
+@pytest.mark.parametrize("head_type", ["dflash", "dspark"])
+def test_a_served_block_head_attends_where_training_assumed_and_gives_its_logits(
+    learnable, corpus, tmp_path, head_type
+):
+    module = written_head(head_type, learnable, corpus, tmp_path)
+    first, sample = sorted(corpus.samples, key=lambda sample: len(sample.output))[-2:]
+    expected, drafts = drafts_in_training(module, first, sample)
+    head, rows = BlockHead.load(tmp_path, learnable), range(0, expected.shape[1], 4)
+    anchors = [sample.prompt_length + row for row in rows]
+    logits, confidences = zip(
+        *(draft_natively(head, sample.tokens[at:], sample.states()[:at]) for at in anchors), strict=True
+    )
+    assert_close_logits(torch.stack(logits, dim=1), expected[:, rows])
+    if head_type == "dspark":
+        chances = torch.stack([draft.confidence[3:][rows].sigmoid() for draft in drafts])
+        assert chances.std() > 0.03
+        torch.testing.assert_close(torch.stack(confidences, dim=1), chances, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
+def test_muon_steps_as_torchs_does(shape):
+    start, *gradients = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
+    ours, theirs = start.clone(), start.clone()
+    torchs = torch.optim.Muon([theirs], weight_decay=0.1, momentum=0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw")
+    for weights, optimiser in [(ours, Muon([ours], torch.float32)), (theirs, torchs)]:
+        optimiser.param_groups[0]["lr"] = 0.1
+        for weights.grad in gradients:
+            optimiser.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()  # torch's is in bf16
+
+
 @pytest.mark.parametrize("head_type", HEAD_TYPES)
-def test_training_teaches_every_draft_and_resumes_where_it_was(learnable, corpus, tmp_path, head_type):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_training_teaches_every_draft_and_resumes_where_it_was(
+    learnable, corpus, tmp_path, monkeypatch, head_type, dtype
+):
+    monkeypatch.setattr("kvbaton_engine.training.trainer.fastest_dtype", lambda _: dtype)
+
     def agreement(trainer):
         trainer.summary()
         for _ in range(5):

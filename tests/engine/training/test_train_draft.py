@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.head import Head
+from kvbaton_engine.training.corpus import Corpus
 from kvbaton_engine.training.heads.base import TargetWeights
 from kvbaton_engine.training.heads.registry import HEAD_TYPES
 from kvbaton_engine.training.run import train_draft
@@ -44,6 +46,21 @@ def test_a_run_that_was_stopped_is_resumed_and_gives_a_head_that_serves(trained)
     head = Head.load(folder, model)
     assert (head.first_layer, head.captured, len(head.token_ids)) == ("layers.0", (1, 5, 6), 1024)
     assert load_file(folder / "model.safetensors")["t2d"].nonzero().flatten().tolist() == head.token_ids.tolist()
+
+
+def test_another_type_of_head_is_trained_on_those_answers_in_the_time_that_they_left(trained, tmp_path):
+    model, folder, _ = trained
+    before = contents(folder)
+    arguments = "--type", "dspark", "--answers-from", folder, "--minutes", 0.1, "--out", tmp_path
+    result = run_kvbaton("train-draft", model, "--prompts", folder.parent / "prompts.txt", *arguments)
+    assert result.returncode == 0, result.stderr
+    assert "answering" not in result.stderr
+    assert "decoding_type=DSpark" in result.stdout
+    assert float(re.search(r"([\d.]+) tokens a step", result.stdout)[1]) > 1
+    head = BlockHead.load(tmp_path, model)
+    assert (head.drafts, head.markov_rank, head.confidence) == (3, 64, True)
+    assert Corpus(tmp_path / "training/answers").tokens == Corpus(folder / "training/answers").tokens
+    assert contents(folder) == before
 
 
 def test_a_folder_of_the_release_before_block_heads_is_resumed(learnable, corpus, tmp_path, caplog):

@@ -11,18 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
+from torch.nn.functional import linear, rms_norm
 
 from kvbaton.model.architecture import Architecture
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.decoder import EMBEDDING
 from kvbaton_engine.models.registry import FAMILIES, load_architecture
 from kvbaton_engine.training.batches import Batch
+from kvbaton_engine.training.heads.attention import Rope
 from kvbaton_engine.weights.registry import read_fp32
 
-# So large that most of a key's dimensions barely turn, and can match a token however far back it is.
-ROPE_THETA = 1e8
-FAST_SHARE = 3 / 8  # of a key's rotary pairs; the others turn less than a thousandth of a radian for each position
 DRAFTS = 3  # that a head is trained for, and measured with
 
 
@@ -68,6 +66,9 @@ class TorchHead(nn.Module, ABC):
     # The shares of the training time from which each draft is trained. Each costs as much as the first, and gains less.
     trained_from: tuple[float, ...]
     draft_weight: float  # of each draft's loss, against the one before
+    state_weight: float  # of the state's squared error, against the distribution's cross-entropy
+    rate: float  # the peak learning rate, times the root of the hidden size
+    rope: Rope
 
     state_scales: Tensor  # [captured, hidden], the root mean square of each of the target's dimensions
     final_scales: Tensor  # [hidden], the same for its last state once that is normalised
@@ -111,34 +112,3 @@ class TorchHead(nn.Module, ABC):
 
 def matrix(outputs: int, inputs: int, gain: float) -> nn.Parameter:
     return nn.Parameter(torch.randn(outputs, inputs) * gain / inputs**0.5)
-
-
-def rope_frequencies(head_dim: int, device: torch.device) -> Tensor:
-    frequencies: Tensor = ROPE_THETA ** -(torch.arange(0, head_dim, 2, device=device) / head_dim)
-    return frequencies
-
-
-def fast_dimensions(head_dim: int, device: torch.device) -> Tensor:
-    """A mask of those that can tell positions apart."""
-    return torch.arange(head_dim, device=device) % (head_dim // 2) < FAST_SHARE * (head_dim // 2)
-
-
-def rotated(x: Tensor, positions: Tensor, head_dim: int) -> Tensor:
-    """[token, heads * head_dim] to [token, heads, head_dim]."""
-    angles = positions[:, None, None] * rope_frequencies(head_dim, x.device)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    first, second = x.view(len(x), -1, head_dim).chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-
-def attend(queries: Tensor, keys: list[Tensor], values: list[Tensor]) -> Tensor:
-    """Attention for one sample's rows. All tensors are [token, heads, head_dim].
-
-    The first keys and values are the sample's, which a row sees up to its own position. Each later set has one for
-    each row, which that row alone sees.
-    """
-    rows, length = len(queries), len(keys[0])
-    earlier = queries.new_ones(rows, length, dtype=torch.bool).tril(length - 1 - rows)
-    mask = torch.cat([earlier, *[torch.eye(rows, dtype=torch.bool, device=queries.device)] * (len(keys) - 1)], dim=1)
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (queries, torch.cat(keys), torch.cat(values)))
-    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1).flatten(1)

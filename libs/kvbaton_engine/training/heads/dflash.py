@@ -7,7 +7,7 @@ attention heads are wired to one position each, and training takes that position
 - Own-row heads read their row's token: the anchor in row 0, and the mask in the others.
 - Row-before heads read the anchor in rows 0 and 1, and the mask after them. So a row can tell which it is.
 
-Only the copy heads learn where to attend: to earlier places that resemble the anchor.
+Only the copy heads learn where to attend: to earlier places that came after a token like the anchor.
 
 Context and block share the key projection, and it has no bias. So a wired key comes from one direction of its input,
 the flag, which is positive for every embedding and negative for every context vector. Qwen3's key norm reduces that to
@@ -21,30 +21,22 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from kvbaton_engine.training.batches import Batch
-from kvbaton_engine.training.heads.base import (
-    DRAFTS,
-    Draft,
-    TargetWeights,
-    TorchHead,
-    attend,
-    fast_dimensions,
-    layers_to_capture,
-    matrix,
-    rope_frequencies,
-    rotated,
-)
+from kvbaton_engine.training.heads.attention import Rope, attend
+from kvbaton_engine.training.heads.base import DRAFTS, Draft, TargetWeights, TorchHead, layers_to_capture, matrix
 
-HEAD_DIM = 64  # whatever the target's: the wiring needs enough rotary pairs
+HEAD_DIM = 128  # whatever the target's: with narrower keys, a copy head often takes one token for another
 MARGIN = 7.0  # the least by which a wired head's score for its position exceeds that of a neighbour
-MATCH_SCORE = 16.0  # a copy head's score for a perfect match, at the start
+MATCH_SCORE = 20.0  # a copy head's score for a perfect match, at the start
 
 
 class DFlashHead(TorchHead):
     trained_from = (0.0, 0.15, 0.55)
     draft_weight = 0.5
+    rate, state_weight = 0.05, 0.6  # it starts close to its best, and soon learns a small corpus by heart
+    rope = Rope(HEAD_DIM, 1e16)
 
     flag: Tensor  # [hidden], of length 1
-    context_flag: Tensor  # [captured * hidden], from the scaled states to about 1
+    readers: Tensor  # the fixed rows of `fc`, which give a token's code, the code of the one before, and about 1
     mask_token: Tensor
     residual_scale: Tensor  # the published residual stream, over the one here
     slow: Tensor  # [HEAD_DIM]: a mask of the dimensions that copy heads use
@@ -58,27 +50,35 @@ class DFlashHead(TorchHead):
         tenth = max(1, self.heads // 10)
         self.own_heads, self.before_heads, self.copy_heads = max(1, self.heads // 5), tenth, 2 * tenth
         self.state_heads = self.heads - self.own_heads - self.before_heads - self.copy_heads
-        self.intermediate_size = 64 * -(-2 * hidden // 64)
+        self.intermediate_size = 64 * -(-hidden // 64)  # narrow, as both data and drafting time are short
 
-        self.fc = matrix(hidden - 1, captured * hidden, 0.3)  # the context's last dimension is the flag
-        self.state_o = matrix(hidden, self.state_heads * HEAD_DIM, 0.2)
-        self.token_v = matrix((self.own_heads + self.before_heads) * HEAD_DIM, hidden, 0.2)
-        self.token_o = matrix(hidden, len(self.token_v), 0.3)
-        self.copy_q, self.copy_k, self.copy_v = (matrix(self.copy_heads * HEAD_DIM, hidden, 0.2) for _ in range(3))
-        self.copy_o = matrix(hidden, len(self.copy_v), 0.2)
+        self.code_width = min(HEAD_DIM, hidden // 4)
+
+        # A context vector is a learned view of the states, then two codes, then the flag.
+        self.fc = matrix(hidden - 2 * self.code_width - 1, captured * hidden, 0.1)
+        self.state_o = matrix(hidden, self.state_heads * HEAD_DIM, 0.05)
+        self.token_v = matrix((self.own_heads + self.before_heads) * HEAD_DIM, hidden, 0.1)
+        self.token_o = matrix(hidden, len(self.token_v), 0.1)
+        self.copy_q, self.copy_k, self.copy_v = (matrix(self.copy_heads * HEAD_DIM, hidden, 0.1) for _ in range(3))
+        self.copy_o = matrix(hidden, len(self.copy_v), 0.02)
         self.gate = matrix(self.intermediate_size, hidden, 1)
         self.up = matrix(self.intermediate_size, hidden, 1)
-        self.down = matrix(hidden, self.intermediate_size, 0.2)
+        self.down = matrix(hidden, self.intermediate_size, 0.05)
         self.query_gain = nn.Parameter(torch.ones(HEAD_DIM))
-        self.gain = nn.Parameter(torch.full([hidden], 0.8))
+        self.gain = nn.Parameter(torch.full([hidden], 0.75))
         self.register_buffer("flag", torch.zeros(hidden))
-        self.register_buffer("context_flag", torch.zeros(captured * hidden))
+        self.register_buffer("readers", torch.zeros(hidden - len(self.fc), captured * hidden))
         self.register_buffer("mask_token", torch.tensor(0))
         self.register_buffer("residual_scale", torch.tensor(1.0))
-        self.register_buffer("slow", ~fast_dimensions(HEAD_DIM, self.flag.device), persistent=False)
+        self.register_buffer("slow", ~self.rope.fast_dimensions(self.flag.device), persistent=False)
 
     def context(self, states: Tensor) -> Tensor:
-        return self.normed(linear(states.flatten(1), self._fc()))
+        scales = self.state_scales.flatten()
+        return self.normed(torch.cat([linear(states.flatten(1), w / scales) for w in (self.fc, self.readers)], dim=1))
+
+    def as_context(self, tokens: Tensor) -> Tensor:
+        """A block's rows as the key and value projections see them, in the basis of `context`."""
+        return self.normed(self.target.embedding[tokens].float()) @ self._context_basis()
 
     def forward(self, batch: Batch, drafts: int) -> list[Draft]:
         """A row's token is the anchor, and its context ends at the row's state.
@@ -89,7 +89,7 @@ class DFlashHead(TorchHead):
         tokens, of_row = torch.cat([anchors, self.mask_token[None]]).unique(return_inverse=True)
         block = [of_row[:-1], *[of_row[-1:].expand(len(anchors))] * (DRAFTS - 1)]  # each row's indexes of `tokens`
         embedding, whitened = self.target.embedding[tokens].float(), self.embed(tokens)
-        copied = self._copy(batch, context, self.normed(embedding), whitened, block, drafts)
+        copied = self._copy(batch, context, self.as_context(tokens), whitened, block, drafts)
 
         values, own = linear(whitened, self.token_v), self.own_heads * HEAD_DIM
         from_own = linear(values[:, :own], self.token_o[:, :own]) + embedding / self.residual_scale
@@ -125,7 +125,7 @@ class DFlashHead(TorchHead):
             "post_attention_layernorm": ones,
         }
         return {
-            "fc.weight": basis @ self._fc(),
+            "fc.weight": basis @ torch.cat([self.fc, self.readers]) / self.state_scales.flatten(),
             "hidden_norm.weight": ones,
             "norm.weight": self.gain * self.output_scales,
             "lm_head.weight": lm_head,
@@ -147,9 +147,6 @@ class DFlashHead(TorchHead):
             },
         }
 
-    def _fc(self) -> Tensor:
-        return torch.cat([self.fc, self.context_flag[None]]) / self.state_scales.flatten()
-
     def _context_basis(self) -> Tensor:
         """The reflection from the context here to the published one, which takes its last dimension to -`flag`."""
         identity = torch.eye(len(self.flag), device=self.flag.device)
@@ -166,13 +163,12 @@ class DFlashHead(TorchHead):
 
         def by_row(x: Tensor, row: int) -> tuple[Tensor, ...]:
             positions = batch.positions[batch.rows] + 1 + row
-            return rotated(x.index_select(0, block[row]), positions, HEAD_DIM).split_with_sizes(batch.row_counts)
+            return self.rope.rotated(x.index_select(0, block[row]), positions).split_with_sizes(batch.row_counts)
 
         sizes = [*batch.lengths, len(context) - sum(batch.lengths)]
-        embedded = embedded @ self._context_basis()
         context_keys, block_keys = (self.normed(heads(x, self.copy_k) * self.slow) for x in (context, embedded))
         context_values, block_values = (heads(x, self.copy_v) for x in (context, embedded))
-        keys = [rotated(context_keys, batch.positions, HEAD_DIM).split_with_sizes(sizes)]
+        keys = [self.rope.rotated(context_keys, batch.positions).split_with_sizes(sizes)]
         keys += [by_row(block_keys, row) for row in range(len(block))]
         values = [context_values.split_with_sizes(sizes)]
         values += [block_values.index_select(0, tokens).split_with_sizes(batch.row_counts) for tokens in block]
@@ -191,7 +187,7 @@ class DFlashHead(TorchHead):
         A score is a sum of cosines of the distance, times the key's sign. The fastest pair is left out, as it would
         make the sum rise again within a block's length.
         """
-        frequencies = rope_frequencies(HEAD_DIM, self.flag.device)
+        frequencies = self.rope.frequencies(self.flag.device)
         used = ~self.slow[: HEAD_DIM // 2] & (frequencies < 1)
 
         def turned(distance: int) -> Tensor:

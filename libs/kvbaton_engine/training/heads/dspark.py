@@ -18,18 +18,18 @@ _TOKENS_AT_ONCE = 8192
 class DSparkHead(DFlashHead):
     """A short run sees most tokens once or never, so the Markov head's two tables are not learned row by row.
 
-    The first is a small network of the target's embedding, which is evaluated for every token when it is published.
-    The second is the LM head times a projection.
+    The first is the leading components of the target's embedding plus a small network of it, which is evaluated for
+    every token when it is published. The second is the LM head times a projection.
     """
 
     def __init__(self, target: TargetWeights) -> None:
         super().__init__(target)
         hidden = target.architecture.hidden_size
         self.rank = min(MOST_MARKOV_RANK, hidden)
-        self.markov_gate = matrix(hidden, hidden, 1)
-        self.markov_up = matrix(hidden, hidden, 1)
-        self.markov_down = matrix(self.rank, 2 * hidden, 1)
-        self.markov_out = matrix(hidden, self.rank, 0.2)
+        self.markov_gate = matrix(2 * self.rank, hidden, 1)
+        self.markov_up = matrix(2 * self.rank, hidden, 1)
+        self.markov_down = matrix(self.rank, 2 * self.rank, 0.5)
+        self.markov_out = matrix(hidden, self.rank, 0.05)
         self.confidence = nn.Parameter(torch.zeros(hidden + self.rank))
         self.confidence_bias = nn.Parameter(torch.zeros(1))
 
@@ -37,7 +37,7 @@ class DSparkHead(DFlashHead):
         ahead = torch.arange(drafts, device=batch.rows.device)[:, None]
         previous = batch.tokens[(batch.rows + ahead).clamp(max=len(batch.tokens) - 1)]  # [draft, row]
         tokens, of_draft = previous.unique(return_inverse=True)
-        codes = self._markov_codes(tokens)
+        codes = self.markov_codes(tokens)
         biases = linear(codes, self.markov_out).float()
         outputs = []
         for draft, indexes in zip(super().forward(batch, drafts), of_draft, strict=True):
@@ -53,7 +53,7 @@ class DSparkHead(DFlashHead):
         unscale = torch.where(self.output_scales == 0, 0, 1 / self.output_scales)
         confidence = CONFIDENCE_SCALE * self.confidence * torch.cat([unscale, unscale.new_ones(self.rank)])
         return super().published(lm_head) | {
-            "markov_head.markov_w1.weight": torch.cat([self._markov_codes(t) for t in tokens.split(_TOKENS_AT_ONCE)]),
+            "markov_head.markov_w1.weight": torch.cat([self.markov_codes(t) for t in tokens.split(_TOKENS_AT_ONCE)]),
             "markov_head.markov_w2.weight": (lm_head * self.output_scales) @ self.markov_out,
             "confidence_head.proj.weight": confidence[None],
             "confidence_head.proj.bias": self.confidence_bias,
@@ -68,7 +68,7 @@ class DSparkHead(DFlashHead):
             "confidence_head_with_markov": True,
         }
 
-    def _markov_codes(self, tokens: Tensor) -> Tensor:
+    def markov_codes(self, tokens: Tensor) -> Tensor:
         x = self.normed(self.embed(tokens))  # rare tokens are larger once whitened
         features = silu(linear(x, self.markov_gate)) * linear(x, self.markov_up)
-        return linear(torch.cat([features, x], dim=1), self.markov_down)
+        return x[:, : self.rank] + linear(features, self.markov_down)

@@ -7,25 +7,20 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
 from kvbaton_engine.training.batches import Batch
-from kvbaton_engine.training.heads.base import (
-    Draft,
-    TargetWeights,
-    TorchHead,
-    attend,
-    layers_to_capture,
-    matrix,
-    rotated,
-)
+from kvbaton_engine.training.heads.attention import Rope, attend
+from kvbaton_engine.training.heads.base import Draft, TargetWeights, TorchHead, layers_to_capture, matrix
 
 
 class Eagle3Head(TorchHead):
     trained_from = (0.0, 0.3, 0.75)
     draft_weight = 0.7
+    rate, state_weight = 0.1, 0.3
 
     def __init__(self, target: TargetWeights) -> None:
         super().__init__(target)
         arch = target.architecture
         hidden, captured = arch.hidden_size, len(self.state_scales)
+        self.rope = Rope(arch.head_dim, 1e8)
         # Each KV head serves three query heads if it can, since `initialise` gives two of them a special role.
         self.kv_heads = max(n for n in range(1, max(1, arch.heads // 3) + 1) if arch.heads % n == 0)
         self.intermediate_size = 64 * -(-3 * hidden // 128)  # narrow, as both data and drafting time are short
@@ -57,11 +52,11 @@ class Eagle3Head(TorchHead):
             embedded = self.embed(batch.tokens[at])
             inputs = torch.cat([embedded, x.to(embedded.dtype)], dim=1)  # [position or row, 2 * hidden]
             sizes = batch.row_counts if step else [*batch.lengths, len(at) - sum(batch.lengths)]
-            keys.append(rotated(linear(inputs, self.k), batch.positions[at], size).split_with_sizes(sizes))
+            keys.append(self.rope.rotated(linear(inputs, self.k), batch.positions[at]).split_with_sizes(sizes))
             values.append(linear(inputs, self.v).view(len(at), -1, size).split_with_sizes(sizes))
             if step == 0:
                 x, inputs, at = x.index_select(0, batch.rows), inputs.index_select(0, batch.rows), batch.rows
-            queries = rotated(linear(inputs, self.q), batch.positions[at], size).split_with_sizes(batch.row_counts)
+            queries = self.rope.rotated(linear(inputs, self.q), batch.positions[at]).split_with_sizes(batch.row_counts)
             attended = [attend(q, [k[i] for k in keys], [v[i] for v in values]) for i, q in enumerate(queries)]
             x = x + linear(torch.cat(attended), self.o)
             normed = self.normed(x)

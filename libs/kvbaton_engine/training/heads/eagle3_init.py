@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kvbaton_engine.training.batches import Batch
-from kvbaton_engine.training.heads.base import fast_dimensions
 from kvbaton_engine.training.heads.eagle3 import Eagle3Head
 from kvbaton_engine.training.heads.fitting import fit_scales, regress, rms, vote
 
 OWN_SCORE, MATCH_SCORE = 9.5, 10.0  # attention logits
+VOTE = 15.0  # what copying adds to the logit of the token that came next; a rare name starts far behind
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def initialise(head: Eagle3Head, batch: Batch, tokens: Tensor, counts: Tensor) -
     fit_scales(head, states, tokens, counts)
     head.fc[:, -hidden:] += torch.eye(hidden, device=states.device)  # the state starts as the target's last
 
-    fast = fast_dimensions(size, states.device)
+    fast = head.rope.fast_dimensions(states.device)
     slow = ~fast
     # A token's code is a few random components of its embedding. The state carries its own token's in `carrier`.
     code, carrier = (torch.linalg.qr(states.new_empty(hidden, int(slow.sum())).normal_())[0] for _ in range(2))
@@ -50,4 +50,4 @@ def initialise(head: Eagle3Head, batch: Batch, tokens: Tensor, counts: Tensor) -
     components = min(len(head.v), hidden)
     head.v[:components, :components] += torch.eye(components, device=states.device)
     outputs = head.o.view(hidden, head.kv_heads, -1, size)
-    outputs[:, :, -1] += vote(head, tokens, len(head.v)).view(hidden, head.kv_heads, size)
+    outputs[:, :, -1] += VOTE * vote(head, tokens, len(head.v)).view(hidden, head.kv_heads, size)

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from kvbaton_engine.training.heads.base import TorchHead
 
-VOTE = 2.5  # what copying adds to the logit of the token that came next
-
 
 def fit_scales(head: TorchHead, states: Tensor, tokens: Tensor, counts: Tensor) -> None:
     head.state_scales.copy_(states.square().mean(0).sqrt().clamp(min=1e-6))
@@ -17,16 +15,16 @@ def fit_scales(head: TorchHead, states: Tensor, tokens: Tensor, counts: Tensor) 
 
 
 def vote(head: TorchHead, tokens: Tensor, values: int) -> Tensor:
-    """[hidden, value]: from a token's leading components to the state that best raises its logit by `VOTE`."""
+    """[hidden, value]: from a token's leading components to the state that best raises its logit by about 1."""
     hidden = len(head.whitening)
     readout = head.target.lm_head[tokens].float() * head.output_scales  # [token, hidden]
     components = head.embed(tokens) @ torch.eye(hidden, values, device=tokens.device)
-    return VOTE / min(values, hidden) * regress(readout / rms(readout), components) / rms(readout)
+    return regress(readout / rms(readout), components) / rms(readout) / min(values, hidden)
 
 
-def regress(inputs: Tensor, targets: Tensor) -> Tensor:
+def regress(inputs: Tensor, targets: Tensor, ridge: float = 0.02) -> Tensor:
     """The ridge regression of one on the other, for inputs of about unit variance."""
-    moments = inputs.T @ inputs / len(inputs) + 0.02 * torch.eye(inputs.shape[1], device=inputs.device)
+    moments = inputs.T @ inputs / len(inputs) + ridge * torch.eye(inputs.shape[1], device=inputs.device)
     solution: Tensor = torch.linalg.solve(moments, inputs.T @ targets / len(inputs))
     return solution
 
