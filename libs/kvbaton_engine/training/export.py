@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save
@@ -31,7 +32,7 @@ def write_head(folder: Path, head_type: str, head: TorchHead, token_ids: Tensor,
     if len(token_ids) < arch.vocab_size:
         tensors["d2t"] = token_ids - torch.arange(len(token_ids))
         tensors["t2d"] = torch.zeros(arch.vocab_size, dtype=torch.bool).index_fill(0, token_ids, True)
-    config = head.config() | {
+    config: dict[str, Any] = head.config() | {
         "speculators_model_type": head_type,
         "speculators_config": {
             "algorithm": head_type,

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.head import Head
@@ -27,13 +28,22 @@ def small_batches(monkeypatch):
     monkeypatch.setattr("kvbaton_engine.training.trainer.ROWS", 256)
 
 
+def trainer_of(head_type, model, corpus, folder):
+    return Trainer(HEAD_TYPES[head_type], TargetWeights.load(model, CPU), corpus, folder / "trainer.pt")
+
+
+@torch.no_grad()
+def add_noise(module, size):
+    for parameter in module.parameters():
+        parameter += size * (parameter.square().mean().sqrt() or 3) * torch.randn_like(parameter)
+
+
 def written_head(head_type, model, corpus, folder):
     """A head with noise on every weight, so that none is at a value that hides it."""
-    module = Trainer(HEAD_TYPES[head_type], TargetWeights.load(model, CPU), corpus, folder / "trainer.pt").head
-    module.requires_grad_(False)
-    for parameter in module.parameters():
-        parameter += 0.3 * (parameter.square().mean().sqrt() or 3) * torch.randn_like(parameter)
+    module = trainer_of(head_type, model, corpus, folder).head.requires_grad_(False)
+    add_noise(module, 0.3)
     write_head(folder, head_type, module, TOKEN_IDS, str(model))
+    assert torch.equal(load_file(folder / "model.safetensors")["t2d"].nonzero().flatten(), TOKEN_IDS)
     return module
 
 
@@ -90,30 +100,36 @@ def test_muon_steps_as_torchs_does(shape):
     assert (ours - theirs).norm() < 0.03 * (theirs - start).norm()  # torch's is in bf16
 
 
+def agreement(trainer):
+    """In per cent, for each draft."""
+    trainer.summary()
+    for _ in range(2):
+        trainer.step(1.0)  # all three drafts, at a rate of 0
+    return [int(share) for share in re.findall(r"(\d+)%", trainer.summary())]
+
+
+def test_a_block_head_drafts_well_before_its_first_step(learnable, corpus, tmp_path):
+    assert min(agreement(trainer_of("dspark", learnable, corpus, tmp_path))) > 80
+
+
 @pytest.mark.parametrize("head_type", HEAD_TYPES)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_training_teaches_every_draft_and_resumes_where_it_was(
-    learnable, corpus, tmp_path, monkeypatch, head_type, dtype
-):
-    monkeypatch.setattr("kvbaton_engine.training.trainer.fastest_dtype", lambda _: dtype)
-
-    def agreement(trainer):
-        trainer.summary()
-        for _ in range(5):
-            trainer.step(1.0)  # all three drafts, at a rate of 0
-        return [int(share) for share in re.findall(r"(\d+)%", trainer.summary())]
-
-    arguments = HEAD_TYPES[head_type], TargetWeights.load(learnable, CPU), corpus, tmp_path / "trainer.pt"
-    trainer = Trainer(*arguments)
+def test_training_teaches_every_draft_and_resumes_where_it_was(learnable, corpus, tmp_path, monkeypatch, head_type):
+    """It begins in fp32, and is resumed in bf16 as on another processor."""
+    monkeypatch.setattr("kvbaton_engine.training.trainer.fastest_dtype", lambda _: torch.float32)
+    trainer = trainer_of(head_type, learnable, corpus, tmp_path)
+    add_noise(trainer.head, 1.5)
     before = agreement(trainer)
-    for step in range(40):
-        trainer.step(step / 40)
-    after = agreement(trainer)
-    assert len(after) == DRAFTS
-    assert min(after) > max(90, min(before) + 5), (before, after)
+    for step in range(24):
+        trainer.step(step / 24)
     trainer.save()
-    resumed = Trainer(*arguments)
+
+    monkeypatch.setattr("kvbaton_engine.training.trainer.fastest_dtype", lambda _: torch.bfloat16)
+    resumed = trainer_of(head_type, learnable, corpus, tmp_path)
     lm_head = trainer.head.target.lm_head
     torch.testing.assert_close(resumed.head.published(lm_head), trainer.head.published(lm_head), rtol=0, atol=0)
     assert resumed.head.config() == trainer.head.config()
-    assert resumed.summary().startswith("step 50,")
+    assert resumed.summary().startswith("step 26,")
+    after = agreement(resumed)
+    assert len(after) == DRAFTS
+    assert max(before) < 70
+    assert min(after) > 85

@@ -86,7 +86,7 @@ class DFlashHead(TorchHead):
         With one layer, no row of a block depends on another's output, so the later ones can be left out.
         """
         context, anchors = self.context(batch.states), batch.tokens[batch.rows]
-        tokens, of_row = torch.cat([anchors, self.mask_token[None]]).unique(return_inverse=True)
+        tokens, of_row = torch.unique(torch.cat([anchors, self.mask_token[None]]), return_inverse=True)
         block = [of_row[:-1], *[of_row[-1:].expand(len(anchors))] * (DRAFTS - 1)]  # each row's indexes of `tokens`
         embedding, whitened = self.target.embedding[tokens].float(), self.embed(tokens)
         copied = self._copy(batch, context, self.as_context(tokens), whitened, block, drafts)

@@ -4,6 +4,8 @@ A copy head looks for positions that came after the anchor's token, and votes fo
 from states alone, so both a position's token and the one before it have to be read from the target's early state.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -48,12 +50,12 @@ def _fit_readers(head: DFlashHead, batch: Batch) -> Tensor:
     read = early @ reader
     errors, axes = torch.linalg.eigh((before - read).T @ (before - read) / len(at))
     evened = axes * (errors + 0.3).rsqrt()
-    code = evened @ torch.linalg.eigh((read @ evened).T @ (read @ evened))[1].flip(1)[:, :width]
+    code: Tensor = evened @ torch.linalg.eigh((read @ evened).T @ (read @ evened))[1].flip(1)[:, :width]
     code /= rms(read @ code).clamp(min=1e-6)
 
     head.readers[:-1, :hidden] = torch.cat([regress(early, own - own.mean(0), ridge=0.002), reader @ code], dim=1).T
     head.readers[-1] = regress(scaled[at].flatten(1), early.new_ones(len(at), 1))[:, 0]
-    return (code / code.norm(dim=0).square().mean().sqrt()).T
+    return code.T / rms(code) / math.sqrt(hidden)
 
 
 def _start_copying(head: DFlashHead, code: Tensor, tokens: Tensor) -> None:
@@ -64,7 +66,7 @@ def _start_copying(head: DFlashHead, code: Tensor, tokens: Tensor) -> None:
     queries[:, head.slow] += 2 * matched @ code
     keys[:, head.slow, own_at + width : -1] += 2 * matched
     values[:, :, own_at : own_at + width] += identity
-    head.copy_o += (VOTE / head.copy_heads * vote(head, tokens, width) @ identity.T).repeat(1, head.copy_heads)
+    head.copy_o.add_((VOTE / head.copy_heads * vote(head, tokens, width) @ identity.T).repeat(1, head.copy_heads))
 
     # A mask says nothing of what to look for, so it starts by looking at itself, and votes for nothing.
     mask = head.as_context(head.mask_token)

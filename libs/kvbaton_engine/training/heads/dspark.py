@@ -36,7 +36,7 @@ class DSparkHead(DFlashHead):
     def forward(self, batch: Batch, drafts: int) -> list[Draft]:
         ahead = torch.arange(drafts, device=batch.rows.device)[:, None]
         previous = batch.tokens[(batch.rows + ahead).clamp(max=len(batch.tokens) - 1)]  # [draft, row]
-        tokens, of_draft = previous.unique(return_inverse=True)
+        tokens, of_draft = torch.unique(previous, return_inverse=True)
         codes = self.markov_codes(tokens)
         biases = linear(codes, self.markov_out).float()
         outputs = []
@@ -48,12 +48,12 @@ class DSparkHead(DFlashHead):
         return outputs
 
     def published(self, lm_head: Tensor) -> dict[str, Tensor]:
-        tokens = torch.arange(len(self.target.embedding), device=lm_head.device)
+        tokens = torch.split(torch.arange(len(self.target.embedding), device=lm_head.device), _TOKENS_AT_ONCE)
         # Where the target's norm has a gain of 0, the published output is 0, and its weight does not matter.
         unscale = torch.where(self.output_scales == 0, 0, 1 / self.output_scales)
         confidence = CONFIDENCE_SCALE * self.confidence * torch.cat([unscale, unscale.new_ones(self.rank)])
         return super().published(lm_head) | {
-            "markov_head.markov_w1.weight": torch.cat([self.markov_codes(t) for t in tokens.split(_TOKENS_AT_ONCE)]),
+            "markov_head.markov_w1.weight": torch.cat([self.markov_codes(some) for some in tokens]),
             "markov_head.markov_w2.weight": (lm_head * self.output_scales) @ self.markov_out,
             "confidence_head.proj.weight": confidence[None],
             "confidence_head.proj.bias": self.confidence_bias,
