@@ -68,21 +68,23 @@ class BlockHead(HeadFiles):
         return f"block {self.architecture.digest} {self.architecture.rope} {self.captured}"
 
     @staticmethod
-    def load(folder: Path, target_folder: Path, **overrides: object) -> "BlockHead":
+    def load(folder: Path, target_folder: Path, max_seq_len: int | None = None, **overrides: object) -> "BlockHead":
         """`overrides` are TensorRT-LLM's keys, such as `target_layer_ids`. One that is None leaves the head's own."""
         target = load_architecture(target_folder)
         with naming_the_head(folder):
-            return _read(folder, target_folder, target, {k: v for k, v in overrides.items() if v is not None})
+            return _read(folder, target_folder, target, max_seq_len, _without_nulls(overrides))
 
 
-def _read(folder: Path, target_folder: Path, target: Architecture, overrides: Mapping[str, object]) -> BlockHead:
+def _read(
+    folder: Path, target_folder: Path, target: Architecture, max_seq_len: int | None, overrides: Mapping[str, object]
+) -> BlockHead:
     config, layer = _flattened(Config(read_json(folder / "config.json")))
     own_rank = config.count("markov_rank", 0, least=0)
     config = config.updated(overrides)
     checkpoint = HeadCheckpoint(folder)
     _refuse_variants(config, checkpoint)
 
-    architecture = _architecture(layer, config, target)
+    architecture = _architecture(layer, config, target, max_seq_len)
     require_fit("hidden_size", architecture.hidden_size, target.hidden_size)
     require_fit("target_hidden_size", config.get("target_hidden_size", target.hidden_size), target.hidden_size)
     require_fit("vocab_size", architecture.vocab_size, target.vocab_size)
@@ -136,7 +138,11 @@ def _flattened(config: Config) -> tuple[Config, Config]:
             raise SetupError(f"architecture {name} is not supported; kvbaton runs {', '.join(_ARCHITECTURES)}")
         layer = config
     given = {**config.values, **config.section("dflash_config")}
-    return Config({**defaults, **{key: value for key, value in given.items() if value is not None}}), layer
+    return Config(defaults | _without_nulls(given)), layer
+
+
+def _without_nulls(values: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _refuse_variants(config: Config, checkpoint: HeadCheckpoint) -> None:
@@ -149,7 +155,7 @@ def _refuse_variants(config: Config, checkpoint: HeadCheckpoint) -> None:
         raise SetupError(f"it has {', '.join(found)} tensors, which are not supported")
 
 
-def _architecture(layer: Config, config: Config, target: Architecture) -> Architecture:
+def _architecture(layer: Config, config: Config, target: Architecture, max_seq_len: int | None) -> Architecture:
     """The layers are always Qwen3's, though their config is often a copy of another target's."""
     values = {"vocab_size": target.vocab_size, **layer.values, "architectures": ["Qwen3ForCausalLM"]}
     if layer.get("model_type", "qwen3") != "qwen3":
@@ -157,7 +163,7 @@ def _architecture(layer: Config, config: Config, target: Architecture) -> Archit
     if "sliding_attention" in layer.sequence("layer_types"):
         values["use_sliding_window"] = True
     values |= {"is_causal": None, "quantization_config": None, "final_logit_softcapping": None}
-    return replace(read_architecture(values), logits_scale=config.number("output_multiplier", 1))
+    return replace(read_architecture(values, max_seq_len), logits_scale=config.number("output_multiplier", 1))
 
 
 def _own_or_borrowed(checkpoint: HeadCheckpoint, own: str, targets: str, folder: Path, target: Architecture) -> str:

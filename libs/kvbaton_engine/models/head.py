@@ -38,14 +38,25 @@ class Head(HeadFiles):
         return f"{self.architecture.digest} {self.architecture.rope} {self.captured} {norms}"
 
     @staticmethod
-    def load(folder: Path, target_folder: Path, layers_to_capture: Sequence[int] | None = None) -> "Head":
+    def load(
+        folder: Path,
+        target_folder: Path,
+        layers_to_capture: Sequence[int] | None = None,
+        max_seq_len: int | None = None,
+    ) -> "Head":
         """`layers_to_capture` overrides the head's own. As in TensorRT-LLM, it names layers by their outputs."""
         target = load_architecture(target_folder)
         with naming_the_head(folder):
-            return _read(folder, target_folder, target, layers_to_capture)
+            return _read(folder, target_folder, target, layers_to_capture, max_seq_len)
 
 
-def _read(folder: Path, target_folder: Path, target: Architecture, layers_to_capture: Sequence[int] | None) -> Head:
+def _read(
+    folder: Path,
+    target_folder: Path,
+    target: Architecture,
+    layers_to_capture: Sequence[int] | None,
+    max_seq_len: int | None,
+) -> Head:
     config = read_json(folder / "config.json")
     if (kind := config.get("speculators_model_type", "eagle3")) != "eagle3":
         raise SetupError(f"speculators_model_type is {kind}, not eagle3")
@@ -58,7 +69,9 @@ def _read(folder: Path, target_folder: Path, target: Architecture, layers_to_cap
     layer = Config(config).section("transformer_layer_config") or config
     # Configs name their architecture in many ways, and the layer is always Llama's. Its tensors say what it adds.
     architecture = replace(
-        read_architecture({"vocab_size": target.vocab_size} | layer | {"architectures": ["LlamaForCausalLM"]}),
+        read_architecture(
+            {"vocab_size": target.vocab_size} | layer | {"architectures": ["LlamaForCausalLM"]}, max_seq_len
+        ),
         qkv_bias=f"{first_layer}.self_attn.q_proj.bias" in tensors,
         output_bias=f"{first_layer}.self_attn.o_proj.bias" in tensors,
         qk_norm=f"{first_layer}.self_attn.q_norm.weight" in tensors,

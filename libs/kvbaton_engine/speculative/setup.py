@@ -49,8 +49,9 @@ class DrafterPlan:
         return (self.block_size or self.max_drafts) if self.model else 0
 
 
-def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
-    plan = _plan_by_type(config, target, vocabulary)
+def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary, max_seq_len: int) -> DrafterPlan:
+    """`max_seq_len` is the worker's, which picks a LongRoPE drafter's factors as it does the target's."""
+    plan = _plan_by_type(config, target, vocabulary, max_seq_len)
     return replace(plan, max_drafts=config.max_draft_len or plan.max_drafts)
 
 
@@ -63,7 +64,7 @@ def with_draft_length(config: WorkerConfig, target: Path) -> WorkerConfig:
     return config.model_copy(update={"speculative_config": drafter})
 
 
-def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary) -> DrafterPlan:
+def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary, max_seq_len: int) -> DrafterPlan:
     if config.decoding_type == "NGram":
         return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size or 4), ""))
     if config.decoding_type == "SA":
@@ -73,11 +74,11 @@ def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabular
     folder = fetch_model(config.speculative_model)
     files = FolderStamp(folder)
     if config.decoding_type == "Eagle3":
-        plan = _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture))
+        plan = _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture, max_seq_len))
     elif config.decoding_type == "DraftTarget":
-        plan = _plan_draft_target(config, folder, vocabulary)
+        plan = _plan_draft_target(config, folder, vocabulary, max_seq_len)
     else:
-        head = _load_block_head(config, target)
+        head = _load_block_head(config, target, max_seq_len)
         with naming_the_head(folder):
             plan = _plan_block(config, head)
     return replace(plan, files=files)
@@ -92,10 +93,10 @@ def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
     return replace(_plan_head(load, head, eagle3.FUNCTIONS), lookahead=1)
 
 
-def _load_block_head(config: SpeculativeConfig, target: Path) -> BlockHead:
+def _load_block_head(config: SpeculativeConfig, target: Path, max_seq_len: int | None = None) -> BlockHead:
     assert config.speculative_model is not None
     overrides = {key: getattr(config, key) for key in BLOCK_HEAD_KEYS}
-    return BlockHead.load(fetch_model(config.speculative_model), target, **overrides)
+    return BlockHead.load(fetch_model(config.speculative_model), target, max_seq_len, **overrides)
 
 
 def _plan_block(config: SpeculativeConfig, head: BlockHead) -> DrafterPlan:
@@ -121,8 +122,10 @@ def _plan_head(load: Load, head: HeadFiles, functions: Sequence[HeadFunction]) -
     return DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured)
 
 
-def _plan_draft_target(config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary) -> DrafterPlan:
-    architecture = load_architecture(folder)
+def _plan_draft_target(
+    config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary, max_seq_len: int
+) -> DrafterPlan:
+    architecture = load_architecture(folder, max_seq_len=max_seq_len)
     # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
     # which otherwise reads as nothing.
     ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes

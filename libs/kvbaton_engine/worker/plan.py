@@ -73,7 +73,7 @@ def plan_worker(
     max_seq_len = architecture.context(config.max_seq_len)
     split = shards(architecture, *config.parallel_sizes)
     grammar_engine = fingerprint(config.guided_decoding_backend)
-    drafter = plan_drafter(speculative, folder, vocabulary) if speculative else None
+    drafter = plan_drafter(speculative, folder, vocabulary, max_seq_len) if speculative else None
     element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
     groups = target_groups(architecture, element_bytes)
     if drafter and drafter.model:
