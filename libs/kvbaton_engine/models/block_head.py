@@ -39,6 +39,8 @@ _ARCHITECTURES: dict[str, dict[str, object]] = {
     "DFlashDraftModel": {"block_size": 16, "sample_from_anchor": False},  # z-lab
     "DSparkDraftModel": {"sample_from_anchor": True},  # SpecForge, which nests its keys as z-lab does
 }
+# Other trainers' names for two keys: those of TensorRT-LLM's, vLLM's and JetSpec's heads.
+_SYNONYMS = {"shift_label": "sample_from_anchor", "causal": "is_causal", "causal_head": "is_causal"}
 # Variants that we lack, by a part of their tensors' names. Each would load, and draft badly, if it were ignored.
 _VARIANTS = ("candidate_selector", "attention_conv", "mlp_conv", "prefix_gru", "g_proj", "aux_hidden_norms")
 
@@ -128,6 +130,7 @@ def _read(
 
 def _flattened(config: Config) -> tuple[Config, Config]:
     """The head's keys at one level with its layout's defaults, and the config of its layers."""
+    given = _given(config)
     if (kind := config.get("speculators_model_type")) is not None:
         if (defaults := _SPECULATORS.get(str(kind))) is None:
             raise SetupError(f"speculators_model_type is {kind}, not {' or '.join(_SPECULATORS)}")
@@ -136,9 +139,22 @@ def _flattened(config: Config) -> tuple[Config, Config]:
         name = next(iter(config.sequence("architectures")), None)
         if (defaults := _ARCHITECTURES.get(str(name))) is None:
             raise SetupError(f"architecture {name} is not supported; kvbaton runs {', '.join(_ARCHITECTURES)}")
+        if given.get("markov_rank"):  # it is a DSpark head, even under z-lab's name
+            defaults = defaults | {"sample_from_anchor": True}
         layer = config
-    given = {**config.values, **config.section("dflash_config")}
-    return Config(defaults | _without_nulls(given)), layer
+    return Config(defaults | given), layer
+
+
+def _given(config: Config) -> dict[str, object]:
+    """The keys that it sets, wherever it nests them and however it spells them."""
+    given: dict[str, object] = {}
+    for level in (config.values, config.section("dflash_config"), config.section("dspark_config")):
+        given |= _without_nulls(level)
+    flags = Config(given)
+    respelled = {ours: flags.flag(theirs) for theirs, ours in _SYNONYMS.items() if theirs in given}
+    if "dspark_bonus_anchor" in given:  # vLLM's name for the opposite
+        respelled["sample_from_anchor"] = not flags.flag("dspark_bonus_anchor")
+    return respelled | given
 
 
 def _without_nulls(values: Mapping[str, object]) -> dict[str, object]:

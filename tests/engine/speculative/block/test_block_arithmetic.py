@@ -14,6 +14,7 @@ from support.block_heads import LAYER, MASK, draft_natively, make_block_head
 
 WINDOW = 9
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
+MARKOV = {"markov_rank": 24, "confidence_head_with_markov": True}
 # How each head is made; the row of its first draft; and whether its first layer is causal, if that layer slides.
 HEADS = {
     "DeepSpec": ({"layout": "deepspec"}, 0, None),
@@ -22,6 +23,7 @@ HEADS = {
     "z-lab, sliding": ({"layout": "z-lab", "layer": SLIDING}, 1, True),
     "z-lab, sliding, not causal": ({"layout": "z-lab", "layer": SLIDING, "is_causal": False}, 1, False),
     "z-lab, scaled": ({"layout": "z-lab", "input_embedding_scale": 3.0, "output_multiplier": 0.5}, 1, None),
+    "z-lab's name, with a Markov head": ({"layout": "z-lab", "markov_rank": 24, "dspark_config": MARKOV}, 0, None),
     "SpecForge": ({"layout": "specforge"}, 0, None),
     "speculators' DFlash": ({"layout": "speculators", "markov_rank": 0, "draft_vocab_size": 300}, 1, None),
     "speculators' DSpark": ({"layout": "speculators", "draft_vocab_size": 300, "layer": SLIDING}, 0, True),

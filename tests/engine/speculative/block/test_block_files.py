@@ -56,6 +56,29 @@ def test_a_key_drafts_as_it_would_in_the_heads_config(tiny, tmp_path, keys):
     assert drafts(dspark(head, **keys)) == drafts(dspark(edited)) != drafts(dspark(head))
 
 
+@pytest.mark.parametrize(
+    ("layout", "nested", "drafts", "causal_layers"),
+    [
+        ("z-lab", {}, 3, set()),
+        ("z-lab", {"shift_label": True}, 4, set()),
+        ("specforge", {"shift_label": False}, 3, set()),
+        ("deepspec", {"dspark_bonus_anchor": True}, 3, set()),
+        ("z-lab", {"causal": True}, 3, {0, 1}),
+        ("z-lab", {"causal_head": True}, 3, {0, 1}),
+        ("z-lab", {"causal_head": True, "is_causal": False}, 3, set()),
+    ],
+    ids=str,
+)
+def test_other_names_for_the_alignment_and_causality_are_honoured(
+    tiny, tmp_path, layout, nested, drafts, causal_layers
+):
+    file = make_block_head(tmp_path, tiny, layout) / "config.json"
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config | {"dflash_config": config.get("dflash_config", {}) | nested}))
+    head = BlockHead.load(tmp_path, tiny)
+    assert (head.drafts, head.causal_layers) == (drafts, causal_layers)
+
+
 def test_a_markov_rank_of_0_also_leaves_out_a_confidence_head_that_reads_it(tiny, head):
     assert BlockHead.load(head, tiny).confidence
     assert not BlockHead.load(head, tiny, markov_rank=0).confidence
