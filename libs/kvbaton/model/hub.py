@@ -11,6 +11,7 @@ from kvbaton.setup_error import SetupError
 
 log = logging.getLogger(__name__)
 
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # fetched only so that a block head that has one is refused
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -22,6 +23,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
     "model.safetensors.index.json",
+    MASK_EMBEDDING_FILE,
 ]
 # Repositories often hold the same weights several times over: ONNX, GGUF, the publisher's own format.
 _WEIGHT_FILES = ["model*.safetensors"]

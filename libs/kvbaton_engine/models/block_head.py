@@ -1,11 +1,13 @@
 """A DFlash or DSpark head as it is published, in the layout of DeepSpec, z-lab, SpecForge or `speculators`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.files import read_json
+from kvbaton.model.hub import MASK_EMBEDDING_FILE
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.config import Config
@@ -41,8 +43,9 @@ _ARCHITECTURES: dict[str, dict[str, object]] = {
 }
 # Other trainers' names for two keys: those of TensorRT-LLM's, vLLM's and JetSpec's heads.
 _SYNONYMS = {"shift_label": "sample_from_anchor", "causal": "is_causal", "causal_head": "is_causal"}
-# Variants that we lack, by a part of their tensors' names. Each would load, and draft badly, if it were ignored.
-_VARIANTS = ("candidate_selector", "attention_conv", "mlp_conv", "prefix_gru", "g_proj", "aux_hidden_norms")
+# Tensors that no function need read by name: vocabulary maps, FP8 scales, training's leftovers and DSpark's two heads,
+# which may be switched off.
+_MAY_GO_UNREAD = re.compile(r"d2t|t2d|.*_scale(_inv)?|.*inv_freq|verifier_.*|(markov|confidence)_head\..*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,13 @@ class BlockHead(HeadFiles):
         """With the weights, all that decides its context KV."""
         return f"block {self.architecture.digest} {self.architecture.rope} {self.captured}"
 
+    def refuse_unread(self, read: Collection[str]) -> None:
+        """A tensor that its functions do not `read` belongs to a variant that we lack, which would draft badly."""
+        unread = [name for name in self.checkpoint.tensors if name not in read and not _MAY_GO_UNREAD.fullmatch(name)]
+        if unread:
+            more = f" and {len(unread) - 1} more" if unread[1:] else ""
+            raise SetupError(f"it has tensors that its config.json or kvbaton has no use for: {min(unread)}{more}")
+
     @staticmethod
     def load(folder: Path, target_folder: Path, max_seq_len: int | None = None, **overrides: object) -> "BlockHead":
         """`overrides` are TensorRT-LLM's keys, such as `target_layer_ids`. One that is None leaves the head's own."""
@@ -84,7 +94,7 @@ def _read(
     own_rank = config.count("markov_rank", 0, least=0)
     config = config.updated(overrides)
     checkpoint = HeadCheckpoint(folder)
-    _refuse_variants(config, checkpoint)
+    _refuse_variants(config, folder)
 
     architecture = _architecture(layer, config, target, max_seq_len)
     require_fit("hidden_size", architecture.hidden_size, target.hidden_size)
@@ -102,6 +112,8 @@ def _read(
     rank = config.count("markov_rank", 0, least=0)
     if rank not in (0, own_rank):
         raise SetupError(f"markov_rank is {rank}, but the head's is {own_rank}")
+    if config.get("markov_rank") is None and f"{MARKOV_IN}.weight" in checkpoint.tensors:
+        raise SetupError(f"it has {MARKOV_IN}.weight, but its config.json gives no markov_rank")
     confidence = config.flag("enable_confidence_head", f"{CONFIDENCE}.weight" in checkpoint.tensors)
     with_markov = confidence and config.flag("confidence_head_with_markov")
     if with_markov and not own_rank:
@@ -161,14 +173,16 @@ def _without_nulls(values: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _refuse_variants(config: Config, checkpoint: HeadCheckpoint) -> None:
+def _refuse_variants(config: Config, folder: Path) -> None:
     if config.get("markov_rank"):
         config.require("markov_head_type", "vanilla")
     config.require("projector_type", "dspark")
     config.require("final_logit_softcapping", 0)
-    parts = {part for name in checkpoint.tensors for part in name.split(".")}
-    if found := [part for part in _VARIANTS if part in parts]:
-        raise SetupError(f"it has {', '.join(found)} tensors, which are not supported")
+    config.require("logit_scale", 1)
+    config.require("attention_value_scale", 1)
+    config.require("use_swa", False)  # servers disagree on whether its windows are causal
+    if (folder / MASK_EMBEDDING_FILE).exists():
+        raise SetupError(f"a mask with an embedding of its own ({MASK_EMBEDDING_FILE}) is not supported")
 
 
 def _architecture(layer: Config, config: Config, target: Architecture, max_seq_len: int | None) -> Architecture:

@@ -90,7 +90,8 @@ def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
         drafter = eagle3.Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling)
         return drafter, f"{model.digest} {head.constants}"
 
-    return replace(_plan_head(load, head, eagle3.FUNCTIONS), lookahead=1)
+    _check_head(head, eagle3.FUNCTIONS)
+    return DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured, lookahead=1)
 
 
 def _load_block_head(config: SpeculativeConfig, target: Path, max_seq_len: int | None = None) -> BlockHead:
@@ -113,13 +114,14 @@ def _plan_block(config: SpeculativeConfig, head: BlockHead) -> DrafterPlan:
         drafter = block.BlockDrafter(model, kv.tokens_per_block, config.use_rejection_sampling, confident)
         return drafter, f"{model.digest} {head.constants}"
 
-    return replace(_plan_head(load, head, block.functions(head)), block_size=head.block_size, max_drafts=head.drafts)
+    head.refuse_unread(_check_head(head, block.functions(head)))
+    plan = DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured)
+    return replace(plan, block_size=head.block_size, max_drafts=head.drafts)
 
 
-def _plan_head(load: Load, head: HeadFiles, functions: Sequence[HeadFunction]) -> DrafterPlan:
-    for function in functions:
-        check_tensors(head.bind(function), head.architecture, head.checkpoint)
-    return DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured)
+def _check_head(head: HeadFiles, functions: Sequence[HeadFunction]) -> set[str]:
+    """Returns the names of the tensors that the functions read."""
+    return {name for each in functions for name in check_tensors(head.bind(each), head.architecture, head.checkpoint)}
 
 
 def _plan_draft_target(

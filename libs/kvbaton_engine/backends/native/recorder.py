@@ -250,12 +250,15 @@ class Recorder:
         return out
 
 
-def check_tensors(function: Callable[[Recorder], object], architecture: Architecture, checkpoint: Checkpoint) -> None:
-    """Refuses, by its headers alone, a checkpoint that lacks what a model would read of it on any backend."""
+def check_tensors(
+    function: Callable[[Recorder], object], architecture: Architecture, checkpoint: Checkpoint
+) -> set[str]:
+    """The tensors that a model would read on any backend. A checkpoint that lacks one is refused, by its headers."""
     recorder = Recorder(architecture.kv_heads, architecture.head_dim, checkpoint)
     function(recorder)
     for weight in recorder.weights():
         weight.check(checkpoint)
+    return {name for weight in recorder.weights() for name, _ in weight.parts}
 
 
 def _computed(x: Value) -> Value:

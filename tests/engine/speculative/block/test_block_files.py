@@ -104,6 +104,11 @@ def test_a_markov_rank_of_0_also_leaves_out_a_confidence_head_that_reads_it(tiny
         ({"architectures": ["DFlash2DraftModel"]}, {}, "architecture DFlash2DraftModel is not supported"),
         ({"layout": "speculators", "speculators_model_type": "eagle3"}, {}, "speculators_model_type is eagle3"),
         ({"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
+        ({"logit_scale": 0.5}, {}, "logit_scale"),
+        ({"dflash_config": {"attention_value_scale": 0.5}}, {}, "attention_value_scale"),
+        ({"dflash_config": {"use_swa": True, "swa_window_size": 9}}, {}, "use_swa"),
+        ({"layout": "z-lab", "markov_rank": 24}, {}, "has markov_head.markov_w1.weight, but .* no markov_rank"),
+        ({"num_hidden_layers": 1}, {}, "no use for: layers.1.input_layernorm.weight and 10 more"),
         ({"layer": {"hidden_act": "gelu"}}, {}, r"hidden_act \(gelu\)"),
         ({"layer": {"layer_types": ["sliding_attention"] * 2, "sliding_window": 3}}, {}, "less than block_size"),
     ],
@@ -121,7 +126,8 @@ def test_a_config_that_does_not_fit_is_refused(tiny, tmp_path, made, keys, messa
         ({"markov_head.markov_w2.weight": torch.zeros(VOCAB_SIZE, 24)}, "markov_w2.weight .* has shape"),
         ({"confidence_head.proj.bias": None}, "no tensor confidence_head.proj.bias"),
         ({"layers.1.self_attn.k_norm.weight": None}, "no tensor layers.1.self_attn.k_norm.weight"),
-        ({"candidate_selector.proj.weight": torch.zeros(1)}, "candidate_selector tensors, which are not supported"),
+        ({"candidate_selector.proj.weight": torch.zeros(1)}, "no use for: candidate_selector.proj.weight$"),
+        ({"fc.bias": torch.zeros(64), "layers.0.self_attn.attention_sink_bias": torch.zeros(4)}, "fc.bias and 1 more"),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(tiny, tmp_path, changes, message):
@@ -129,6 +135,19 @@ def test_tensors_that_do_not_fit_are_refused(tiny, tmp_path, changes, message):
     save_file({name: t.clone() for name, t in (load_file(file) | changes).items() if t is not None}, file)
     with pytest.raises(SetupError, match=f"speculative_model .*{message}"):
         checked(tiny, dspark(tmp_path))
+
+
+def test_tensors_that_change_no_draft_are_let_be(tiny, tmp_path):
+    file = make_block_head(tmp_path, tiny, "speculators", draft_vocab_size=300) / "model.safetensors"
+    spare = ("verifier_norm.weight", "rotary_emb.inv_freq", "layers.0.self_attn.k_scale")
+    save_file({name: t.clone() for name, t in load_file(file).items()} | {name: torch.ones(1) for name in spare}, file)
+    assert checked(tiny, dspark(tmp_path, markov_rank=0)).startswith("# Valid:")
+
+
+def test_a_mask_with_its_own_embedding_is_refused(tiny, tmp_path):
+    torch.save(torch.zeros(64), make_block_head(tmp_path, tiny, "z-lab") / "mask_embedding.pt")
+    with pytest.raises(SetupError, match=r"mask_embedding\.pt"):
+        checked(tiny, dflash(tmp_path))
 
 
 @pytest.mark.parametrize("command", ["check", "serve"])
