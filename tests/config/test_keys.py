@@ -78,6 +78,11 @@ def test_other_spellings_mean_the_same(foreign, ours):
     assert config_of(foreign) == config_of(ours)
 
 
+def test_tensorrt_llms_own_ways_to_tune_drafting_are_accepted_and_listed():
+    keys = "max_concurrency: 8, draft_len_schedule: {4: 3}, max_total_draft_tokens: 4, allow_advanced_sampling: true"
+    assert len(config_of(f"speculative_config={{decoding_type: SA, {keys}}}").ignored_keys) == 4
+
+
 def test_keys_with_no_effect_are_listed_once():
     config = config_of("backend=pytorch", "context_servers.backend=trt", "build_config={max_beam_width: 1}")
     assert config.ignored_keys == ("backend", "build_config")
