@@ -21,8 +21,9 @@ class Acceptance:
         if not (steps := len(self.gains)):
             return "Acceptance is unknown: each held-out prompt was answered in one token."
         reached = ", ".join(f"{sum(gain > count for gain in self.gains) / steps:.0%}" for count in range(1, DRAFTS + 1))
+        prompts = f"{self.prompts} held-out prompt{'s' * (self.prompts > 1)}"
         return (
-            f"On {self.prompts} held-out prompts, greedy, with {DRAFTS} drafts: {sum(self.gains) / steps:.2f} tokens a "
+            f"On {prompts}, greedy, with {DRAFTS} drafts: {sum(self.gains) / steps:.2f} tokens a "
             f"step over {steps} steps. At least 1, 2, 3 drafts were accepted in {reached} of them."
         )
 

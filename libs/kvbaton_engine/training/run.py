@@ -138,6 +138,8 @@ def _train(trainer: Trainer, progress: TrainingProgress, phase: Phase, work: Pat
     finally:
         save()
     phase.report(trainer.summary())
+    if not trainer.steps:
+        log.warning("no time was left to train, so the head has only its starting weights; give it more --minutes")
 
 
 @contextmanager

@@ -45,18 +45,18 @@ class Trainer:
             Muon(matrices, self._dtype),
             torch.optim.AdamW(vectors, weight_decay=0),
         )
-        self._steps = self._rows = 0
+        self.steps = self._rows = 0
         self._agreement: list[list[float]] = [[] for _ in range(DRAFTS)]  # since the last summary
         if path.is_file():
             saved = torch.load(path, map_location=device, weights_only=True)
-            self._steps, self._rows = saved["done"]
+            self.steps, self._rows = saved["done"]
             self.head.load_state_dict(saved["head"])
             for optimiser, state in zip(self._optimisers, saved["optimisers"], strict=True):
                 optimiser.load_state_dict(state)
         else:
             sample = next(batches(corpus.samples, FITTING_STEPS * ROWS, arch.hidden_size, device, seed=-1))
             head_type.initialise(self.head, sample, self._ranked, counts)
-        self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self._steps)
+        self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self.steps)
 
     def step(self, progress: float) -> None:
         """`progress` is the share of the time that is spent."""
@@ -72,7 +72,7 @@ class Trainer:
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
-        self._steps += 1
+        self.steps += 1
         self._rows += len(batch.rows)
 
     def summary(self) -> str:
@@ -80,14 +80,14 @@ class Trainer:
         self._agreement = [[] for _ in range(DRAFTS)]
         epochs = self._rows / self._corpus_tokens
         agreement = f", drafts agree with the target {', '.join(shares)}" if shares else ""
-        return f"step {self._steps}, epoch {epochs:.1f}{agreement}"
+        return f"step {self.steps}, epoch {epochs:.1f}{agreement}"
 
     def save(self) -> None:
         optimisers = [optimiser.state_dict() for optimiser in self._optimisers]
         partial = self._path.with_suffix(".partial")
         with partial.open("wb") as file:
             torch.save(
-                {"done": (self._steps, self._rows), "head": self.head.state_dict(), "optimisers": optimisers}, file
+                {"done": (self.steps, self._rows), "head": self.head.state_dict(), "optimisers": optimisers}, file
             )
         partial.replace(self._path)
 

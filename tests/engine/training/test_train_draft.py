@@ -62,6 +62,12 @@ def test_another_type_of_head_is_trained_on_those_answers_in_the_time_that_they_
     assert contents(folder) == before
 
 
+def test_a_run_with_no_time_to_train_says_so(trained, tmp_path, caplog):
+    model, folder, _ = trained
+    train_draft(str(model), folder.parent / "prompts.txt", 1e-6, tmp_path, None, "dflash", folder)
+    assert "no time was left to train" in caplog.text
+
+
 def test_a_folder_of_the_release_before_block_heads_is_resumed(learnable, corpus, tmp_path, caplog):
     """The files are written here as that release wrote them, so that no change to today's code can move them."""
     work = tmp_path / "head/training"
