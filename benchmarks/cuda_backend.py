@@ -15,7 +15,6 @@ from native_backend import BLOCKS, PASSES, SAMPLERS, TOKENS_PER_BLOCK, batch, be
 from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
-from kvbaton.model.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Draw, Model, Span
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.device import wait
@@ -37,7 +36,7 @@ def load(folder: Path, arch: Architecture, device: str, variant: str) -> Model:
     attention, graphs, fp8 = VARIANTS[variant]
     shape = (BLOCKS, arch.layers, 2, arch.kv_heads, TOKENS_PER_BLOCK, arch.head_dim)
     kv = torch.randn(shape, device=device).to(torch.float8_e4m3fn if fp8 else torch.bfloat16)
-    arch = replace(arch, quantization=arch.quantization or AT_LOAD) if fp8 else arch
+    arch = replace(arch, quantization=arch.quantization or "fp8 at load") if fp8 else arch
     backend = CudaBackend(device, CONFIG, graphs, attention)
     model = backend.load(folder, arch, [kv], 800, lambda _: None)
     print(f"{variant}: {backend.summary}")

@@ -78,6 +78,7 @@ def report_sampling(model: Model, vocab_size: int, rounds: int, clock: Clock) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="hub name or folder")
+    parser.add_argument("--quantization", choices=["fp8", "int8", "int4"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time on one thread, for a busy machine")
     arguments = parser.parse_args()
@@ -86,7 +87,7 @@ def main() -> None:
     if not folder.is_dir():
         folder = Path(snapshot_download(arguments.model, allow_patterns=["config.json", "model*.safetensors*"]))
 
-    arch = load_architecture(folder)
+    arch = load_architecture(folder, arguments.quantization)
     # Written once, as pages that were never touched would all be the same page of zeros.
     kv = np.full((BLOCKS, arch.layers, 2, arch.kv_heads, TOKENS_PER_BLOCK, arch.head_dim), 0x3C00, np.uint16)
     backend = NativeBackend(1 if arguments.cpu_time else None)

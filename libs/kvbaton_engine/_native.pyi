@@ -23,7 +23,20 @@ class Buffer:
     def array(self) -> NDArray[np.float32]: ...
 
 class Matrix:
-    def __init__(self, format: str, planes: Sequence[NDArray[Any]], block: int) -> None: ...
+    def __init__(
+        self, format: str, planes: Sequence[NDArray[Any]], block: int, bits: int = 0, order: Sequence[int] = ()
+    ) -> None: ...
+
+def quantize(
+    isa: str,
+    weights: NDArray[np.uint16],
+    bits: int,
+    block: int,
+    symmetric: bool,
+    codes: NDArray[np.uint8],
+    scales: NDArray[np.float32],
+    zeros: NDArray[np.uint8],
+) -> None: ...
 
 class CacheGroup:
     def __init__(self, kv: NDArray[np.uint16 | np.uint8], window: int | None, scales: Sequence[float]) -> None: ...

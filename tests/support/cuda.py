@@ -64,7 +64,7 @@ def stale_caches(arch, tokens, tokens_per_block=32, dtype=torch.bfloat16, shard=
 
 
 def load_model(
-    folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat16, on=None, quantize=False, sliding=None, **options
+    folder, tokens_per_block=32, pool_tokens=512, dtype=torch.bfloat16, on=None, quantize=None, sliding=None, **options
 ):
     """The model, and its KV cache for each cache group. `sliding` gives a window to layers that have none."""
     arch = load_architecture(folder, quantize)

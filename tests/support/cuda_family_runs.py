@@ -24,7 +24,7 @@ def on_cuda(folder, tokens):
     return model.result("logits")
 
 
-def assert_ranks_change_no_bit(folder, name, stages=1, quantize=False):
+def assert_ranks_change_no_bit(folder, name, stages=1, quantize=None):
     """On two ranks for each stage, with their own experts, in chunks, with a freed block, and with a row of padding."""
     folder, cut = write_example(folder, name), len(TOKENS) - 2
     arch = load_architecture(folder)

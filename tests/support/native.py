@@ -56,7 +56,7 @@ def compile_function(function, weights, kv=None, max_tokens=640, on=None, **opti
 
 
 def load_model(
-    folder, tokens_per_block=32, pool_tokens=1024, max_tokens=640, on=None, quantize=False, fp8_kv=False, **options
+    folder, tokens_per_block=32, pool_tokens=1024, max_tokens=640, on=None, quantize=None, fp8_kv=False, **options
 ):
     """The model and its KV cache."""
     arch = load_architecture(folder, quantize)

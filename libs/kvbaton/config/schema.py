@@ -168,7 +168,9 @@ class WorkerConfig(Section):
     disable_overlap_scheduler: bool = False
     decode_pace_ms: _Whole = 40
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
-    quantization: Annotated[Literal["fp8"] | None, _spelled("fp8"), _UNSET_IF_OFF] = None
+    quantization: Annotated[Literal["fp8", "int8", "int4"] | None, _spelled("fp8", "int8", "int4"), _UNSET_IF_OFF] = (
+        None
+    )
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()

@@ -105,7 +105,7 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool  # each head's query and key is normalised before the rotation
     tied_embeddings: bool
-    quantization: str = ""  # such as `fp8 block`, or `AT_LOAD`; empty for none
+    quantization: str = ""  # such as `fp8 block`, or `int4 at load`; empty for none
     sliding: CacheGroup | None = None  # the layers that attend through a sliding window
     moe: Moe | None = None
     logits_scale: float = 1.0  # multiplies what the LM head gives

@@ -10,7 +10,7 @@ from typing import Any
 from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
 
-AT_LOAD = "fp8 at load"
+AT_LOAD = " at load"  # follows the `quantization` key's value, for weights that we convert
 BLOCK = 128  # outputs and inputs that share a scale, in a checkpoint with block scales
 MODELOPT_FILE = "hf_quant_config.json"
 

@@ -25,8 +25,8 @@ FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for modul
 _BY_ARCHITECTURE = {name: family for family in FAMILIES.values() for name in family.architectures}
 
 
-def load_architecture(folder: Path, quantize: bool = False, max_seq_len: int | None = None) -> Architecture:
-    """`quantize` asks for FP8 weights even if the checkpoint's are not. `max_seq_len` is the server's setting."""
+def load_architecture(folder: Path, quantize: str | None = None, max_seq_len: int | None = None) -> Architecture:
+    """`quantize` and `max_seq_len` are the server's settings of `quantization` and `max_seq_len`."""
     path = folder / "config.json"
     if not path.is_file():
         raise SetupError(f"{folder} has no config.json")
@@ -35,8 +35,13 @@ def load_architecture(folder: Path, quantize: bool = False, max_seq_len: int | N
         architecture = read_architecture(config, max_seq_len)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
-    quantization = architecture.quantization or declared_beside(folder) or (AT_LOAD if quantize else "")
-    return replace(architecture, quantization=quantization)
+    stored = architecture.quantization or declared_beside(folder)
+    if stored and quantize and quantize not in stored:
+        raise SetupError(
+            f"quantization is {quantize}, but the weights in {folder} are already {stored}; "
+            "unset it, or use the model's bf16 checkpoint"
+        )
+    return replace(architecture, quantization=stored or (quantize + AT_LOAD if quantize else ""))
 
 
 def read_architecture(config: dict[str, Any], max_seq_len: int | None = None) -> Architecture:

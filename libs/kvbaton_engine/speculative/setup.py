@@ -25,6 +25,8 @@ from kvbaton_engine.speculative.base import Drafter
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.ngram import NGram
 from kvbaton_engine.speculative.suffix_automaton import SuffixDrafter
+from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.integer_at_load import CONVERSIONS
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 
@@ -49,7 +51,9 @@ class DrafterPlan:
         return (self.block_size or self.max_drafts) if self.model else 0
 
 
-def plan_drafter(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary, max_seq_len: int) -> DrafterPlan:
+def plan_drafter(
+    config: SpeculativeConfig, target: Checkpoint, vocabulary: Vocabulary, max_seq_len: int
+) -> DrafterPlan:
     """`max_seq_len` is the worker's, which picks a LongRoPE drafter's factors as it does the target's."""
     plan = _plan_by_type(config, target, vocabulary, max_seq_len)
     return replace(plan, max_drafts=config.max_draft_len or plan.max_drafts)
@@ -64,7 +68,9 @@ def with_draft_length(config: WorkerConfig, target: Path) -> WorkerConfig:
     return config.model_copy(update={"speculative_config": drafter})
 
 
-def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabulary, max_seq_len: int) -> DrafterPlan:
+def _plan_by_type(
+    config: SpeculativeConfig, target: Checkpoint, vocabulary: Vocabulary, max_seq_len: int
+) -> DrafterPlan:
     if config.decoding_type == "NGram":
         return DrafterPlan(lambda *_: (NGram(config.max_matching_ngram_size or 4), ""))
     if config.decoding_type == "SA":
@@ -73,12 +79,16 @@ def _plan_by_type(config: SpeculativeConfig, target: Path, vocabulary: Vocabular
     assert config.speculative_model is not None
     folder = fetch_model(config.speculative_model)
     files = FolderStamp(folder)
+    convert = target.convert if target.convert in CONVERSIONS else ""
     if config.decoding_type == "Eagle3":
-        plan = _plan_eagle3(config, Head.load(folder, target, config.eagle3_layers_to_capture, max_seq_len))
+        eagle = Head.load(folder, target.folder, config.eagle3_layers_to_capture, max_seq_len)
+        eagle.checkpoint.convert = convert
+        plan = _plan_eagle3(config, eagle)
     elif config.decoding_type == "DraftTarget":
-        plan = _plan_draft_target(config, folder, vocabulary, max_seq_len)
+        plan = _plan_draft_target(config, folder, vocabulary, max_seq_len, convert)
     else:
-        head = _load_block_head(config, target, max_seq_len)
+        head = _load_block_head(config, target.folder, max_seq_len)
+        head.checkpoint.convert = convert
         with naming_the_head(folder):
             plan = _plan_block(config, head)
     return replace(plan, files=files)
@@ -125,9 +135,11 @@ def _check_head(head: HeadFiles, functions: Sequence[HeadFunction]) -> set[str]:
 
 
 def _plan_draft_target(
-    config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary, max_seq_len: int
+    config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary, max_seq_len: int, convert: str
 ) -> DrafterPlan:
     architecture = load_architecture(folder, max_seq_len=max_seq_len)
+    if convert and not architecture.quantization:
+        architecture = load_architecture(folder, convert, max_seq_len)
     # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
     # which otherwise reads as nothing.
     ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes

@@ -95,13 +95,13 @@ class Contents:
 class Checkpoint:
     """`tensors` is keyed by the names in the files. Methods take the plain names that `rules` make of those."""
 
-    convert = False  # whether its layers' matrices are to be turned into FP8 as they are read
+    convert = ""  # `fp8`, `int8` or `int4`, if its matrices are to be turned into that as they are read
     rules: Sequence[Rule] = ()
 
     def __init__(self, folder: Path, quantization: str = "", rules: Sequence[Rule] = ()) -> None:
         """`quantization` is the architecture's."""
         self.folder = folder
-        self.convert = quantization == AT_LOAD
+        self.convert = quantization.removesuffix(AT_LOAD) if quantization.endswith(AT_LOAD) else ""
         self.rules = rules
         self.tensors = {name: tensor for path in _files(folder) for name, tensor in _read_header(path).items()}
 

@@ -71,9 +71,9 @@ class Fp8AtLoad(Fp8):
     @classmethod
     def of(cls, checkpoint: Checkpoint, name: str) -> Self | None:
         # The embeddings, the output layer and the routers stay as they are, as they do in published checkpoints.
-        wanted = checkpoint.convert and name.startswith("model.layers.") and not name.endswith(".router.weight")
+        wanted = name.startswith("model.layers.") and not name.endswith(".router.weight")
         shape = checkpoint.source(name).shape
-        return cls(shape[1]) if wanted and len(shape) == 2 else None
+        return cls(shape[1]) if checkpoint.convert == "fp8" and wanted and len(shape) == 2 else None
 
     def check(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
         checkpoint.check(name, shape)

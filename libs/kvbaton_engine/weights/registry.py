@@ -11,8 +11,9 @@ from kvbaton_engine.weights.base import Format
 from kvbaton_engine.weights.bf16 import Bf16
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.fp8 import Fp8, Fp8AtLoad
+from kvbaton_engine.weights.integer_at_load import IntegerAtLoad
 
-FORMATS: tuple[type[Format], ...] = (Fp8, Fp8AtLoad, Bf16)  # the first that recognises a matrix has it
+FORMATS: tuple[type[Format], ...] = (Fp8, Fp8AtLoad, IntegerAtLoad, Bf16)  # the first to recognise a matrix has it
 _PARAMETERS = (".weight", ".bias")
 
 

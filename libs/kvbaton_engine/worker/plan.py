@@ -67,18 +67,18 @@ def plan_worker(
 ) -> WorkerPlan:
     """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
     files = FolderStamp(folder)
-    architecture = load_architecture(folder, config.quantization == "fp8", config.max_seq_len)
+    architecture = load_architecture(folder, config.quantization, config.max_seq_len)
     vocabulary = Vocabulary.load(folder)
     cache, speculative = config.kv_cache_config, config.speculative_config
     max_seq_len = architecture.context(config.max_seq_len)
     split = shards(architecture, *config.parallel_sizes)
     grammar_engine = fingerprint(config.guided_decoding_backend)
-    drafter = plan_drafter(speculative, folder, vocabulary, max_seq_len) if speculative else None
+    checkpoint = open_checkpoint(folder, architecture)
+    drafter = plan_drafter(speculative, checkpoint, vocabulary, max_seq_len) if speculative else None
     element_bytes = FP8_BYTES if cache.dtype == "fp8" else BF16_BYTES
     groups = target_groups(architecture, element_bytes)
     if drafter and drafter.model:
         groups += drafter_groups(drafter.model, element_bytes)
-    checkpoint = open_checkpoint(folder, architecture)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
     limits = _limits(config, max_seq_len, drafter)

@@ -98,7 +98,7 @@ def test_batching_chunking_and_freed_blocks_change_no_bit(example, name):
         assert_same_bits(np.stack(logits), in_one_pass(folder, sequence))
 
 
-@pytest.mark.parametrize("quantize", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("quantize", [None, "fp8", "int4"])
 @every_family
 def test_tensor_pipeline_and_expert_parallelism_change_no_bit(example, name, quantize):
     folder = example(name)

@@ -29,7 +29,7 @@ PASSES = [
 CAPTURED = (0, 2, 3)
 
 
-def run_split(folder, tensor_size, stages, capture, quantize=False):
+def run_split(folder, tensor_size, stages, capture, quantize=None):
     """All that rank 0 gives in each pass, and each rank's shard with its cache."""
     arch = load_architecture(folder, quantize)
     split = shards(arch, tensor_size, stages)
@@ -51,7 +51,7 @@ def run_split(folder, tensor_size, stages, capture, quantize=False):
 def test_every_split_gives_the_bits_of_the_whole_model(family, tmp_path):
     folder = make_checkpoint(tmp_path, family, **SHAPE | MODELS[family])
     arch = load_architecture(folder)
-    for capture, stages, quantize in (((), 2, False), (CAPTURED, 3, False), (CAPTURED, 1, True)):
+    for capture, stages, quantize in (((), 2, None), (CAPTURED, 3, None), (CAPTURED, 1, "fp8"), ((), 2, "int4")):
         expected, [(_, whole)] = run_split(folder, 1, 1, capture, quantize)
         assert all(np.isfinite(result).all() for result in expected)
         for size in tensor_sizes(arch):

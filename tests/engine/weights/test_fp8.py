@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvbaton.config import WorkerConfig
-from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.kv_cache.layout import pool_bytes
@@ -25,6 +24,7 @@ from support.torch_ops import TorchOps
 
 TOKENS = np.random.default_rng(0).integers(1003, size=40).tolist()
 UP = "model.layers.1.mlp.up_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
 ATTENTION = "model.layers.1.self_attn"
 
 
@@ -59,7 +59,7 @@ def test_each_format_gives_the_oracles_logits_and_stays_in_fp8(source, tmp_path,
     monkeypatch.setenv("KVBATON_CACHE", str(tmp_path / "cache"))
     folder = make_fp8_checkpoint(source, tmp_path / "model", kind, kv_scales=True)
     assert load_architecture(folder).quantization.startswith("fp8 ")
-    assert load_architecture(folder, quantize=True) == load_architecture(folder)
+    assert load_architecture(folder, quantize="fp8") == load_architecture(folder)
     assert kv_scales(Checkpoint(folder), 1) == pytest.approx((0.042, 0.026))
     assert_near_the_oracle(folder)
     assert_near_the_oracle(folder, fp8_kv=True)
@@ -78,22 +78,22 @@ def test_conversion_at_load_is_torchs_by_channel(source, tmp_path):
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors[name], tensors[f"{name}_scale"] = quantized(tensors[name], "channel")
     rewrite(folder, tensors)
-    assert_same_bits(logits(source, quantize=True), logits(folder))
-    assert (logits(source, quantize=True) != logits(source)).any()
-    converted = Checkpoint(source, load_architecture(source, quantize=True).quantization)
+    assert_same_bits(logits(source, quantize="fp8"), logits(folder))
+    assert (logits(source, quantize="fp8") != logits(source)).any()
+    converted = Checkpoint(source, load_architecture(source, quantize="fp8").quantization)
     assert held_bytes(converted) == pytest.approx(held_bytes(Checkpoint(folder)), rel=0.01)
 
 
 def test_a_row_of_zeros_converts_to_zeros(source, tmp_path):
     folder = shutil.copytree(source, tmp_path / "model")
     rewrite(folder, {UP: torch.zeros(264, 144)})
-    assert not read_fp32(Checkpoint(folder, AT_LOAD), UP).any()
-    assert np.isfinite(logits(folder, quantize=True)).all()
+    assert not read_fp32(Checkpoint(folder, "fp8 at load"), UP).any()
+    assert np.isfinite(logits(folder, quantize="fp8")).all()
 
 
 @pytest.mark.parametrize("kind", [None, "qwen", "compressed channel", "compressed tensor"])
 def test_any_slice_of_outputs_has_the_bits_of_the_whole(source, tmp_path, kind):
-    checkpoint = Checkpoint(make_fp8_checkpoint(source, tmp_path, kind) if kind else source, AT_LOAD)
+    checkpoint = Checkpoint(make_fp8_checkpoint(source, tmp_path, kind) if kind else source, "fp8 at load")
     read = format_of(checkpoint, UP).read
     whole_bits, whole_scales = read(checkpoint, UP, range(264))
     for start, stop in [(0, 1), (88, 176), (127, 129), (256, 264)]:
@@ -121,7 +121,10 @@ def test_older_names_of_kv_scales(source, tmp_path, names, expected):
         ({UP: torch.ones(264, 144).to(torch.float8_e5m2)}, f"{UP} .* is F8_E5M2"),
         ({UP: torch.ones(144, 264).to(torch.float8_e4m3fn)}, rf"{UP} .* shape \(144, 264\)"),
         ({UP: torch.ones(264, 144)}, f"gate_proj.weight and {UP} .* quantised alike"),
-        ({"model.embed_tokens.weight": torch.ones(1003, 144).to(torch.float8_e4m3fn)}, "embed_tokens.* is F8_E4M3"),
+        (
+            {EMBEDDING: torch.ones(1003, 144).to(torch.float8_e4m3fn), f"{EMBEDDING}_scale": torch.ones(1)},
+            "embed_tokens.* is F8_E4M3",
+        ),
         ({f"{ATTENTION}.k_scale": torch.ones(2, 1, 1)}, "k_scale .* not for a head"),
         ({f"{ATTENTION}.v_scale": torch.tensor(0.0)}, "v_scale .* must be a positive number"),
     ],

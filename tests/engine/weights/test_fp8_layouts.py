@@ -37,7 +37,7 @@ def published_in_fp8(source, folder):
 @pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe", "mixtral stacked, with a window", "phi3"])
 def test_a_published_checkpoint_gives_the_bits_of_conversion_at_load(tmp_path, name):
     source = write_example(tmp_path / "bf16", name)
-    folder, converted = published_in_fp8(source, tmp_path / "fp8"), load_architecture(source, quantize=True)
+    folder, converted = published_in_fp8(source, tmp_path / "fp8"), load_architecture(source, quantize="fp8")
     logits = in_one_pass(folder, TOKENS)
     assert_same_bits(logits, in_one_pass(source, TOKENS, converted))
     assert (logits != in_one_pass(source, TOKENS)).any()

@@ -5,7 +5,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from kvbaton.model.quantization import AT_LOAD
 from kvbaton.model.sharding import Columns
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.native.packing import matrix
@@ -76,7 +75,7 @@ def test_a_fused_bias_is_split_with_its_weight(tmp_path):
     assert checkpoint.fp32(f"{MLP}.up_proj.bias").tolist() == list(range(WIDTH, 2 * WIDTH))
 
 
-@pytest.mark.parametrize(("quantization", "row_bytes"), [("", 2 * HIDDEN), (AT_LOAD, HIDDEN + 4)])
+@pytest.mark.parametrize(("quantization", "row_bytes"), [("", 2 * HIDDEN), ("fp8 at load", HIDDEN + 4)])
 def test_memory_counts_each_expert_once_and_routers_stay_in_bf16(tmp_path, quantization, row_bytes):
     tensors = {f"{MLP}.experts.gate_up_proj": STACK, f"{MLP}.gate.weight": STACK[0, :EXPERTS]}
     checkpoint = saved(tmp_path, tensors | {"model.vision_tower.fc.weight": STACK[0]}, quantization)

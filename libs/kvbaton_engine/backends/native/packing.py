@@ -13,6 +13,7 @@ from kvbaton_engine._native import PANEL, Matrix
 from kvbaton_engine.weights.base import Format, Plane
 from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.integer import Integer
 from kvbaton_engine.weights.registry import joint_format
 
 # Raise it when the same weights would be packed differently.
@@ -61,6 +62,8 @@ class Weight:
             offset += planes[-1].nbytes
         if self.inputs is None:
             return planes[0].ravel()
+        if isinstance(self.format, Integer):
+            return Matrix(self.format.name, planes, self.format.block, self.format.bits, self.format.order)
         return Matrix(self.format.name, planes, self.format.block)
 
     @property

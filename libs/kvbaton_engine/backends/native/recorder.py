@@ -12,6 +12,7 @@ from kvbaton_engine.backends.native.packing import Weight, matrix
 from kvbaton_engine.backends.native.steps import Exchange, Step, Value
 from kvbaton_engine.models.ops import Activation, Experts, HeadNorms
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.integer import Integer
 
 _Projections = Sequence[tuple[str, Columns]]
 
@@ -61,8 +62,13 @@ class Recorder:
 
     def embed(self, name: str, vocab_size: int, width: int | Columns) -> Value:
         columns = Columns.of(width)
-        table = Weight(((f"{name}.weight", Columns.of(vocab_size)),), columns)
-        return self._step(Program.embed, Value(columns.width), table=table, vocab_size=vocab_size)
+        table = self._matrix([(name, Columns.of(vocab_size))], columns.total)
+        if isinstance(table.format, Integer):  # its blocks cannot be cut among ranks, so each looks up whole rows
+            rows = self._step(Program.embed, Value(columns.total), table=table, vocab_size=vocab_size)
+            return self.columns(rows, columns)
+        return self._step(
+            Program.embed, Value(columns.width), table=Weight(table.parts, columns), vocab_size=vocab_size
+        )
 
     def angles(self, frequencies: Sequence[float], magnitude: float = 1.0) -> Value:
         return self._step(Program.angles, Value(2 * len(frequencies)), frequencies=frequencies, magnitude=magnitude)

@@ -81,7 +81,7 @@ def test_a_pass_matches_the_oracle(small, family, sliding):
 
 @pytest.mark.parametrize("kind", ["qwen", "compressed tensor", "at load"])
 def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, kind):
-    folder, quantize = small("qwen3", **WIDE), kind == "at load"
+    folder, quantize = small("qwen3", **WIDE), "fp8" if kind == "at load" else None
     folder = folder if quantize else make_fp8_checkpoint(folder, tmp_path, kind, kv_scales=True)
     arch, spans = load_architecture(folder, quantize), [Span(B, 0, [[0]], len(B))]
     kv = np.zeros((1, arch.layers, 2, arch.kv_heads, 32, arch.head_dim), np.uint8)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from kvbaton.model.architecture import Architecture, Llama3Scaling, Rope
-from kvbaton.model.quantization import AT_LOAD
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend, packing
 from kvbaton_engine.backends.native.recorder import Recorder
@@ -89,7 +88,7 @@ def test_so_do_the_bits_of_fp8(isa, tmp_path):
         "model.layers.1.self_attn.k_scale": np.float32([0.03]),
         "model.layers.1.self_attn.v_scale": np.float32([0.02]),
     }
-    arch = replace(ARCH, intermediate_size=300, quantization=AT_LOAD)
+    arch = replace(ARCH, intermediate_size=300, quantization="fp8 at load")
     save_weights(weights(arch) | stored, tmp_path)
     kv = stale_cache(60, 30, arch.layers, arch.kv_heads, arch.head_dim, fp8=True)
     model = backend(isa).load(tmp_path, arch, [kv], 60, lambda _: None)
@@ -102,7 +101,7 @@ def test_packed_bytes_move_only_with_the_packing_version(tmp_path):
     """Or a file that an older build packed would pass for this one's."""
     save_weights(weights(), tmp_path)
     digests = []
-    for checkpoint in (Checkpoint(tmp_path), Checkpoint(tmp_path, AT_LOAD)):
+    for checkpoint in (Checkpoint(tmp_path), Checkpoint(tmp_path, "fp8 at load")):
         forward(recorder := Recorder(ARCH.kv_heads, ARCH.head_dim, checkpoint=checkpoint), ARCH)
         packed = b"".join(array.tobytes() for weight in recorder.weights() for array in weight.pack(checkpoint))
         digests.append(hashlib.sha256(packed).hexdigest()[:16])

@@ -22,10 +22,32 @@ constexpr Size kSumLanes = 16;
 constexpr Size kSoftmaxBlock = 256;
 // Positions whose values are packed at a time. Unlike the two above, it changes no bit.
 constexpr Size kValueRun = 64;
+// Integer kernels take this many inputs at a time. The inputs that share a scale are whole runs, up to kLargestBlock.
+constexpr Size kRun = 32, kLargestBlock = 128;
 
 enum class WeightFormat {
   kBf16,
   kFp8,  // with an fp32 scale for each output and each block of inputs
+  // Codes, with the same scales. A panel is [word][output]: a word holds 4 inputs, or 8 with the first 4 in its low
+  // nibbles.
+  kInt8,
+  kInt4,
+};
+
+struct Panel {
+  WeightFormat format;
+  const void* values;
+  Size pairs;           // of inputs; with codes, padded to whole runs
+  const float* scales;  // [block][kPanel], for blocks of `block_pairs`; null for kBf16
+  Size block_pairs;
+  const uint8_t* zeros;  // the code that stands for 0, laid out as `scales`; null if it is always the middle one
+};
+
+// How weights are turned into codes at load.
+struct IntegerScheme {
+  int bits;
+  Size block;
+  bool symmetric;
 };
 
 // What a gated product applies to its gates.
@@ -43,16 +65,25 @@ struct Operands {
   Size stride, count;
 };
 
+// One block of a row of int8 activations.
+struct BlockScale {
+  float step;
+  int32_t sum;
+};
+
+// What `Kernels::quantize_rows` gives. A tile finds its rows side by side.
+struct IntegerRows {
+  const int8_t* x;           // [run][row][kRun], with `stride` between runs
+  const BlockScale* scales;  // [block][row]
+  Size stride, count;
+};
+
 // Some rows times one panel. Strides are in elements; `bias`, `residual` and the outputs begin at the panel's column.
 struct PanelProduct {
-  Operands rows;
-  WeightFormat format;
-  const void* panel;
-  Size pairs;
-  // For kFp8 only.
-  const float* scales;  // [block][kPanel], for blocks of `block_pairs`
-  Size block_pairs;
-  bf16* widened;  // this thread's room for the panel as bf16
+  Operands rows;             // for kBf16 and kFp8
+  IntegerRows integer_rows;  // for codes
+  Panel panel;
+  bf16* widened;  // for kFp8: this thread's room for the panel as bf16
 
   const float* bias;  // may be null
   // Either out = (product + bias) * factor + residual,
@@ -98,6 +129,11 @@ struct Kernels {
   Size operand_bytes;
   // `room` holds `count` rows of `stride + kPanel` operands.
   Operands (*prepare_rows)(const Rows&, void* room);
+  // `room` holds `count + 4` rows of `stride` bf16. If `order` is set, column i is read from order[i].
+  IntegerRows (*quantize_rows)(const Rows&, Size block, const int32_t* order, void* room);
+  // One output's weights, with the least squared error that a short search finds. Gives a byte for each code.
+  void (*quantize_weights)(const bf16* row, Size inputs, const IntegerScheme&, uint8_t* codes, float* scales,
+                           uint8_t* zeros);
   void (*multiply)(const PanelProduct&);
   void (*attend)(const AttentionTile&, const AttentionScratch&);
   // The mean is over `count` elements; those from there to `size` are zeros.
@@ -113,6 +149,7 @@ struct Kernels {
   float (*exponentiate)(const float* x, float peak, float scale, Size size, float* out);
 };
 
-extern const Kernels avx512_bf16_kernels, avx512_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512_bf16_kernels, avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels,
+    neon_dot_kernels, portable_kernels;
 
 }  // namespace kvbaton

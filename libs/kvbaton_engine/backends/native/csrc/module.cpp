@@ -39,23 +39,66 @@ bool holds(const Plane& plane, size_t group) {
   return plane.dtype() == nb::dtype<T>() && plane.shape(3) == group;
 }
 
-// `block` inputs share a scale.
-Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes, Size block) {
+bool is_block(Size inputs) { return inputs > 0 && inputs <= kLargestBlock && inputs % kRun == 0; }
+
+// `block` inputs share a scale. See packing.py.
+Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes, Size block, int bits,
+                     std::vector<int32_t> order) {
   require(!planes.empty(), "a matrix needs a plane of values");
-  const Size panels = Size(planes[0].shape(0)), pairs = Size(planes[0].shape(1));
+  const Size panels = Size(planes[0].shape(0)), groups = Size(planes[0].shape(1));
+  Panel first{WeightFormat::kBf16, planes[0].data(), groups, nullptr, ceil_div(block, 2), nullptr};
   if (format == "bf16") {
     require(planes.size() == 1 && holds<bf16>(planes[0], 2), "a bf16 matrix is one plane of pairs of uint16");
-    return {WeightFormat::kBf16, planes[0].data(), owner_of(planes), panels, pairs};
+  } else if (format == "fp8") {
+    require(planes.size() == 2 && holds<fp8>(planes[0], 2), "an FP8 matrix is a plane of pairs of uint8, and scales");
+    require(block > 0 && (block % 2 == 0 || block + 1 >= 2 * groups), "a block of scales must not split a pair");
+    first.format = WeightFormat::kFp8;
+  } else {
+    require(format == "integer" && (bits == 4 || bits == 8), "the kernels know no such weight format");
+    require((planes.size() == 2 || planes.size() == 3) && holds<uint8_t>(planes[0], 4),
+            "an integer matrix is a plane of fours of uint8, scales, and perhaps zero points");
+    first.format = bits == 4 ? WeightFormat::kInt4 : WeightFormat::kInt8;
+    first.pairs = groups * 16 / bits;
+    require(2 * first.pairs % kRun == 0 && is_block(block), "rows and blocks of codes must be whole runs");
   }
-  require(format == "fp8", "the kernels know no such weight format");
-  require(planes.size() == 2 && holds<fp8>(planes[0], 2) && holds<float>(planes[1], 1),
-          "an FP8 matrix is a plane of pairs of uint8 and a plane of float32 scales");
-  require(block > 0 && (block % 2 == 0 || block + 1 >= 2 * pairs), "a block of scales must not split a pair");
-  const Vector scales{static_cast<const float*>(planes[1].data()), Size(planes[1].size())};
-  const Matrix matrix{WeightFormat::kFp8, planes[0].data(), owner_of(planes), panels, pairs, scales,
-                      ceil_div(block, 2)};
-  require(scales.size == panels * matrix.panel_scales(), "the scales do not fit the matrix");
-  return matrix;
+  for (size_t i = 1; i < planes.size(); ++i) {
+    require((i == 1 ? holds<float> : holds<uint8_t>)(planes[i], 1) && Size(planes[i].shape(0)) == panels &&
+                Size(planes[i].shape(1)) == ceil_div(first.pairs, first.block_pairs),
+            "the scales do not fit the matrix");
+  }
+  if (planes.size() > 1) first.scales = static_cast<const float*>(planes[1].data());
+  if (planes.size() > 2) first.zeros = static_cast<const uint8_t*>(planes[2].data());
+  if (!order.empty()) {
+    require(format == "integer" && padded(Size(order.size())) == 2 * first.pairs, "the order does not fit the matrix");
+    for (int32_t input : order) require_below(input, Size(order.size()), "an input");
+    while (order.size() % kRun) order.push_back(int32_t(order.size()));
+  }
+  const auto owner = std::make_shared<std::pair<std::vector<Plane>, std::vector<int32_t>>>(planes, std::move(order));
+  return {first, panels, owner->second.empty() ? nullptr : owner->second.data(), owner};
+}
+
+const Kernels& kernels_of(const std::string& isa) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.name == isa) return *set.kernels;
+  }
+  throw std::invalid_argument("this processor lacks that instruction set");
+}
+
+template <class T>
+using Table = Array<T, nb::ndim<2>>;
+
+void quantize(const std::string& isa, const Table<const bf16>& weights, int bits, Size block, bool symmetric,
+              const Table<uint8_t>& codes, const Table<float>& scales, const Table<uint8_t>& zeros) {
+  require((bits == 4 || bits == 8) && is_block(block), "the kernels know no such weight format");
+  const Size outputs = Size(weights.shape(0)), inputs = Size(weights.shape(1)), blocks = ceil_div(inputs, block);
+  require(codes.size() == weights.size() && Size(scales.size()) == outputs * blocks && zeros.size() == scales.size(),
+          "the results do not fit the weights");
+  const Kernels& kernels = kernels_of(isa);
+  const FloatMode mode;
+  for (Size row = 0; row < outputs; ++row) {
+    kernels.quantize_weights(weights.data() + row * inputs, inputs, {bits, block, symmetric},
+                             codes.data() + row * inputs, scales.data() + row * blocks, zeros.data() + row * blocks);
+  }
 }
 
 CacheGroup cache_group(const KvArray& kv, std::optional<Size> window, std::vector<float> scales) {
@@ -92,11 +135,8 @@ void bind_pool(nb::module_& m) {
       .def(
           "__init__",
           [](Pool* self, const std::string& isa, int threads, int cores, std::optional<int> board) {
-            const auto sets = instruction_sets();
-            const auto set = std::find_if(sets.begin(), sets.end(), [&](const auto& s) { return s.name == isa; });
-            require(set != sets.end(), "this processor lacks that instruction set");
             require(threads > 0, "threads must be at least 1");
-            new (self) Pool(*set->kernels, threads, cores, board);
+            new (self) Pool(kernels_of(isa), threads, cores, board);
           },
           "isa"_a, "threads"_a, "cores"_a, "board"_a.none())
       .def_prop_ro("share", &Pool::share)
@@ -118,10 +158,13 @@ void bind_operands(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(
           "__init__",
-          [](Matrix* self, const std::string& format, const std::vector<Plane>& planes, Size block) {
-            new (self) Matrix(packed_matrix(format, planes, block));
+          [](Matrix* self, const std::string& format, const std::vector<Plane>& planes, Size block, int bits,
+             std::vector<int32_t> order) {
+            new (self) Matrix(packed_matrix(format, planes, block, bits, std::move(order)));
           },
-          "format"_a, "planes"_a, "block"_a);
+          "format"_a, "planes"_a, "block"_a, "bits"_a = 0, "order"_a = std::vector<int32_t>());
+  m.def("quantize", &quantize, "isa"_a, "weights"_a, "bits"_a, "block"_a, "symmetric"_a, "codes"_a.noconvert(),
+        "scales"_a.noconvert(), "zeros"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
   nb::class_<CacheGroup>(m, "CacheGroup")
       .def(
           "__init__",

@@ -9,20 +9,35 @@
 #include <system_error>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <immintrin.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace kvbaton {
 
 #if defined(__x86_64__)
 
+// Most releases of Clang cannot ask for it by name.
+static bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4;
+}
+
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
+      sets.push_back({"avx512_vnni", &avx512_vnni_kernels});
+    }
     sets.push_back({"avx512", &avx512_kernels});
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", &avx2_kernels});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (has_avx_vnni()) sets.push_back({"avx_vnni", &avx_vnni_kernels});
+    sets.push_back({"avx2", &avx2_kernels});
+  }
   sets.push_back({"portable", &portable_kernels});
   return sets;
 }
@@ -36,7 +51,12 @@ FloatMode::~FloatMode() { _mm_setcsr(uint32_t(saved_)); }
 
 #elif defined(__aarch64__)
 
-std::vector<InstructionSet> instruction_sets() { return {{"portable", &portable_kernels}}; }
+std::vector<InstructionSet> instruction_sets() {
+#if defined(__linux__)  // every Arm processor that runs macOS has it
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return {{"portable", &portable_kernels}};
+#endif
+  return {{"neon_dot", &neon_dot_kernels}, {"portable", &portable_kernels}};
+}
 
 void relax() { asm volatile("yield"); }
 

@@ -30,17 +30,40 @@ struct Vector {
 };
 
 struct Matrix {
-  WeightFormat format;
-  const void* data;  // [panel][pair][kPanel][2]
+  Panel first;  // in each of its arrays, the other panels follow
+  Size panels;
+  const int32_t* order;  // the input that each column multiplies, padding included; null if they are in order
   Owner owner;
-  Size panels, pairs;
-  // For kFp8 only.
-  Vector scales = {};  // [panel][block][kPanel]
-  Size block_pairs = 0;
 
-  Size panel_elements() const { return pairs * 2 * kPanel; }
-  Size panel_bytes() const { return panel_elements() * (format == WeightFormat::kFp8 ? sizeof(fp8) : sizeof(bf16)); }
-  Size panel_scales() const { return format == WeightFormat::kFp8 ? ceil_div(pairs, block_pairs) * kPanel : 0; }
+  bool integer() const { return first.format == WeightFormat::kInt8 || first.format == WeightFormat::kInt4; }
+  bool takes(Size inputs) const { return first.pairs == ceil_div(integer() ? padded(inputs) : inputs, 2); }
+  Size bits() const { return first.format == WeightFormat::kBf16 ? 16 : first.format == WeightFormat::kInt4 ? 4 : 8; }
+  Size panel_elements() const { return first.pairs * 2 * kPanel; }
+  Size blocks() const { return ceil_div(first.pairs, first.block_pairs); }
+
+  Panel panel(Size index) const {
+    Panel panel = first;
+    panel.values = static_cast<const char*>(first.values) + index * panel_elements() * bits() / 8;
+    if (panel.scales) panel.scales += index * blocks() * kPanel;
+    if (panel.zeros) panel.zeros += index * blocks() * kPanel;
+    return panel;
+  }
+
+  // The values that one output's first `inputs` weights stand for. Not for FP8.
+  void read_row(Size output, Size inputs, float* to) const {
+    const Panel p = panel(output / kPanel);
+    const Size column = output % kPanel, width = bits();
+    for (Size i = 0; i < inputs; ++i) {
+      const uint32_t word = static_cast<const uint32_t*>(p.values)[i * width / 32 * kPanel + column];
+      if (integer()) {
+        const Size block = i / (2 * p.block_pairs) * kPanel + column;
+        const int code = width == 8 ? word >> i % 4 * 8 & 0xff : word >> (i % 4 * 8 + (i & 4)) & 0xf;
+        to[i] = float(code - (p.zeros ? p.zeros[block] : 1 << (width - 1))) * p.scales[block];
+      } else {
+        to[i] = to_float(bf16(word >> i % 2 * 16));
+      }
+    }
+  }
 };
 
 }  // namespace kvbaton

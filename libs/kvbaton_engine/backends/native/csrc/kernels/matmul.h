@@ -1,7 +1,8 @@
 // Rows times a packed panel. Each output is one chain of additions along the inputs, so no tiling can change it.
-// An FP8 panel has a chain for each block of inputs. Those are scaled, and then added in order.
+// A quantised panel has a sum for each block of inputs. Those are scaled, and then added in order.
 #pragma once
 
+#include "integer_tile.h"
 #include "tile.h"
 
 namespace kvbaton {
@@ -76,30 +77,34 @@ Operands prepare_rows(const Rows& rows, void* room) {
   return {room, stride, rows.count};
 }
 
-void multiply(const PanelProduct& product) {
-  const PanelProduct p = product;  // a copy, which the stores below cannot alias
+KVBATON_INLINE void multiply_floats(const PanelProduct& p) {
+  const Panel& panel = p.panel;
   alignas(64) float sums[kTileRows][kPanel];
   const Size tiles = (p.rows.count + kTileRows - 1) / kTileRows;
-  const bool in_fp8 = p.format == WeightFormat::kFp8;
+  const bool in_fp8 = panel.format == WeightFormat::kFp8;
   const Size pair_bytes = 2 * kPanel * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
   // With one tile, the panel streams from memory. With several, it is already in the cache, and each tile prefetches
   // a part of the next panel.
   const Operand* const x = static_cast<const Operand*>(p.rows.x);
-  Tile tile{
-      .x = x, .x_stride = p.rows.stride, .panel = p.panel, .pairs = p.pairs, .sums = sums[0], .sums_stride = kPanel};
-  tile.ahead = static_cast<const char*>(p.panel) + (tiles == 1 ? kStreamAhead : p.pairs * pair_bytes);
+  Tile tile{.x = x,
+            .x_stride = p.rows.stride,
+            .panel = panel.values,
+            .pairs = panel.pairs,
+            .sums = sums[0],
+            .sums_stride = kPanel};
+  tile.ahead = static_cast<const char*>(panel.values) + (tiles == 1 ? kStreamAhead : panel.pairs * pair_bytes);
   tile.ahead_step = (pair_bytes + tiles - 1) / tiles;
   // Several tiles share one widened copy of an FP8 panel. A single tile widens it in registers.
   if (in_fp8 && tiles > 1) {
-    const fp8* codes = static_cast<const fp8*>(p.panel);
-    for (Size i = 0; i < 2 * p.pairs * kPanel; i += kWide) store(p.widened + i, widen(codes + i));
+    const fp8* codes = static_cast<const fp8*>(panel.values);
+    for (Size i = 0; i < 2 * panel.pairs * kPanel; i += kWide) store(p.widened + i, widen(codes + i));
     tile.panel = p.widened;
   }
   for (Size row = 0, left = tiles; left; --left) {
     const Size rows = (p.rows.count - row + left - 1) / left;
     tile.x = x + row * p.rows.stride;
     if (in_fp8) {
-      (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, p.scales, p.block_pairs);
+      (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, panel.scales, panel.block_pairs);
     } else if (streams_best_unaided(p.rows.count)) {
       multiply_tile<false>(rows, tile);
     } else {
@@ -107,8 +112,32 @@ void multiply(const PanelProduct& product) {
     }
     for (Size r = 0; r < rows; ++r) finish_row(p, row + r, sums[r]);
     row += rows;
-    tile.ahead += p.pairs * tile.ahead_step;
+    tile.ahead += panel.pairs * tile.ahead_step;
   }
+}
+
+template <int bits>
+KVBATON_INLINE void multiply_integers(const PanelProduct& p) {
+  alignas(64) float sums[kIntegerRows][kPanel];
+  const IntegerRows& x = p.integer_rows;
+  const Size tiles = (x.count + kIntegerRows - 1) / kIntegerRows, bytes = 2 * p.panel.pairs * kPanel * bits / 8;
+  // It prefetches as `multiply_floats` does.
+  const char* ahead = static_cast<const char*>(p.panel.values) + (tiles == 1 ? kStreamAhead : bytes);
+  const Size step = (64 + tiles - 1) / tiles;
+  for (Size row = 0, left = tiles; left; --left, ahead += bytes / 64 * step) {
+    const Size rows = (x.count - row + left - 1) / left;
+    multiply_integer_tile<bits>(rows,
+                                {x.x + row * kRun, x.scales + row, x.stride, x.count, p.panel, sums[0], ahead, step});
+    for (Size r = 0; r < rows; ++r) finish_row(p, row + r, sums[r]);
+    row += rows;
+  }
+}
+
+void multiply(const PanelProduct& product) {
+  const PanelProduct p = product;  // a copy, which the stores cannot alias
+  if (p.panel.format == WeightFormat::kInt8) return multiply_integers<8>(p);
+  if (p.panel.format == WeightFormat::kInt4) return multiply_integers<4>(p);
+  multiply_floats(p);
 }
 
 }  // namespace

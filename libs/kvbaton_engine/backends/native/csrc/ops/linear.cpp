@@ -19,7 +19,7 @@ struct Product {
   Size panel_columns() const { return out->rounded ? kPanel / 2 : kPanel; }
 
   void check_fits(const Matrix& matrix) const {
-    require(matrix.pairs == ceil_div(x->width, 2) && matrix.panels * panel_columns() == padded(out->width),
+    require(matrix.takes(x->width) && matrix.panels * panel_columns() == padded(out->width),
             "the matrix has the wrong shape");
     require(bias.empty() || bias.size == matrix.panels * kPanel, "the bias has the wrong width");
   }
@@ -47,19 +47,29 @@ BlockId new_block_ids(Size count) {
   return next.fetch_add(count, std::memory_order_relaxed);
 }
 
+// A block of rows in the form that its matrix multiplies.
+struct Prepared {
+  BlockId id = 0;
+  Operands floats = {};
+  IntegerRows integers = {};
+  Scratch room;
+};
+
 // A thread's tasks are mostly neighbours, so it prepares a block of rows once for all its panels.
-Operands prepared(const Kernels& kernels, const Buffer& x, const RowBlock& block, BlockId id) {
-  thread_local struct {
-    BlockId id = 0;
-    Operands operands = {};
-    Scratch room;
-  } last;
-  if (last.id != id) {
+const Prepared& prepare(const Kernels& kernels, const Buffer& x, const RowBlock& block, BlockId id) {
+  thread_local Prepared last;
+  if (last.id == id) return last;
+  const Matrix& matrix = *block.matrix;
+  const Rows rows{x.row<bf16>(block.first), x.stride, block.rows, matrix.first.pairs};
+  if (matrix.integer()) {
+    bf16* room = last.room.get<bf16>((block.rows + 4) * x.stride);
+    last.integers = kernels.quantize_rows(rows, 2 * matrix.first.block_pairs, matrix.order, room);
+  } else {
     char* room = last.room.get<char>(block.rows * (x.stride + kPanel) * kernels.operand_bytes);
-    last.operands = kernels.prepare_rows({x.row<bf16>(block.first), x.stride, block.rows, block.matrix->pairs}, room);
-    last.id = id;
+    last.floats = kernels.prepare_rows(rows, room);
   }
-  return last.operands;
+  last.id = id;
+  return last;
 }
 
 void multiply(const Pass& pass, const Kernels& kernels, const Product& p, const std::vector<RowBlock>& blocks) {
@@ -70,14 +80,12 @@ void multiply(const Pass& pass, const Kernels& kernels, const Product& p, const 
     const RowBlock& block = blocks[index / panels];
     const Matrix* matrix = block.matrix;
     const Size row = block.first, panel = index % panels, column = panel * p.panel_columns();
+    const Prepared& rows = prepare(kernels, *p.x, block, first_id + index / panels);
     kernels.multiply(
-        {.rows = prepared(kernels, *p.x, block, first_id + index / panels),
-         .format = matrix->format,
-         .panel = static_cast<const char*>(matrix->data) + panel * matrix->panel_bytes(),
-         .pairs = matrix->pairs,
-         .scales = matrix->scales.from(panel * matrix->panel_scales()),
-         .block_pairs = matrix->block_pairs,
-         .widened = matrix->format == WeightFormat::kFp8 ? scratch<bf16>(matrix->panel_elements()) : nullptr,
+        {.rows = rows.floats,
+         .integer_rows = rows.integers,
+         .panel = matrix->panel(panel),
+         .widened = matrix->first.format == WeightFormat::kFp8 ? scratch<bf16>(matrix->panel_elements()) : nullptr,
          .bias = p.bias.from(panel * kPanel),
          .out = gated ? nullptr : p.out->row<float>(row) + column,
          .factor = p.factor,

@@ -7,17 +7,13 @@ namespace kvbaton {
 
 void Program::embed(Matrix table, Size vocab_size, BufferPtr out) {
   check(*out, false, false);
-  require(table.format == WeightFormat::kBf16, "the embedding must be bf16");
-  require(table.panels == ceil_div(vocab_size, kPanel) && table.pairs == ceil_div(out->width, 2),
-          "the embedding has the wrong shape");
+  require(table.first.format != WeightFormat::kFp8 && !table.order, "the embedding must be bf16, or codes in order");
+  require(table.panels == ceil_div(vocab_size, kPanel) && table.takes(out->width), "the embedding has the wrong shape");
   vocab_size_ = std::min(vocab_size_, vocab_size);
-  const bf16* weights = static_cast<const bf16*>(table.data);
   ops_.push_back([=](const Pass& pass) {
     pass.each_row(*out, [&](Size row) {
-      const Size token = pass.rows[row].token;
-      const bf16* column = weights + (token / kPanel * table.pairs * kPanel + token % kPanel) * 2;
       float* to = out->row<float>(row);
-      for (Size i = 0; i < out->width; ++i) to[i] = to_float(column[i / 2 * 2 * kPanel + i % 2]);
+      table.read_row(pass.rows[row].token, out->width, to);
       std::fill(to + out->width, to + padded(out->width), 0.f);
     });
   });

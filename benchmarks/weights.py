@@ -1,4 +1,4 @@
-"""What FP8 gains and costs: python benchmarks/fp8.py [MODEL] [--text FILE] [--only speed|perplexity]
+"""What each weight format gains and costs: python benchmarks/weights.py [MODEL] [--text FILE] [--only speed|perplexity]
 
 Speed is that of one stream through a whole cluster. The clusters run side by side and take turns, so that the ratios
 hold on a machine whose speed drifts. Perplexity is over windows of a text, each read from its own start.
@@ -18,13 +18,16 @@ from kvbaton.model.hub import fetch_model
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native import NativeBackend
+from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import load_architecture
+from kvbaton_engine.weights.registry import held_bytes
 
-SETUPS = {  # FP8 weights, FP8 KV
-    "bf16": (False, False),
-    "FP8 weights": (True, False),
-    "FP8 KV": (False, True),
-    "FP8 weights and KV": (True, True),
+SETUPS = {  # `quantization`, FP8 KV
+    "bf16": (None, False),
+    "fp8": ("fp8", False),
+    "int8": ("int8", False),
+    "int4": ("int4", False),
+    "bf16, FP8 KV": (None, True),
 }
 QUESTION = [{"role": "user", "content": "Explain in detail how a relay race is run, and how a team trains for one."}]
 WINDOW = 1024  # tokens
@@ -36,7 +39,7 @@ def report_speed(model: str, rounds: int, tokens: int) -> None:
         clients = {}
         for name, (weights, kv) in SETUPS.items():
             settings = [
-                f"quantization={'fp8' if weights else 'null'}",
+                f"quantization={weights or 'null'}",
                 f"kv_cache_config={{max_tokens: {2 * WINDOW}, dtype: {'fp8' if kv else 'auto'}}}",
             ]
             clients[name] = stack.enter_context(served(model, *(f"--set={setting}" for setting in settings)))
@@ -51,7 +54,7 @@ def report_speed(model: str, rounds: int, tokens: int) -> None:
         print(f"{name:20}{statistics.median(each):8.1f}{ratio:7.2f}")
 
 
-def logprobs(folder: Path, windows: list[list[int]], weights: bool, kv: bool) -> np.ndarray:
+def logprobs(folder: Path, windows: list[list[int]], weights: str | None, kv: bool) -> np.ndarray:
     """Of each token but a window's first."""
     arch = load_architecture(folder, quantize=weights)
     cache = np.zeros((1, arch.layers, 2, arch.kv_heads, WINDOW, arch.head_dim), np.uint8 if kv else np.uint16)
@@ -68,12 +71,15 @@ def report_perplexity(model: str, text: Path, most_tokens: int) -> None:
     tokens = Vocabulary.load(folder).tokenizer.encode(text.read_text(encoding="utf-8-sig")).ids[:most_tokens]
     windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens) - 1, WINDOW)]
     results = {name: logprobs(folder, windows, *setup) for name, setup in SETUPS.items()}
-    print(f"{'':20}perplexity  change  its standard error  mean change of a logprob  ({len(tokens)} tokens)")
+    print(
+        f"{'':20}perplexity  change  its standard error  mean change of a logprob  weights, MB  ({len(tokens)} tokens)"
+    )
     for name, ours in results.items():
         losses = results["bf16"] - ours
         error = losses.std() / math.sqrt(len(losses))
         print(f"{name:20}{math.exp(-ours.mean()):10.3f}{math.expm1(losses.mean()):+8.2%}{error:20.2%}", end="")
-        print(f"{np.abs(losses).mean():26.3f}")
+        size = held_bytes(open_checkpoint(folder, load_architecture(folder, SETUPS[name][0])))
+        print(f"{np.abs(losses).mean():26.3f}{size / 1e6:13.0f}")
 
 
 def main() -> None:

@@ -1,0 +1,97 @@
+// The innermost loop of a product with integer weights. weights/integer.py defines its arithmetic.
+#pragma once
+
+#include "byte_dot.h"
+
+namespace kvbaton {
+namespace {
+
+// sums[rows][kPanel] = x * panel
+struct IntegerTile {
+  const int8_t* x;  // the first row's first run; see IntegerRows
+  const BlockScale* x_scales;
+  Size x_stride, x_count;
+  const Panel& panel;
+  float* sums;
+  // Prefetched meanwhile, at `ahead_step` bytes for each cache line of codes.
+  const char* ahead;
+  Size ahead_step;
+};
+
+KVBATON_INLINE Ints load_zeros(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));  // GCC 12 warns of the plain form
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+// Adds one run of inputs to the sums of some of a panel's columns.
+template <int bits, int rows>
+KVBATON_INLINE void add_run(ByteDot<bits> (&dots)[rows][kTileVectors], const int8_t* x, const uint32_t* codes,
+                            const char*& ahead, Size ahead_step) {
+  constexpr int kFours = 8 / bits;  // in one word of codes
+  KVBATON_UNROLL for (int four = 0; four < kRun / 4; ++four) {
+    Words weights[kTileVectors];
+    KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      if (four % kFours == 0 && v * kLanes % 16 == 0) __builtin_prefetch(ahead += ahead_step, 0, 2);
+      weights[v] = load<Words>(codes + four / kFours * kPanel + v * kLanes);
+      if (bits == 4) weights[v] = weights[v] >> four % 2 * 4 & 0x0f0f0f0f;
+    }
+    KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+      const Words activations = Words{} + load<uint32_t>(x + r * kRun + 4 * four);
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) dots[r][v].add(weights[v], activations);
+    }
+    if (rows > 2) asm volatile("" ::: "memory");  // or GCC loads far ahead, and spills
+  }
+  KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+    KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) dots[r][v].carry();
+  }
+}
+
+template <int bits, int rows>
+__attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
+  constexpr Size kRunWords = kRun * bits / 32 * kPanel;
+  const IntegerTile t = given;  // copies, which the stores below cannot alias
+  const Panel panel = given.panel;
+  const Size runs = 2 * panel.pairs / kRun, block_runs = 2 * panel.block_pairs / kRun;
+  const char* ahead = t.ahead;
+  __builtin_memset(t.sums, 0, rows * kPanel * sizeof(float));
+  for (Size block = 0, first = 0; first < runs; ++block, first += block_runs) {
+    const BlockScale* x_scales = t.x_scales + block * t.x_count;
+    for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
+      const Size at = block * kPanel + column;
+      // The sum of a * (code - zero) is that of a * (code - bias), plus (bias - zero) times that of a.
+      ByteDot<bits> dots[rows][kTileVectors];
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const Ints zeros = panel.zeros ? load_zeros(panel.zeros + at + v * kLanes) : Ints{} + (1 << (bits - 1));
+        KVBATON_UNROLL for (int r = 0; r < rows; ++r) dots[r][v].sum = (ByteDot<bits>::kBias - zeros) * x_scales[r].sum;
+      }
+      const uint32_t* codes = static_cast<const uint32_t*>(panel.values) + first * kRunWords + column;
+      const int8_t* x = t.x + first * t.x_stride;
+      Size left = lesser(block_runs, runs - first);
+      do {
+        add_run(dots, x, codes, ahead, t.ahead_step);
+        x += t.x_stride, codes += kRunWords;
+      } while (--left);
+      KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        const Floats scales = load(panel.scales + at + v * kLanes);
+        KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+          float* total = t.sums + r * kPanel + column + v * kLanes;
+          store(total, load(total) + __builtin_convertvector(dots[r][v].sum, Floats) * (scales * x_scales[r].step));
+        }
+      }
+    }
+  }
+}
+
+template <int bits, int most = kIntegerRows>
+KVBATON_INLINE void multiply_integer_tile(Size rows, const IntegerTile& tile) {
+  if (rows == most) return multiply_integer_rows<bits, most>(tile);
+  if constexpr (most > 1) multiply_integer_tile<bits, most - 1>(rows, tile);
+}
+
+}  // namespace
+}  // namespace kvbaton
