@@ -28,14 +28,7 @@ class Matrix:
     ) -> None: ...
 
 def quantize(
-    isa: str,
-    weights: NDArray[np.uint16],
-    bits: int,
-    block: int,
-    symmetric: bool,
-    codes: NDArray[np.uint8],
-    scales: NDArray[np.float32],
-    zeros: NDArray[np.uint8],
+    isa: str, weights: NDArray[np.uint16], bits: int, codes: NDArray[np.uint8], scales: NDArray[np.float32]
 ) -> None: ...
 
 class CacheGroup:

@@ -39,6 +39,7 @@ class Integer(Format):
     name = "integer"
     bits: Literal[4, 8] = 8
     symmetric: bool = True  # every zero point is 2^(bits - 1), so there is no plane of them
+    bf16_scales: bool = False  # every scale is a bf16 value, so their plane holds that type's bits
     # If it is set, column i of the codes multiplies input order[i]: GPTQ's groups need not be consecutive inputs.
     order: tuple[int, ...] = field(default=(), repr=False)
 
@@ -49,7 +50,8 @@ class Integer(Format):
         """Four bytes of codes hold four inputs, or eight: the first four in the low nibbles."""
         blocks = math.ceil(inputs / self.block)
         codes = Plane(np.uint8, math.ceil(inputs / RUN) * RUN * self.bits // 8, group=4)
-        return [codes, Plane(np.float32, blocks), *([] if self.symmetric else [Plane(np.uint8, blocks)])]
+        scales = Plane(np.uint16 if self.bf16_scales else np.float32, blocks)
+        return [codes, scales] if self.symmetric else [codes, scales, Plane(np.uint8, blocks)]
 
     def read(self, checkpoint: Checkpoint, name: str, outputs: range) -> Sequence[NDArray[Any]]:
         codes, scales, zeros = self.quantized(checkpoint, name, outputs)
@@ -57,7 +59,8 @@ class Integer(Format):
         if self.bits == 4:
             fours = codes.view(np.uint32)
             codes = (fours[:, ::2] | fours[:, 1::2] << 4).view(np.uint8)
-        return [codes, scales] if self.symmetric else [codes, scales, zeros]
+        held = (scales.view(np.uint32) >> 16).astype(np.uint16) if self.bf16_scales else scales
+        return [codes, held] if self.symmetric else [codes, held, zeros]
 
     def dequantize(self, checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:
         outputs, inputs = checkpoint.source(name).shape

@@ -4,13 +4,14 @@ processor, so workers that convert apart agree.
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvbaton_engine import _native
 from kvbaton_engine.weights.checkpoint import Checkpoint
-from kvbaton_engine.weights.integer import Integer, Quantized
+from kvbaton_engine.weights.integer import RUN, Integer, Quantized
 
 CONVERSIONS = ("int8", "int4")
 
@@ -22,13 +23,17 @@ class IntegerAtLoad(Integer):
         # A small error in a router picks another expert.
         if checkpoint.convert not in CONVERSIONS or len(checkpoint.source(name).shape) != 2 or ".router." in name:
             return None
-        if checkpoint.convert == "int4" and name.endswith("_proj.weight"):
-            return cls(block=64, bits=4, symmetric=False)
-        return cls(block=128, bits=8)
+        # Nor do the embeddings and the output layer bear 4 bits well.
+        bits: Literal[4, 8] = 4 if checkpoint.convert == "int4" and name.endswith("_proj.weight") else 8
+        return cls(RUN, bits, bf16_scales=True)
 
     def quantized(self, checkpoint: Checkpoint, name: str, outputs: range) -> Quantized:
-        weights = checkpoint.bf16(name, outputs)
-        blocks = (len(weights), math.ceil(weights.shape[1] / self.block))
-        out = Quantized(np.empty(weights.shape, np.uint8), np.empty(blocks, np.float32), np.empty(blocks, np.uint8))
-        _native.quantize(_native.instruction_sets()[0], weights, self.bits, self.block, self.symmetric, *out)
-        return out
+        return quantize(checkpoint.bf16(name, outputs), self.bits, _native.instruction_sets()[0])
+
+
+def quantize(weights: NDArray[np.uint16], bits: int, isa: str) -> Quantized:
+    """From bf16's bits. Each run's scale is the best that a short search finds."""
+    runs = (len(weights), math.ceil(weights.shape[1] / RUN))
+    codes, scales = np.empty(weights.shape, np.uint8), np.empty(runs, np.float32)
+    _native.quantize(isa, weights, bits, codes, scales)
+    return Quantized(codes, scales, np.full(runs, 2 ** (bits - 1), np.uint8))

@@ -18,7 +18,8 @@ from support.native import INSTRUCTION_SETS, backend, compile_function, draw, no
 # Never edit an entry. If a change is meant to move bits, raise NativeBackend.numerics and add one.
 DIGESTS = {1: "f14e7c607ca3a4d7"}
 FP8_DIGESTS = {1: "292ed8e5d4db3ef1"}
-PACKINGS = {1: ["a53621537724e489", "64df07ad7ac5d415"]}  # likewise, by packing.VERSION
+INTEGER_DIGESTS = {1: "x"}
+PACKINGS = {1: ["a53621537724e489", "64df07ad7ac5d415", "y"]}  # likewise, by packing.VERSION
 
 ARCH = Architecture(
     family="qwen3",
@@ -97,11 +98,23 @@ def test_so_do_the_bits_of_fp8(isa, tmp_path):
     assert hashlib.sha256(logits.tobytes() + kv.tobytes()).hexdigest()[:16] == FP8_DIGESTS.get(NativeBackend.numerics)
 
 
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_and_those_of_integers(isa, tmp_path):
+    """The layers get 4 bits, and the embeddings and the output layer 8."""
+    arch = replace(ARCH, quantization="int4 at load")
+    save_weights(weights(), tmp_path)
+    kv = stale_cache(60, 30, arch.layers, arch.kv_heads, arch.head_dim)
+    model = backend(isa).load(tmp_path, arch, [kv], 60, lambda _: None)
+    logits = model.forward([Span([i * i % arch.vocab_size for i in range(60)], 0, [range(2)], 60)]).values
+    assert np.isfinite(logits).all()
+    assert hashlib.sha256(logits.tobytes()).hexdigest()[:16] == INTEGER_DIGESTS.get(NativeBackend.numerics)
+
+
 def test_packed_bytes_move_only_with_the_packing_version(tmp_path):
     """Or a file that an older build packed would pass for this one's."""
     save_weights(weights(), tmp_path)
     digests = []
-    for checkpoint in (Checkpoint(tmp_path), Checkpoint(tmp_path, "fp8 at load")):
+    for checkpoint in (Checkpoint(tmp_path, each) for each in ("", "fp8 at load", "int4 at load")):
         forward(recorder := Recorder(ARCH.kv_heads, ARCH.head_dim, checkpoint=checkpoint), ARCH)
         packed = b"".join(array.tobytes() for weight in recorder.weights() for array in weight.pack(checkpoint))
         digests.append(hashlib.sha256(packed).hexdigest()[:16])

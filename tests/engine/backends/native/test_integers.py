@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.weights import registry
 from kvbaton_engine.weights.integer import Integer, Quantized
+from kvbaton_engine.weights.integer_at_load import quantize
 from support.native import INSTRUCTION_SETS, assert_same_bits, backend, compile_function, noise
 
 OUTPUTS = 70
@@ -48,7 +48,7 @@ def random_weights(inputs, bits, block, symmetric):
     codes = random.integers(2**bits, size=(OUTPUTS, inputs), dtype=np.uint8)
     codes[0], codes[1] = 0, 2**bits - 1
     zeros = np.full(blocks, 2 ** (bits - 1)) if symmetric else random.integers(2**bits, size=blocks)
-    return Quantized(codes, noise("scales", *blocks, scale=0.01), zeros.astype(np.uint8))
+    return Quantized(codes, widened(bf16_bits(noise("scales", *blocks, scale=0.01))), zeros.astype(np.uint8))
 
 
 def defined_product(x, weights, block):
@@ -80,7 +80,13 @@ def test_a_product_has_the_defined_bits_for_any_number_of_rows(
 ):
     weights = random_weights(inputs, bits, block, symmetric)
     order = np.random.default_rng(1).permutation(inputs) if shuffled else np.arange(inputs)
-    fields = {"bits": bits, "block": block, "symmetric": symmetric, "order": tuple(order.tolist()) if shuffled else ()}
+    fields = {
+        "bits": bits,
+        "block": block,
+        "symmetric": symmetric,
+        "bf16_scales": block < 96,
+        "order": tuple(order.tolist()) if shuffled else (),
+    }
     multiply = multiplier(given_weights(weights, **fields), inputs, isa)
     x = widened(bf16_bits(noise("x", 500, inputs)))
     x[0], x[1], x[2], x[3, 7] = 1, -1, 0, 3072
@@ -105,42 +111,35 @@ def test_an_activation_that_is_no_number_spoils_its_own_row_alone(given_weights,
 @pytest.mark.parametrize(("bits", "symmetric"), [(4, False), (8, True)])
 def test_an_embedding_is_what_its_codes_stand_for(given_weights, bits, symmetric):
     weights = random_weights(100, bits, 64, symmetric)
-    tensors = given_weights(weights, bits=bits, block=64, symmetric=symmetric)
+    tensors = given_weights(weights, bits=bits, block=64, symmetric=symmetric, bf16_scales=symmetric)
     model = compile_function(lambda ops: {"logits": ops.embed("w", OUTPUTS, 100)}, tensors)
-    blocks = np.arange(100) // 64
-    expected = (weights.codes.astype(np.float32) - weights.zeros[:, blocks]) * weights.scales[:, blocks]
+    expected = stood_for(weights, 64)
     assert_same_bits(model.forward([Span(list(range(OUTPUTS)), 0, [range(3)], OUTPUTS)]).values, expected)
 
 
-def searched(weights, bits, symmetric, isa=INSTRUCTION_SETS[0]):
-    blocks = (len(weights), -(-weights.shape[1] // 64))
-    out = Quantized(np.empty(weights.shape, np.uint8), np.empty(blocks, np.float32), np.empty(blocks, np.uint8))
-    _native.quantize(isa, bf16_bits(weights), bits, 64, symmetric, *out)
-    return out
-
-
-def stood_for(weights):
-    blocks = np.arange(weights.codes.shape[1]) // 64
+def stood_for(weights, block=32):
+    blocks = np.arange(weights.codes.shape[1]) // block
     return (weights.codes.astype(np.float32) - weights.zeros[:, blocks]) * weights.scales[:, blocks]
 
 
-@pytest.mark.parametrize(("bits", "symmetric"), [(4, False), (8, True)])
-def test_the_search_beats_rounding_to_the_extremes_and_is_the_same_everywhere(bits, symmetric):
-    weights = widened(bf16_bits(noise("w", 200, 128 + 23)))
-    found = searched(weights, bits, symmetric)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_search_beats_scaling_by_the_extreme_and_is_the_same_everywhere(bits):
+    stored = bf16_bits(noise("w", 200, 128 + 23))
+    found, weights = quantize(stored, bits, "portable"), widened(stored)
     assert found.codes.max() < 2**bits
+    assert_same_bits(widened(bf16_bits(found.scales)), found.scales)
     for isa in INSTRUCTION_SETS:
-        assert [array.tobytes() for array in searched(weights, bits, symmetric, isa)] == [a.tobytes() for a in found]
-    blocks = weights[:, :128].reshape(-1, 64)
-    step = np.abs(blocks).max(axis=1, keepdims=True) / (2 ** (bits - 1) - 1)
-    plain = np.square(np.rint(blocks / step) * step - blocks).mean()
-    assert np.square(stood_for(found) - weights)[:, :128].mean() < (0.7 if bits == 4 else 0.95) * plain
+        assert [array.tobytes() for array in quantize(stored, bits, isa)] == [array.tobytes() for array in found]
+    runs = weights[:, :128].reshape(-1, 32)
+    step = np.abs(runs).max(axis=1, keepdims=True) / (2 ** (bits - 1) - 1)
+    plain = np.square(np.rint(runs / step) * step - runs).mean()
+    assert np.square(stood_for(found) - weights)[:, :128].mean() < (0.75 if bits == 4 else 0.95) * plain
 
 
-@pytest.mark.parametrize(("bits", "symmetric"), [(4, False), (8, True)])
-def test_odd_blocks_of_weights_keep_their_meaning(bits, symmetric):
-    weights = np.zeros((6, 64), np.float32)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_odd_runs_of_weights_keep_their_meaning(bits):
+    weights = np.zeros((6, 32), np.float32)
     weights[1], weights[2], weights[3, 5], weights[4, 9], weights[5, 0] = 0.5, -(2.0**20), 2.0**-30, np.nan, -np.inf
-    values = stood_for(searched(weights, bits, symmetric))
-    np.testing.assert_allclose(values[:4], weights[:4], rtol=1e-6)
+    values = stood_for(quantize(bf16_bits(weights), bits, INSTRUCTION_SETS[0]))
+    np.testing.assert_allclose(values[:4], weights[:4], rtol=2**-8)
     assert np.isnan(values[4:]).all()

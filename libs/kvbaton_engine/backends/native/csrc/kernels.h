@@ -27,7 +27,7 @@ constexpr Size kRun = 32, kLargestBlock = 128;
 
 enum class WeightFormat {
   kBf16,
-  kFp8,  // with an fp32 scale for each output and each block of inputs
+  kFp8,  // with a scale for each output and each block of inputs
   // Codes, with the same scales. A panel is [word][output]: a word holds 4 inputs, or 8 with the first 4 in its low
   // nibbles.
   kInt8,
@@ -37,17 +37,11 @@ enum class WeightFormat {
 struct Panel {
   WeightFormat format;
   const void* values;
-  Size pairs;           // of inputs; with codes, padded to whole runs
-  const float* scales;  // [block][kPanel], for blocks of `block_pairs`; null for kBf16
+  Size pairs;          // of inputs; with codes, padded to whole runs
+  const void* scales;  // [block][kPanel], for blocks of `block_pairs`; null for kBf16
+  bool bf16_scales;    // or else fp32, as they always are for kFp8
   Size block_pairs;
   const uint8_t* zeros;  // the code that stands for 0, laid out as `scales`; null if it is always the middle one
-};
-
-// How weights are turned into codes at load.
-struct IntegerScheme {
-  int bits;
-  Size block;
-  bool symmetric;
 };
 
 // What a gated product applies to its gates.
@@ -131,9 +125,8 @@ struct Kernels {
   Operands (*prepare_rows)(const Rows&, void* room);
   // `room` holds `count + 4` rows of `stride` bf16. If `order` is set, column i is read from order[i].
   IntegerRows (*quantize_rows)(const Rows&, Size block, const int32_t* order, void* room);
-  // One output's weights, with the least squared error that a short search finds. Gives a byte for each code.
-  void (*quantize_weights)(const bf16* row, Size inputs, const IntegerScheme&, uint8_t* codes, float* scales,
-                           uint8_t* zeros);
+  // One output's weights as a byte for each code, and a scale for each run that is a bf16 value.
+  void (*quantize_weights)(const bf16* row, Size inputs, int bits, uint8_t* codes, float* scales);
   void (*multiply)(const PanelProduct&);
   void (*attend)(const AttentionTile&, const AttentionScratch&);
   // The mean is over `count` elements; those from there to `size` are zeros.

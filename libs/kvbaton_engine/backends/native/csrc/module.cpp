@@ -39,14 +39,12 @@ bool holds(const Plane& plane, size_t group) {
   return plane.dtype() == nb::dtype<T>() && plane.shape(3) == group;
 }
 
-bool is_block(Size inputs) { return inputs > 0 && inputs <= kLargestBlock && inputs % kRun == 0; }
-
 // `block` inputs share a scale. See packing.py.
 Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes, Size block, int bits,
                      std::vector<int32_t> order) {
   require(!planes.empty(), "a matrix needs a plane of values");
   const Size panels = Size(planes[0].shape(0)), groups = Size(planes[0].shape(1));
-  Panel first{WeightFormat::kBf16, planes[0].data(), groups, nullptr, ceil_div(block, 2), nullptr};
+  Panel first{WeightFormat::kBf16, planes[0].data(), groups, nullptr, false, ceil_div(block, 2), nullptr};
   if (format == "bf16") {
     require(planes.size() == 1 && holds<bf16>(planes[0], 2), "a bf16 matrix is one plane of pairs of uint16");
   } else if (format == "fp8") {
@@ -59,14 +57,17 @@ Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes
             "an integer matrix is a plane of fours of uint8, scales, and perhaps zero points");
     first.format = bits == 4 ? WeightFormat::kInt4 : WeightFormat::kInt8;
     first.pairs = groups * 16 / bits;
-    require(2 * first.pairs % kRun == 0 && is_block(block), "rows and blocks of codes must be whole runs");
+    first.bf16_scales = holds<bf16>(planes[1], 1);
+    require(2 * first.pairs % kRun == 0 && block > 0 && block <= kLargestBlock && block % kRun == 0,
+            "rows and blocks of codes must be whole runs");
   }
   for (size_t i = 1; i < planes.size(); ++i) {
-    require((i == 1 ? holds<float> : holds<uint8_t>)(planes[i], 1) && Size(planes[i].shape(0)) == panels &&
+    require((i == 2 ? holds<uint8_t>(planes[i], 1) : first.bf16_scales || holds<float>(planes[i], 1)) &&
+                Size(planes[i].shape(0)) == panels &&
                 Size(planes[i].shape(1)) == ceil_div(first.pairs, first.block_pairs),
             "the scales do not fit the matrix");
   }
-  if (planes.size() > 1) first.scales = static_cast<const float*>(planes[1].data());
+  if (planes.size() > 1) first.scales = planes[1].data();
   if (planes.size() > 2) first.zeros = static_cast<const uint8_t*>(planes[2].data());
   if (!order.empty()) {
     require(format == "integer" && padded(Size(order.size())) == 2 * first.pairs, "the order does not fit the matrix");
@@ -87,17 +88,17 @@ const Kernels& kernels_of(const std::string& isa) {
 template <class T>
 using Table = Array<T, nb::ndim<2>>;
 
-void quantize(const std::string& isa, const Table<const bf16>& weights, int bits, Size block, bool symmetric,
-              const Table<uint8_t>& codes, const Table<float>& scales, const Table<uint8_t>& zeros) {
-  require((bits == 4 || bits == 8) && is_block(block), "the kernels know no such weight format");
-  const Size outputs = Size(weights.shape(0)), inputs = Size(weights.shape(1)), blocks = ceil_div(inputs, block);
-  require(codes.size() == weights.size() && Size(scales.size()) == outputs * blocks && zeros.size() == scales.size(),
+void quantize(const std::string& isa, const Table<const bf16>& weights, int bits, const Table<uint8_t>& codes,
+              const Table<float>& scales) {
+  require(bits == 4 || bits == 8, "the kernels know no such weight format");
+  const Size outputs = Size(weights.shape(0)), inputs = Size(weights.shape(1)), runs = ceil_div(inputs, kRun);
+  require(codes.size() == weights.size() && Size(scales.size()) == outputs * runs,
           "the results do not fit the weights");
   const Kernels& kernels = kernels_of(isa);
   const FloatMode mode;
   for (Size row = 0; row < outputs; ++row) {
-    kernels.quantize_weights(weights.data() + row * inputs, inputs, {bits, block, symmetric},
-                             codes.data() + row * inputs, scales.data() + row * blocks, zeros.data() + row * blocks);
+    kernels.quantize_weights(weights.data() + row * inputs, inputs, bits, codes.data() + row * inputs,
+                             scales.data() + row * runs);
   }
 }
 
@@ -163,8 +164,8 @@ void bind_operands(nb::module_& m) {
             new (self) Matrix(packed_matrix(format, planes, block, bits, std::move(order)));
           },
           "format"_a, "planes"_a, "block"_a, "bits"_a = 0, "order"_a = std::vector<int32_t>());
-  m.def("quantize", &quantize, "isa"_a, "weights"_a, "bits"_a, "block"_a, "symmetric"_a, "codes"_a.noconvert(),
-        "scales"_a.noconvert(), "zeros"_a.noconvert(), nb::call_guard<nb::gil_scoped_release>());
+  m.def("quantize", &quantize, "isa"_a, "weights"_a, "bits"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
+        nb::call_guard<nb::gil_scoped_release>());
   nb::class_<CacheGroup>(m, "CacheGroup")
       .def(
           "__init__",

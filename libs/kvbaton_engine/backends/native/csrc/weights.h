@@ -44,7 +44,8 @@ struct Matrix {
   Panel panel(Size index) const {
     Panel panel = first;
     panel.values = static_cast<const char*>(first.values) + index * panel_elements() * bits() / 8;
-    if (panel.scales) panel.scales += index * blocks() * kPanel;
+    if (panel.scales)
+      panel.scales = static_cast<const char*>(first.scales) + index * blocks() * kPanel * (first.bf16_scales ? 2 : 4);
     if (panel.zeros) panel.zeros += index * blocks() * kPanel;
     return panel;
   }
@@ -58,7 +59,9 @@ struct Matrix {
       if (integer()) {
         const Size block = i / (2 * p.block_pairs) * kPanel + column;
         const int code = width == 8 ? word >> i % 4 * 8 & 0xff : word >> (i % 4 * 8 + (i & 4)) & 0xf;
-        to[i] = float(code - (p.zeros ? p.zeros[block] : 1 << (width - 1))) * p.scales[block];
+        const float scale = p.bf16_scales ? to_float(static_cast<const bf16*>(p.scales)[block])
+                                          : static_cast<const float*>(p.scales)[block];
+        to[i] = float(code - (p.zeros ? p.zeros[block] : 1 << (width - 1))) * scale;
       } else {
         to[i] = to_float(bf16(word >> i % 2 * 16));
       }

@@ -28,6 +28,11 @@ KVBATON_INLINE Ints load_zeros(const uint8_t* from) {
 #endif
 }
 
+KVBATON_INLINE Floats load_scales(const Panel& panel, Size at) {
+  return panel.bf16_scales ? load_bf16(static_cast<const bf16*>(panel.scales) + at)
+                           : load(static_cast<const float*>(panel.scales) + at);
+}
+
 // Adds one run of inputs to the sums of some of a panel's columns.
 template <int bits, int rows>
 KVBATON_INLINE void add_run(ByteDot<bits> (&dots)[rows][kTileVectors], const int8_t* x, const uint32_t* codes,
@@ -77,7 +82,7 @@ __attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
         x += t.x_stride, codes += kRunWords;
       } while (--left);
       KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Floats scales = load(panel.scales + at + v * kLanes);
+        const Floats scales = load_scales(panel, at + v * kLanes);
         KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
           float* total = t.sums + r * kPanel + column + v * kLanes;
           store(total, load(total) + __builtin_convertvector(dots[r][v].sum, Floats) * (scales * x_scales[r].step));

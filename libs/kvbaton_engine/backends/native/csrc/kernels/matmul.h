@@ -104,7 +104,8 @@ KVBATON_INLINE void multiply_floats(const PanelProduct& p) {
     const Size rows = (p.rows.count - row + left - 1) / left;
     tile.x = x + row * p.rows.stride;
     if (in_fp8) {
-      (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, panel.scales, panel.block_pairs);
+      (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, static_cast<const float*>(panel.scales),
+                                                                  panel.block_pairs);
     } else if (streams_best_unaided(p.rows.count)) {
       multiply_tile<false>(rows, tile);
     } else {

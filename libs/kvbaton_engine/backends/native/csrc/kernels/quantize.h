@@ -49,76 +49,55 @@ IntegerRows quantize_rows(const Rows& rows, Size block, const int32_t* order, vo
   return {values, scales, stride, rows.count};
 }
 
-// A block's codes stand for scale * (code - zero).
-struct Grid {
-  float scale, zero;
-  float explained;  // of the block's sum of squares; the rest is the squared error
-};
-
-KVBATON_INLINE Floats nearest_within(Floats x, Floats least, Floats most) {
-  return (x < least ? least : x > most ? most : x) + kToInteger - kToInteger;
+KVBATON_INLINE Floats nearest_within(Floats x, float least, float most) {
+  return (x < least ? splat(least) : x > most ? splat(most) : x) + kToInteger - kToInteger;
 }
 
-// Rounds the block to each of kTries grids, whose steps go up from `step` by `rise`. Each then gets the scale that
-// fits its codes best. A lane is a grid, so every sum is one chain, whatever the vector's width.
-KVBATON_INLINE void try_grids(const float* w, Size size, float top, float zero, float step, float rise, Grid& best) {
+// The bf16 scale that leaves a run of weights the least squared error, for levels from -reach to reach - 1.
+//
+// Each try puts the largest weight near the lowest level, rounds the others to suit, and then fits a scale to those
+// levels. A lane is a try, so every sum is one chain, whatever the vector's width.
+KVBATON_INLINE float search_scale(const float (&w)[kRun], float reach) {
   constexpr int kTries = 16;
-  const Floats least = splat(-zero), most = splat(top - zero);
+  float extreme = kLeastPeak;
+  for (float each : w) extreme = __builtin_fabsf(each) > __builtin_fabsf(extreme) ? each : extreme;
+  float best = kLeastPeak, most_explained = 0;
   for (int first = 0; first < kTries; first += kLanes) {
-    Floats inverse, cross = {}, squares = {};
-    KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) inverse[i] = float(first + i);
-    inverse = 1.f / (step + inverse * rise);
-    for (Size i = 0; i < size; ++i) {
-      const Floats level = nearest_within(w[i] * inverse, least, most);
-      cross += level * w[i];
+    Floats tries, cross = {}, squares = {};
+    KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) tries[i] = float(first + i);
+    const Floats factor = (tries * 0.15f + (reach - 1.25f)) / -extreme;
+    for (float each : w) {
+      const Floats level = nearest_within(each * factor, -reach, reach - 1);
+      cross += level * each;
       squares += level * level;
     }
-    const Floats scales = cross / squares, explained = scales * cross;
+    // What is left of the weights' sum of squares is the squared error.
+    const Floats scales = round_to_bf16(cross / squares), explained = scales * (cross + cross - scales * squares);
     for (int i = 0; i < kLanes; ++i) {
-      if (explained[i] > best.explained) best = {scales[i], zero, explained[i]};
+      if (explained[i] > most_explained) best = scales[i], most_explained = explained[i];
     }
-  }
-}
-
-// Clipping a block's extremes a little often buys more for its other weights than it costs.
-KVBATON_INLINE Grid search_grid(const float* w, Size size, int bits, bool symmetric) {
-  const float top = float((1 << bits) - 1);
-  float low = -kLeastPeak, high = kLeastPeak;
-  for (Size i = 0; i < size; ++i) low = w[i] < low ? w[i] : low, high = w[i] > high ? w[i] : high;
-  const float middle = float(1 << (bits - 1));
-  const float step = symmetric ? (high > -low ? high : -low) / (middle - 1) : (high - low) / top;
-  Grid best{step, middle, 0};
-  const float finest = step * (1 - 2.5f / top), rise = step * (0.22f / top);
-  if (symmetric) {
-    try_grids(w, size, top, middle, finest, rise, best);
-  } else {
-    const float zero = -low / step < top - 1 ? float(int(-low / step)) : top - 1;
-    for (float each : {zero, zero + 1}) try_grids(w, size, top, each, finest, rise, best);
   }
   return best;
 }
 
-void quantize_weights(const bf16* row, Size inputs, const IntegerScheme& scheme, uint8_t* codes, float* scales,
-                      uint8_t* zeros) {
+void quantize_weights(const bf16* row, Size inputs, int bits, uint8_t* codes, float* scales) {
   using Narrow = uint8_t __attribute__((vector_size(kLanes)));
-  for (Size first = 0; first < inputs; first += scheme.block) {
-    const Size size = lesser(scheme.block, inputs - first);
-    alignas(64) float w[kLargestBlock] = {};
-    uint8_t rounded[kLargestBlock];
+  const float reach = float(1 << (bits - 1));
+  for (Size first = 0; first < inputs; first += kRun) {
+    const Size size = lesser(kRun, inputs - first);
+    float w[kRun] = {};
     bool finite = true;
     for (Size i = 0; i < size; ++i) {
       w[i] = __builtin_bit_cast(float, uint32_t(row[first + i]) << 16);
       finite &= (row[first + i] & 0x7f80) != 0x7f80;
     }
-    const Grid grid = finite ? search_grid(w, size, scheme.bits, scheme.symmetric) : Grid{__builtin_nanf(""), 0, 0};
-    const Floats least = splat(-grid.zero), most = splat(float((1 << scheme.bits) - 1) - grid.zero);
-    for (Size i = 0; i < size; i += kLanes) {
-      const Floats level = finite ? nearest_within(load(w + i) / grid.scale, least, most) : Floats{};
-      store(rounded + i, __builtin_convertvector(__builtin_convertvector(level + grid.zero, Ints), Narrow));
+    const float scale = *scales++ = finite ? search_scale(w, reach) : __builtin_nanf("");
+    uint8_t run[kRun] = {};
+    for (Size i = 0; finite && i < kRun; i += kLanes) {
+      const Floats code = nearest_within(load(w + i) / scale, -reach, reach - 1) + reach;
+      store(run + i, __builtin_convertvector(__builtin_convertvector(code, Ints), Narrow));
     }
-    __builtin_memcpy(codes + first, rounded, size);
-    *scales++ = grid.scale;
-    *zeros++ = uint8_t(grid.zero);
+    __builtin_memcpy(codes + first, run, size);
   }
 }
 
