@@ -24,6 +24,11 @@ CONFIG = {"model": "/models", "kv_cache_config": {"max_tokens": 8192}, "router":
 LONG = {"max_tokens": 40, "ignore_eos": True}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def fork_servers():
+    """None, as what they fork would be in their network and not in the tests'."""
+
+
 @pytest.fixture(scope="module")
 def reference(tiny):
     """One plain worker. It is reached on loopback, so it starts within the tests' network."""
