@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from queue import Queue
@@ -92,7 +92,9 @@ def noted_launches(run=True):
         if run:
             launch(function, *arguments, grid=grid, **options)
 
-    with mock.patch.object(InterpretedFunction, "run", note):
+    # Kernels that do not run leave their outputs as the allocator gave them, and the sampler's warm-up reads those.
+    unread = nullcontext() if run else mock.patch("kvbaton_engine.backends.cuda.warm_up")
+    with mock.patch.object(InterpretedFunction, "run", note), unread:
         yield launches
 
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import math
-import os
 import tempfile
+import threading
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+import pytest
 from safetensors.numpy import save
 
 from kvbaton.v1.job_pb2 import Sampling
@@ -19,6 +19,7 @@ from kvbaton_engine.weights.checkpoint import Checkpoint
 
 INSTRUCTION_SETS = _native.instruction_sets()
 NAN, FP8_NAN = 0x7FC0, 0x7F
+_ENVIRONMENT = threading.Lock()  # ranks that run as threads make their backends at once
 
 
 def noise(label, *shape, scale=1.0):
@@ -28,7 +29,8 @@ def noise(label, *shape, scale=1.0):
 
 
 def backend(isa=None, threads=2, **options):
-    with mock.patch.dict(os.environ, KVBATON_ISA=isa or INSTRUCTION_SETS[0]):
+    with _ENVIRONMENT, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KVBATON_ISA", isa or INSTRUCTION_SETS[0])
         return NativeBackend(threads, **options)
 
 

@@ -137,6 +137,7 @@ async def test_an_idle_process_that_is_killed_gives_its_descriptor_back(host):
     for process in [*await host.descendants(1), host.root]:
         process.kill()
     await asyncio.to_thread(wait_until, lambda: not sockets() - before)
+    await host.open(SMALL)
 
 
 async def test_idle_grammars_are_kept_within_a_size_and_the_least_recently_used_goes(host, monkeypatch):

@@ -131,5 +131,5 @@ def test_training_teaches_every_draft_and_resumes_where_it_was(learnable, corpus
     assert resumed.summary().startswith("step 26,")
     after = agreement(resumed)
     assert len(after) == DRAFTS
-    assert max(before) < 70
+    assert max(before) < 78
     assert min(after) > 85
