@@ -45,7 +45,10 @@ _ARCHITECTURES: dict[str, dict[str, object]] = {
 _SYNONYMS = {"shift_label": "sample_from_anchor", "causal": "is_causal", "causal_head": "is_causal"}
 # Tensors that no function need read by name: vocabulary maps, FP8 scales, training's leftovers and DSpark's two heads,
 # which may be switched off.
-_MAY_GO_UNREAD = re.compile(r"d2t|t2d|.*_scale(_inv)?|.*inv_freq|verifier_.*|(markov|confidence)_head\..*")
+_MAY_GO_UNREAD = re.compile(
+    r"d2t|t2d|.*inv_freq|verifier_.*|(markov|confidence)_head\..*"
+    r"|.*(_scale|_scale_inv|_zero_point|\.weight_shape|\.scales|\.qzeros|g_idx)"  # a quantised matrix's other tensors
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +77,7 @@ class BlockHead(HeadFiles):
 
     def refuse_unread(self, read: Collection[str]) -> None:
         """A tensor that its functions do not `read` belongs to a variant that we lack, which would draft badly."""
-        unread = [name for name in self.checkpoint.tensors if name not in read and not _MAY_GO_UNREAD.fullmatch(name)]
+        unread = [name for name in self.checkpoint.sources if name not in read and not _MAY_GO_UNREAD.fullmatch(name)]
         if unread:
             more = f" and {len(unread) - 1} more" if unread[1:] else ""
             raise SetupError(f"it has tensors that its config.json or kvbaton has no use for: {min(unread)}{more}")

@@ -73,7 +73,7 @@ def read_token_ids(
     checkpoint: Checkpoint, lm_head: str, draft_vocab_size: object, vocab_size: int
 ) -> NDArray[np.int64]:
     """The target's id for each output of the matrix `lm_head`."""
-    matrix, offsets = checkpoint.tensors.get(f"{lm_head}.weight"), checkpoint.tensors.get("d2t")
+    matrix, offsets = checkpoint.sources.get(f"{lm_head}.weight"), checkpoint.tensors.get("d2t")
     if matrix is None or not matrix.shape:
         raise SetupError(f"it has no tensor {lm_head}.weight")
     if (size := matrix.shape[0]) != draft_vocab_size:
@@ -99,13 +99,16 @@ class HeadCheckpoint(Checkpoint):
             self.folder, self.tensors = folder, _unpickle(pickled)
 
     def borrow(self, target: Checkpoint, name: str) -> None:
-        """Takes in one of the target's matrices, with its scales if it is quantised."""
+        """Takes in one of the target's matrices, with all the tensors that hold it if it is quantised."""
         if name not in target:
             return
-        stored = target.source(name).stored
-        for suffix in ("", "_scale", "_scale_inv"):
-            if tensor := target.tensors.get(stored + suffix):
-                self.tensors[name + suffix] = tensor
+        own, theirs = (each.rpartition(".")[0] for each in (name, target.source(name).stored))
+        for stored, tensor in target.tensors.items():
+            module, _, kind = stored.rpartition(".")
+            if module == theirs and kind != "bias":
+                self.tensors[f"{own}.{kind}"] = tensor
+        if target.stored(name).dtype.startswith("I"):
+            self.integers = target.integers
 
 
 @dataclass(frozen=True)

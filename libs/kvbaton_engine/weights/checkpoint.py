@@ -17,14 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from kvbaton.model.files import read_json
+from kvbaton.model.files import read_config, read_json
 from kvbaton.model.hub import MissingWeights
-from kvbaton.model.quantization import AT_LOAD
+from kvbaton.model.quantization import AT_LOAD, Integers, declared_integers
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.names import Rule, Source, find_sources
+from kvbaton_engine.weights.packed import PACKED, PLAIN_NAMES, unpacked_shape
 from kvbaton_engine.weights.stamps import FileChanged, Stamp
 
-_FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
+FLOATS: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
 # Bytes of a tensor under one checksum, so that one rank's rows or one expert can be verified without reading the rest.
 PIECE = 512 << 10
 _DIGEST_LENGTH = 32
@@ -59,9 +60,9 @@ class StoredTensor:
 
     def fp32(self) -> NDArray[np.float32]:
         """The values of a tensor that passed `check`."""
-        return _to_fp32(self.read(), self.dtype).reshape(self.shape)
+        return to_fp32(self.read(), self.dtype).reshape(self.shape)
 
-    def check(self, name: str, dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
+    def check(self, name: str, dtypes: Mapping[str, np.dtype[Any]] = FLOATS) -> None:
         if self.dtype not in dtypes:
             raise SetupError(f"{name} in {self.path} is {self.dtype}; kvbaton reads it as {', '.join(dtypes)}")
         if self.size != math.prod(self.shape) * dtypes[self.dtype].itemsize:
@@ -106,10 +107,23 @@ class Checkpoint:
         self.tensors = {name: tensor for path in _files(folder) for name, tensor in _read_header(path).items()}
 
     @cached_property
+    def integers(self) -> Integers:
+        """What config.json declares. It is read only for a checkpoint that turns out to have integer matrices."""
+        return declared_integers(read_config(self.folder))
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each stored tensor's values, once they are unpacked."""
+        return {
+            name: unpacked_shape(name, self.tensors, self.integers.layout) if name.endswith(PACKED) else tensor.shape
+            for name, tensor in self.tensors.items()
+        }
+
+    @cached_property
     def sources(self) -> dict[str, Source]:
         """By plain name. They are worked out at first use, after which no tensor may be added."""
         try:
-            return find_sources({name: tensor.shape for name, tensor in self.tensors.items()}, self.rules)
+            return find_sources(self.shapes, [*PLAIN_NAMES, *self.rules])
         except SetupError as error:
             raise SetupError(f"the checkpoint in {self.folder}: {error}") from None
 
@@ -131,7 +145,7 @@ class Checkpoint:
         files = dict.fromkeys(tensor.file for tensor in self.tensors.values())
         return [replace(stamp, path=stamp.path.resolve()) for stamp in files]
 
-    def check(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = _FLOATS) -> None:
+    def check(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = FLOATS) -> None:
         self.check_shape(name, shape)
         self.stored(name).check(self.source(name).stored, dtypes)
 
@@ -154,7 +168,7 @@ class Checkpoint:
     def bf16(self, name: str, rows: range | None = None) -> NDArray[np.uint16]:
         """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
         dtype = self.stored(name).dtype
-        values = self.read(name, rows).view(_FLOATS[dtype]).reshape(-1, *self.source(name).shape[1:])
+        values = self.read(name, rows).view(FLOATS[dtype]).reshape(-1, *self.source(name).shape[1:])
         if dtype == "BF16":
             return values
         bits = values.astype(np.float32, copy=False).view(np.uint32)
@@ -162,7 +176,7 @@ class Checkpoint:
 
     def fp32(self, name: str) -> NDArray[np.float32]:
         """The values of a tensor that passed `check`."""
-        return _to_fp32(self.read(name), self.stored(name).dtype).reshape(self.source(name).shape)
+        return to_fp32(self.read(name), self.stored(name).dtype).reshape(self.source(name).shape)
 
     def contents(self, progress: Callable[[float], None]) -> Contents:
         """Reads every tensor."""
@@ -187,8 +201,8 @@ class Checkpoint:
             self.tensors[name] = replace(tensor, checksums=tuple(islice(checksums, len(tensor.pieces))))
 
 
-def _to_fp32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
-    values = data.view(_FLOATS[dtype])
+def to_fp32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    values = data.view(FLOATS[dtype])
     if dtype == "BF16":
         values = (values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32, copy=False)

@@ -7,13 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.weights.awq import Awq
 from kvbaton_engine.weights.base import Format
 from kvbaton_engine.weights.bf16 import Bf16
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.compressed_tensors import CompressedTensors
 from kvbaton_engine.weights.fp8 import Fp8, Fp8AtLoad
+from kvbaton_engine.weights.gptq import Gptq, GptqV2
 from kvbaton_engine.weights.integer_at_load import IntegerAtLoad
 
-FORMATS: tuple[type[Format], ...] = (Fp8, Fp8AtLoad, IntegerAtLoad, Bf16)  # the first to recognise a matrix has it
+# The first to recognise a matrix has it.
+FORMATS: tuple[type[Format], ...] = (Awq, Gptq, GptqV2, CompressedTensors, Fp8, Fp8AtLoad, IntegerAtLoad, Bf16)
 _PARAMETERS = (".weight", ".bias")
 
 

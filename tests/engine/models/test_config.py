@@ -190,7 +190,7 @@ def test_yarn_lengthens_the_context(load):
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"hidden_act": "gelu"}, "hidden_act .*gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         (GEMMA3 | {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         (GEMMA3 | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         (GEMMA3 | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

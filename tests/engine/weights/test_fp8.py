@@ -138,12 +138,12 @@ def test_a_bad_tensor_is_refused_by_name(source, tmp_path, changes, complaint):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": ["fp8"]}, "quantization_config"),
         ("fp8", "quantization_config"),
         (QWEN | {"fmt": "e5m2"}, "e5m2"),
         (QWEN | {"weight_block_size": [32, 32]}, r"weight_block_size \(\[32, 32\]\)"),
-        (compressed_tensors("channel", type="int"), "int8"),
+        (compressed_tensors("channel", type="int"), "float-quantized"),
         (compressed_tensors("tensor_group", num_bits=4), "float4"),
         (compressed_tensors("group"), r"strategy \(group\)"),
         (compressed_tensors("channel", symmetric=False), "symmetric"),

@@ -23,6 +23,12 @@ from support.fuzzing.target import target
 
 EXAMPLES = sorted(Path(__file__).parents[3].glob("examples/*.yaml"))
 FP8 = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+INTEGERS = [
+    {"quant_method": "awq", "version": "gemm", "group_size": 64},
+    {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq_v2", "dynamic": {"a": {"bits": 8, "sym": False}}},
+    {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"a": {"weights": INT4}}},
+]
 
 
 @contextmanager
@@ -57,6 +63,7 @@ def config_file(data):
         "model_type": "qwen3",
         "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": FP8}}},
     },
+    *(SHAPE | {"model_type": "llama", "quantization_config": settings} for settings in INTEGERS),
     *(families.SHAPE | settings | {"model_type": name} for name, settings in families.SETTINGS.items()),
     words=["modelopt", "quant_algo", "rope_scaling", "text_config"],
 )
