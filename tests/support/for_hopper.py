@@ -21,6 +21,7 @@ from kvbaton_engine.backends.cuda.batch import Batch, BatchLimits
 from kvbaton_engine.backends.cuda.device import Heartbeat
 from kvbaton_engine.backends.cuda.kernels import sampling
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
+from kvbaton_engine.backends.cuda.kernels.moe import grouped_matmul, route
 from kvbaton_engine.backends.cuda.model import CudaModel
 from kvbaton_engine.backends.cuda.ops import CudaOps
 from kvbaton_engine.models.ops import Experts, HeadNorms
@@ -37,7 +38,12 @@ stage = ""
 def compile_only(function, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
     kernel = run(function, *arguments, grid=grid, warmup=True, **options)
     if not any(kernel.hash in earlier for earlier in binaries.values()):
-        binaries[stage][kernel.hash] = {"name": kernel.name, "shared": kernel.metadata.shared, "ptx": kernel.asm["ptx"]}
+        binaries[stage][kernel.hash] = {
+            "name": kernel.name,
+            "integer": bool(options.get("BITS")),
+            "shared": kernel.metadata.shared,
+            "ptx": kernel.asm["ptx"],
+        }
 
 
 def matrix(parts, inputs, bias, gated):
@@ -52,6 +58,27 @@ def stacked(name, experts, parts, inputs, gated):
     if gated:  # so that each format is compiled once
         return Matrix(torch.empty(shape, dtype=FP8), torch.empty(shape[0], inputs // 128, shape[1]), None, gated)
     return Matrix(torch.empty(shape, dtype=BF16))
+
+
+def integers(bits, block, asymmetric=False, ordered=False, stack=()):
+    planes = (*stack, 1024 // block, 512)
+    return Matrix(
+        torch.empty(*stack, 512, 1024 * bits // 8, dtype=torch.uint8),
+        torch.empty(planes),
+        gated=bool(stack),
+        bits=bits,
+        block=block,
+        zeros=torch.empty(planes, dtype=torch.uint8) if asymmetric else None,
+        order=torch.empty(*stack, 1024, dtype=torch.int32) if ordered else None,
+    )
+
+
+def multiply_integers(rows):
+    x, real = torch.empty(rows, 1024, dtype=BF16), torch.ones(rows, dtype=torch.int32)
+    matmul(x, integers(8, 128))
+    matmul(x, integers(4, 32, asymmetric=True, ordered=True))
+    routing = route(torch.empty(rows, 60), 6, True, real, torch.zeros(60, dtype=torch.int64))
+    grouped_matmul(x, integers(4, 128, asymmetric=True, ordered=True, stack=(rows,)), routing, 0)
 
 
 def model(function, dtype, tokens_per_block, head_dim=128, window=None):
@@ -115,6 +142,7 @@ if __name__ == "__main__":
     x, bias = torch.empty(1, 1024, dtype=BF16), torch.empty(512, dtype=BF16)
     matmul(x, Matrix(torch.empty(512, 1024, dtype=BF16), None, bias, gated=True), activation="gelu_tanh")
     matmul(x, Matrix(torch.empty(512, 1024, dtype=FP8), torch.empty(1, 512), bias))
+    multiply_integers(1)
     sample(1)
 
     stage = "for other batches"
@@ -123,6 +151,7 @@ if __name__ == "__main__":
         other = model(what_qwen3_lacks, BF16, tokens_per_block, head_dim=256, window=window)
         for loaded, (spans, length) in product([qwen3, other], [(1, 1), (16, 1), (17, 3), (1, 64), (1, 199)]):
             loaded.run([Span([0] * length, 1, [range(200)], 1)] * spans)
-    for draws in (3, 16):
-        sample(draws)
+    for rows in (3, 16):
+        multiply_integers(rows)
+        sample(rows)
     print(json.dumps({when: list(found.values()) for when, found in binaries.items()}))

@@ -23,6 +23,8 @@ def _convert(data, source, target, rounding_mode=None):
 
 
 def _dot(builder, a, b, total, *precision):
+    if a.dtype == b.dtype == tl.int8:
+        return interpreter.TensorHandle(a.data.astype(np.int32) @ b.data.astype(np.int32) + total.data, tl.int32)
     assert a.dtype == b.dtype == tl.bfloat16
     left, right = (_convert(x.data, tl.bfloat16, tl.float32).view(np.float32).astype(np.float64) for x in (a, b))
     return interpreter.TensorHandle((left @ right + total.data).astype(np.float32), tl.float32)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -41,7 +42,10 @@ def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16, 
 
 
 def save_weights(weights, folder):
-    """uint8 stands for e4m3, which numpy lacks."""
+    """From a checkpoint's folder, or from arrays by name. There, uint8 stands for e4m3, which numpy lacks."""
+    if isinstance(weights, Path):
+        shutil.copytree(weights, folder, dirs_exist_ok=True)
+        return
     data = save(weights)
     end = 8 + int.from_bytes(data[:8], "little")
     header = data[8:end].replace(b'"U8"', b'"F8_E4M3"')

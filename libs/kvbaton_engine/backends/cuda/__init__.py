@@ -114,7 +114,7 @@ class CudaBackend:
         caches = _caches(architecture, shard, kv)
         if self._on_gpu:
             _check_capability(
-                torch.cuda.get_device_capability(self._device), bool(architecture.quantization), self._card
+                torch.cuda.get_device_capability(self._device), "fp8" in architecture.quantization, self._card
             )
         checkpoint = open_checkpoint(folder, architecture)
         expected = held_bytes(checkpoint) / (shard.tensor_size * shard.stages)

@@ -1,7 +1,8 @@
 """A checkpoint's tensors on the GPU. Each is read when it is first asked for, and only the part that is asked for."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from kvbaton.model.sharding import Columns
+from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix
 from kvbaton_engine.weights.base import Format
 from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.integer import Integer
 from kvbaton_engine.weights.kv_scales import kv_scales
 from kvbaton_engine.weights.registry import joint_format
 
 Parts = tuple[tuple[str, Columns], ...]  # each projection's name, and which of its outputs are taken
-_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}  # of each format's values
+_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "integer": torch.uint8}  # of each format's values
 
 
 class Weights:
@@ -36,14 +39,18 @@ class Weights:
         biases = self._bf16(_joined([self._read(f"{n}.bias", cut) for n, cut in parts], gated)) if bias else None
         if held_as == BF16 and len(parts) == 1:  # it may be the embeddings too
             return Matrix(self.table(*parts[0], Columns.of(inputs)), None, biases)
-        return Matrix(*self._values_and_scales(held_as, self._planes(held_as, parts, gated)), biases, gated)
+        matrix = self._on_device(held_as, self._planes(held_as, parts, gated), _order(held_as))
+        return replace(matrix, bias=biases, gated=gated)
 
     def _experts(self, name: str, experts: range, parts: Parts, inputs: int, gated: bool) -> Matrix:
         """The same projections of each expert, stacked: [expert, output, input], and scales [expert, block, output]."""
         each = [tuple((f"{name}.experts.{expert}.{part}", cut) for part, cut in parts) for expert in experts]
-        held_as = self._format(sum(each, ()), inputs)
-        planes = zip(*(self._planes(held_as, own, gated) for own in each), strict=True)
-        return Matrix(*self._values_and_scales(held_as, [np.stack(plane) for plane in planes]), None, gated)
+        formats = [self._format(own, inputs) for own in each]
+        if len({replace(own, order=()) if isinstance(own, Integer) else own for own in formats}) > 1:
+            raise SetupError(f"the experts of {name} in {self._checkpoint.folder} must be quantised alike")
+        planes = zip(*map(partial(self._planes, gated=gated), formats, each), strict=True)
+        orders = [_order(own) or range(inputs) for own in formats] if any(map(_order, formats)) else ()
+        return replace(self._on_device(formats[0], [np.stack(plane) for plane in planes], orders), gated=gated)
 
     def _format(self, parts: Parts, inputs: int) -> Format:
         return joint_format(self._checkpoint, {f"{name}.weight": cut.total for name, cut in parts}, inputs)
@@ -52,11 +59,13 @@ class Weights:
         read = [held_as.read(self._checkpoint, f"{name}.weight", range(cut.start, cut.stop)) for name, cut in parts]
         return [_joined(plane, gated) for plane in zip(*read, strict=True)]
 
-    def _values_and_scales(
-        self, held_as: Format, planes: Sequence[NDArray[Any]]
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _on_device(self, held_as: Format, planes: Sequence[NDArray[Any]], order: Sequence[object]) -> Matrix:
         values = self._moved(planes[0].view(np.uint8)).view(_DTYPES[held_as.name])
-        return values, self._moved(planes[1].swapaxes(-1, -2)) if held_as.block else None
+        scales, zeros = (self._moved(planes[n].swapaxes(-1, -2)) if n < len(planes) else None for n in (1, 2))
+        if not isinstance(held_as, Integer):
+            return Matrix(values, scales)
+        columns = self._moved(np.array(order, np.int32)) if order else None
+        return Matrix(values, scales, bits=held_as.bits, block=held_as.block, zeros=zeros, order=columns)
 
     def _table(self, name: str, rows: Columns, columns: Columns) -> torch.Tensor:
         return self._bf16(self._read(f"{name}.weight", rows, columns.total)[:, columns.start : columns.stop])
@@ -75,6 +84,10 @@ class Weights:
         self._loaded += array.nbytes
         self._on_read(self._loaded)
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device, copy=True)
+
+
+def _order(held_as: Format) -> tuple[int, ...]:
+    return held_as.order if isinstance(held_as, Integer) else ()
 
 
 def _joined(parts: Sequence[NDArray[Any]], gated: bool) -> NDArray[Any]:

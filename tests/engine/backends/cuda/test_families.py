@@ -8,6 +8,6 @@ import pytest
 from support.cuda_family_runs import assert_ranks_change_no_bit
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("granitemoe", "fp8"), ("gemma3_text", None)])
+@pytest.mark.parametrize(("name", "quantize"), [("granitemoe", "fp8"), ("gemma3_text", None), ("qwen2", "int4")])
 def test_ranks_chunks_freed_blocks_and_padding_change_no_bit(tmp_path, name, quantize):
     assert_ranks_change_no_bit(tmp_path, name, quantize=quantize)

@@ -26,7 +26,7 @@ def named(binaries, *names):
 
 
 def test_every_kernel_compiles_and_fits_in_shared_memory(binaries):
-    model = {"_matmul", "_rms_norm", "_angles", "_store_kv", "_attend"}
+    model = {"_matmul", "_quantize", "_rms_norm", "_angles", "_store_kv", "_attend"}
     experts = {"_route", "_group", "_grouped_matmul", "_combine"}
     sampler = {"_masked_copy", "_edit", "_cut", "_race", "_weigh", "_log_totals"}
     assert {binary["name"] for binary in binaries["at start"]} == model | experts | sampler
@@ -39,9 +39,15 @@ def test_one_binary_serves_every_batch_and_block_size(binaries):
     assert [binary["name"] for binary in binaries.get("for other batches", [])] == []
 
 
-def test_products_are_bf16_on_the_tensor_cores_and_summed_in_fp32(binaries):
+def test_products_are_on_the_tensor_cores_as_bf16_summed_in_fp32_or_as_int8_summed_in_int32(binaries):
     for binary in named(binaries, "_matmul", "_grouped_matmul", "_attend"):
-        assert set(re.findall(r"wgmma\.mma_async\S*?k16\.(\S+)", binary["ptx"])) == {"f32.bf16.bf16"}
+        types = set(re.findall(r"wgmma\.mma_async\S*?k\d+\.(\w+\.\w+\.\w+)", binary["ptx"]))
+        assert types == {"s32.s8.s8" if binary["integer"] else "f32.bf16.bf16"}
+
+
+def test_activations_are_scaled_and_rounded_to_int8_without_approximate_division_or_fused_products(binaries):
+    for binary in named(binaries, "_quantize"):
+        assert set(re.findall(r"\s((?:div|rcp|fma)\S*f32)", binary["ptx"])) == {"div.rn.f32"}
 
 
 def test_no_kernel_adds_atomically(binaries):

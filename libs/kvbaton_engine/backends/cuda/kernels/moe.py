@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from kvbaton_engine.backends.cuda.kernels import STRICT
-from kvbaton_engine.backends.cuda.kernels.matmul import TILE, Matrix, multiply_tile
+from kvbaton_engine.backends.cuda.kernels.matmul import TILE, Matrix, multiply_tile, store_tile
 
 _TOKENS = tl.constexpr(16)  # for each program that routes or sums
 _COLUMNS = tl.constexpr(256)  # for each program that sums
@@ -57,12 +57,15 @@ def grouped_matmul(x: torch.Tensor, stack: Matrix, routing: Routing, first_exper
     """
     (rows, top_k), (held, outputs, _) = routing.experts.shape, stack.weight.shape
     out = stack.new_result(rows * top_k)
+    # Experts that take their inputs in orders of their own cannot share a token's activations.
+    experts = None if stack.order is None else routing.experts.flatten() - first_expert
     # The most tiles that any routing needs: only an expert's last tile can be part full.
     tiles = min(rows * top_k, rows * top_k // TILE.value + held, held * triton.cdiv(rows, TILE.value))
     _grouped_matmul[tiles, triton.cdiv(outputs, TILE.value)](
-        x,
+        *stack.activations(x, experts),
         stack.weight,
         stack.scales,
+        stack.zeros,
         routing.picks,
         routing.counts,
         out,
@@ -70,7 +73,7 @@ def grouped_matmul(x: torch.Tensor, stack: Matrix, routing: Routing, first_exper
         first_expert,
         held,
         PADDED=triton.next_power_of_2(len(routing.counts)),
-        PICKS_PER_ROW=top_k if stack.gated else 1,
+        PICKS_PER_ROW=top_k if stack.gated and experts is None else 1,
         **stack.launch_options("silu"),
     )
     return out
@@ -137,8 +140,11 @@ def _group(
 @triton.jit(do_not_specialize=["rows", "first_expert", "held"])
 def _grouped_matmul(
     x: tl.tensor,
+    steps: tl.tensor,
+    sums: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
     picks: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -150,6 +156,8 @@ def _grouped_matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     SCALE_BLOCKS: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """The grid's first axis counts through the tiles of each held expert in turn. Spare programs do nothing."""
@@ -163,9 +171,14 @@ def _grouped_matmul(
         pick = tl.load(picks + (first_expert + expert) * rows + at, live, 0).to(tl.int64)
         if scales is not None:
             scales += expert * SCALE_BLOCKS * OUTPUTS
-        weight += expert * OUTPUTS * INPUTS
-        source = pick // PICKS_PER_ROW
-        multiply_tile(x, weight, scales, None, None, out, source, pick, live, OUTPUTS, INPUTS, SCALE_BLOCKS, ACTIVATION)
+        if zeros is not None:
+            zeros += expert * SCALE_BLOCKS * OUTPUTS
+        weight += expert * OUTPUTS * (INPUTS // 2 if BITS == 4 else INPUTS)
+        row = pick // PICKS_PER_ROW
+        result = multiply_tile(
+            x, steps, sums, weight, scales, zeros, row, live, OUTPUTS, INPUTS, SCALE_BLOCKS, BITS, BLOCK
+        )
+        store_tile(result, None, None, out, pick, live, OUTPUTS, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
