@@ -22,7 +22,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
-.PHONY: test-gpu test-flashinfer test-block-heads
+.PHONY: test-gpu test-flashinfer test-block-heads test-packers
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -112,6 +112,24 @@ test-block-heads: .venv/.installed-dev .venv/speculators .venv/block-heads
 # Their models need only what speculators has. specforge's own dependencies would bring SGLang.
 .venv/block-heads: | .venv/.created
 	$(BIN)/pip install --no-deps --target $@.partial dflash==0.1.0 specforge==0.2.0
+	mv $@.partial $@
+
+## Check that we read the integer checkpoints that AutoAWQ, AutoGPTQ, GPTQModel and compressed-tensors pack.
+test-packers: .venv/.installed-dev .venv/packers .venv/newer-packers
+	PYTHONPATH=.venv/packers $(BIN)/pytest tests/outside/test_packers.py $(ARGS)
+	PYTHONPATH=.venv/newer-packers:.venv/packers $(BIN)/pytest tests/outside/test_packers.py -k 'compressed and not g_idx'
+
+# With only what their packing imports, and built in place: their lists of dependencies would bring another torch.
+.venv/packers: | .venv/.created
+	$(BIN)/pip install --no-compile --no-deps --no-build-isolation --target $@.partial \
+		autoawq==0.2.9 auto-gptq==0.7.1 gptqmodel==7.7.0 compressed-tensors==0.18.0
+	$(BIN)/pip install --no-compile --no-deps --target $@.partial accelerate==1.16.0 defuser==0.0.28 device-smi==0.5.7 \
+		logbar==0.4.15 loguru==0.8.0 pypcre==0.6.4 threadpoolctl==3.8.0 tokenicer==0.0.14
+	mv $@.partial $@
+
+# It no longer writes weight_g_idx, which published checkpoints have.
+.venv/newer-packers: | .venv/.created
+	$(BIN)/pip install --no-compile --no-deps --target $@.partial compressed-tensors==0.21.0
 	mv $@.partial $@
 
 lint: .venv/.installed-dev
