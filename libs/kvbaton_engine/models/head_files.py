@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.checkpoint import Checkpoint, StoredTensor
+from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.stamps import Stamp
+from kvbaton_engine.weights.stored import StoredTensor
 
 # The logit of a token that the head lacks. It is finite because the sampler takes any other row for a fault.
 ABSENT = -1e30

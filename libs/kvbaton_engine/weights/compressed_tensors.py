@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.model.quantization import Scheme
-from kvbaton_engine.weights.checkpoint import FLOATS
 from kvbaton_engine.weights.integer import Quantized
 from kvbaton_engine.weights.packed import WORDS
 from kvbaton_engine.weights.published import BYTES, Module, Published, unpack_inputs, unpack_outputs, words_for
+from kvbaton_engine.weights.stored import FLOATS
 
 _SCALE, _ZERO_POINT = "weight_scale", "weight_zero_point"
 

@@ -24,8 +24,9 @@ from typing import BinaryIO
 from xxhash import xxh3_128_digest
 
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.checkpoint import PIECE, Checkpoint, Contents
+from kvbaton_engine.weights.checkpoint import Checkpoint, Contents
 from kvbaton_engine.weights.stamps import FileChanged
+from kvbaton_engine.weights.stored import PIECE
 
 log = logging.getLogger(__name__)
 

@@ -1,15 +1,13 @@
 """The name and the shape of the matrix that a tensor of packed integers stands for."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.names import Rename
-
-if TYPE_CHECKING:
-    from kvbaton_engine.weights.checkpoint import StoredTensor
+from kvbaton_engine.weights.stored import StoredTensor
 
 _LAYOUTS = {"qweight": ("awq", "gptq", "gptq_v2"), "weight_packed": ("compressed-tensors",)}  # that use each name
 PACKED = tuple(f".{kind}" for kind in _LAYOUTS)
@@ -18,7 +16,7 @@ WORDS: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4")}
 INDICES: dict[str, np.dtype[Any]] = {**WORDS, "I64": np.dtype("<i8")}
 
 
-def unpacked_shape(name: str, tensors: Mapping[str, "StoredTensor"], layout: str) -> tuple[int, ...]:
+def unpacked_shape(name: str, tensors: Mapping[str, StoredTensor], layout: str) -> tuple[int, ...]:
     """[output, input], after the experts if it is a stack. The matrix's format checks that all its tensors agree."""
     module, _, kind = name.rpartition(".")
     if layout not in _LAYOUTS[kind]:
@@ -26,7 +24,7 @@ def unpacked_shape(name: str, tensors: Mapping[str, "StoredTensor"], layout: str
         raise SetupError(f"{name} is packed as in {' or '.join(_LAYOUTS[kind][:2])}, but config.json {declares}")
     tensors[name].check(name, WORDS)
 
-    def beside(kind: str, axes: int) -> "StoredTensor":
+    def beside(kind: str, axes: int) -> StoredTensor:
         if not (tensor := tensors.get(f"{module}.{kind}")):
             raise SetupError(f"{name} has no {module}.{kind}")
         if len(tensor.shape) != axes:

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from kvbaton.model.quantization import Scheme
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.checkpoint import FLOATS, Checkpoint, StoredTensor, to_fp32
+from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.integer import LARGEST_BLOCK, Integer, Quantized
 from kvbaton_engine.weights.packed import INDICES, WORDS
+from kvbaton_engine.weights.stored import FLOATS, StoredTensor, to_fp32
 
 BYTES: dict[str, np.dtype[Any]] = {"I8": np.dtype(np.int8)}
 
