@@ -64,7 +64,7 @@ def integers(bits, block, asymmetric=False, ordered=False, stack=()):
     planes = (*stack, 1024 // block, 512)
     return Matrix(
         torch.empty(*stack, 512, 1024 * bits // 8, dtype=torch.uint8),
-        torch.empty(planes),
+        torch.empty(planes, dtype=torch.float32 if asymmetric else BF16),
         gated=bool(stack),
         bits=bits,
         block=block,
@@ -75,8 +75,9 @@ def integers(bits, block, asymmetric=False, ordered=False, stack=()):
 
 def multiply_integers(rows):
     x, real = torch.empty(rows, 1024, dtype=BF16), torch.ones(rows, dtype=torch.int32)
-    matmul(x, integers(8, 128))
-    matmul(x, integers(4, 32, asymmetric=True, ordered=True))
+    matmul(x, integers(8, 32))
+    matmul(x, integers(8, 128, asymmetric=True, ordered=True))
+    matmul(x, integers(4, 32))
     routing = route(torch.empty(rows, 60), 6, True, real, torch.zeros(60, dtype=torch.int64))
     grouped_matmul(x, integers(4, 128, asymmetric=True, ordered=True, stack=(rows,)), routing, 0)
 

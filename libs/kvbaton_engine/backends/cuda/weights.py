@@ -64,6 +64,8 @@ class Weights:
         scales, zeros = (self._moved(planes[n].swapaxes(-1, -2)) if n < len(planes) else None for n in (1, 2))
         if not isinstance(held_as, Integer):
             return Matrix(values, scales)
+        if scales is not None and scales.dtype == torch.uint16:
+            scales = scales.view(torch.bfloat16)
         columns = self._moved(np.array(order, np.int32)) if order else None
         return Matrix(values, scales, bits=held_as.bits, block=held_as.block, zeros=zeros, order=columns)
 

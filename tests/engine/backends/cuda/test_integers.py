@@ -10,6 +10,7 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
 from kvbaton_engine.models.ops import Experts
+from kvbaton_engine.weights.checkpoint import Checkpoint
 from support import native
 from support.answers import ids
 from support.cuda import DEVICE, compile_function, on_ranks
@@ -66,6 +67,17 @@ def test_a_product_has_the_bits_of_the_native_one_in_any_batch_and_shard(tmp_pat
     assert_same_bits(run(model, x[66:]), expected[66:])
     shard = compile_function(lambda ops: linear(ops, Columns(5, 22, 45)), tmp_path)
     assert_same_bits(run(shard, x[:3]), expected[:3, np.r_[5:22, 50:67]])
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_so_has_one_with_weights_that_are_converted_at_load(monkeypatch, quantization):
+    def projection(ops):
+        return {"y": ops.linear(ops.input("x", INPUTS), {"up_proj": 45})}
+
+    monkeypatch.setattr(Checkpoint, "convert", property(lambda _: quantization, lambda *_: None))
+    weights, x = {"up_proj.weight": DENSE["a.weight"].numpy()}, noise("x", 3, INPUTS)
+    expected = run(native.compile_function(projection, weights), x)
+    assert_same_bits(run(compile_function(projection, weights), x), expected)
 
 
 def test_a_block_need_not_be_a_power_of_two():

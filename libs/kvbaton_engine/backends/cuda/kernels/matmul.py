@@ -22,7 +22,7 @@ class Matrix:
     """For a stack of experts, each tensor has the expert as a first dimension."""
 
     weight: torch.Tensor  # [output, input] in bf16 or FP8, or the bytes of an integer weight's codes
-    scales: torch.Tensor | None = None  # of a quantised weight: [block of inputs, output]
+    scales: torch.Tensor | None = None  # of a quantised weight: [block of inputs, output], in fp32 or bf16
     bias: torch.Tensor | None = None
     gated: bool = False  # even outputs are gates, and each gates the next one
     # The rest are an integer weight's, as weights/integer.py defines them.
@@ -194,7 +194,7 @@ def _integer_product(
             zero = tl.load(zeros + block * OUTPUTS + output, live_output, 0).to(tl.int32) - MIDDLE
             exact -= zero[:, None] * tl.load(sums + row * BLOCKS + block, live_row, 0)[None, :]
         step = tl.load(steps + row * BLOCKS + block, live_row, 0.0)
-        scale = tl.load(scales + block * OUTPUTS + output, live_output, 0.0)
+        scale = tl.load(scales + block * OUTPUTS + output, live_output, 0.0).to(tl.float32)
         total += exact.to(tl.float32) * (step[None, :] * scale[:, None])
     return total
 
