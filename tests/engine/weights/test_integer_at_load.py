@@ -13,6 +13,7 @@ from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.registry import format_of, held_bytes, read_fp32
 from kvbaton_engine.worker.plan import plan_worker
 from support.block_heads import dflash, make_block_head
+from support.families import write_example
 from support.fp8 import make_fp8_checkpoint
 from support.heads import eagle3, make_head
 from support.native import load_model
@@ -39,8 +40,8 @@ def test_logits_are_those_of_the_converted_values_and_no_bf16_copy_is_kept(
     assert packed.stat().st_size < share * held_bytes(open_checkpoint(folder, load_architecture(folder)))
 
 
-def test_experts_get_four_bits_the_output_layer_eight_and_routers_stay_as_they_are(small):
-    folder = small("qwen3_moe")
+def test_experts_get_four_bits_the_output_layer_eight_and_routers_stay_as_they_are(tmp_path):
+    folder = write_example(tmp_path, "qwen3_moe")
     checkpoint = open_checkpoint(folder, load_architecture(folder, "int4"))
     assert format_of(checkpoint, "model.layers.0.mlp.experts.1.down_proj.weight").bits == 4
     assert format_of(checkpoint, "lm_head.weight").bits == 8
