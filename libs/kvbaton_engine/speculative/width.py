@@ -14,6 +14,7 @@ HOPE = 0.3  # of a success, added to every count
 RISE = 1.02  # the most that one slow measurement can raise a cost by
 FADE = 0.99  # how much cheaper a cost that was measured once looks, for each step that does not measure it again
 TRUSTED = 10  # measurements, past which more do not slow that fading
+MOST_OVER_PARTS = 1.25  # what a batch may be taken to cost, over what it would in smaller batches
 MARGIN = 1.02  # drafting more must look this much better, so that a tie goes to the cheaper step
 
 
@@ -27,10 +28,13 @@ class _Point(NamedTuple):
 class CostCurve:
     """Seconds by size of batch. Interference only ever adds time, so it follows the low edge of what it sees.
 
-    It is an optimist about sizes that it has seen seldom, or not lately. So they get tried, and it learns.
+    It is an optimist about sizes that it has seen seldom, or not lately. So they get tried, and it learns, however
+    slow their first runs were.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, least_share: float = 0.5) -> None:
+        """A cost fades to `least_share` of what was measured."""
+        self._least_share = least_share
         self._now = 0
         self._points: dict[int, _Point] = {}  # three to each doubling of the size
 
@@ -41,9 +45,17 @@ class CostCurve:
         seconds = min(seconds, known.seconds * size / known.size * RISE)
         self._points[bucket] = _Point(size, seconds, min(known.samples + 1, TRUSTED), self._now)
 
+    def skip(self) -> None:
+        """A step has passed with nothing to measure."""
+        self._now += 1
+
     def at(self, sizes: Sequence[float]) -> NDArray[np.float64]:
         points = sorted(self._points.values())
-        costs = [p.seconds * max(0.5, FADE ** ((self._now - p.when) / p.samples)) for p in points]
+        costs, least_each = [], math.inf
+        for p in points:
+            least_each = min(least_each, p.seconds / p.size)
+            fade = max(self._least_share, FADE ** ((self._now - p.when) / p.samples))
+            costs.append(min(p.seconds, MOST_OVER_PARTS * least_each * p.size) * fade)
         known = [p.size for p in points]
         # Past the largest size, cost is taken to rise at the gentlest slope by which any smaller size leads up to it.
         slopes = [(costs[-1] - cost) / (known[-1] - size) for size, cost in zip(known[:-1], costs, strict=False)]
@@ -60,7 +72,8 @@ class AdaptiveWidth:
         self.width = most  # the last that was chosen
         self._passes = np.minimum(np.arange(most + 1), 1 if one_pass else most)  # of the drafter, for each width
         self._target = CostCurve()  # a step, by its rows
-        self._drafter = CostCurve()  # one of its passes, by the count of sequences
+        self._drafter = CostCurve(least_share=0)  # one of its passes, by the count of sequences
+        self._warm = False  # its first pass pages its weights in, and says nothing of later ones
         # For each place in a proposal, fading counts of how often it was asked for, filled, verified and accepted.
         self._counts = np.zeros((4, most))
         # Fading counts of the drafts that were accepted, and that the drafter's confidences promised.
@@ -80,12 +93,16 @@ class AdaptiveWidth:
         for width, length in zip(widths, lengths, strict=True):
             self._counts[0, :width] += 1
             self._counts[1, :length] += 1
-        self._drafter.observe(len(widths), seconds / self._passes[max(widths)])
+        if self._warm:
+            self._drafter.observe(len(widths), seconds / self._passes[max(widths)])
+        self._warm = True
 
     def choose(self, sequences: int) -> int:
         """Called once a step."""
         self._counts *= MEMORY
         self._calibration *= MEMORY
+        if not self.width:
+            self._drafter.skip()
         # A place that goes unused drifts back to the rate that HOPE alone gives, which is 1, and is tried again.
         asked, filled, verified, accepted = self._counts + HOPE
         fill = filled / asked

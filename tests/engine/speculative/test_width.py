@@ -49,6 +49,17 @@ def test_it_stops_drafting_for_a_crowd_and_starts_again_after():
     assert mode(adaptive_widths(policy, 1, 0.7, 0.001, steps=200)) >= 3
 
 
+@pytest.mark.parametrize("slow", ["drafting", "verifying"])
+def test_runs_that_were_slow_once_do_not_end_drafting_for_good(slow):
+    policy = AdaptiveWidth(MOST)
+    policy.observe_step(1, step_seconds(1))
+    for width in range(1, MOST + 1):
+        policy.observe_step(1 + width, 0.4 if slow == "verifying" else step_seconds(1 + width))
+        policy.observe_drafting([width], [width], width * (0.06 if slow == "drafting" else 0.001))
+    assert policy.choose(1) == 0
+    assert mode(list(adaptive_widths(policy, 1, 0.7, 0.001, steps=1200))[-300:]) >= 3
+
+
 def test_a_drafter_whose_one_pass_makes_any_length_is_asked_for_more():
     def usual_width(one_pass):
         policy, rng, widths = AdaptiveWidth(MOST, one_pass), random.Random(0), []
