@@ -37,7 +37,8 @@ class _Step:
     live: list[Chunk] = field(default_factory=list)  # the chunks as they are run; only the compute thread uses it
     began_at: float = 0.0
     ran: asyncio.Future[None] = field(init=False)
-    drafted: asyncio.Future[None] = field(init=False)  # comes second, so that no token waits for it
+    drafted: asyncio.Future[None] = field(init=False)  # comes second, so that no first token waits for it
+    undrafted: list[Chunk] = field(default_factory=list)  # what is left for that
 
     @property
     def prefills(self) -> bool:
@@ -111,7 +112,7 @@ class Engine:
         step.ran = step.drafted = loop.run_in_executor(self._thread, self._compute, step)
         step.ran.add_done_callback(lambda _: self._work.set())
         if self._runner.speculation:
-            step.drafted = loop.run_in_executor(self._thread, self._runner.draft, step.live)
+            step.drafted = loop.run_in_executor(self._thread, self._runner.draft, step.undrafted)
         return step
 
     def _compute(self, step: _Step) -> None:
@@ -122,6 +123,12 @@ class Engine:
             if not self._pipelined:
                 self._runner.announce(step.live)
             self._runner.run(step.live)
+        if self._runner.speculation:
+            # Later tokens are sent after the drafting. Sending them beside it would take the GIL from it.
+            if all(chunk.answer.output_length > 1 + len(chunk.drafts) for chunk in step.live):
+                self._runner.draft(step.live)
+            else:
+                step.undrafted += step.live
 
     def add(self, answers: Sequence[Answer]) -> None:
         self.scheduler.add(answers)

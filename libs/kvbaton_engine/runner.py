@@ -70,8 +70,9 @@ class Runner:
     def draft(self, chunks: Sequence[Chunk]) -> None:
         """Follows `run`, on a worker that has a drafter."""
         assert self.speculation
-        self.speculation.draft(chunks)
-        self._kv.flush()
+        if chunks:
+            self.speculation.draft(chunks)
+            self._kv.flush()
 
     def _forward(self, step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span]) -> Logits:
         if self._tell:  # ranks move in step, so one of them cannot try a pass again without whoever broke it
@@ -103,7 +104,8 @@ class Runner:
 
     def _hidden(self, lengths: Mapping[Chunk, int], layers: Sequence[int]) -> dict[Chunk, States]:
         states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)
-        return dict(zip(lengths, np.split(states, list(accumulate(lengths.values()))), strict=False))
+        ends = zip(lengths.items(), accumulate(lengths.values()), strict=True)
+        return {chunk: states[end - length : end] for (chunk, length), end in ends}
 
     def _report(self, verdict: Verdict, tokens: list[Token]) -> Update:
         answer, drafts = verdict.answer, verdict.drafts

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from kvbaton_engine.backends.base import States
 from kvbaton_engine.sampling.answer import Answer
-from kvbaton_engine.sampling.proposal import Proposal
+from kvbaton_engine.sampling.proposal import NO_DRAFTS, Proposal
 from kvbaton_engine.sampling.verify import Verdict
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.speculative.base import NO_STATES, Ask, Drafter
@@ -50,7 +50,7 @@ class Speculation:
         began = time.perf_counter()
         try:
             proposals = [
-                self._cut(ask, proposal).checked(self.vocab_size)
+                self._cut(ask, proposal).checked(self.vocab_size) if ask.width else NO_DRAFTS
                 for ask, proposal in zip(asks, self.drafter.propose(asks, active=width > 0), strict=True)
             ]
         except Exception:
@@ -78,8 +78,9 @@ class Speculation:
 
     def _width(self, chunk: Chunk, chosen: int) -> int:
         answer = chunk.answer
-        if answer.finished or not chunk.outcome.sampled:
+        wanted = chosen or int(answer.job.always_draft)
+        if not wanted or answer.finished or not chunk.outcome.sampled:
             return 0
         # The next step yields one token more than it has drafts, and all must fit.
         room = min(answer.max_length, self.max_seq_len) - len(answer.tokens) - 1
-        return max(0, min(room, chosen or int(answer.job.always_draft)))
+        return max(0, min(room, wanted))
