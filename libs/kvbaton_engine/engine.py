@@ -26,6 +26,7 @@ from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.pacing import Pacer
 from kvbaton_engine.scheduling.phases import Incoming
 from kvbaton_engine.scheduling.scheduler import Scheduler
+from kvbaton_engine.scheduling.step_timer import StepTimer
 
 
 @dataclass(eq=False, slots=True)
@@ -41,12 +42,14 @@ class _Step:
 
     @property
     def prefills(self) -> bool:
-        return any(chunk.end - chunk.start > 1 for chunk in self.chunks)
+        return any(chunk.prefills for chunk in self.chunks)
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, overlap: bool = True) -> None:
         self.scheduler = scheduler
+        self.costs = runner.costs
+        self.timer: StepTimer | None = None  # without one, steps are bounded by their rows alone
         self.pacer: Pacer | None = None
         self.prefaulter: PagePrefaulter | None = None
         self._runner = runner
@@ -75,6 +78,8 @@ class Engine:
             await step.drafted
             self._steps.popleft()
             on_step(self.scheduler.retire(step.chunks))
+            if self.timer:
+                self.timer.retire(step.chunks, self.scheduler.batch.running)
             for chunk in step.chunks:
                 if chunk.outcome.late_masks:
                     chunk.outcome.late_masks.add_done_callback(lambda _: self._work.set())
@@ -82,14 +87,14 @@ class Engine:
                 await asyncio.sleep(rest)
 
     def _plan(self) -> None:
-        steps = self._steps
+        steps, time_limit = self._steps, self.timer.limit() if self.timer else None
         if steps:
             with steps[-1].gate:
                 if not steps[-1].begun:
-                    self.scheduler.top_up(steps[-1].chunks)
+                    self.scheduler.top_up(steps[-1].chunks, time_limit)
         # What follows a rest is planned after it, so as to take in all that has come meanwhile.
         while len(steps) < self._depth and not (steps and self._gives_way(steps[-1])):
-            if not (chunks := self.scheduler.schedule()):
+            if not (chunks := self.scheduler.schedule(time_limit)):
                 break
             steps.append(self._launch(chunks))
         prefilling = any(step.prefills for step in steps)
@@ -99,10 +104,13 @@ class Engine:
             self.prefaulter.allow(not prefilling)
 
     def _gives_way(self, step: _Step) -> bool:
-        return self.pacer is not None and self.pacer.another_prefills and not step.prefills
+        """Not while it is in the middle of a prompt of its own."""
+        return self.pacer is not None and self.pacer.another_prefills and all(c.samples for c in step.chunks)
 
     def _rest_after(self, step: _Step) -> float:
-        return self.pacer.rest(time.monotonic() - step.began_at) if self.pacer and self._gives_way(step) else 0
+        if not (self.pacer and self.timer and self._gives_way(step)):
+            return 0
+        return self.pacer.rest(time.monotonic() - step.began_at, self.timer.step_seconds())
 
     def _launch(self, chunks: list[Chunk]) -> _Step:
         loop, step = asyncio.get_running_loop(), _Step(chunks, begun=self._pipelined)
@@ -155,6 +163,8 @@ class Engine:
         if speculation := self._runner.speculation:
             proposal = speculation.cut_handed_off(incoming.answer, proposal)
         self.scheduler.start(incoming, pulled, proposal)
+        if self.timer:
+            self.timer.start(incoming.answer)
         self._work.set()
 
     def abandon(self, incoming: Incoming) -> None:

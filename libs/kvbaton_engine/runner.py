@@ -1,9 +1,9 @@
 """Runs the steps that the scheduler plans, on the engine's compute thread."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from itertools import accumulate, chain
+from time import perf_counter
 
 import numpy as np
 from grpc import StatusCode
@@ -18,6 +18,7 @@ from kvbaton_engine.kv_cache.block_table import BlockCopy
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.sampling.verify import Verdict, call_isolating_failures, verify
 from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.step_costs import StepCosts
 from kvbaton_engine.speculative.speculation import Speculation
 
 # Gives a worker's other ranks a step: its copies of blocks, and its spans.
@@ -29,9 +30,16 @@ MASK_WAIT_SHARE, LEAST_MASK_WAIT_S = 0.5, 0.002
 
 class Runner:
     def __init__(
-        self, model: Model, kv: KvPool, speculation: Speculation | None, counters: Counters, tell: Tell | None = None
+        self,
+        model: Model,
+        kv: KvPool,
+        speculation: Speculation | None,
+        counters: Counters,
+        costs: StepCosts,
+        tell: Tell | None = None,
     ) -> None:
         self.speculation = speculation
+        self.costs = costs
         self._model = model
         self._kv = kv
         self._counters = counters
@@ -44,19 +52,21 @@ class Runner:
 
     def run(self, chunks: Sequence[Chunk]) -> None:
         """Computes the chunks, commits to their answers the tokens that follow, and fills in each one's outcome."""
-        began = time.perf_counter()
+        began = perf_counter()
         self._kv.copy(_copies(chunks))
         step = {Verdict(chunk.answer, chunk.drafts): chunk for chunk in chunks}
         spans = {verdict: _span(chunk) for verdict, chunk in step.items()}
         masks = _request_masks(step)  # they are computed during the pass
         logits = self._forward(step, spans)
-        _collect_masks(step, masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (time.perf_counter() - began)))
+        _collect_masks(step, masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (perf_counter() - began)))
 
         sampling = _assign_rows(step, spans, logits)
         verify(logits, sampling, rejection_sampling=bool(self.speculation and self.speculation.rejection_sampling))
         scored = _score_tokens(sampling, logits)
+        if not any(verdict.error for verdict in step):  # a pass that fails takes no typical time
+            self.costs.observe(chunks, perf_counter() - began)
         if self.speculation:
-            self.speculation.observe(step, time.perf_counter() - began)
+            self.speculation.observe(step)
         if not self._tell and step and all(v.error and v.error.status is StatusCode.INTERNAL for v in step):
             self._test_self(chunks[0])
         self._kv.flush()

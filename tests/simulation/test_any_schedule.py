@@ -29,15 +29,15 @@ class Cluster(RuleBasedStateMachine):
 
     @initialize(
         seed=st.integers(0, 2**32),
-        style=st.sampled_from(["context_first", "generation_first"]),
-        local=st.sampled_from([None, None, {"max_local_prefill_length": 2}]),
+        style=st.sampled_from([None, "context_first", "generation_first"]),
+        local=st.sampled_from([None, None, {"max_local_prefill_length": 0}, {"max_local_prefill_length": 2}]),
+        tpot_ms=st.sampled_from([None, 6]),
         max_retries=st.sampled_from([1, 1000]),  # with 1, each fault puts its requests on trial
         windows=st.sampled_from([DENSE, DENSE, (2,), (None, 3), (None, 5)]),
     )
-    def start(self, seed, style, local, max_retries, windows=DENSE):
-        self.world = World(
-            seed, windows, schedule_style=style, conditional_disagg_config=local, max_retries=max_retries
-        )
+    def start(self, seed, style, local, max_retries, windows=DENSE, tpot_ms=None):
+        keys = {"schedule_style": style, "conditional_disagg_config": local, "latency_targets": {"tpot_ms": tpot_ms}}
+        self.world = World(seed, windows, max_retries=max_retries, **keys)
         self.world.start(self.patch)
         self.world.loop.run_for(0.05)
         self.ask(2, 0.01)
@@ -115,7 +115,7 @@ class Cluster(RuleBasedStateMachine):
         world = self.world
         world.settle()
         links = (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs())
-        assert not any(link.load or link.cache._expected for link in links)
+        assert not any(link.load or link.backlog or link.cache._expected for link in links)
         assert world.dispatcher._pending.total == 0
 
         for client in world.clients:
@@ -163,7 +163,7 @@ def test_no_schedule_leaks_a_block_or_changes_a_token():
 def test_a_schedule_replays_exactly(seed):
     def play():
         cluster = Cluster()
-        cluster.start(seed, "generation_first", None, 1)
+        cluster.start(seed, (None, "generation_first")[seed % 2], None, 1)
         cluster.spoil_transfers(0.015)
         cluster.replace_router(0.015)
         cluster.ask(2, 0.015)

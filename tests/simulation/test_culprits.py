@@ -8,7 +8,7 @@ from itertools import groupby
 import pytest
 
 from kvbaton_router.workers.culprits import FIRST_BAN_S
-from support.simulated import LONGEST, WatchedScheduler, World
+from support.simulated import ALWAYS_SPLIT, LONGEST, WatchedScheduler, World
 from support.toy import reference, toy_job
 
 SEEDS = range(12)
@@ -20,7 +20,7 @@ def worlds(monkeypatch):
 
         def start(seed, **keys):
             style = ("context_first", "generation_first")[seed % 2]
-            world = World(seed, **{"schedule_style": style, "max_retries": 2} | keys)
+            world = World(seed, **ALWAYS_SPLIT | {"schedule_style": style, "max_retries": 2} | keys)
             stack.callback(world.close)
             world.start(monkeypatch)
             world.loop.run_for(1)

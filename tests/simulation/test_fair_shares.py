@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from support.simulated import World
+from support.simulated import ALWAYS_SPLIT, World
 from support.toy import reference, toy_job
 
 ONE_EACH = {"context_servers": {"urls": ["ctx:1"]}, "generation_servers": {"urls": ["gen:1"]}}
@@ -13,7 +13,7 @@ ONE_EACH = {"context_servers": {"urls": ["ctx:1"]}, "generation_servers": {"urls
 @pytest.mark.parametrize("style", ["context_first", "generation_first"])
 def test_a_small_request_passes_one_whose_leases_would_fill_ctx(monkeypatch, style):
     limits = {"max_batch_size": 4, "max_num_tokens": 32, "stages": 1}
-    with closing(World(0, limits=limits, spare_blocks=24, schedule_style=style, **ONE_EACH)) as world:
+    with closing(World(0, limits=limits, spare_blocks=24, schedule_style=style, **ALWAYS_SPLIT, **ONE_EACH)) as world:
         world.start(monkeypatch)
         world.loop.run_for(1)
         large = world.submit([toy_job([1, seed], 12, seed=seed, eos=False, request="large") for seed in (1, 2)], n=64)

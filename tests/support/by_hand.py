@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
-from support.cluster import PATIENT, Process, Router, free_port
+from support.cluster import PATIENT, PREDICTABLE, Process, Router, free_port
 
 
 class ByHand(Router, ExitStack):
@@ -14,7 +14,7 @@ class ByHand(Router, ExitStack):
         counts = {"ctx": ctx, "gen": gen}
         self.addresses = {f"{role}-{i}": f"127.0.0.1:{free_port()}" for role in counts for i in range(counts[role])}
         self.config = {"kv_cache_config": {"max_tokens": 4096}, "port": free_port(), "grpc_port": free_port()}
-        self.config |= PATIENT | (config or {})
+        self.config |= PATIENT | PREDICTABLE | (config or {})
         for role, section in (("ctx", "context_servers"), ("gen", "generation_servers")):
             urls = [address for name, address in self.addresses.items() if name.startswith(role)]
             self.config[section] = self.config.get(section, {}) | {"num_instances": len(urls), "urls": urls}

@@ -24,6 +24,14 @@ KVBATON = [sys.executable, "-m", "kvbaton"]
 PATIENCE_S = 240  # for what must happen: it is there to end a test that hangs, and never to time one
 # A busy machine can take longer than the defaults allow over a restart, or over what a test does to a frozen process.
 PATIENT = {"worker_wait_ms": 1000 * PATIENCE_S, "freeze_timeout_ms": 1000 * PATIENCE_S}
+# Left to itself, a cluster places prefills and cuts steps by the times that it measures. A test's cluster splits every
+# request and cuts by rows alone, unless its config has SELF_TUNING or keys of its own.
+PREDICTABLE = {
+    "conditional_disagg_config": {"max_local_prefill_length": 0},
+    "schedule_style": "context_first",
+    "latency_targets": {"tpot_ms": 1000 * PATIENCE_S},
+}
+SELF_TUNING = dict.fromkeys(PREDICTABLE)
 
 # What each of these commands comes to, which for a role saves an `exec`.
 _FORKED = {"serve": [*KVBATON, "serve"]} | {role: role_command(role) for role in ("router", "ctx", "gen", "sidecar")}
@@ -216,7 +224,7 @@ class Cluster(Process, Router):
     def __init__(self, model, config=None, env=None, forked=True):
         # Many clusters run side by side, so by default none sizes its pools by the memory that is free.
         pool = (config or {}).get("kv_cache_config") or {}
-        config = PATIENT | (config or {}) | {"kv_cache_config": {"max_tokens": 16384} | pool}
+        config = PATIENT | PREDICTABLE | (config or {}) | {"kv_cache_config": {"max_tokens": 16384} | pool}
         super().__init__("serve", model, "--port=0", "--grpc-port=0", config=config, env=env, forked=forked)
 
     def __enter__(self):

@@ -12,6 +12,7 @@ from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.scheduling.scheduler import Scheduler
+from kvbaton_engine.scheduling.step_costs import StepCosts
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.ngram import NGram
 from kvbaton_engine.speculative.speculation import Speculation
@@ -78,10 +79,11 @@ class Rig:
         self.scheduler = Scheduler(self.blocks, limits, self.counters)
         self.told, self.pipelined = deque(), limits.stages > 1
         tell = self._tell if self.pipelined else None
-        self.runner = Runner(ToyModel(kv.regions_of(TARGET), windows), kv, self.speculation, self.counters, tell)
+        model = ToyModel(kv.regions_of(TARGET), windows)
+        self.runner = Runner(model, kv, self.speculation, self.counters, StepCosts(100), tell)
         self.updates = defaultdict(list)
         self.guides = []
-        self.tops_up = False
+        self.tops_up, self.time_limit = False, None
         self.depth, self.steps, self.ran = depth, deque(), 0
 
     def add(self, job, n=1, guide=None):
@@ -92,8 +94,8 @@ class Rig:
 
     def plan(self):
         if self.tops_up and self.ran < len(self.steps):
-            self.scheduler.top_up(self.steps[-1])
-        while len(self.steps) < self.depth and (chunks := self.scheduler.schedule()):
+            self.scheduler.top_up(self.steps[-1], self.time_limit)
+        while len(self.steps) < self.depth and (chunks := self.scheduler.schedule(self.time_limit)):
             self.steps.append(chunks)
             self.runner.announce(chunks)
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, count
 
 import grpc
 
@@ -21,6 +22,7 @@ from kvbaton_engine.kv_cache.groups import DRAFT, TARGET
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.scheduling.scheduler import Scheduler
+from kvbaton_engine.scheduling.step_costs import StepCosts
 from kvbaton_engine.speculative.draft_target import DraftTarget
 from kvbaton_engine.speculative.speculation import Speculation
 from kvbaton_engine.worker.core import Core
@@ -35,6 +37,7 @@ from support.virtual import Hang, Host, Network, VirtualLoop, rpc_error
 WORKERS = ("ctx:1", "ctx:2", "gen:1", "gen:2")
 LONGEST = 14  # prompt and output; the smallest pool holds just that
 TRANSFER_TIMEOUT_S = 1
+ALWAYS_SPLIT = {"conditional_disagg_config": {"max_local_prefill_length": 0}}
 HANG_S = 3  # until a hung worker ends itself
 
 
@@ -62,8 +65,8 @@ class WatchedScheduler(Scheduler):
         super().__init__(*arguments)
         self.steps = []
 
-    def schedule(self):
-        if chunks := super().schedule():
+    def schedule(self, time_limit):
+        if chunks := super().schedule(time_limit):
             self.steps.append(chunks)
         return chunks
 
@@ -150,7 +153,7 @@ class Node:
         drafter = DraftTarget(draft_model, 64, LONGEST, False)
         speculation = Speculation(drafter, 2, LONGEST, len(VOCABULARY)) if drafts else None
         self.scheduler = WatchedScheduler(self.blocks, limits, self.counters)
-        runner = VulnerableRunner(world, self, model, self.kv, speculation, self.counters)
+        runner = VulnerableRunner(world, self, model, self.kv, speculation, self.counters, StepCosts(LONGEST))
         engine = Engine(self.scheduler, runner, overlap=rng.random() < 0.7)
         fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
         core = Core(engine, VOCABULARY, None, [self.kv.layout], fingerprint, self.counters, world.loop.time)
@@ -235,6 +238,9 @@ class World:
     def start(self, monkeypatch):
         for module in ("kvbaton_router.workers.link", "kvbaton_gen.channels"):
             monkeypatch.setattr(f"{module}.dial", self.network.dial)
+        stopwatch = accumulate(self.rng.random() / 200 for _ in count())  # so that workers measure all sorts of costs
+        monkeypatch.setattr("kvbaton_engine.runner.perf_counter", stopwatch.__next__)
+        monkeypatch.setattr("kvbaton_engine.scheduling.step_timer.monotonic", self.loop.time)
         self.current = {}
         for address in WORKERS:
             self._start_worker(address)

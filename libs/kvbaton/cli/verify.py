@@ -61,7 +61,7 @@ class Prober:
 
     def _probe(self, label: str, seeded: bool, **fields: Any) -> Probe:
         sampling = {"temperature": 1.0, "top_p": 0.95, "seed": random.getrandbits(31)} if seeded else {"temperature": 0}
-        request = {"model": self.model, "ignore_eos": True, "logprobs": 5, **fields, **sampling}
+        request = {"model": self.model, "ignore_eos": True, "logprobs": 5, "always_split": True, **fields, **sampling}
         return Probe(f"{'seeded' if seeded else 'greedy'}, {label}", request)
 
     def _ask(self, probe: Probe) -> list[str]:

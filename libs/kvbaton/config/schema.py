@@ -57,6 +57,7 @@ _Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
 _Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
 _Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # of a split
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
+_Milliseconds = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
 _UNSET_IF_OFF = BeforeValidator(lambda value: value or None)
 _UNSET_IF_AUTO = BeforeValidator(lambda value: None if value == -1 else value)  # TensorRT-LLM's mark for a default
@@ -166,7 +167,7 @@ class WorkerConfig(Section):
     max_seq_len: _Count | None = None
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
-    decode_pace_ms: _Whole = 40
+    decode_pace_ms: _Whole | None = None
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
     quantization: Annotated[Literal["fp8"] | None, _spelled("fp8"), _UNSET_IF_OFF] = None
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
@@ -206,6 +207,12 @@ class ConditionalDisaggConfig(Section):
     max_local_prefill_length: _Whole
 
 
+class LatencyTargets(Section):
+    ttft_ms: _Milliseconds | None = None
+    tpot_ms: _Milliseconds | None = None
+    max_pause_ms: _Milliseconds | None = None
+
+
 class OtlpConfig(Section):
     otlp_traces_endpoint: Annotated[_Name, AfterValidator(_collector)] | None = None
 
@@ -222,7 +229,7 @@ class ClusterConfig(Section):
     grpc_port: _Port = 50051
     allowed_hosts: Annotated[tuple[Annotated[_Name, AfterValidator(_host_pattern)], ...], _ONE_OR_SEVERAL] = ()
     cors_origins: Annotated[tuple[Annotated[_Name, AfterValidator(_origin)], ...], _ONE_OR_SEVERAL] = ()
-    schedule_style: Literal["context_first", "generation_first"] = "context_first"
+    schedule_style: Literal["context_first", "generation_first"] | None = None
     max_retries: _Whole = 2
     max_pending_choices: _Count = 1024
     request_timeout_ms: _Count | None = None
@@ -230,6 +237,7 @@ class ClusterConfig(Section):
     freeze_timeout_ms: _Count = 5_000
     drain_timeout_ms: _Whole = 20_000
     conditional_disagg_config: ConditionalDisaggConfig | None = None
+    latency_targets: LatencyTargets = LatencyTargets()
     otlp_config: OtlpConfig = OtlpConfig()
     chat_template: str | None = None  # a path, or the template itself
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -249,6 +257,16 @@ class ClusterConfig(Section):
     def model_names(self) -> list[str]:
         """The names that requests may use. The first is the one that answers carry."""
         return list(self.served_model_name or [self.model])
+
+    @property
+    def places_by_time(self) -> bool:
+        """Whether the router chooses where each prompt is prefilled, since no key fixes that."""
+        return self.conditional_disagg_config is None and self.schedule_style != "generation_first"
+
+    @property
+    def pulls_during_prefill(self) -> bool:
+        """Whether gen is called together with ctx, and not after it."""
+        return self.schedule_style != "context_first"
 
     def section(self, role: str) -> WorkerConfig:
         return {"ctx": self.context_servers, "gen": self.generation_servers}[role]

@@ -27,7 +27,7 @@ from kvbaton.v1 import job_pb2 as kvbaton_dot_v1_dot_job__pb2
 from kvbaton.v1 import worker_pb2 as kvbaton_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/context.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/cache.proto\x1a\x14kvbaton/v1/job.proto\x1a\x17kvbaton/v1/worker.proto\"\xf2\x01\n\x0ePrefillRequest\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.kvbaton.v1.PrefillRequest.SubmitH\x00\x12$\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.CancelH\x00\x12-\n\x0bwatch_cache\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.WatchCacheH\x00\x1aK\n\x06Submit\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\x12#\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x12.kvbaton.v1.ChoiceB\t\n\x07\x63ommand\"\x86\x01\n\x0fPrefillResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Update\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.CacheNews2X\n\x0e\x43ontextService\x12\x46\n\x07Prefill\x12\x1a.kvbaton.v1.PrefillRequest\x1a\x1b.kvbaton.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/context.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/cache.proto\x1a\x14kvbaton/v1/job.proto\x1a\x17kvbaton/v1/worker.proto\"\xf2\x01\n\x0ePrefillRequest\x12\x33\n\x06submit\x18\x01 \x01(\x0b\x32!.kvbaton.v1.PrefillRequest.SubmitH\x00\x12$\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.CancelH\x00\x12-\n\x0bwatch_cache\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.WatchCacheH\x00\x1aK\n\x06Submit\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\x12#\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x12.kvbaton.v1.ChoiceB\t\n\x07\x63ommand\"\xac\x01\n\x0fPrefillResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Update\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.CacheNews\x12$\n\x07outlook\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Outlook2X\n\x0e\x43ontextService\x12\x46\n\x07Prefill\x12\x1a.kvbaton.v1.PrefillRequest\x1a\x1b.kvbaton.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,7 +39,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLREQUEST_SUBMIT']._serialized_start=268
   _globals['_PREFILLREQUEST_SUBMIT']._serialized_end=343
   _globals['_PREFILLRESPONSE']._serialized_start=357
-  _globals['_PREFILLRESPONSE']._serialized_end=491
-  _globals['_CONTEXTSERVICE']._serialized_start=493
-  _globals['_CONTEXTSERVICE']._serialized_end=581
+  _globals['_PREFILLRESPONSE']._serialized_end=529
+  _globals['_CONTEXTSERVICE']._serialized_start=531
+  _globals['_CONTEXTSERVICE']._serialized_end=619
 # @@protoc_insertion_point(module_scope)

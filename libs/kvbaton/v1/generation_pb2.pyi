@@ -94,6 +94,7 @@ class DecodeResponse(_message.Message):
     UPDATES_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    OUTLOOK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Update]: ...
     @_builtins.property
@@ -102,16 +103,21 @@ class DecodeResponse(_message.Message):
 
     @_builtins.property
     def cache(self) -> _cache_pb2.CacheNews: ...
+    @_builtins.property
+    def outlook(self) -> _worker_pb2.Outlook:
+        """As soon as the worker has loaded, and then at most ten times a second while its load changes."""
+
     def __init__(
         self,
         *,
         updates: _abc.Iterable[_job_pb2.Update] | None = ...,
         status: _worker_pb2.WorkerStatus | None = ...,
         cache: _cache_pb2.CacheNews | None = ...,
+        outlook: _worker_pb2.Outlook | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "outlook", b"outlook", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "status", b"status", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "outlook", b"outlook", "status", b"status", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

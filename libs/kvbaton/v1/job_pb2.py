@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.v1 import common_pb2 as kvbaton_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14kvbaton/v1/job.proto\x12\nkvbaton.v1\x1a\x17kvbaton/v1/common.proto\"\xfb\x02\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12#\n\x04stop\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.StopRules\x12$\n\x07grammar\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.Grammar\x12\x19\n\x0ctop_logprobs\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cscore_prompt\x18\x07 \x01(\x08\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12)\n\x05trace\x18\t \x03(\x0b\x32\x1a.kvbaton.v1.Job.TraceEntry\x12\x0f\n\x07lineage\x18\n \x01(\t\x12\x14\n\x0c\x61lways_draft\x18\x0b \x01(\x08\x12\x0f\n\x07request\x18\x0c \x01(\t\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\x96\x02\n\x08Sampling\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x37\n\nlogit_bias\x18\t \x03(\x0b\x32#.kvbaton.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x8d\x01\n\tStopRules\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0f\n\x07strings\x18\x04 \x03(\t\x12\x17\n\x0finclude_in_text\x18\x05 \x01(\x08\x12\x1b\n\x13skip_special_tokens\x18\x06 \x01(\x08\"I\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06output\x18\x02 \x03(\x05\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Usage\"\x89\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12(\n\x03top\x18\x03 \x03(\x0b\x32\x1b.kvbaton.v1.Token.Candidate\x1a(\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x42\n\n\x08_logprob\"\xb1\x02\n\x06Update\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12!\n\x06tokens\x18\x04 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12!\n\x06prompt\x18\x07 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12$\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x13.kvbaton.v1.Failure\x12\x15\n\rqueue_seconds\x18\t \x01(\x02\x12\x0f\n\x07\x65victed\x18\n \x01(\x08\x12\x10\n\x08reserved\x18\x0b \x01(\x08\"G\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"\x19\n\x07Reserve\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x18\n\x06\x43\x61ncel\x12\x0e\n\x06job_id\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14kvbaton/v1/job.proto\x12\nkvbaton.v1\x1a\x17kvbaton/v1/common.proto\"\x91\x03\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.kvbaton.v1.Sampling\x12#\n\x04stop\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.StopRules\x12$\n\x07grammar\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.Grammar\x12\x19\n\x0ctop_logprobs\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cscore_prompt\x18\x07 \x01(\x08\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12)\n\x05trace\x18\t \x03(\x0b\x32\x1a.kvbaton.v1.Job.TraceEntry\x12\x0f\n\x07lineage\x18\n \x01(\t\x12\x14\n\x0c\x61lways_draft\x18\x0b \x01(\x08\x12\x0f\n\x07request\x18\x0c \x01(\t\x12\x14\n\x0c\x61lways_split\x18\r \x01(\x08\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0f\n\r_top_logprobs\"\x96\x02\n\x08Sampling\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05top_p\x18\x04 \x01(\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x37\n\nlogit_bias\x18\t \x03(\x0b\x32#.kvbaton.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x8d\x01\n\tStopRules\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0f\n\x07strings\x18\x04 \x03(\t\x12\x17\n\x0finclude_in_text\x18\x05 \x01(\x08\x12\x1b\n\x13skip_special_tokens\x18\x06 \x01(\x08\"I\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06output\x18\x02 \x03(\x05\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.kvbaton.v1.Usage\"\x89\x01\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12(\n\x03top\x18\x03 \x03(\x0b\x32\x1b.kvbaton.v1.Token.Candidate\x1a(\n\tCandidate\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x42\n\n\x08_logprob\"\xb1\x02\n\x06Update\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12!\n\x06tokens\x18\x04 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.Usage\x12/\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x18.kvbaton.v1.FinishReason\x12!\n\x06prompt\x18\x07 \x03(\x0b\x32\x11.kvbaton.v1.Token\x12$\n\x07\x66\x61ilure\x18\x08 \x01(\x0b\x32\x13.kvbaton.v1.Failure\x12\x15\n\rqueue_seconds\x18\t \x01(\x02\x12\x0f\n\x07\x65victed\x18\n \x01(\x08\x12\x10\n\x08reserved\x18\x0b \x01(\x08\"G\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\x12\x0c\n\x04\x63ode\x18\x04 \x01(\t\"\x19\n\x07Reserve\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x18\n\x06\x43\x61ncel\x12\x0e\n\x06job_id\x18\x01 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,27 +37,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_JOB']._serialized_start=62
-  _globals['_JOB']._serialized_end=441
-  _globals['_JOB_TRACEENTRY']._serialized_start=380
-  _globals['_JOB_TRACEENTRY']._serialized_end=424
-  _globals['_SAMPLING']._serialized_start=444
-  _globals['_SAMPLING']._serialized_end=722
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=674
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=722
-  _globals['_STOPRULES']._serialized_start=725
-  _globals['_STOPRULES']._serialized_end=866
-  _globals['_CHOICE']._serialized_start=868
-  _globals['_CHOICE']._serialized_end=941
-  _globals['_TOKEN']._serialized_start=944
-  _globals['_TOKEN']._serialized_end=1081
-  _globals['_TOKEN_CANDIDATE']._serialized_start=1029
-  _globals['_TOKEN_CANDIDATE']._serialized_end=1069
-  _globals['_UPDATE']._serialized_start=1084
-  _globals['_UPDATE']._serialized_end=1389
-  _globals['_FAILURE']._serialized_start=1391
-  _globals['_FAILURE']._serialized_end=1462
-  _globals['_RESERVE']._serialized_start=1464
-  _globals['_RESERVE']._serialized_end=1489
-  _globals['_CANCEL']._serialized_start=1491
-  _globals['_CANCEL']._serialized_end=1515
+  _globals['_JOB']._serialized_end=463
+  _globals['_JOB_TRACEENTRY']._serialized_start=402
+  _globals['_JOB_TRACEENTRY']._serialized_end=446
+  _globals['_SAMPLING']._serialized_start=466
+  _globals['_SAMPLING']._serialized_end=744
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=696
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=744
+  _globals['_STOPRULES']._serialized_start=747
+  _globals['_STOPRULES']._serialized_end=888
+  _globals['_CHOICE']._serialized_start=890
+  _globals['_CHOICE']._serialized_end=963
+  _globals['_TOKEN']._serialized_start=966
+  _globals['_TOKEN']._serialized_end=1103
+  _globals['_TOKEN_CANDIDATE']._serialized_start=1051
+  _globals['_TOKEN_CANDIDATE']._serialized_end=1091
+  _globals['_UPDATE']._serialized_start=1106
+  _globals['_UPDATE']._serialized_end=1411
+  _globals['_FAILURE']._serialized_start=1413
+  _globals['_FAILURE']._serialized_end=1484
+  _globals['_RESERVE']._serialized_start=1486
+  _globals['_RESERVE']._serialized_end=1511
+  _globals['_CANCEL']._serialized_start=1513
+  _globals['_CANCEL']._serialized_end=1537
 # @@protoc_insertion_point(module_scope)

@@ -57,6 +57,7 @@ class Job(_message.Message):
     LINEAGE_FIELD_NUMBER: _builtins.int
     ALWAYS_DRAFT_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
+    ALWAYS_SPLIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and new for each attempt at the job."""
     top_logprobs: _builtins.int
@@ -75,6 +76,8 @@ class Job(_message.Message):
     """Random, and the same in all the jobs of one request, which together get one share of a worker.
     Empty: the job is a request of its own.
     """
+    always_split: _builtins.bool
+    """For the router: ctx prefills the prompt, even where gen is predicted to be quicker."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one token."""
@@ -106,10 +109,11 @@ class Job(_message.Message):
         lineage: _builtins.str = ...,
         always_draft: _builtins.bool = ...,
         request: _builtins.str = ...,
+        always_split: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "prompt", b"prompt", "request", b"request", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "always_split", b"always_split", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "prompt", b"prompt", "request", b"request", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015

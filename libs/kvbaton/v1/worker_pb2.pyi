@@ -248,6 +248,54 @@ class WorkerStatus(_message.Message):
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
 
 @_typing.final
+class Outlook(_message.Message):
+    """What a router needs to predict how a prompt would fare on this worker. None of it can change an answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TTFT_SECONDS_FIELD_NUMBER: _builtins.int
+    TPOT_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_PAUSE_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    DOUBLING_POSITION_FIELD_NUMBER: _builtins.int
+    SLACK_FIELD_NUMBER: _builtins.int
+    SHARES_CORES_FIELD_NUMBER: _builtins.int
+    ttft_seconds: _builtins.float
+    """The latency targets in force: those of the config, or else those that follow from its steps."""
+    tpot_seconds: _builtins.float
+    max_pause_seconds: _builtins.float
+    step_seconds: _builtins.float
+    """A decode step of the answers that it is running. 0 until it has decoded."""
+    token_seconds: _builtins.float
+    """What the first token of a prompt adds to a step. 0 if it has not prefilled lately."""
+    doubling_position: _builtins.int
+    """A token at this position of a prompt costs twice as much as the first."""
+    slack: _builtins.float
+    """The share of its time, from 0 to 1, that more prompts could take without harm to its streams."""
+    shares_cores: _builtins.bool
+    """It runs on the same cores as the cluster's other workers."""
+    def __init__(
+        self,
+        *,
+        ttft_seconds: _builtins.float = ...,
+        tpot_seconds: _builtins.float = ...,
+        max_pause_seconds: _builtins.float = ...,
+        step_seconds: _builtins.float = ...,
+        token_seconds: _builtins.float = ...,
+        doubling_position: _builtins.int = ...,
+        slack: _builtins.float = ...,
+        shares_cores: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["doubling_position", b"doubling_position", "max_pause_seconds", b"max_pause_seconds", "shares_cores", b"shares_cores", "slack", b"slack", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds", "tpot_seconds", b"tpot_seconds", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Outlook: _TypeAlias = Outlook  # noqa: Y015
+
+@_typing.final
 class Counters(_message.Message):
     """Totals since the worker started."""
 

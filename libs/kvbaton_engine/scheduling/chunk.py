@@ -47,6 +47,10 @@ class Chunk:
     previous: Outcome | None = None  # of the answer's chunk in an earlier step, if that was still in flight
     outcome: Outcome = field(default_factory=Outcome)
 
+    @property
+    def prefills(self) -> bool:
+        return self.end - self.start > 1
+
     def resolve(self) -> "Chunk | None":
         """The chunk to run, now that the previous step's result is known. None if the answer has ended."""
         previous = self.previous

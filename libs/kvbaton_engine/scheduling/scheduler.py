@@ -1,8 +1,8 @@
 """Decides what each step computes. It knows no socket, tensor, clock or role, and no kind of cache.
 
-Scheduling closes the gap between a sequence's known tokens and its computed ones, within a budget. A prompt, a
-decode and a recomputation after preemption differ only in the size of that gap. `top_up` applies the policies in
-order: `preemption`, then `step_budget`, which asks `admission` for new prompts.
+Scheduling closes the gap between a sequence's known tokens and its computed ones, within a budget of rows and of
+predicted time. A prompt, a decode and a recomputation after preemption differ only in the size of that gap. `top_up`
+applies the policies in order: `preemption`, then `step_budget`, which asks `admission` for new prompts.
 
 A step can be planned while earlier ones are in flight. A decode that follows one of those is given rows and blocks for
 the most that it can need, and learns its position and its drafts as it starts (`Chunk.resolve`).
@@ -25,6 +25,7 @@ from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.scheduling.phases import Expected, Incoming, Running, Waiting
 from kvbaton_engine.scheduling.preemption import grow_or_preempt, preempt_for_fairness
 from kvbaton_engine.scheduling.step_budget import add_decodes, add_prompts
+from kvbaton_engine.scheduling.time_limit import TimeLimit
 
 
 class Scheduler:
@@ -99,14 +100,14 @@ class Scheduler:
             else:
                 self.block_manager.free(running.allocation, answer.tokens)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, time_limit: TimeLimit | None = None) -> list[Chunk]:
         """The next step. Empty if there is nothing to do for now."""
         chunks: list[Chunk] = []
-        self.top_up(chunks)
+        self.top_up(chunks, time_limit)
         self.batch.steps_in_flight += bool(chunks)
         return chunks
 
-    def top_up(self, chunks: list[Chunk]) -> None:
+    def top_up(self, chunks: list[Chunk], time_limit: TimeLimit | None = None) -> None:
         """Adds what fits to the latest step, which must not have begun."""
         batch = self.batch
         prompts_in_flight = [running for running in batch.running.values() if running.last and not running.decoding]
@@ -117,7 +118,7 @@ class Scheduler:
         begun = [running for running in ready if running.gap > 1]
         prompts_wait = bool(begun) or isinstance(next_in_queue(batch), Waiting)
         add_decodes(batch, chunks, [running for running in ready if running.gap == 1], prompts_wait)
-        add_prompts(batch, chunks, self._hits, begun, prompts_in_flight)
+        add_prompts(batch, chunks, self._hits, begun, prompts_in_flight, time_limit)
         admit_handoffs(batch)
 
     def retire(self, chunks: Sequence[Chunk]) -> list[Chunk]:

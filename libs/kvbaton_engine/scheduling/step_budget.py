@@ -9,6 +9,7 @@ from kvbaton_engine.scheduling.batch import Batch
 from kvbaton_engine.scheduling.cache_hits import CacheHits
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.phases import Running, turn
+from kvbaton_engine.scheduling.time_limit import TimeLimit
 
 # Admitting an answer walks its cached blocks, on the event loop. Planning admits no more once it has walked this many.
 BLOCKS_WALKED_AT_ONCE = 1024
@@ -28,12 +29,22 @@ def add_decodes(batch: Batch, chunks: list[Chunk], ready: Sequence[Running], pro
 
 
 def add_prompts(
-    batch: Batch, chunks: list[Chunk], hits: CacheHits, begun: Sequence[Running], in_flight: Sequence[Running]
+    batch: Batch,
+    chunks: list[Chunk],
+    hits: CacheHits,
+    begun: Sequence[Running],
+    in_flight: Sequence[Running],
+    time_limit: TimeLimit | None,
 ) -> None:
     """Prompts that have `begun` and those in the queue take turns. One is admitted only when there are rows for it."""
     in_line, prefilling = deque(sorted(begun, key=turn)), [*in_flight, *begun]
-    budget, walked = _rows_left(batch, chunks), 0
-    while budget > 0:
+    walked = 0
+
+    def rows_for(start: int) -> int:
+        rows = _rows_left(batch, chunks)
+        return min(rows, time_limit.prompt_rows(chunks, start)) if rows and time_limit else rows
+
+    while (in_line or batch.queue) and rows_for(0):
         rival = in_line[0] if in_line else None
         if walked < BLOCKS_WALKED_AT_ONCE and (running := admit_prompt(batch, hits, rival, prefilling)):
             walked += len(running.allocation.tables[0].blocks)
@@ -41,10 +52,9 @@ def add_prompts(
             running = in_line.popleft()
         else:
             return
-        if tokens := _prompt_rows(batch, running, budget, chunks):
+        if tokens := _prompt_rows(batch, running, rows_for(running.position), chunks):
             batch.block_manager.prepare(running.allocation, running.position + tokens)
             chunks.append(_next_chunk(batch, running, tokens))
-            budget -= tokens
         elif not batch.limits.chunked_prefill:  # later prompts must not pass one that waits for a step of its own
             return
 
@@ -65,14 +75,15 @@ def _prompt_rows(batch: Batch, running: Running, budget: int, chunks: Sequence[C
     if batch.limits.chunked_prefill or running.answer.prompt_scores is not None:
         within_quota = batch.block_manager.demand.rows_in_flight - running.rows_in_flight
         return min(running.gap - _held_back(batch, running), budget, within_quota)
-    return running.gap if running.gap <= budget or all(chunk.end - chunk.start == 1 for chunk in chunks) else 0
+    return running.gap if running.gap <= budget or not any(chunk.prefills for chunk in chunks) else 0
 
 
 def _held_back(batch: Batch, running: Running) -> int:
-    """The tokens that are kept for a short last chunk."""
-    limits = batch.limits
+    """The tokens that are kept for a short last chunk. An answer of one token has no KV to move."""
+    limits, answer = batch.limits, running.answer
     alone = len(batch.running) == 1 and not batch.queue and limits.chunked_prefill
-    return limits.last_chunk if alone and running.gap > 2 * limits.last_chunk else 0
+    goes_on = answer.max_length > len(answer.tokens) + 1
+    return limits.last_chunk if alone and goes_on and running.gap > 2 * limits.last_chunk else 0
 
 
 def _next_chunk(batch: Batch, running: Running, tokens: int, drafts: int = 0) -> Chunk:

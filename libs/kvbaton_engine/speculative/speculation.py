@@ -29,14 +29,12 @@ class Speculation:
     hidden: dict[Chunk, States] = field(default_factory=dict)
     _failures: int = 0
 
-    def observe(self, step: Mapping[Verdict, Chunk], seconds: float) -> None:
+    def observe(self, step: Mapping[Verdict, Chunk]) -> None:
         """Learns from a step of the target."""
         if self.adaptive:
             for verdict, chunk in step.items():
                 if chunk.drafts and chunk.outcome.sampled:
                     self.adaptive.observe_verdict(len(chunk.drafts), verdict.accepted, chunk.drafts.confidences)
-            if all(chunk.end - chunk.start == 1 for chunk in step.values()):
-                self.adaptive.observe_step(sum(1 + len(chunk.drafts) for chunk in step.values()), seconds)
 
     def draft(self, chunks: Sequence[Chunk]) -> None:
         """Gives each chunk of a step that has run the proposal for its answer's next step."""
@@ -63,7 +61,7 @@ class Speculation:
                 chunk.outcome.proposal = proposal
 
         widths = [ask.width for ask in asks]
-        if self.adaptive and any(widths) and all(chunk.end - chunk.start == 1 for chunk in chunks):
+        if self.adaptive and any(widths) and not any(chunk.prefills for chunk in chunks):
             self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
 
     def cut_handed_off(self, answer: Answer, proposal: Proposal) -> Proposal:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvbaton.kv.fingerprint import PROTOCOL, short_name
+from kvbaton.model.prefill_work import doubling_position
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
@@ -16,6 +17,7 @@ from kvbaton_engine.kv_cache.groups import DRAFT, TARGET, owner_of
 from kvbaton_engine.kv_cache.pool import KvPool
 from kvbaton_engine.runner import Runner, Tell
 from kvbaton_engine.scheduling.scheduler import Scheduler
+from kvbaton_engine.scheduling.step_costs import StepCosts
 from kvbaton_engine.speculative.speculation import Speculation
 from kvbaton_engine.speculative.width import AdaptiveWidth
 from kvbaton_engine.worker.plan import WorkerPlan
@@ -73,18 +75,19 @@ def build(
     )
     written_by = {TARGET: short_name(fingerprint)}
 
-    speculation = None
+    costs, speculation = StepCosts(doubling_position(architecture)), None
     if plan.drafter and (speculative := plan.config.speculative_config):
         report("loading the drafter")
         # A drafter also sees the token that each of a step's answers has just gained.
         drafter, written_by[DRAFT] = plan.drafter.load(backend, kv, step_tokens + limits.max_batch_size)
+        width = AdaptiveWidth(limits.max_drafts, costs.decodes, one_pass=plan.drafter.block_size > 0)
         speculation = Speculation(
             drafter,
             limits.max_drafts,
             limits.max_seq_len,
             architecture.vocab_size,
             speculative.use_rejection_sampling,
-            AdaptiveWidth(limits.max_drafts, one_pass=plan.drafter.block_size > 0) if speculative.adaptive else None,
+            width if speculative.adaptive else None,
             captured,
         )
     for region in (region for each in plan.layouts for region in each.regions):
@@ -93,7 +96,7 @@ def build(
     counters = Counters()
     blocks, demand = [region.blocks for region in layout.regions], limits.demand(layout.tokens_per_block)
     scheduler = Scheduler(BlockManager(plan.groups, blocks, demand, lookahead), limits, counters)
-    runner = Runner(model, kv, speculation, counters, tell)
+    runner = Runner(model, kv, speculation, counters, costs, tell)
     engine = Engine(scheduler, runner, not plan.config.disable_overlap_scheduler)
     grammars = GrammarCache(plan.config.guided_decoding_backend, plan.vocabulary)
     expert_load = partial(load_by_layer, model, architecture, plan.shards[0])

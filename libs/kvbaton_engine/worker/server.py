@@ -30,19 +30,24 @@ from kvbaton_engine.backends.choice import usable_gpus
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.step_timer import StepTimer
 from kvbaton_engine.worker.core import Core
+from kvbaton_engine.worker.outlook import outlook_of
 from kvbaton_engine.worker.reservations import Reservations
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import start_up
-from kvbaton_engine.worker.telemetry import expert_metric, read_metrics
+from kvbaton_engine.worker.telemetry import expert_metric, outlook_metrics, read_metrics
 
 log = logging.getLogger(__name__)
 
 SomeRole = TypeVar("SomeRole", bound=Role)
 Requests = AsyncIterator[PrefillRequest] | AsyncIterator[DecodeRequest]
-Response = tuple[list[Update], pb.WorkerStatus | None, CacheNews | None]
+Response = tuple[list[Update], pb.WorkerStatus | None, CacheNews | None, pb.Outlook | None]
+
+OUTLOOK_EVERY_S = 0.1  # at most
 
 
 class Worker(WorkerServiceServicer, Generic[SomeRole]):
@@ -60,6 +65,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._progress = ""  # what start-up is doing, for people
         self._draining = False
         self._changed = asyncio.Event()
+        self._load_changed = asyncio.Event()
+        self._outlook: pb.Outlook | None = None  # the latest
         self._sessions: list[Session] = []
         self._tickets: dict[str, Ticket] = {}
         self._reservations = Reservations(self._evict_all, self._announce)
@@ -84,11 +91,19 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
     async def work(self, core: Core, sidecars: Sequence[Sidecar]) -> None:
         timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
-        self.role = self._role_type(core, sidecars, timeout_ms)
-        core.engine.scheduler.batch.on_move = self._note_move
+        role = self.role = self._role_type(core, sidecars, timeout_ms)
+        engine, stages = core.engine, core.engine.scheduler.limits.stages
+        timer = engine.timer = StepTimer(self._config.latency_targets, engine.costs, self._name == "gen", stages)
+        engine.scheduler.batch.on_move = self._note_move
         self._announce()
+
+        def after_step(chunks: list[Chunk]) -> None:
+            role.after_step(chunks)
+            self._load_changed.set()
+
         await race(
-            core.engine.run(self._deliver, self.role.after_step),
+            engine.run(self._deliver, after_step),
+            self._report_outlook(lambda: outlook_of(engine, timer.targets)),
             *(sidecar.stay_attached(self._freeze_s, self._announce) for sidecar in sidecars),
             self._watch_steps(core),
         )
@@ -120,12 +135,14 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         """Serves one router's stream, and yields the contents of each response."""
         session = Session()
         self._sessions.append(session)
+        if self._outlook:
+            session.send_outlook(self._outlook)
         reader = asyncio.create_task(self._read(requests, session))
         reader.add_done_callback(lambda _: self._close(session))
         try:
             while not session.closed:
-                updates, with_status, news = await session.next_message()
-                yield updates, self._status() if with_status else None, news
+                updates, with_status, news, outlook = await session.next_message()
+                yield updates, self._status() if with_status else None, news, outlook
         finally:
             reader.cancel()
 
@@ -176,6 +193,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             ticket.cancel()
             if self.role:
                 self.role.end(ticket)
+            self._load_changed.set()
 
     async def _evict_all(self) -> None:
         """Ends every job, and tells the routers once the running step is over. If it hangs, its jobs count as lost."""
@@ -231,6 +249,15 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         if self._status().state == pb.WORKER_STATE_DOWN:
             self._end_sessions()  # so that the routers move its jobs
 
+    async def _report_outlook(self, read: Callable[[], pb.Outlook]) -> None:
+        while True:
+            self._load_changed.clear()
+            self._outlook = read()
+            for session in self._sessions:
+                session.send_outlook(self._outlook)
+            await asyncio.sleep(OUTLOOK_EVERY_S)
+            await self._load_changed.wait()
+
     async def _report_health(self, listener: Listener) -> None:
         while await self._changed.wait():
             self._changed.clear()
@@ -239,6 +266,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
     def _metrics(self) -> Iterator[Metric]:
         queued_tokens = self.role.core.engine.scheduler.queued_tokens if self.role else 0
         yield from read_metrics(self._name, self._config.section(self._name), self._status(), queued_tokens)
+        if self._outlook:
+            yield from outlook_metrics(self._name, self._outlook)
         if self.role and (load := {**self._ranks.expert_load(), **self.role.core.expert_load()}):
             yield expert_metric(self._name, load)
 

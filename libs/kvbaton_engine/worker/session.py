@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
 from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton.v1.worker_pb2 import Outlook
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.scheduling.scheduler import Scheduler
@@ -19,6 +20,13 @@ from kvbaton_engine.worker.telemetry import JobPhaseTracer
 log = logging.getLogger(__name__)
 
 
+class Message(NamedTuple):
+    updates: list[Update]
+    with_status: bool
+    cache: CacheNews | None
+    outlook: Outlook | None
+
+
 class Session:
     """Gathers what there is to say, so that a step costs a router one message and not one for each token."""
 
@@ -26,6 +34,7 @@ class Session:
         self.closed = False
         self._updates: list[Update] = []
         self._status_due = True
+        self._outlook: Outlook | None = None
         self._feed: CacheFeed | None = None
         self._due = asyncio.Event()
         self._due.set()
@@ -36,6 +45,10 @@ class Session:
 
     def send_status(self) -> None:
         self._status_due = True
+        self._due.set()
+
+    def send_outlook(self, outlook: Outlook) -> None:
+        self._outlook = outlook
         self._due.set()
 
     def beat(self) -> None:
@@ -54,12 +67,11 @@ class Session:
         self.watch(None)
         self._due.set()
 
-    async def next_message(self) -> tuple[list[Update], bool, CacheNews | None]:
-        """The updates to send, whether the worker's status goes with them, and news of its cache."""
+    async def next_message(self) -> Message:
         await self._due.wait()
         self._due.clear()
-        message = self._updates, self._status_due, self._feed.take() if self._feed else None
-        self._updates, self._status_due = [], False
+        message = Message(self._updates, self._status_due, self._feed.take() if self._feed else None, self._outlook)
+        self._updates, self._status_due, self._outlook = [], False, None
         return message
 
 

@@ -42,7 +42,7 @@ async def start_up(
         prepare_worker, folder, config, launch.workers_on_host, ranks_on_host, launch.first_gpu, cores_fd
     )
     on_cpu = not backend.gpu(0)
-    if on_cpu and role == "ctx" and cluster.schedule_style == "generation_first":
+    if on_cpu and role == "ctx" and cluster.pulls_during_prefill:
         plan = replace(plan, limits=replace(plan.limits, last_chunk=LAST_CHUNK))
     report("waiting for its sidecar")
     transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
@@ -56,8 +56,9 @@ async def start_up(
     if config.ranks == 1:
         core = await asyncio.to_thread(build, plan, backend, kv, report)
         if on_cpu:
-            core.engine.pacer = Pacer(cores_fd, config.decode_pace_ms)
             core.engine.prefaulter = PagePrefaulter(core.engine.scheduler.block_manager.allocators, kv)
+        if on_cpu and launch.cores_fd is not None:
+            core.engine.pacer = Pacer(cores_fd, role == "ctx", config.decode_pace_ms)
     else:
         from kvbaton_engine.ranks.links import TorchLinks
 

@@ -1,6 +1,7 @@
 """A worker's telemetry: spans for each job, and metrics that are read from its status at each scrape."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from time import monotonic
 
 from prometheus_client import Histogram
@@ -12,7 +13,7 @@ from kvbaton.telemetry.metrics import SECONDS
 from kvbaton.telemetry.span import NO_SPAN, Attributes
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.transfer_pb2 import Transport
-from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, WorkerStatus
+from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, Outlook, WorkerStatus
 from kvbaton_engine.sampling.answer import Answer
 
 _QUEUE = Histogram("kvbaton_queue_time_seconds", "A job's wait for blocks and a batch.", ["role"], buckets=SECONDS)
@@ -78,11 +79,7 @@ class JobPhaseTracer:
 
 
 def read_metrics(role: str, config: WorkerConfig, status: WorkerStatus, queued_tokens: int) -> Iterator[Metric]:
-    def gauge(name: str, meaning: str, value: float, **labels: str) -> Metric:
-        metric = GaugeMetricFamily(f"kvbaton_{name}", meaning, labels=["role", *labels])
-        metric.add_metric([role, *labels.values()], value)
-        return metric
-
+    gauge = partial(_gauge, role)
     yield gauge("worker_ready", "Whether the worker takes new jobs.", status.state == WORKER_STATE_READY)
     if not status.blocks_total:  # it is still loading
         return
@@ -101,6 +98,16 @@ def read_metrics(role: str, config: WorkerConfig, status: WorkerStatus, queued_t
         yield counter
 
 
+def outlook_metrics(role: str, outlook: Outlook) -> Iterator[Metric]:
+    gauge = partial(_gauge, role)
+    yield gauge("ttft_target_seconds", "The target for the time to a first token.", outlook.ttft_seconds)
+    yield gauge("tpot_target_seconds", "The target for an answer's mean time for each token.", outlook.tpot_seconds)
+    yield gauge("max_pause_target_seconds", "The target for an answer's longest pause.", outlook.max_pause_seconds)
+    yield gauge("decode_step_seconds", "The measured cost of a decode step of its batch.", outlook.step_seconds)
+    yield gauge("prompt_token_seconds", "The measured cost of a prompt's first token.", outlook.token_seconds)
+    yield gauge("slack_ratio", "The share of its time that more prompts could take.", outlook.slack)
+
+
 def expert_metric(role: str, load: Mapping[int, Sequence[int]]) -> Metric:
     """`load` has, for each layer with experts, the tokens that have been routed to each."""
     labels = ["role", "layer", "expert"]
@@ -109,3 +116,9 @@ def expert_metric(role: str, load: Mapping[int, Sequence[int]]) -> Metric:
         for expert, tokens in enumerate(counts):
             counter.add_metric([role, str(layer), str(expert)], tokens)
     return counter
+
+
+def _gauge(role: str, name: str, meaning: str, value: float, **labels: str) -> Metric:
+    metric = GaugeMetricFamily(f"kvbaton_{name}", meaning, labels=["role", *labels])
+    metric.add_metric([role, *labels.values()], value)
+    return metric

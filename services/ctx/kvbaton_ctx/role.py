@@ -65,7 +65,7 @@ class CtxRole(Role):
             self._leases.pop((ticket.job.id, answer.index)).finish(update)
 
     async def find_lease(self, job_id: str, choice: int) -> Lease:
-        """In `generation_first`, gen may ask before the router's job has arrived. Raises TimeoutError."""
+        """gen may ask before the router's job has arrived. Raises TimeoutError."""
         async with asyncio.timeout(self.timeout_ms / 1000):
             while (job_id, choice) not in self._leases:
                 await self._arrival.wait()

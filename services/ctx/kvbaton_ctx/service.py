@@ -27,8 +27,8 @@ class CtxServices(ContextServiceServicer, HandoffServiceServicer):
         self._worker = worker
 
     async def Prefill(self, requests: AsyncIterator[PrefillRequest], context: object) -> AsyncIterator[PrefillResponse]:
-        async for updates, status, cache in self._worker.converse(requests):
-            yield PrefillResponse(updates=updates, status=status, cache=cache)
+        async for updates, status, cache, outlook in self._worker.converse(requests):
+            yield PrefillResponse(updates=updates, status=status, cache=cache, outlook=outlook)
 
     async def Take(self, requests: AsyncIterator[TakeRequest], context: TakeContext) -> AsyncIterator[TakeResponse]:
         lease = await self._claim((await anext(requests, TakeRequest())).claim, context)

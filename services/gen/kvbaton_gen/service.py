@@ -16,8 +16,8 @@ class GenService(GenerationServiceServicer):
         self._worker = worker
 
     async def Decode(self, requests: AsyncIterator[DecodeRequest], context: object) -> AsyncIterator[DecodeResponse]:
-        async for updates, status, cache in self._worker.converse(requests):
-            yield DecodeResponse(updates=updates, status=status, cache=cache)
+        async for updates, status, cache, outlook in self._worker.converse(requests):
+            yield DecodeResponse(updates=updates, status=status, cache=cache, outlook=outlook)
 
 
 async def serve(config: ClusterConfig, launch: WorkerLaunch) -> None:

@@ -140,12 +140,15 @@ def test_what_arrives_joins_the_step_that_has_not_begun_as_far_as_it_fits():
     assert [rig.output(answer) for answer in (early, late)] == [reference(early.job), reference(late.job)]
 
 
-def test_a_prompt_ends_on_a_short_chunk_only_if_nothing_waits():
+def test_a_prompt_ends_on_a_short_chunk_only_if_nothing_waits_and_its_kv_will_move():
     rig = Rig(max_num_tokens=16, last_chunk=2)
-    rig.add(toy_job([1] * 26, 1))
+    rig.add(toy_job([1] * 26, 2))
     assert [sizes(rig.step()) for _ in range(3)] == [[16], [8], [2]]
+    rig.drain()
+    rig.add(toy_job([4] * 26, 1))
+    assert [sizes(rig.step()) for _ in range(2)] == [[16], [10]]
     for token in (2, 3):
-        rig.add(toy_job([token] * 16, 1))
+        rig.add(toy_job([token] * 16, token - 1))
     assert [sizes(rig.step()) for _ in range(3)] == [[16], [14], [2]]
 
 

@@ -5,6 +5,7 @@ from statistics import harmonic_mean, mode
 
 import pytest
 
+from kvbaton_engine.scheduling.cost_curve import CostCurve
 from kvbaton_engine.speculative.width import AdaptiveWidth
 
 MOST = 6
@@ -25,7 +26,7 @@ def adaptive_widths(policy, sequences, acceptance, draft_seconds, steps):
     for _ in range(steps):
         width = policy.choose(sequences)
         rows = sequences * (1 + width)
-        policy.observe_step(rows, step_seconds(rows) * rng.choice([1, 1, 1.1, 2]))  # with interference
+        policy.steps.observe(rows, step_seconds(rows) * rng.choice([1, 1, 1.1, 2]))  # with interference
         if width:
             for _ in range(sequences):
                 policy.observe_verdict(width, next((i for i in range(width) if rng.random() > acceptance), width))
@@ -39,22 +40,22 @@ def adaptive_widths(policy, sequences, acceptance, draft_seconds, steps):
 def test_it_comes_near_the_best_fixed_length(sequences, acceptance, draft_seconds):
     load = sequences, acceptance, draft_seconds
     speeds = [fixed_speed(width, *load) for width in range(MOST + 1)]
-    widths = adaptive_widths(AdaptiveWidth(MOST), *load, steps=600)
+    widths = adaptive_widths(AdaptiveWidth(MOST, CostCurve()), *load, steps=600)
     assert harmonic_mean([speeds[width] for width in widths]) > 0.94 * max(speeds)
 
 
 def test_it_stops_drafting_for_a_crowd_and_starts_again_after():
-    policy = AdaptiveWidth(MOST)
+    policy = AdaptiveWidth(MOST, CostCurve())
     assert mode(adaptive_widths(policy, 32, 0.7, 0.001, steps=100)) == 0
     assert mode(adaptive_widths(policy, 1, 0.7, 0.001, steps=200)) >= 3
 
 
 def test_a_drafter_whose_one_pass_makes_any_length_is_asked_for_more():
     def usual_width(one_pass):
-        policy, rng, widths = AdaptiveWidth(MOST, one_pass), random.Random(0), []
+        policy, rng, widths = AdaptiveWidth(MOST, CostCurve(), one_pass), random.Random(0), []
         for _ in range(300):
             widths.append(width := policy.choose(1))
-            policy.observe_step(1 + width, step_seconds(1 + width))
+            policy.steps.observe(1 + width, step_seconds(1 + width))
             if width:
                 policy.observe_verdict(width, next((i for i in range(width) if rng.random() > 0.6), width))
                 policy.observe_drafting([width], [width], 0.006 * (1 if one_pass else width))
@@ -64,7 +65,7 @@ def test_a_drafter_whose_one_pass_makes_any_length_is_asked_for_more():
 
 
 def test_a_proposal_is_cut_where_a_draft_stops_paying_and_whatever_comes_after():
-    policy = AdaptiveWidth(MOST)
+    policy = AdaptiveWidth(MOST, CostCurve())
     assert mode(adaptive_widths(policy, 3, 0.9, 0.0001, steps=200)) > 0
     assert policy.worth_verifying([1, 1, 1]) == 3
     assert policy.worth_verifying([1, 0.001, 1]) == policy.worth_verifying([1, 0.001, 0]) == 1
@@ -72,7 +73,7 @@ def test_a_proposal_is_cut_where_a_draft_stops_paying_and_whatever_comes_after()
 
 
 def test_a_crowd_that_gains_nothing_from_drafts_loses_under_one_percent_to_trying_them():
-    policy = AdaptiveWidth(MOST)
+    policy = AdaptiveWidth(MOST, CostCurve())
     for sequences in range(1, 32):
         list(adaptive_widths(policy, sequences, 0.4, 0.001, steps=1))
     widths = list(adaptive_widths(policy, 32, 0.4, 0.001, steps=300))

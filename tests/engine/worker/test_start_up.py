@@ -30,9 +30,7 @@ def cores_file():
     os.close(descriptor)
 
 
-@pytest.mark.parametrize(
-    ("style", "chunk_sizes"), [("generation_first", [100 - LAST_CHUNK, LAST_CHUNK]), ("context_first", [100])]
-)
+@pytest.mark.parametrize(("style", "chunk_sizes"), [(None, [100 - LAST_CHUNK, LAST_CHUNK]), ("context_first", [100])])
 async def test_a_cpu_ctx_asks_for_the_cores_cuts_prompts_for_its_schedule_and_prefaults_its_pool(
     tiny, cores_file, style, chunk_sizes, monkeypatch
 ):
@@ -47,12 +45,14 @@ async def test_a_cpu_ctx_asks_for_the_cores_cuts_prompts_for_its_schedule_and_pr
     def pool_is_resident():
         return os.fstat(sidecar.pool).st_blocks * 512 >= pool_bytes(core.layouts[0])
 
-    neighbour, steps = Pacer(cores_file, 40), []
-    core.engine.add([Answer(PreparedJob(toy_job(ids(100, 1), 1), core.vocabulary, None), Choice())])
+    neighbour, steps = Pacer(cores_file, prefills=False), []
+    core.engine.add([Answer(PreparedJob(toy_job(ids(100, 1), 2, eos=False), core.vocabulary, None), Choice())])
     running = asyncio.create_task(
         core.engine.run(
             lambda _: None,
-            lambda chunks: steps.extend((chunk.end - chunk.start, neighbour.another_prefills) for chunk in chunks),
+            lambda chunks: steps.extend(
+                (chunk.end - chunk.start, neighbour.another_prefills) for chunk in chunks if chunk.prefills
+            ),
         )
     )
     try:

@@ -14,15 +14,15 @@ from kvbaton_router.workers.link import GenLink
 from kvbaton_router.workers.routing import CHOICE_LOAD, LeastLoaded
 
 
-async def test_a_choice_that_has_ended_weighs_nothing():
+async def test_a_prompt_weighs_until_its_first_token_and_a_choice_until_it_ends():
     gen = GenLink(0, "127.0.0.1:1", 5, lambda: None)  # never opened
     fleet = SimpleNamespace(open_gens=lambda _: [gen], ctxs=lambda _: [], gen_policy=LeastLoaded(), culprits=Culprits())
     owner = SimpleNamespace(id="request", request_log=RequestLog(), on_update=lambda *_: None)
     config = ClusterConfig()
-    job_runner = JobRunner(owner, fleet, Trials(config, lambda: None), config, Job(prompt=[1]), n=3)
+    job_runner = JobRunner(owner, fleet, Trials(config, lambda: None), config, Job(prompt=[1] * 5), n=3)
     job_runner.launch(Fingerprint())
     loads = [gen.load]
     for choice in range(3):
         job_runner.on_update(gen, Update(choice=choice, tokens=[Token(id=2)], finish_reason=FINISH_REASON_STOP))
         loads.append(gen.load)
-    assert loads == [3 * CHOICE_LOAD, 2 * CHOICE_LOAD, CHOICE_LOAD, 0]
+    assert loads == [3 * CHOICE_LOAD + 5, 2 * CHOICE_LOAD, CHOICE_LOAD, 0]

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from grpc import StatusCode
 
@@ -25,6 +25,7 @@ from kvbaton_router.dispatch.request_log import FailoverCause, RequestLog
 from kvbaton_router.workers.cache_index import HashedPrompt
 from kvbaton_router.workers.fleet import Fleet
 from kvbaton_router.workers.link import CtxLink, GenLink, Link
+from kvbaton_router.workers.placement import Placement, place_by_time, work_for
 from kvbaton_router.workers.routing import CHOICE_LOAD, PULLED_TOKEN_LOAD
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,14 @@ class JobOwner(Protocol):
     def on_failed(self, error: RequestError) -> None: ...
 
 
+class Prefill(NamedTuple):
+    """What a prompt adds to the load and the backlog of the worker that computes it."""
+
+    link: Link
+    tokens: int
+    work: int
+
+
 @dataclass
 class Attempt:
     """One try at the unfinished choices, under a new job id, so that late updates of an earlier try are ignored."""
@@ -58,7 +67,8 @@ class Attempt:
     gen: GenLink | None = None
     sent_to_gen: set[int] = field(default_factory=set)
     needing_ctx: set[int] = field(default_factory=set)  # choices that gen has not yet sent tokens for
-    loads: dict[Link, int] = field(default_factory=dict)  # what this attempt adds to each worker's load
+    decode_load: int = 0  # what its choices add to gen's load
+    prefill: Prefill | None = None  # until its first token
     expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # the blocks that each worker will cache
     gen_updates: int = 0  # that had tokens, over all choices
     alone: bool = False  # its gen has granted it a reservation
@@ -67,14 +77,31 @@ class Attempt:
     def gen_steps(self) -> float:
         return self.gen_updates / len(self.choices)
 
-    def set_load(self, link: Link, load: int) -> None:
-        link.load += load - self.loads.get(link, 0)
-        self.loads[link] = load
+    @property
+    def length(self) -> int:
+        """Of the longest sequence that it starts from."""
+        return len(self.job.prompt) + max(len(choice.output) for choice in self.choices.values())
+
+    def set_decode_load(self, load: int) -> None:
+        if self.gen:
+            self.gen.load += load - self.decode_load
+            self.decode_load = load
+
+    def begin_prefill(self, link: Link, uncached: int) -> None:
+        """`uncached` counts tokens of the prompt. Any output so far is computed too."""
+        self.prefill = Prefill(link, uncached, work_for(link, len(self.job.prompt) - uncached, self.length))
+        link.load += self.prefill.tokens
+        link.backlog += self.prefill.work
+
+    def end_prefill(self) -> None:
+        if prefill := self.prefill:
+            self.prefill = None
+            prefill.link.load -= prefill.tokens
+            prefill.link.backlog -= prefill.work
 
     def release(self, link: Link | None) -> None:
         if link:
             link.cancel(self.job.id)
-            self.set_load(link, 0)
             link.cache.stop_expecting(self.expected.pop(link, ()))
 
 
@@ -92,8 +119,8 @@ class JobRunner:
         self._attempt: Attempt | None = None
         self._cached_tokens: int | None = None  # as the first prefill to finish counted them
 
-    def launch(self, fingerprint: Fingerprint, local: Sequence[GenLink] = ()) -> None:
-        """Begins an attempt. A gen does the prefill itself if it is listed in `local`, or if no ctx can."""
+    def launch(self, fingerprint: Fingerprint, within_limit: Sequence[GenLink] = ()) -> None:
+        """Begins an attempt. `within_limit` has the gens that `max_local_prefill_length` lets prefill the prompt."""
         if ban := self._fleet.culprits.find(self.job):
             if ban.seconds_left:
                 self._refuse(ban.seconds_left)
@@ -103,29 +130,27 @@ class JobRunner:
         job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
         self._owner.request_log.attempt_started(job)
         self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
-        choices = list(attempt.choices)
-        known = len(job.prompt) + max(len(choice.output) for choice in self.journal.values())
-
         if self.suspicion.alone:
+            self._owner.request_log.placed(job, "gen", Placement("trial"))
             self._reserve_gen(attempt)
             return
-        if self.suspicion.tried:  # trials run on gen only, so even a cleared job may be one that crashes ctx
-            gens = self._fleet.open_gens(fingerprint)
-            local = [link for link in gens if link not in self.suspicion.lost_on] or gens
-        if gens := [link for link in self._fleet.open_gens(fingerprint) if link in local]:
-            attempt.gen = self._pick_gen(attempt, gens)
-        elif ctxs := [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > known]:
-            attempt.ctx = self._fleet.ctx_policy.pick(ctxs, self.prompt)
-            attempt.needing_ctx.update(choices)
-            attempt.set_load(attempt.ctx, attempt.ctx.cache.match(self.prompt).uncached)
-            attempt.expected[attempt.ctx] = attempt.ctx.cache.expect(self.prompt)
-            attempt.ctx.prefill(self, job, list(attempt.choices.values()))
+        if not (gens := self._fleet.open_gens(fingerprint)):
+            self.suspend()
+            return
+
+        ctxs = [link for link in self._fleet.ctxs(fingerprint) if link.status.max_seq_len > attempt.length]
+        placement = self._place(attempt, ctxs, gens, within_limit)
+        self._owner.request_log.placed(job, "gen" if placement.gens else "ctx", placement)
+        if placement.gens:
+            attempt.gen = self._pick_gen(attempt, [link for link in gens if link in placement.gens])
+        else:
+            self._send_to_ctx(attempt, ctxs)
             # One token needs no gen. A prompt's scores come only from ctx, and must come before gen's tokens.
-            if self._config.schedule_style == "context_first" or job.stop.max_tokens <= 1 or job.score_prompt:
+            if not self._config.pulls_during_prefill or job.stop.max_tokens <= 1 or job.score_prompt:
                 return
             if self.suspicion.lost_on:  # if the prompt crashes ctx, a waiting gen would prefill it and crash too
                 return
-        self._send_to_gen(attempt, choices)
+        self._send_to_gen(attempt, list(attempt.choices))
 
     def stop(self) -> None:
         """Ends the job for good."""
@@ -175,6 +200,8 @@ class JobRunner:
     def _end_attempt(self) -> None:
         if attempt := self._attempt:
             self._attempt = None
+            attempt.end_prefill()
+            attempt.set_decode_load(0)
             attempt.release(attempt.gen)  # gen first, or it could take the end of its lease on ctx for a fault
             attempt.release(attempt.ctx)
             self._owner.request_log.attempt_ended(attempt.job, attempt.ctx, attempt.gen)
@@ -182,6 +209,29 @@ class JobRunner:
     def _refuse(self, seconds: float) -> None:
         message = f"a worker was lost while it ran only this request, which is refused for {math.ceil(seconds)} s more"
         self._owner.on_failed(Unavailable(message))
+
+    def _place(
+        self, attempt: Attempt, ctxs: list[CtxLink], gens: list[GenLink], within_limit: Sequence[GenLink]
+    ) -> Placement:
+        if self.suspicion.tried:  # trials run on gen only, so even a cleared job may be one that crashes ctx
+            return Placement("trial", [link for link in gens if link not in self.suspicion.lost_on] or gens)
+        if local := [link for link in gens if link in within_limit]:
+            return Placement("configured", local)
+        if not ctxs:
+            return Placement("no_ctx", gens)
+        if not self._config.places_by_time:
+            return Placement("configured")
+        if self.job.always_split:
+            return Placement("requested")
+        chunked = self._config.generation_servers.enable_chunked_prefill
+        return place_by_time(self.prompt, attempt.length, ctxs, self._with_room(gens), chunked)
+
+    def _send_to_ctx(self, attempt: Attempt, ctxs: list[CtxLink]) -> None:
+        ctx = attempt.ctx = self._fleet.ctx_policy.pick(ctxs, self.prompt)
+        attempt.needing_ctx.update(attempt.choices)
+        attempt.begin_prefill(ctx, ctx.cache.match(self.prompt).uncached)
+        attempt.expected[ctx] = ctx.cache.expect(self.prompt)
+        ctx.prefill(self, attempt.job, list(attempt.choices.values()))
 
     def _reserve_gen(self, attempt: Attempt) -> None:
         """Avoids a gen that has failed this job, which may itself be broken. Prefers one that is already reserved."""
@@ -209,8 +259,8 @@ class JobRunner:
         update.usage.cached_tokens = self._cached_tokens
         if update.prompt:
             attempt.job.score_prompt = False
+        attempt.end_prefill()
         if link is attempt.ctx:
-            attempt.set_load(link, 0)
             goes_on = not update.finish_reason and choice.index not in attempt.sent_to_gen
             if goes_on and not self._send_to_gen(attempt, [choice.index]):
                 return  # the token is not passed on, so the request is still free to change its fingerprint
@@ -239,6 +289,8 @@ class JobRunner:
 
     def _pick_gen(self, attempt: Attempt, gens: list[GenLink]) -> GenLink:
         gen = self._fleet.gen_policy.pick(self._with_room(gens), self.prompt, PULLED_TOKEN_LOAD if attempt.ctx else 1)
+        if not attempt.ctx:
+            attempt.begin_prefill(gen, gen.cache.match(self.prompt).uncached)
         attempt.expected[gen] = gen.cache.expect(self.prompt)
         return gen
 
@@ -248,8 +300,7 @@ class JobRunner:
         return [link for link in gens if link.status.max_seq_len >= longest] or gens
 
     def _update_gen_load(self, attempt: Attempt) -> None:
-        if attempt.gen:
-            attempt.set_load(attempt.gen, CHOICE_LOAD * len(self.journal.keys() & attempt.sent_to_gen))
+        attempt.set_decode_load(CHOICE_LOAD * len(self.journal.keys() & attempt.sent_to_gen))
 
     def _add_to_journal(self, attempt: Attempt, choice: Choice, update: Update) -> None:
         """ctx and gen both report the first token; whichever comes first is passed on."""

@@ -4,6 +4,7 @@ Tokens are counted after the journal has dropped repeats, so a token that two wo
 """
 
 import logging
+import math
 import re
 from collections import defaultdict
 from itertools import product
@@ -23,6 +24,7 @@ from kvbaton_router.output.deltas import Delta
 from kvbaton_router.request.planner import Plan
 from kvbaton_router.workers.fleet import Fleet
 from kvbaton_router.workers.link import Link
+from kvbaton_router.workers.placement import REASONS, Placement
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ _PROMPT_TOKENS = Counter("kvbaton_prompt_tokens", "Prompt tokens, as in the usag
 _CACHED_TOKENS = Counter("kvbaton_cached_tokens", "Prompt tokens that the prefilling worker had cached.")
 _COMPLETION_TOKENS = Counter("kvbaton_completion_tokens", "Output tokens, as in the usage of ended requests.")
 _FAILOVERS = Counter("kvbaton_failovers", "Times that a prompt was moved to other workers.", ["reason"])
+_PREFILLS = Counter("kvbaton_prefills", "Prompts sent to be prefilled: where, and why there.", ["place", "reason"])
 _READY = Gauge("kvbaton_ready_workers", "Workers that this router would give a job to.", ["role"])
 
 # Each series starts at 0, since Prometheus sees no increase in one that first appears at 1.
@@ -60,6 +63,9 @@ for _labels in product(("http", "grpc"), ("completed", "aborted", "refused", "ov
     _REQUESTS.labels(*_labels)
 for _reason in ("fault", "drain", "trial"):
     _FAILOVERS.labels(_reason)
+for _place, _reasons in REASONS.items():
+    for _reason in _reasons:
+        _PREFILLS.labels(_place, _reason)
 
 
 def count_workers(fleet: Fleet) -> None:
@@ -82,6 +88,7 @@ class RequestLog:
         self._plan: Plan | None = None
         self._attempts: dict[str, Span] = {}  # by job id
         self._workers: dict[str, None] = {}  # the ids of those that it ran on, in order
+        self._prefills: dict[str, None] = {}  # each place and reason that its prompts had, in order
         self._failovers = 0
         self._first_token_s: float | None = None
         self._last_tokens: dict[int, float] = {}  # the time of each choice's last token
@@ -126,6 +133,19 @@ class RequestLog:
             self._enter_phase("prefill")
         span = self._attempts[job.id] = self._span.child("attempt", "client")
         job.trace.update(span.carrier())
+
+    def placed(self, job: Job, place: str, placement: Placement) -> None:
+        """`place` is the role that prefills the attempt."""
+        _PREFILLS.labels(place, placement.reason).inc()
+        self._prefills[f"{place}:{placement.reason}"] = None
+        self._attempts[job.id].note(
+            {
+                "kvbaton.prefill.place": place,
+                "kvbaton.prefill.reason": placement.reason,
+                "kvbaton.prefill.ctx_seconds": placement.ctx_seconds,
+                "kvbaton.prefill.gen_seconds": None if placement.gen_seconds == math.inf else placement.gen_seconds,
+            }
+        )
 
     def tokens_received(self, link: Link, update: Update) -> None:
         """A worker has sent tokens, which may repeat those of another."""
@@ -241,6 +261,7 @@ class RequestLog:
                 "draft_tokens_accepted": self._usage.draft_tokens_accepted,
                 "finish_reasons": sorted(set(self._finish_reasons)),
                 "workers": list(self._workers),
+                "prefill": list(self._prefills),
                 "failovers": self._failovers,
                 "seed": plan.seed,
                 "fingerprint": self._fingerprint,

@@ -134,10 +134,10 @@ class RequestRunner:
 
     async def _launch(self, job_runner: JobRunner) -> None:
         await job_runner.prompt.hash_blocks(self._fleet.blockings())
-        local = await self._would_prefill_locally(job_runner.job)
+        within_limit = await self._within_local_limit(job_runner.job)
         del self._suspended[job_runner]
         if not self._error:
-            job_runner.launch(self.fingerprint, local)
+            job_runner.launch(self.fingerprint, within_limit)
 
     async def _wait_for_open_gen(self) -> None:
         """Returns at any change, so that updates still reach the client. The deadline carries over to the next call."""
@@ -163,13 +163,15 @@ class RequestRunner:
             self.fingerprint = min(gens, key=lambda link: link.load).status.fingerprint
             self._suspend_all()
 
-    async def _would_prefill_locally(self, job: Job) -> list[GenLink]:
+    async def _within_local_limit(self, job: Job) -> list[GenLink]:
         """The gens that have so much of the prompt cached that `conditional_disagg_config` lets them prefill it."""
         if (conditional := self._config.conditional_disagg_config) is None:
             return []
         gens, excess = self._fleet.gens(self.fingerprint), len(job.prompt) - conditional.max_local_prefill_length
         if excess <= 0:
             return gens
+        if not conditional.max_local_prefill_length:  # no cache spares the last token
+            return []
         cached = await asyncio.gather(*(link.count_cached(job) for link in gens))
         return [link for link, tokens in zip(gens, cached, strict=True) if tokens >= excess]
 

@@ -90,6 +90,7 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     truncate_prompt_tokens: Annotated[Int, Field(ge=-1)] | None = None
 
     always_draft: bool = False
+    always_split: bool = False
     # An empty salt is refused: it would share the cache with all unsalted requests.
     cache_salt: Annotated[str, Field(min_length=1, max_length=limits.CACHE_SALT_CHARS)] = ""
 

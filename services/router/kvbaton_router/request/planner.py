@@ -96,7 +96,7 @@ class Planner:
         seed = secrets.randbits(53) if request.seed is None else request.seed
         salt = f"{tenant}:{request.cache_salt}"  # no tenant's name has a colon, so no salt can pass for another's
         job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=salt)
-        job.always_draft = request.always_draft
+        job.always_draft, job.always_split = request.always_draft, request.always_split
         param, grammar = request.constraint() or ("", None)
         plan = Plan(self.model_names[0], [], request.n, seed, grammar_param=param)
         if isinstance(request, ChatRequest):

@@ -71,10 +71,11 @@ class CacheIndex:
             if others := self._expected.pop(name) - 1:
                 self._expected[name] = others
 
-    def match(self, prompt: HashedPrompt) -> Match:
+    def match(self, prompt: HashedPrompt, expected: bool = True) -> Match:
+        """Without `expected`, only the blocks that the worker has reported count."""
         blocks, last, missing = 0, b"", 0
         for count, name in enumerate(prompt.names(self.blocking), 1):
-            if name not in self.stored and name not in self._expected:
+            if name not in self.stored and not (expected and name in self._expected):
                 if not self._blocks_needed:
                     break
                 missing = count

@@ -138,9 +138,10 @@ class Fleet:
                 if before.get(link) != reason:
                     log.error("%s at %s is refused: %s", link.id, link.address, reason)
         self._max_seq_len = min((link.status.max_seq_len for link in self.gens()), default=self._max_seq_len)
+        placing = self._config.places_by_time and bool(self._ctx)
         for links, policy in ((self._ctx, self.ctx_policy), (self._gen, self.gen_policy)):
             for link in links:
-                link.watch_cache(policy.reads_caches and len(links) > 1)
+                link.watch_cache(placing or (policy.reads_caches and len(links) > 1))
         self._change.set()
         self._change.clear()
         for callback in self._callbacks:

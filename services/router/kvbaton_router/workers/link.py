@@ -23,6 +23,7 @@ from kvbaton.v1.worker_pb2 import (
     WORKER_STATE_STARTING,
     CountCachedRequest,
     GetStatusRequest,
+    Outlook,
     WorkerStatus,
 )
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceStub
@@ -54,6 +55,8 @@ class Link:
         self.address = address
         self.status = WorkerStatus(state=WORKER_STATE_STARTING, detail="not reached yet")  # the last that it sent
         self.load = 0  # work sent and not yet done, as routing.py counts it
+        self.backlog = 0  # the part of it that is prompts, as placement.py counts it
+        self.outlook = Outlook()  # the last that it sent
         self.cache = CacheIndex()
         self.listed = True  # an unlisted worker gets no new jobs, and its stream closes after the last one
         self._watching = False
@@ -135,6 +138,8 @@ class Link:
             watchdog.feed()
             if self._watching and response.HasField("cache"):
                 self.cache.apply(response.cache)
+            if response.HasField("outlook"):
+                self.outlook = response.outlook
             for update in response.updates:
                 if listener := self._listeners.get(update.job_id):
                     listener.on_update(self, update)

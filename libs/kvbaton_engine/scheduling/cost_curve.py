@@ -1,0 +1,46 @@
+"""Measured seconds, by the size of a batch."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+RISE = 1.02  # the most that one slow measurement can raise a cost by
+FADE = 0.99  # how much cheaper a cost that was measured once looks, for each step that does not measure it again
+TRUSTED = 10  # measurements, past which more do not slow that fading
+
+
+class _Point(NamedTuple):
+    size: int
+    seconds: float
+    samples: int
+    when: int
+
+
+class CostCurve:
+    """Interference only ever adds time, so it follows the low edge of what it sees.
+
+    It is an optimist about sizes that it has seen seldom, or not lately. So they get tried, and it learns.
+    """
+
+    def __init__(self) -> None:
+        self._now = 0
+        self._points: dict[int, _Point] = {}  # three to each doubling of the size
+
+    def observe(self, size: int, seconds: float) -> None:
+        self._now += 1
+        bucket = round(3 * math.log2(size))
+        known = self._points.get(bucket, _Point(size, math.inf, 0, 0))
+        seconds = min(seconds, known.seconds * size / known.size * RISE)
+        self._points[bucket] = _Point(size, seconds, min(known.samples + 1, TRUSTED), self._now)
+
+    def at(self, sizes: Sequence[float]) -> NDArray[np.float64]:
+        points = sorted(self._points.values())
+        costs = [p.seconds * max(0.5, FADE ** ((self._now - p.when) / p.samples)) for p in points]
+        known = [p.size for p in points]
+        # Past the largest size, cost is taken to rise at the gentlest slope by which any smaller size leads up to it.
+        slopes = [(costs[-1] - cost) / (known[-1] - size) for size, cost in zip(known[:-1], costs, strict=False)]
+        slope, beyond = max(0, min(slopes, default=0)), np.maximum(np.subtract(sizes, max(known, default=0)), 0)
+        return np.asarray(np.interp(sizes, [0, *known], [0, *costs]) + slope * beyond)

@@ -1,0 +1,51 @@
+"""What this worker's steps cost, as measured: a curve for the rows that decode, plus a price for the work of prompts.
+
+The runner feeds it, on the compute thread. The lengths of steps and of drafts are chosen by it, and routers hear of it.
+"""
+
+from collections.abc import Sequence
+
+from kvbaton.model.prefill_work import prefill_work
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.cost_curve import CostCurve
+
+PROMPT_STEPS_KEPT = 8
+# Steps with no prompt, after which the price is forgotten. One that kept prompts away would never be put right.
+PRICE_LASTS = 1000
+
+
+class StepCosts:
+    def __init__(self, doubling_position: int) -> None:
+        self.doubling_position = doubling_position
+        self.decodes = CostCurve()  # a step that has no prompt, by its rows
+        self.quickest = 0.0  # of all such steps, which is about the time to read the weights. 0 before the first
+        self.token_seconds = 0.0  # for a unit of `prefill_work`. 0 if it is not known
+        self._prompt_steps: list[tuple[float, float]] = []  # the latest: their work, and the seconds that it added
+        self._price_age = 0
+
+    def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
+        rows, work = self.weigh(chunks)
+        if work:
+            self._observe_prompts(rows, work, seconds)
+        elif rows:
+            self.decodes.observe(rows, seconds)
+            self.quickest = min(self.quickest or seconds, seconds)
+            self._price_age += 1
+            if self._price_age > PRICE_LASTS:
+                self._prompt_steps, self.token_seconds = [], 0.0
+
+    def weigh(self, chunks: Sequence[Chunk]) -> tuple[int, float]:
+        """The rows of a step's decodes, with their drafts, and the work of its prompts."""
+        rows = sum(1 + len(chunk.drafts) for chunk in chunks if not chunk.prefills)
+        return rows, sum(prefill_work(c.start, c.end, self.doubling_position) for c in chunks if c.prefills)
+
+    def decode_seconds(self, rows: int) -> float:
+        """A step of prompts alone reads the weights too, so it starts from the cost of one row."""
+        return float(self.decodes.at([max(1, rows)])[0])
+
+    def _observe_prompts(self, rows: int, work: float, seconds: float) -> None:
+        # A few rows ride on a step for next to nothing, which says little of what many would cost.
+        added = max(seconds - self.decode_seconds(rows), seconds * work / (work + rows) / 2)
+        self._prompt_steps = steps = [*self._prompt_steps, (work, added)][-PROMPT_STEPS_KEPT:]
+        self.token_seconds = sum(added for _, added in steps) / sum(work for work, _ in steps)
+        self._price_age = 0

@@ -1,0 +1,70 @@
+"""How long the next step may take, for the latency targets to hold.
+
+`tpot` is a mean over an answer. So a stream that has run ahead of it can lend its lead to a prompt, and one that has
+fallen behind is paid back. Leads are read from the clock, which makes up for whatever the costs did not foresee.
+"""
+
+from collections.abc import Container, Sequence
+from time import monotonic
+from typing import NamedTuple
+
+from kvbaton.config import LatencyTargets
+from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.step_costs import StepCosts
+from kvbaton_engine.scheduling.targets import Targets, resolve_targets
+from kvbaton_engine.scheduling.time_limit import TimeLimit
+
+AIM = 0.9  # of a target, so that the usual error does not miss it
+# A lead is spent, or a lag made up, over this many steps. Fewer would overshoot, as a step is planned one ahead.
+SETTLING_STEPS = 4
+STEPS_PER_PAUSE = 2  # a new stream waits for the step that is running, and then for its own
+STEPS_PER_FIRST_TOKEN = 4  # a short prompt waits for the two steps in flight, and then for its own
+
+
+class _Stream(NamedTuple):
+    last_token: float  # by the clock
+    lead: float  # seconds by which it is ahead of `tpot`; negative if it is behind
+
+
+class StepTimer:
+    def __init__(self, wanted: LatencyTargets, costs: StepCosts, decodes: bool, stages: int = 1) -> None:
+        """`decodes` is false on a worker whose answers leave it at their first token."""
+        self._wanted = wanted
+        self._costs = costs
+        self._decodes = decodes
+        self._stages = stages
+        self._streams: dict[Answer, _Stream] = {}
+
+    @property
+    def targets(self) -> Targets:
+        return resolve_targets(self._wanted, self._costs.quickest)
+
+    def step_seconds(self) -> float:
+        ttft, tpot, max_pause = (AIM * target / self._stages for target in self.targets)
+        longest = max_pause / STEPS_PER_PAUSE if self._decodes else ttft / STEPS_PER_FIRST_TOKEN
+        if not self._streams:
+            return longest
+        lead = min(stream.lead for stream in self._streams.values()) / self._stages
+        return min(longest, tpot + lead / SETTLING_STEPS)
+
+    def limit(self) -> TimeLimit | None:
+        """None until a step has been measured."""
+        costs = self._costs
+        return TimeLimit(self.step_seconds(), costs) if costs.token_seconds or costs.quickest else None
+
+    def start(self, answer: Answer) -> None:
+        """Its first token came from another worker, just now."""
+        self._streams[answer] = _Stream(monotonic(), 0)
+
+    def retire(self, chunks: Sequence[Chunk], running: Container[Answer]) -> None:
+        """Takes in a step that has ended. `running` has the answers that are still in the batch."""
+        now, tpot, streams = monotonic(), AIM * self.targets.tpot, self._streams
+        for chunk in chunks:
+            if chunk.outcome.late_masks:  # shorter steps would not help it
+                streams.pop(chunk.answer, None)
+            elif update := chunk.outcome.update:
+                last = streams.get(chunk.answer)
+                lead = last.lead + len(update.tokens) * tpot - (now - last.last_token) if last else 0
+                streams[chunk.answer] = _Stream(now, max(lead, -SETTLING_STEPS * tpot))
+        self._streams = {answer: stream for answer, stream in streams.items() if answer in running}
