@@ -21,7 +21,7 @@ import psutil
 
 from support.answers import ask, body, stream, together
 from support.checkpoints import smol_folder
-from support.cluster import Cluster, is_alive, wait_until
+from support.cluster import SELF_TUNING, Cluster, is_alive, wait_until
 from support.drafts import ngram
 from support.heavy import HEAVY
 
@@ -37,7 +37,7 @@ ELDERS = ["ctx-0", "gen-0"]
 FLAT_MEMORY, FLAT_DESCRIPTORS = 1.10, 4  # the most growth that counts as none: a ratio, and a number
 # glibc keeps tens of megabytes that it has freed for each thread, and they would look like a leak.
 RETURN_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
-CONFIG = {
+CONFIG = SELF_TUNING | {
     "freeze_timeout_ms": 5000,
     "worker_wait_ms": 30_000,
     "context_servers": {"num_instances": 2, "max_num_tokens": 64},

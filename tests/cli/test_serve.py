@@ -15,7 +15,17 @@ import psutil
 import pytest
 
 from kvbaton.runtime.launch import socket_path
-from support.cluster import PATIENCE_S, Cluster, Process, Router, free_port, is_alive, run_kvbaton, wait_until
+from support.cluster import (
+    PATIENCE_S,
+    PREDICTABLE,
+    Cluster,
+    Process,
+    Router,
+    free_port,
+    is_alive,
+    run_kvbaton,
+    wait_until,
+)
 
 NO_CTX = {"context_servers": {"num_instances": 0}}
 
@@ -173,7 +183,7 @@ def test_a_taken_port_is_one_line_in_a_role_started_alone(tiny):
 
 def test_roles_started_by_hand_find_each_other(tiny, served):
     ctx, gen, port = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}", free_port()
-    config = {
+    config = PREDICTABLE | {
         "model": tiny,
         "kv_cache_config": {"max_tokens": 1024},
         "context_servers": {"urls": [ctx]},

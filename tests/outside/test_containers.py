@@ -100,7 +100,7 @@ def test_jaeger_gets_one_trace_across_all_four_services(urls):
     router, trace = Router(urls["kvbaton"]), secrets.token_hex(16)
     router.http.headers["authorization"] = f"Bearer {KEY}"
     router.http.headers["traceparent"] = f"00-{trace}-{secrets.token_hex(8)}-01"
-    assert "Paris" in ask(router, "The capital of France is").text
+    assert "Paris" in ask(router, "The capital of France is", always_split=True).text
     assert_handed_off(router)
 
     def services():

@@ -14,13 +14,13 @@ from kvbaton.net.credentials import Tls
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachRequest
 from support.answers import ask, assert_handed_off, ids, mixed_requests, one_by_one, total
 from support.chart import render, selects
-from support.cluster import KVBATON, PATIENCE_S, Cluster, Process, Router, wait_until
+from support.cluster import KVBATON, PATIENCE_S, PREDICTABLE, Cluster, Process, Router, wait_until
 from support.network import NO_SUCH_NAME, SERVER_FAILURE, Host, cut, own_network, run
 from support.pods import Node
 from support.traps import Traps, under_load
 
 TOKEN_BYTES = 256  # of the tiny model's KV
-CONFIG = {"model": "/models", "kv_cache_config": {"max_tokens": 8192}, "router": {"type": "round_robin"}}
+CONFIG = PREDICTABLE | {"model": "/models", "kv_cache_config": {"max_tokens": 8192}, "router": {"type": "round_robin"}}
 LONG = {"max_tokens": 40, "ignore_eos": True}
 
 

@@ -173,6 +173,7 @@ def test_a_gen_that_dies_of_any_job_fails_none(worlds):
 
 def test_a_job_that_outlasts_its_first_trial_gets_a_longer_one(worlds, monkeypatch):
     monkeypatch.setattr("kvbaton_router.dispatch.blame.FIRST_STEPS_TO_CLEAR", 1)
+    monkeypatch.setattr("support.simulated.LONGEST", 200)  # or the steps between its crashes might finish it
     world, steps = worlds(0, max_retries=1, context_servers={"num_instances": 0}), Counter()
 
     def on_its_fourth_step(role, chunk):
@@ -180,7 +181,7 @@ def test_a_job_that_outlasts_its_first_trial_gets_a_longer_one(worlds, monkeypat
         return steps[chunk.answer] == 4
 
     world.harmful = on_its_fourth_step
-    guilty = world.submit([toy_job([9], LONGEST - 1, eos=False)])
+    guilty = world.submit([toy_job([9], 199, eos=False)])
     world.settle()
     assert "max_retries" in guilty.error.message
     assert len(world.harmed) > 2

@@ -32,7 +32,7 @@ def test_a_small_request_passes_one_whose_leases_would_fill_ctx(monkeypatch, sty
 def test_gen_holds_no_blocks_for_a_prompt_that_ctx_has_preempted(monkeypatch):
     """Else the prompt would wait for its request's leases to end, and those for the blocks that gen holds for it."""
     limits, preemptions = {"max_batch_size": 2, "max_num_tokens": 1, "stages": 1}, 0
-    for seed in range(50, 90):
+    for seed in range(240, 280):
         world = World(seed, limits=limits, spare_blocks=2, schedule_style="generation_first", **ONE_EACH)
         with closing(world):
             world.start(monkeypatch)

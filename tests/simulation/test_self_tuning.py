@@ -58,7 +58,6 @@ def test_under_a_shifting_mix_it_matches_the_best_fixed_rule_for_each(monkeypatc
     best_everywhere = set(FIXED_RULES)
     for name, mix in MIXES.items():
         fixed = {limit: under_a_fixed_rule(monkeypatch, mix, limit) for limit in FIXED_RULES}
-        print(name, share_kept(timings[name]), fixed)
         assert share_kept(timings[name]) >= max(fixed.values()), (name, fixed)
         best_everywhere -= {limit for limit, share in fixed.items() if share < max(fixed.values()) - 0.05}
     assert not best_everywhere, "the mixes are too easy to need a policy"
@@ -87,3 +86,30 @@ def test_a_conversation_goes_on_where_its_kv_is_and_counts_it_as_cached(monkeypa
     computed = {address[:3]: n for address, c in world.counters.items() if (n := c.prompt_tokens_computed)}
     assert (first.cached_tokens, second.cached_tokens) == (0, 4096 + 299)
     assert computed == {"ctx": 4096, "gen": 51}
+
+
+@pytest.mark.parametrize(
+    ("keys", "splits"),
+    [
+        ({}, [False, True]),
+        ({"schedule_style": "context_first"}, [False, True]),
+        ({"schedule_style": "generation_first"}, [True, True]),
+        ({"conditional_disagg_config": {"max_local_prefill_length": 0}}, [True, True]),
+        ({"conditional_disagg_config": {"max_local_prefill_length": 5000}}, [False, False]),
+        (
+            {"conditional_disagg_config": {"max_local_prefill_length": 50}, "schedule_style": "generation_first"},
+            [False, True],
+        ),
+    ],
+)
+def test_which_keys_fix_the_place_of_a_short_prompt_and_of_a_long_one(monkeypatch, keys, splits):
+    with closing(TimedWorld(monkeypatch, 1, 1, **keys)) as world:
+
+        def is_split(length):
+            moved = world.counters["gen:1"].kv_bytes_received
+            world.ask(world.new_prompt(length), 10)
+            world.settle()
+            return world.counters["gen:1"].kv_bytes_received > moved
+
+        is_split(1000)  # so that costs are known
+        assert [is_split(40), is_split(4000)] == splits

@@ -129,7 +129,8 @@ def test_a_request_is_one_trace_across_the_four_services(request, which, collect
     assert by_title["kvbaton-ctx: prefill"].attributes["kvbaton.cached_tokens"] == reply.cached == 20
     assert by_title["kvbaton-ctx: lease"].attributes["kvbaton.lease.outcome"] == "released"
     assert by_title["kvbaton-gen: decode"].attributes["kvbaton.draft_tokens.accepted"] == reply.accepted > 0
-    assert by_title["kvbaton-router: attempt"].attributes["kvbaton.gen.address"] == gen["address"]
+    placed = {"kvbaton.gen.address": gen["address"], "kvbaton.prefill.place": "ctx"}
+    assert placed.items() <= by_title["kvbaton-router: attempt"].attributes.items()
     expected = {
         "gen_ai.operation.name": "text_completion",
         "gen_ai.request.model": "tiny",
