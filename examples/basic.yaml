@@ -2,7 +2,11 @@
 #   kvbaton serve -c examples/basic.yaml
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 served_model_name: smol
-schedule_style: generation_first
+
+# Steps are sized, and prompts placed on ctx or on gen, to meet these. Without them, they follow from the model's speed.
+latency_targets:
+  ttft_ms: 3000
+  tpot_ms: 80
 
 # Worker keys at the top level apply to both sections.
 max_seq_len: 4096

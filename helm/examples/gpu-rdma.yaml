@@ -5,7 +5,6 @@ image:
 
 config:
   model: Qwen/Qwen3-8B
-  schedule_style: generation_first
   max_seq_len: 16384
   kv_cache_config:
     free_gpu_memory_fraction: 0.85

@@ -2,7 +2,7 @@
 config:
   model: /models/SmolLM2-1.7B-Instruct
   served_model_name: smol
-  schedule_style: generation_first
+  latency_targets: {ttft_ms: 3000, tpot_ms: 100}
   otlp_config:
     otlp_traces_endpoint: http://collector.monitoring:4317
 
