@@ -62,8 +62,8 @@ def pauses(client: kvbaton.Client) -> list[float]:
 
 
 def handoff(folder: Path) -> None:
-    for style in ("generation_first", "context_first"):
-        with served(str(folder), f"--set=schedule_style={style}") as client:
+    for style, settings in {"the default": [], "context_first": ["--set=schedule_style=context_first"]}.items():
+        with served(str(folder), *settings) as client:
             runs = [pauses(client) for _ in range(7)]
         gaps, step = [run[0] for run in runs], median(pause for run in runs for pause in run[1:])
         print(f"{style:18}first gap {median(gaps) * 1e3:5.1f} ms (at worst {max(gaps) * 1e3:.1f}), ", end="")

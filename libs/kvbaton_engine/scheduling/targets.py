@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kvbaton.config import LatencyTargets
 
 # Every step reads all the weights. At this many times that, a step spends most of its time on useful rows.
-STEPS_PER_TOKEN = 7
+STEPS_PER_TOKEN = 6
 LEAST_TPOT_S = 0.05  # faster than anyone reads, so no throughput is given up to beat it unasked
 TOKENS_PER_PAUSE = 4
 TOKENS_PER_FIRST_TOKEN = 40

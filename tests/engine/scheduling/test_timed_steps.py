@@ -102,9 +102,9 @@ def test_without_chunking_a_prompt_is_one_step_however_long_that_takes():
     [
         ({}, 0, (2, 0.05, 0.2)),
         ({}, 0.002, (2, 0.05, 0.2)),
-        ({}, 0.1, (28, 0.7, 2.8)),
+        ({}, 0.1, (24, 0.6, 2.4)),
         ({"tpot_ms": 10}, 0.1, (0.4, 0.01, 0.04)),
-        ({"ttft_ms": 500, "max_pause_ms": 900}, 0.1, (0.5, 0.7, 0.9)),
+        ({"ttft_ms": 500, "max_pause_ms": 900}, 0.1, (0.5, 0.6, 0.9)),
     ],
 )
 def test_targets_that_are_not_given_follow_from_the_step(wanted, step, expected):
