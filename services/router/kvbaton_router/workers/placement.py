@@ -15,6 +15,7 @@ REASONS = {"gen": get_args(GenReason), "ctx": get_args(CtxReason)}
 
 HANDOFF_STEPS = 2  # about what a split adds to a request, in gen's decode steps
 BEHIND = 0.25  # ctx is, when the wait for it comes to this share of `ttft`
+NEARLY_IDLE = 0.75  # the slack that a gen needs for a spill, if it would take the time from ctx's own cores
 CACHE_ADVANTAGE = 2  # a worker's cache decides if the other role has this many times as much to compute
 
 
@@ -84,9 +85,13 @@ def _case_for(gen: _Forecast, ctx: _Forecast) -> GenReason | None:
 
 def _is_able(gen: _Forecast, ctx: _Forecast, reason: GenReason, chunked: bool) -> bool:
     """Whether the first token would come about as soon as from ctx, and without too long a pause in gen's streams."""
-    if not chunked and gen.computing > gen.worker.outlook.max_pause_seconds / 2:
+    outlook = gen.worker.outlook
+    if not chunked and gen.computing > outlook.max_pause_seconds / 2:
         return False
-    return gen.first_token <= ctx.first_token + (0 if reason == "spill" else _short_seconds(gen))
+    if reason == "spill":
+        return gen.first_token < ctx.first_token and (not outlook.shares_cores or outlook.slack >= NEARLY_IDLE)
+    # On shared cores ctx has no time but what gen leaves it, so a busy gen is no reason to split.
+    return outlook.shares_cores or gen.first_token <= ctx.first_token + _short_seconds(gen)
 
 
 def _short_seconds(gen: _Forecast) -> float:
