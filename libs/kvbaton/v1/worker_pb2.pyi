@@ -261,6 +261,7 @@ class Outlook(_message.Message):
     DOUBLING_POSITION_FIELD_NUMBER: _builtins.int
     SLACK_FIELD_NUMBER: _builtins.int
     SHARES_CORES_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
     ttft_seconds: _builtins.float
     """The latency targets in force: those of the config, or else those that follow from its steps."""
     tpot_seconds: _builtins.float
@@ -275,6 +276,8 @@ class Outlook(_message.Message):
     """The share of its time, from 0 to 1, that more prompts could take without harm to its streams."""
     shares_cores: _builtins.bool
     """It runs on the same cores as the cluster's other workers."""
+    answers: _builtins.int
+    """Running or waiting, from every router."""
     def __init__(
         self,
         *,
@@ -286,10 +289,11 @@ class Outlook(_message.Message):
         doubling_position: _builtins.int = ...,
         slack: _builtins.float = ...,
         shares_cores: _builtins.bool = ...,
+        answers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["doubling_position", b"doubling_position", "max_pause_seconds", b"max_pause_seconds", "shares_cores", b"shares_cores", "slack", b"slack", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds", "tpot_seconds", b"tpot_seconds", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "doubling_position", b"doubling_position", "max_pause_seconds", b"max_pause_seconds", "shares_cores", b"shares_cores", "slack", b"slack", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds", "tpot_seconds", b"tpot_seconds", "ttft_seconds", b"ttft_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,8 @@ from kvbaton_engine.scheduling.targets import Targets
 def outlook_of(engine: Engine, targets: Targets) -> Outlook:
     costs, scheduler = engine.costs, engine.scheduler
     step = costs.decode_seconds(scheduler.running)
-    places = (scheduler.running + scheduler.waiting) / scheduler.limits.max_batch_size
+    answers = scheduler.running + scheduler.waiting
+    places = answers / scheduler.limits.max_batch_size
     blocks = scheduler.block_manager.in_use / scheduler.block_manager.total
     # Time that goes to prompts slows every stream, so each also holds its place and its blocks for that much longer.
     fullest = max(step * scheduler.limits.stages / targets.tpot, places, blocks)
@@ -21,4 +22,5 @@ def outlook_of(engine: Engine, targets: Targets) -> Outlook:
         doubling_position=costs.doubling_position,
         slack=max(0, 1 - fullest),
         shares_cores=engine.pacer is not None,
+        answers=answers,
     )

@@ -9,13 +9,13 @@ from kvbaton.model.prefill_work import prefill_work
 from kvbaton.v1.worker_pb2 import Outlook
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 
-GenReason = Literal["cached", "short", "spill", "configured", "no_ctx", "trial"]  # the strongest first
+GenReason = Literal["cached", "short", "crowd", "spill", "configured", "no_ctx", "trial"]  # strongest first
 CtxReason = Literal["long", "cached", "gen_busy", "unmeasured", "configured", "requested"]
 REASONS = {"gen": get_args(GenReason), "ctx": get_args(CtxReason)}
 
 HANDOFF_STEPS = 2  # about what a split adds to a request, in gen's decode steps
 BEHIND = 0.25  # ctx is, when the wait for it comes to this share of `ttft`
-NEARLY_IDLE = 0.75  # the slack that a gen needs for a spill, if it would take the time from ctx's own cores
+CROWD = 6  # answers on a gen that shares its cores, from which on it keeps long prompts too
 CACHE_ADVANTAGE = 2  # a worker's cache decides if the other role has this many times as much to compute
 
 
@@ -78,9 +78,13 @@ def _case_for(gen: _Forecast, ctx: _Forecast) -> GenReason | None:
     """Why this gen should prefill, if it has the time."""
     if _has_more_cached(gen, ctx):
         return "cached"
-    if gen.computing <= _short_seconds(gen) and not _has_more_cached(ctx, gen):
-        return "short"
-    return "spill" if ctx.first_token - ctx.computing > BEHIND * gen.worker.outlook.ttft_seconds else None
+    outlook = gen.worker.outlook
+    if not _has_more_cached(ctx, gen):
+        if gen.computing <= _short_seconds(gen):
+            return "short"
+        if outlook.shares_cores and outlook.answers >= CROWD:  # one read of the weights then serves it and them
+            return "crowd"
+    return "spill" if ctx.first_token - ctx.computing > BEHIND * outlook.ttft_seconds else None
 
 
 def _is_able(gen: _Forecast, ctx: _Forecast, reason: GenReason, chunked: bool) -> bool:
@@ -89,7 +93,7 @@ def _is_able(gen: _Forecast, ctx: _Forecast, reason: GenReason, chunked: bool) -
     if not chunked and gen.computing > outlook.max_pause_seconds / 2:
         return False
     if reason == "spill":
-        return gen.first_token < ctx.first_token and (not outlook.shares_cores or outlook.slack >= NEARLY_IDLE)
+        return gen.first_token < ctx.first_token
     # On shared cores ctx has no time but what gen leaves it, so a busy gen is no reason to split.
     return outlook.shares_cores or gen.first_token <= ctx.first_token + _short_seconds(gen)
 
