@@ -18,7 +18,7 @@ using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 // `carry` must follow each run. A tile of kIntegerRows by kTileVectors of them fills the registers.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
-constexpr int kIntegerRows = kLanes == 16 ? 12 : 5;
+constexpr int kIntegerRows = kLanes == 16 ? 6 : 5;
 
 template <int bits>
 struct ByteDot {

@@ -56,18 +56,21 @@ KVBATON_INLINE void add_run(ByteDot<bits> (&dots)[rows][kTileVectors], const int
   }
 }
 
-template <int bits, int rows>
+// `plain` is the layout of weights that were converted at load: a bf16 scale for each run, and no zero points.
+template <int bits, bool plain, int rows>
 __attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
   constexpr Size kRunWords = kRun * bits / 32 * kPanel;
+  constexpr int kVectors = kPanel / kLanes;
   const IntegerTile t = given;  // copies, which the stores below cannot alias
-  const Panel panel = given.panel;
+  Panel panel = given.panel;
+  if (plain) panel.block_pairs = kRun / 2, panel.bf16_scales = true, panel.zeros = nullptr;
   const Size runs = 2 * panel.pairs / kRun, block_runs = 2 * panel.block_pairs / kRun;
   const char* ahead = t.ahead;
-  __builtin_memset(t.sums, 0, rows * kPanel * sizeof(float));
+  Floats totals[rows][kVectors] = {};
   for (Size block = 0, first = 0; first < runs; ++block, first += block_runs) {
     const BlockScale* x_scales = t.x_scales + block * t.x_count;
-    for (Size column = 0; column < kPanel; column += kTileVectors * kLanes) {
-      const Size at = block * kPanel + column;
+    KVBATON_UNROLL for (int vector = 0; vector < kVectors; vector += kTileVectors) {
+      const Size column = vector * kLanes, at = block * kPanel + column;
       // The sum of a * (code - zero) is that of a * (code - bias), plus (bias - zero) times that of a.
       ByteDot<bits> dots[rows][kTileVectors];
       KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -76,7 +79,7 @@ __attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
       }
       const uint32_t* codes = static_cast<const uint32_t*>(panel.values) + first * kRunWords + column;
       const int8_t* x = t.x + first * t.x_stride;
-      Size left = lesser(block_runs, runs - first);
+      Size left = plain ? 1 : lesser(block_runs, runs - first);
       do {
         add_run(dots, x, codes, ahead, t.ahead_step);
         x += t.x_stride, codes += kRunWords;
@@ -84,17 +87,22 @@ __attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
       KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
         const Floats scales = load_scales(panel, at + v * kLanes);
         KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
-          float* total = t.sums + r * kPanel + column + v * kLanes;
-          store(total, load(total) + __builtin_convertvector(dots[r][v].sum, Floats) * (scales * x_scales[r].step));
+          totals[r][vector + v] += __builtin_convertvector(dots[r][v].sum, Floats) * (scales * x_scales[r].step);
         }
       }
     }
+  }
+  KVBATON_UNROLL for (int r = 0; r < rows; ++r) {
+    KVBATON_UNROLL for (int v = 0; v < kVectors; ++v) store(t.sums + r * kPanel + v * kLanes, totals[r][v]);
   }
 }
 
 template <int bits, int most = kIntegerRows>
 KVBATON_INLINE void multiply_integer_tile(Size rows, const IntegerTile& tile) {
-  if (rows == most) return multiply_integer_rows<bits, most>(tile);
+  if (rows == most) {
+    const bool plain = tile.panel.block_pairs == kRun / 2 && tile.panel.bf16_scales && !tile.panel.zeros;
+    return plain ? multiply_integer_rows<bits, true, most>(tile) : multiply_integer_rows<bits, false, most>(tile);
+  }
   if constexpr (most > 1) multiply_integer_tile<bits, most - 1>(rows, tile);
 }
 
