@@ -20,7 +20,7 @@ from kvbaton.model.files import read_config, read_json
 from kvbaton.model.hub import MissingWeights
 from kvbaton.model.quantization import AT_LOAD, Integers, declared_integers
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.names import Rule, Source, find_sources
+from kvbaton_engine.weights.names import Rule, Source, find_sources, layer_of
 from kvbaton_engine.weights.packed import PACKED, PLAIN_NAMES, unpacked_shape
 from kvbaton_engine.weights.stamps import Stamp
 from kvbaton_engine.weights.stored import FLOATS, StoredTensor, piece_checksums, to_fp32
@@ -81,6 +81,10 @@ class Checkpoint:
             return find_sources(self.shapes, [*PLAIN_NAMES, *self.rules])
         except SetupError as error:
             raise SetupError(f"the checkpoint in {self.folder}: {error}") from None
+
+    @cached_property
+    def layers(self) -> int:
+        return 1 + max(map(layer_of, self.sources), default=-1)
 
     def __contains__(self, name: str) -> bool:
         return name in self.sources

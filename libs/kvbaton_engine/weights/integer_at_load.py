@@ -4,7 +4,7 @@ processor, so workers that convert apart agree.
 
 import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from kvbaton_engine import _native
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.integer import RUN, Integer, Quantized
+from kvbaton_engine.weights.names import layer_of
 
 CONVERSIONS = ("int8", "int4")
+LATE_SHARE = 1 / 16  # of the layers
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,17 @@ class IntegerAtLoad(Integer):
         # A small error in a router picks another expert.
         if checkpoint.convert not in CONVERSIONS or len(checkpoint.source(name).shape) != 2 or ".router." in name:
             return None
-        # Nor do the embeddings and the output layer bear 4 bits well.
-        bits: Literal[4, 8] = 4 if checkpoint.convert == "int4" and name.endswith("_proj.weight") else 8
-        return cls(RUN, bits, bf16_scales=True)
+        narrow = checkpoint.convert == "int4" and _bears_four_bits(name, checkpoint.layers)
+        return cls(RUN, 4 if narrow else 8, bf16_scales=True)
 
     def quantized(self, checkpoint: Checkpoint, name: str, outputs: range) -> Quantized:
         return quantize(checkpoint.bf16(name, outputs), self.bits, _native.instruction_sets()[0])
+
+
+def _bears_four_bits(name: str, layers: int) -> bool:
+    """Errors cost most near the logits: in the output layer, which the embeddings often are, and in the last MLPs."""
+    late = ".mlp." in name and layer_of(name) >= layers - round(layers * LATE_SHARE)
+    return name.endswith("_proj.weight") and not late
 
 
 def quantize(weights: NDArray[np.uint16], bits: int, isa: str) -> Quantized:

@@ -9,6 +9,7 @@ can cover several layouts. Rules match whole dotted parts of a name: `mlp.gate` 
 quantised matrix's scales need no rule, since its format looks for them beside the stored tensor.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -104,3 +105,9 @@ def find_sources(shapes: Mapping[str, tuple[int, ...]], rules: Sequence[Rule]) -
         if sources.setdefault(name, source) is not source:
             raise SetupError(f"{sources[name].stored} and {source.stored} both hold {name}")
     return sources
+
+
+def layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
+    found = re.search(r"\blayers\.(\d+)\.", name)
+    return int(found[1]) if found else -1

@@ -48,6 +48,13 @@ def test_experts_get_four_bits_the_output_layer_eight_and_routers_stay_as_they_a
     assert format_of(checkpoint, "model.layers.0.mlp.router.weight") == BF16
 
 
+def test_the_last_mlps_of_a_deep_model_get_eight_bits(small):
+    folder = small("qwen3", num_hidden_layers=24)
+    checkpoint = open_checkpoint(folder, load_architecture(folder, "int4"))
+    wide = {name for name in checkpoint.sources if "_proj." in name and format_of(checkpoint, name).bits == 8}
+    assert wide == {f"model.layers.{n}.mlp.{part}_proj.weight" for n in (22, 23) for part in ("gate", "up", "down")}
+
+
 @pytest.mark.parametrize("kind", ["model", "eagle3", "dflash"])
 def test_a_drafter_is_converted_with_its_target(tiny, tmp_path, kind):
     drafter = {

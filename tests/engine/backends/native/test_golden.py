@@ -18,8 +18,8 @@ from support.native import INSTRUCTION_SETS, backend, compile_function, draw, no
 # Never edit an entry. If a change is meant to move bits, raise NativeBackend.numerics and add one.
 DIGESTS = {1: "f14e7c607ca3a4d7"}
 FP8_DIGESTS = {1: "292ed8e5d4db3ef1"}
-INTEGER_DIGESTS = {1: "x"}
-PACKINGS = {1: ["a53621537724e489", "64df07ad7ac5d415", "y"]}  # likewise, by packing.VERSION
+INTEGER_DIGESTS = {1: "53e4b21df9ae134c"}
+PACKINGS = {1: ["a53621537724e489", "64df07ad7ac5d415", "adb5cf841da6786e"]}  # likewise, by packing.VERSION
 
 ARCH = Architecture(
     family="qwen3",

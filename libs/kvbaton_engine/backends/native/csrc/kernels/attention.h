@@ -5,14 +5,13 @@
 // FP8 is widened as it is packed. Its scales join the two factors that the scores and the outputs have anyway.
 #pragma once
 
+#include "decode_attention.h"
 #include "matmul.h"
 #include "rows.h"
 
 namespace kvbaton {
 namespace {
 
-// How many keys or values the prefetching is ahead of the packing.
-constexpr Size kLead = 48;
 constexpr Size kPageBytes = 4096;
 
 // The first position that a token at `position` sees.
@@ -90,15 +89,6 @@ KVBATON_INLINE void pack_values(const fp8* even, const fp8* odd, Size head_dim, 
   }
 }
 
-// The positions that a row sees, counted from the start of a softmax block or of a run of values.
-struct Visible {
-  Size from, to;
-
-  KVBATON_INLINE Visible within(Size start, Size count) const {
-    return {greater(0, from - start), lesser(count, to - start)};
-  }
-};
-
 // Turns a row's scores into bf16 weights, and rescales the output of earlier softmax blocks to the new peak.
 KVBATON_INLINE void online_softmax(const AttentionScratch& s, Size row, Visible visible, Size width, float scale) {
   float *scores = s.scores + row * kSoftmaxBlock, *out = s.out + row * width;
@@ -121,7 +111,7 @@ KVBATON_INLINE void online_softmax(const AttentionScratch& s, Size row, Visible 
 KVBATON_INLINE void add_values(const Operand* weights, const bf16* panel, Visible visible, float* out) {
   if (visible.from >= visible.to) return;
   for (Size pair = visible.from / 2; 2 * pair < visible.to; ++pair) {
-    const uint32_t mask = (2 * pair >= visible.from ? 0xffff : 0) | (2 * pair + 1 < visible.to ? 0xffff0000 : 0);
+    const uint32_t mask = visible.mask(pair);
     for (Size d = 0; d < kPanel; d += kLanes) {
       store(out + d, dot(load(out + d), load<Words>(panel + (pair * kPanel + d) * 2) & mask, weights + 2 * pair));
     }
@@ -176,6 +166,16 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
     // Shared memory has small pages. A line from each, this early, gets their addresses translated in time.
     const Size per_page = (kPageBytes / Size(sizeof(Element)) + head_dim - 1) / head_dim;
     for (Size i = kLead; i < 2 * whole + kLead; i += per_page) __builtin_prefetch(cache + order[i], 0, 2);
+
+    if constexpr (kDecodeRows && known_head_dim && sizeof(Element) == sizeof(bf16)) {
+      if (t.tokens == 1 && rows <= kDecodeRows) {
+        const DecodeBlock block{cache, keys, values, visible(0)};
+        score_keys<known_head_dim>(rows, block, queries, s.scores);
+        for (Size row = 0; row < rows; ++row) online_softmax(s, row, block.visible, width, scale);
+        weigh_values<known_head_dim>(rows, block, weights, s.out);
+        continue;
+      }
+    }
 
     for (Size at = skipped; at < count; at += kPanel) {
       for (Size i = at; i < at + kPanel; i += kLanes) {

@@ -9,26 +9,40 @@ namespace {
 constexpr float kLeastPeak = 0x1p-100f;  // for a block of zeros
 constexpr float kToInteger = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
+// Lane i of the result folds the lanes of x[i].
 template <class Fold>
-KVBATON_INLINE int32_t fold_lanes(Ints x, Fold fold) {
-  KVBATON_UNROLL for (int n = 1; n < kLanes; n *= 2) x = fold(zip<0>(x, x), zip<1>(x, x));
+KVBATON_INLINE Ints fold_each(Ints (&x)[kLanes], Fold fold) {
+  KVBATON_UNROLL for (int n = kLanes / 2; n; n /= 2) {
+    KVBATON_UNROLL for (int i = 0; i < n; ++i) x[i] = fold(zip<0>(x[i], x[i + n]), zip<1>(x[i], x[i + n]));
+  }
   return x[0];
 }
 
-// Writes `size` activations in runs that are `stride` apart.
-KVBATON_INLINE BlockScale quantize_block(const bf16* x, Size size, int8_t* out, Size stride) {
+// Writes `size` activations, which are at most kLanes blocks. Their runs, and their scales, are as `layout` has them.
+KVBATON_INLINE void quantize_blocks(const bf16* x, Size size, Size block, const IntegerRows& layout, int8_t* out,
+                                    BlockScale* scales) {
   using Narrow = int8_t __attribute__((vector_size(kLanes)));
   // Compared as integers, so that a NaN wins, and reaches the outputs through the step.
   auto most = [](Ints a, Ints b) { return a > b ? a : b; };
-  Ints peaks = (Ints)splat(kLeastPeak), sums = {};
-  for (Size i = 0; i < size; i += kLanes) peaks = most(peaks, (Ints)load_bf16(x + i) & 0x7fffffff);
-  const float peak = __builtin_bit_cast(float, fold_lanes(peaks, most)), factor = 127 / peak;
-  for (Size i = 0; i < size; i += kLanes) {
-    const Ints rounded = (Ints)((Words)(load_bf16(x + i) * factor + kToInteger) << 24) >> 24;
-    store(out + i / kRun * stride + i % kRun, __builtin_convertvector(rounded, Narrow));
-    sums += rounded;
+  Ints each[kLanes];
+  for (Size b = 0; b < kLanes; ++b) {
+    Ints peaks = (Ints)splat(kLeastPeak);
+    for (Size i = b * block; i < lesser(size, (b + 1) * block); i += kLanes)
+      peaks = most(peaks, (Ints)load_bf16(x + i) & 0x7fffffff);
+    each[b] = peaks;
   }
-  return {peak / 127, fold_lanes(sums, [](Ints a, Ints b) { return a + b; })};
+  const Floats peaks = (Floats)fold_each(each, most), factors = 127 / peaks, steps = peaks / 127;
+  for (Size b = 0; b < kLanes; ++b) {
+    Ints sums = {};
+    for (size_t i = b * block; Size(i) < lesser(size, (b + 1) * block); i += kLanes) {
+      const Ints rounded = (Ints)((Words)(load_bf16(x + i) * factors[b] + kToInteger) << 24) >> 24;
+      store(out + i / kRun * layout.stride + i % kRun, __builtin_convertvector(rounded, Narrow));
+      sums += rounded;
+    }
+    each[b] = sums;
+  }
+  const Ints sums = fold_each(each, [](Ints a, Ints b) { return a + b; });
+  for (Size b = 0; b * block < size; ++b) scales[b * layout.count] = {steps[b], sums[b]};
 }
 
 IntegerRows quantize_rows(const Rows& rows, Size block, const int32_t* order, void* room) {
@@ -36,40 +50,45 @@ IntegerRows quantize_rows(const Rows& rows, Size block, const int32_t* order, vo
   const Size stride = (round_up(rows.count * kRun, 64) / 64 | 1) * 64;  // an odd number of cache lines
   int8_t* values = static_cast<int8_t*>(room);
   auto* scales = reinterpret_cast<BlockScale*>(values + size / kRun * stride);
+  const IntegerRows layout{values, scales, stride, rows.count};
   for (Size row = 0; row < rows.count; ++row) {
     const bf16* x = rows.x + row * rows.stride;
-    for (Size first = 0, index = 0; first < size; first += block, ++index) {
-      const Size count = lesser(block, size - first);
-      bf16 gathered[kLargestBlock];
+    for (Size first = 0, index = 0; first < size; first += kLanes * block, index += kLanes) {
+      const Size count = lesser(kLanes * block, size - first);
+      bf16 gathered[kLanes * kLargestBlock];
       for (Size i = 0; order && i < count; ++i) gathered[i] = x[order[first + i]];
-      scales[index * rows.count + row] =
-          quantize_block(order ? gathered : x + first, count, values + first / kRun * stride + row * kRun, stride);
+      quantize_blocks(order ? gathered : x + first, count, block, layout, values + first / kRun * stride + row * kRun,
+                      scales + index * rows.count + row);
     }
   }
-  return {values, scales, stride, rows.count};
+  return layout;
 }
 
 KVBATON_INLINE Floats nearest_within(Floats x, float least, float most) {
   return (x < least ? splat(least) : x > most ? splat(most) : x) + kToInteger - kToInteger;
 }
 
-// The bf16 scale that leaves a run of weights the least squared error, for levels from -reach to reach - 1.
+// The bf16 scale that leaves a run of weights the least squared error, for levels from -reach to reach - 1. A weight's
+// error counts by its square plus the run's mean square: with equal counts, the search clips the large weights that a
+// model depends on most.
 //
 // Each try puts the largest weight near the lowest level, rounds the others to suit, and then fits a scale to those
 // levels. A lane is a try, so every sum is one chain, whatever the vector's width.
 KVBATON_INLINE float search_scale(const float (&w)[kRun], float reach) {
   constexpr int kTries = 16;
-  float extreme = kLeastPeak;
+  float extreme = kLeastPeak, counts[kRun], mean = 0;
   for (float each : w) extreme = __builtin_fabsf(each) > __builtin_fabsf(extreme) ? each : extreme;
+  for (Size i = 0; i < kRun; ++i) counts[i] = (w[i] / extreme) * (w[i] / extreme);
+  for (float square : counts) mean += square / kRun;
   float best = kLeastPeak, most_explained = 0;
   for (int first = 0; first < kTries; first += kLanes) {
     Floats tries, cross = {}, squares = {};
     KVBATON_UNROLL for (int i = 0; i < kLanes; ++i) tries[i] = float(first + i);
     const Floats factor = (tries * 0.15f + (reach - 1.25f)) / -extreme;
-    for (float each : w) {
-      const Floats level = nearest_within(each * factor, -reach, reach - 1);
-      cross += level * each;
-      squares += level * level;
+    for (Size i = 0; i < kRun; ++i) {
+      const Floats level = nearest_within(w[i] * factor, -reach, reach - 1), counted = level * (counts[i] + mean);
+      cross += counted * w[i];
+      squares += counted * level;
     }
     // What is left of the weights' sum of squares is the squared error.
     const Floats scales = round_to_bf16(cross / squares), explained = scales * (cross + cross - scales * squares);
