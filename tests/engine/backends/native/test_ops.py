@@ -182,6 +182,7 @@ CASES = {
     "attention in a small window": attention(1, 1, 16, 330, window=5),
     "attention in a window of several runs": attention(3, 1, 48, 420, window=130),
     "attention in a window over a softmax block": attention(2, 1, 16, 600, window=301),
+    "attention with usual heads in a window": attention(4, 1, 128, 300, window=37),
     "FP8 attention in a window": fp8_cache(attention(4, 2, 64, 290, window=24), 0.037, 0.011),
     "FP8 linear in ragged blocks": Case(
         lambda ops, x: ops.linear(x, {"a": 150, "b": 151}, True, x),
@@ -254,6 +255,14 @@ def test_a_nan_touches_no_earlier_token_of_its_own_span(isa, position, name):
     out, _ = case.run(x, on=backend(isa))
     assert_same_bits(out[:position], case.run()[0][:position])
     assert np.isnan(out[position:]).all()
+
+
+@pytest.mark.parametrize("position", [40, 41])
+def test_a_nan_touches_no_decode_whose_window_has_passed_it(position):
+    case = CASES["attention with usual heads in a window"]
+    x = case.x()
+    x[position] = np.nan
+    assert_same_bits(case.run(x, 1)[0][position + case.window :], case.run()[0][position + case.window :])
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
