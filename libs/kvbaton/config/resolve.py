@@ -108,10 +108,11 @@ def _unknown(name: str, known: list[str]) -> str:
     candidates = {*known, *_GROUPS, *SECTIONS, *NO_EFFECT, *(row.key for row in LACKING)}
     leaf = name.rpartition(".")[2]
 
-    def likeness(other: str) -> tuple[float, float, str]:
-        # The last part counts first, so that a key at the wrong depth finds its place.
-        leaves = difflib.SequenceMatcher(None, leaf, other.rpartition(".")[2])
-        return leaves.ratio(), difflib.SequenceMatcher(None, name, other).ratio(), other
+    def likeness(other: str) -> tuple[bool, float, float, str]:
+        # The last part counts first, so that a key at the wrong depth finds its place, and one with no unit its unit.
+        other_leaf = other.rpartition(".")[2]
+        leaves = difflib.SequenceMatcher(None, leaf, other_leaf)
+        return other_leaf == f"{leaf}_ms", leaves.ratio(), difflib.SequenceMatcher(None, name, other).ratio(), other
 
     return f"unknown key; the nearest known one is {max(candidates, key=likeness)}"
 
