@@ -1,4 +1,4 @@
-"""Whether ctx or gen should prefill a prompt, by the time that each would take. docs/routing.md gives the reasons."""
+"""Whether ctx or gen should prefill a prompt, by the time that each would take. docs/tuning.md gives the reasons."""
 
 import math
 from collections.abc import Sequence
