@@ -19,12 +19,14 @@ class StepCosts:
         self.doubling_position = doubling_position
         self.decodes = CostCurve()  # a step that has no prompt, by its rows
         self.quickest = 0.0  # of all such steps, which is about the time to read the weights. 0 before the first
+        self.quickest_of_any = 0.0  # with prompts or not, for a worker that never decodes
         self.token_seconds = 0.0  # for a unit of `prefill_work`. 0 if it is not known
         self._prompt_steps: list[tuple[float, float]] = []  # the latest: their work, and the seconds that it added
         self._price_age = 0
 
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
         rows, work = self.weigh(chunks)
+        self.quickest_of_any = min(self.quickest_of_any or seconds, seconds)
         if work:
             self._observe_prompts(rows, work, seconds)
         elif rows:

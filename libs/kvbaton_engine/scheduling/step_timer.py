@@ -20,6 +20,8 @@ AIM = 0.9  # of a target, so that the usual error does not miss it
 SETTLING_STEPS = 4
 STEPS_PER_PAUSE = 2  # a new stream waits for the step that is running, and then for its own
 STEPS_PER_FIRST_TOKEN = 4  # a short prompt waits for the two steps in flight, and then for its own
+# Every step reads all the weights. Steps shorter than this many such reads would only make first tokens later.
+READS_PER_PREFILL = 4
 
 
 class _Stream(NamedTuple):
@@ -42,7 +44,9 @@ class StepTimer:
 
     def step_seconds(self) -> float:
         ttft, tpot, max_pause = (AIM * target / self._stages for target in self.targets)
-        longest = max_pause / STEPS_PER_PAUSE if self._decodes else ttft / STEPS_PER_FIRST_TOKEN
+        if not self._decodes:
+            return max(ttft / STEPS_PER_FIRST_TOKEN, READS_PER_PREFILL * self._costs.quickest_of_any)
+        longest = max_pause / STEPS_PER_PAUSE
         if not self._streams:
             return longest
         lead = min(stream.lead for stream in self._streams.values()) / self._stages

@@ -7,6 +7,7 @@ import psutil
 
 from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import Architecture
+from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
 
 HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is
@@ -29,6 +30,8 @@ def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weigh
     """An estimate of the most that a rank takes of its GPU, beside the pool."""
     embeddings = 2 * model.vocab_size * model.hidden_size
     stages, tensor_size = config.pipeline_parallel_size, config.tensor_parallel_size
+    if model.quantization.startswith("int") and model.quantization.endswith(AT_LOAD):
+        weight_bytes += embeddings  # a GPU looks tokens up in a bf16 table
     # A stage at either end holds a whole table of the vocabulary on top of its layers.
     stage = weight_bytes if stages == 1 else weight_bytes * -(-model.layers // stages) // model.layers + embeddings
     tokens = config.max_num_tokens + (0 if config.enable_chunked_prefill else max_seq_len)

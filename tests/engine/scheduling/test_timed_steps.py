@@ -151,3 +151,12 @@ def test_a_ctx_sizes_its_steps_for_first_tokens_and_a_pipeline_for_its_stages():
     assert StepTimer(wanted, measured(), decodes=False).step_seconds() == pytest.approx(0.9)
     assert StepTimer(wanted, measured(), decodes=False, stages=3).step_seconds() == pytest.approx(0.3)
     assert StepTimer(wanted, StepCosts(FLAT), decodes=False).limit() is None
+
+
+def test_a_ctx_whose_weights_take_long_to_read_keeps_its_steps_long():
+    read_s, costs, rows = 0.6, StepCosts(FLAT), LEAST_ROWS
+    timer = StepTimer(LatencyTargets(), costs, decodes=False)
+    for _ in range(20):
+        costs.observe([chunk(rows)], read_s + rows * TOKEN_S)
+        rows = timer.limit().prompt_rows([], 0)
+    assert rows * TOKEN_S > 2 * read_s

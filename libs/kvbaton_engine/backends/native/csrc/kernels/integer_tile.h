@@ -6,6 +6,8 @@
 namespace kvbaton {
 namespace {
 
+constexpr Size kScalesAhead = 16;  // blocks, for prefetching
+
 // sums[rows][kPanel] = x * panel
 struct IntegerTile {
   const int8_t* x;  // the first row's first run; see IntegerRows
@@ -69,6 +71,7 @@ __attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
   Floats totals[rows][kVectors] = {};
   for (Size block = 0, first = 0; first < runs; ++block, first += block_runs) {
     const BlockScale* x_scales = t.x_scales + block * t.x_count;
+    if (plain) __builtin_prefetch(static_cast<const bf16*>(panel.scales) + (block + kScalesAhead) * kPanel, 0, 2);
     KVBATON_UNROLL for (int vector = 0; vector < kVectors; vector += kTileVectors) {
       const Size column = vector * kLanes, at = block * kPanel + column;
       // The sum of a * (code - zero) is that of a * (code - bias), plus (bias - zero) times that of a.

@@ -8,7 +8,8 @@
 namespace kvbaton {
 namespace {
 
-constexpr Size kStreamAhead = 8192;  // bytes; enough to cover the latency of memory
+// Bytes that prefetching is ahead: enough to cover the latency of memory.
+constexpr Size kStreamAhead = 8192, kCodesAhead = 4096;
 
 // A tile of a few rows only waits for memory. AMD's own prefetcher then streams faster with no hints in its way.
 KVBATON_INLINE bool streams_best_unaided([[maybe_unused]] Size rows) {
@@ -123,7 +124,7 @@ KVBATON_INLINE void multiply_integers(const PanelProduct& p) {
   const IntegerRows& x = p.integer_rows;
   const Size tiles = (x.count + kIntegerRows - 1) / kIntegerRows, bytes = 2 * p.panel.pairs * kPanel * bits / 8;
   // It prefetches as `multiply_floats` does.
-  const char* ahead = static_cast<const char*>(p.panel.values) + (tiles == 1 ? kStreamAhead : bytes);
+  const char* ahead = static_cast<const char*>(p.panel.values) + (tiles == 1 ? kCodesAhead : bytes);
   const Size step = (64 + tiles - 1) / tiles;
   for (Size row = 0, left = tiles; left; --left, ahead += bytes / 64 * step) {
     const Size rows = (x.count - row + left - 1) / left;
