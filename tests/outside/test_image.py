@@ -56,6 +56,7 @@ def test_it_serves_the_bits_of_a_plain_worker_outside_it(config, container, smol
 
     cluster = Contained("/model")
     cluster.config = None  # its file would be outside
+    cluster.arguments.append("--set=conditional_disagg_config.max_local_prefill_length=0")
     with cluster:
         request = {"prompt": "The capital of France is", "max_tokens": 12}
         assert "Paris" in ask(cluster, **request).text
