@@ -75,6 +75,7 @@ def make_requests(rng, count=32):
             "prompt": f"{rng.choice(PREFIXES)}Entry {rng.randrange(10**6)}. Here is a note on {rng.choice(SUBJECTS)}:",
             "seed": rng.randrange(2**31),
             "max_tokens": rng.randint(16, 64),
+            "always_split": i % 3 > 0,  # left to itself, the router would hand few of these short prompts off
             **STYLES[i % len(STYLES)],
         }
         for i in range(count)
