@@ -24,8 +24,8 @@ from kvbaton_engine.models.ops import Ops
 if TYPE_CHECKING:
     import torch
 
-# One cache group's region of the pool, as bf16 or FP8 bits: [block, layer, K or V, KV head, token, head_dim].
-KvCache = NDArray[np.uint16 | np.uint8]
+# One cache group's region of the pool: bf16 or FP8 bits, or an fp32 state. `kv_cache.pool` has its axes and strides.
+KvCache = NDArray[np.uint16 | np.uint8 | np.float32]
 States = NDArray[np.float32]  # hidden states, as [token, width]
 
 
@@ -38,6 +38,10 @@ class Span:
     # A block table for each cache group, indexed by position // block size. A block that lies wholly before the
     # first token's window must not be read: it may have been freed, and its entry is then -1.
     # So may be the entries past the last token's block.
+    #
+    # A state group's table has len(tokens) + 1 entries: entry i is the block for the state after i of the tokens.
+    # Entry 0 is only read, and not even that at position 0, where the state is zero. Each later one is written whole,
+    # unless it is -1. No block that a pass writes is named twice in it, so running the pass again changes nothing.
     blocks: Sequence[Sequence[int]]
     logit_rows: int  # how many of the last tokens get a row of logits
 

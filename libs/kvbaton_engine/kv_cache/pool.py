@@ -10,7 +10,13 @@ from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.kv_cache.block_table import BlockCopy
 from kvbaton_engine.kv_cache.groups import FP8_BYTES, owner_of
 
-# One cache group's part of a pool, in the array type of the backend that made the pool. `region_shape` has its axes.
+# One cache group's part of a pool, in the array type of the backend that made the pool. Its axes are:
+#
+#   full, window   [block, layer, K or V, KV head,  token, head_dim]
+#   latent         [block, layer, 1,      1,        token, latent and rotary values]
+#   state          [block, layer, 1,      key head, 1,     its value heads' states, then its convolution's tail]
+#
+# Only the last two are contiguous. A backend takes the strides of the others from the array.
 Region = Any
 
 
