@@ -1,8 +1,8 @@
 """A model's shape and constants. Its family reads them from config.json: see `kvbaton_engine.models.registry`."""
 
 import hashlib
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from dataclasses import dataclass, field, fields, replace
+from typing import ClassVar, Self
 
 from kvbaton.setup_error import SetupError
 
@@ -68,10 +68,53 @@ class Rope:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that keep the same kind of KV, and so share blocks and a block table."""
+    """Layers that keep the same of a sequence, and so share blocks and a block table. Here, each token's K and V."""
+
+    vectors: ClassVar[int] = 2  # that each head keeps
 
     layers: tuple[int, ...]
     window: int | None = None  # a token attends to itself and the `window - 1` before it; None for all before it
+    kv_heads: int = 1
+    head_dim: int = 1  # values in each vector
+    borrowers: tuple[int, ...] = ()  # later layers that keep nothing, and attend to the KV of the last of `layers`
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentGroup(CacheGroup):
+    """One vector for each token, the same on every rank. It is every head's key, and its end is every head's value."""
+
+    vectors: ClassVar[int] = 1
+
+    value_dim: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateGroup(CacheGroup):
+    """One state for each sequence, always in fp32, from gated DeltaNet layers. `kv_heads` counts their key heads.
+
+    A key head's vector has the states of its value heads, as [value head, key_dim, value_dim]. Then it has the last
+    inputs of its convolution, oldest first, as [taps - 1, its query, its key and its value heads side by side].
+    """
+
+    vectors: ClassVar[int] = 1
+
+    head_dim: int = field(init=False)
+    key_dim: int
+    value_dim: int
+    values_per_key: int  # value heads for each key head
+    taps: int  # of the convolution
+
+    def __post_init__(self) -> None:
+        values = self.values_per_key * self.value_dim
+        object.__setattr__(self, "head_dim", self.key_dim * values + (self.taps - 1) * (2 * self.key_dim + values))
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """The layers that attend through a sliding window."""
+
+    layers: tuple[int, ...]
+    window: int
 
 
 @dataclass(frozen=True)
@@ -106,21 +149,34 @@ class Architecture:
     qk_norm: bool  # each head's query and key is normalised before the rotation
     tied_embeddings: bool
     quantization: str = ""  # such as `fp8 block`, or `int4 at load`; empty for none
-    sliding: CacheGroup | None = None  # the layers that attend through a sliding window
+    sliding: Sliding | None = None
     moe: Moe | None = None
     logits_scale: float = 1.0  # multiplies what the LM head gives
+    mtp_layers: int = 0  # next-token layers that config.json declares beside the model's own
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        """Each layer is in one group, and no group is empty. The layers with full attention come first."""
-        sliding = self.sliding or CacheGroup(())
-        full = CacheGroup(tuple(layer for layer in range(self.layers) if layer not in sliding.layers))
-        return tuple(group for group in (full, sliding) if group.layers)
+        """A layer is in one group at most, and no group is empty. The layers with full attention come first."""
+        sliding, window = (self.sliding.layers, self.sliding.window) if self.sliding else ((), None)
+        full = tuple(layer for layer in range(self.layers) if layer not in sliding)
+        kinds = ((full, None), (sliding, window))
+        return tuple(CacheGroup(layers, window, self.kv_heads, self.head_dim) for layers, window in kinds if layers)
+
+    @property
+    def split_widths(self) -> tuple[int, ...]:
+        """The outputs of the matrices that ranks split by columns rather than by heads, but for the experts'."""
+        return self.hidden_size, self.intermediate_size, self.vocab_size
+
+    def mtp_architecture(self, layers: int = 1) -> Self:
+        """A model made of so many of the checkpoint's next-token layers, numbered from 0."""
+        moe = self.moe and replace(self.moe, layers=tuple(range(layers)))
+        return replace(self, layers=layers, moe=moe, mtp_layers=0)
 
     @property
     def digest(self) -> str:
         """Names the shape and constants."""
-        left_out = ("rope", "quantization", "max_positions")  # two are fingerprinted apart; the last changes no bit
+        # The first two are fingerprinted apart, and the others change no bit.
+        left_out = ("rope", "quantization", "max_positions", "mtp_layers")
         # A field at its default is left out too, so that adding one keeps the digests of the models that lack it.
         named = [f for f in fields(self) if f.name not in left_out and getattr(self, f.name) != f.default]
         return _digest([(f.name, getattr(self, f.name)) for f in named])

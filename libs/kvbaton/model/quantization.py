@@ -4,7 +4,7 @@ What these files say of activations is not read: each weight format has its own 
 modules that were left alone, or that have settings of their own: each tensor's own type and shape say that.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -50,7 +50,7 @@ class Integers:
 
 
 class _Declared(NamedTuple):
-    fp8: str = ""
+    floats: str = ""
     integers: Integers = Integers()
 
 
@@ -68,7 +68,7 @@ def declared_beside(folder: Path) -> str:
     path = folder / MODELOPT_FILE
     settings = read_json(path)
     try:
-        return _modelopt(_section(settings, "quantization") or settings).fp8
+        return _modelopt(_section(settings, "quantization") or settings).floats
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
 
@@ -79,12 +79,13 @@ def _read(config: dict[str, Any]) -> _Declared:
     if not settings:
         return _Declared()
     method = settings.get("quant_method", "unnamed") if isinstance(settings, dict) else settings
-    readers = {
+    readers: dict[str, Callable[[dict[str, Any]], _Declared]] = {
         "fp8": _fp8,
         "modelopt": _modelopt,
         "compressed-tensors": _compressed_tensors,
         "awq": _awq,
         "gptq": _gptq,
+        "mxfp4": lambda _: _Declared("mxfp4"),
     }
     if not isinstance(settings, dict) or str(method) not in readers:
         raise _unsupported("quantization_config", method, f"a quant_method of {_either(*readers)}")

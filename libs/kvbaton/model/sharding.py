@@ -5,9 +5,9 @@ their results, so each sum is made whole by one rank, in the same order as with 
 parallelism, a stage's ranks form groups. Each group takes a run of the experts, and its ranks split their outputs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kvbaton.model.architecture import Architecture
+from kvbaton.model.architecture import Architecture, CacheGroup, LatentGroup, StateGroup
 from kvbaton.setup_error import SetupError
 
 
@@ -58,17 +58,28 @@ class Shard:
         return self.tensor_rank // self.expert_tensor_size
 
     def layers(self, arch: Architecture) -> range:
-        """The last stage also makes the logits, so it never has more layers than another."""
-        return range(*(-(-stage * arch.layers // self.stages) for stage in (self.stage, self.stage + 1)))
+        """The last stage also makes the logits, so it has no more layers than another, unless they share their KV."""
+        starts = [-(-stage * arch.layers // self.stages) for stage in range(self.stages)]
+        if self.stages > 1 and starts[-1] > (latest := _latest_stage_start(arch)):
+            starts = [-(-stage * latest // (self.stages - 1)) for stage in range(self.stages)]
+        return range(*[*starts, arch.layers][self.stage : self.stage + 2])
+
+    def cache_groups(self, arch: Architecture) -> list[CacheGroup]:
+        """Each of the model's groups, with only this rank's layers and its number of heads. It may have no layers."""
+        own = self.layers(arch)
+        return [
+            replace(group, layers=tuple(n for n in group.layers if n in own), kv_heads=len(self.kv_heads(group)))
+            for group in arch.cache_groups
+        ]
 
     def moe_layers(self, arch: Architecture) -> list[int]:
         """Those of its layers that have experts."""
         return [layer for layer in self.layers(arch) if arch.moe and layer in arch.moe.layers]
 
-    def kv_heads(self, arch: Architecture) -> range:
+    def kv_heads(self, of: Architecture | CacheGroup) -> range:
         """Those that its query heads read. With more ranks than KV heads, several ranks compute the same one."""
-        first = self.tensor_rank * arch.kv_heads // self.tensor_size
-        return range(first, first + max(1, arch.kv_heads // self.tensor_size))
+        first = self.tensor_rank * of.kv_heads // self.tensor_size
+        return range(first, first + max(1, of.kv_heads // self.tensor_size))
 
     def columns(self, total: int) -> Columns:
         """All ranks have as many, but for the last, which may have fewer."""
@@ -96,14 +107,22 @@ def shards(
 ) -> list[Shard]:
     """By rank. A split that cannot work is refused, with the sizes that would."""
     if tensor_size not in (sizes := tensor_sizes(arch)):
-        raise SetupError(
-            f"tensor_parallel_size {tensor_size} cannot split this model's {arch.heads} attention heads and "
-            f"{arch.kv_heads} KV heads; these sizes can: {', '.join(map(str, sizes))}"
+        kept = dict.fromkeys(
+            f"{group.kv_heads} {'linear attention key' if isinstance(group, StateGroup) else 'KV'} heads"
+            for group in arch.cache_groups
+            if not isinstance(group, LatentGroup)
         )
-    if stages > arch.layers:
         raise SetupError(
-            f"pipeline_parallel_size {stages} is more than this model's {arch.layers} layers; "
-            f"any size from 1 to {arch.layers} works"
+            f"tensor_parallel_size {tensor_size} cannot split this model's "
+            f"{' and '.join([f'{arch.heads} attention heads', *kept])}; these sizes can: {', '.join(map(str, sizes))}"
+        )
+    if stages > (most := _latest_stage_start(arch) + 1):
+        sharing = (
+            f", of which the last {arch.layers - most + 1} share KV and count as one" if most < arch.layers else ""
+        )
+        raise SetupError(
+            f"pipeline_parallel_size {stages} is more than this model's {arch.layers} layers{sharing}; "
+            f"any size from 1 to {most} works"
         )
     expert_size = _expert_size(arch, tensor_size, expert_size, expert_tensor_size)
     return [Shard(tensor_size, stages, rank, expert_size) for rank in range(tensor_size * stages)]
@@ -111,13 +130,17 @@ def shards(
 
 def tensor_sizes(arch: Architecture) -> list[int]:
     """Every rank needs as many query heads, whole KV heads for them, and some columns of each matrix."""
-    widths = (arch.hidden_size, arch.intermediate_size, arch.vocab_size)
+
+    def splits(group: CacheGroup, size: int) -> bool:
+        """Ranks can repeat a KV head, but not a state's."""
+        return group.kv_heads % size == 0 or (size % group.kv_heads == 0 and not isinstance(group, StateGroup))
+
     return [
         size
         for size in range(1, arch.heads + 1)
         if arch.heads % size == 0
-        and (arch.kv_heads % size == 0 or size % arch.kv_heads == 0)
-        and all(Shard(size, rank=size - 1).columns(width).width > 0 for width in widths)
+        and all(splits(group, size) for group in arch.cache_groups)
+        and all(Shard(size, rank=size - 1).columns(width).width > 0 for width in arch.split_widths)
     ]
 
 
@@ -134,6 +157,11 @@ def expert_sizes(arch: Architecture, tensor_size: int) -> list[int]:
             for width in (arch.hidden_size, arch.moe.intermediate_size)
         )
     ]
+
+
+def _latest_stage_start(arch: Architecture) -> int:
+    """A layer that lends its KV is on the last stage with those that borrow it, so that no KV is held twice."""
+    return min((group.layers[-1] for group in arch.cache_groups if group.borrowers), default=arch.layers - 1)
 
 
 def _expert_size(arch: Architecture, tensor_size: int, expert_size: int | None, expert_tensor_size: int | None) -> int:

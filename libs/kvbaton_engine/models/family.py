@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvbaton.model.architecture import Architecture, CacheGroup, Moe
+from kvbaton.model.architecture import Architecture, Moe, Sliding
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 from kvbaton_engine.models.decoder import Decoder
@@ -80,7 +80,7 @@ def read_decoder(
         mlp_bias=mlp_bias,
         qk_norm=qk_norm,
         tied_embeddings=config.flag("tie_word_embeddings"),
-        sliding=_sliding_group(sliding_layers(config, window, slides), window, max_positions),
+        sliding=_sliding(sliding_layers(config, window, slides), window, max_positions),
     )
 
 
@@ -135,6 +135,6 @@ def stacked_experts(arch: Architecture) -> list[Rule]:
     ]
 
 
-def _sliding_group(layers: tuple[int, ...], window: int | None, max_positions: int) -> CacheGroup | None:
+def _sliding(layers: tuple[int, ...], window: int | None, max_positions: int) -> Sliding | None:
     """A window that no sequence can outgrow is full attention."""
-    return CacheGroup(layers, window) if layers and window and window < max_positions else None
+    return Sliding(layers, window) if layers and window and window < max_positions else None

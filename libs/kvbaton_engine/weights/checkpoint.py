@@ -5,8 +5,8 @@ They are read here because the safetensors package hands out bf16 only through t
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -20,10 +20,10 @@ from kvbaton.model.files import read_config, read_json
 from kvbaton.model.hub import MissingWeights
 from kvbaton.model.quantization import AT_LOAD, Integers, declared_integers
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.names import Rule, Source, find_sources, layer_of
-from kvbaton_engine.weights.packed import PACKED, PLAIN_NAMES, unpacked_shape
+from kvbaton_engine.weights.names import Rule, Source, Vector, find_sources, layer_of
+from kvbaton_engine.weights.packed import MXFP4_CODES, PACKED, PLAIN_NAMES, mxfp4_shape, unpacked_shape
 from kvbaton_engine.weights.stamps import Stamp
-from kvbaton_engine.weights.stored import FLOATS, StoredTensor, piece_checksums, to_fp32
+from kvbaton_engine.weights.stored import FLOATS, StoredTensor, piece_checksums, to_bf16, to_fp32
 
 _DIGEST_LENGTH = 32
 
@@ -69,10 +69,13 @@ class Checkpoint:
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of each stored tensor's values, once they are unpacked."""
-        return {
-            name: unpacked_shape(name, self.tensors, self.integers.layout) if name.endswith(PACKED) else tensor.shape
-            for name, tensor in self.tensors.items()
-        }
+
+        def shape(name: str, tensor: StoredTensor) -> tuple[int, ...]:
+            if name.endswith(PACKED):
+                return unpacked_shape(name, self.tensors, self.integers.layout)
+            return mxfp4_shape(name, tensor) if name.endswith(MXFP4_CODES) else tensor.shape
+
+        return {name: shape(name, tensor) for name, tensor in self.tensors.items()}
 
     @cached_property
     def sources(self) -> dict[str, Source]:
@@ -116,13 +119,28 @@ class Checkpoint:
 
     def read(self, name: str, rows: range | None = None) -> NDArray[np.uint8]:
         """The bytes of a tensor that passed `check`, or of some of its rows."""
-        source, tensor = self.source(name), self.stored(name)
+        source = self.source(name)
         if not source.shape:
-            return tensor.read()
-        rows = range(source.shape[0]) if rows is None else rows
-        first = source.first_row + (0 if source.expert is None else source.expert * tensor.shape[1])
-        row_bytes = tensor.size // math.prod(tensor.shape) * math.prod(source.shape[1:])
-        return tensor.read((first + rows.start) * row_bytes, (first + rows.stop) * row_bytes)
+            return self.stored(name).read()
+        return self.read_rows(source, range(source.shape[0]) if rows is None else rows)
+
+    def read_rows(self, source: Source, rows: range) -> NDArray[np.uint8]:
+        tensor = self.tensors[source.stored]
+        if inner := source.transposes:
+            values = self.read_rows(inner, range(inner.shape[0])).view(FLOATS[tensor.dtype])
+            return transposed(values, source, rows).view(np.uint8).ravel()
+        count = tensor.shape[0 if source.expert is None else 1]
+        first = (source.expert or 0) * count
+        row_bytes = tensor.size // (count if source.expert is None else count * tensor.shape[0])
+        span, picked = spanning(source.stored_rows(rows))
+        data = tensor.read((first + span.start) * row_bytes, (first + span.stop) * row_bytes)
+        return data.reshape(-1, row_bytes)[picked].ravel()
+
+    def with_only(self, name: str, source: Source) -> "Checkpoint":
+        """The same files, in which `name` lies there and is not converted."""
+        other = copy(self)
+        other.sources, other.convert = {name: source}, ""
+        return other
 
     def bf16(self, name: str, rows: range | None = None) -> NDArray[np.uint16]:
         """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
@@ -130,12 +148,16 @@ class Checkpoint:
         values = self.read(name, rows).view(FLOATS[dtype]).reshape(-1, *self.source(name).shape[1:])
         if dtype == "BF16":
             return values
-        bits = values.astype(np.float32, copy=False).view(np.uint32)
-        return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        return to_bf16(values.astype(np.float32, copy=False))
 
     def fp32(self, name: str) -> NDArray[np.float32]:
         """The values of a tensor that passed `check`."""
         return to_fp32(self.read(name), self.stored(name).dtype).reshape(self.source(name).shape)
+
+    def vector(self, vector: Vector) -> NDArray[np.float32]:
+        self.check(vector.name, vector.shape)
+        values = self.fp32(vector.name)
+        return np.concatenate([values[run.start : run.stop].ravel() for run in vector.runs])
 
     def contents(self, progress: Callable[[float], None]) -> Contents:
         """Reads every tensor."""
@@ -158,6 +180,21 @@ class Checkpoint:
         checksums = iter(contents.checksums)
         for name, tensor in sorted(self.tensors.items()):
             self.tensors[name] = replace(tensor, checksums=tuple(islice(checksums, len(tensor.pieces))))
+
+
+def spanning(rows: Sequence[int]) -> tuple[slice, slice | NDArray[np.intp]]:
+    """The shortest run that has all these rows, and where in that run they are."""
+    if isinstance(rows, range):
+        return slice(rows.start, rows.stop), slice(None)
+    first = min(rows)
+    return slice(first, max(rows) + 1), np.array(rows) - first
+
+
+def transposed(values: NDArray[Any], source: Source, rows: range) -> NDArray[Any]:
+    """Some rows of a source, from all the values of the matrix that it transposes."""
+    inputs = source.shape[1]
+    whole = values.reshape(source.parts, inputs, -1).swapaxes(1, 2).reshape(-1, inputs)
+    return np.ascontiguousarray(whole[np.array(source.stored_rows(rows), np.intp)])
 
 
 def _files(folder: Path) -> list[Path]:

@@ -53,7 +53,7 @@ class Fp8(Format):
             scales = scales[source.expert]
         inputs = source.shape[1]
         # A part of a fused matrix need not begin where a block of scales does.
-        rows = (source.first_row + np.arange(outputs.start, outputs.stop)) // found.outputs
+        rows = np.array(source.stored_rows(outputs), np.intp) // found.outputs
         bits = checkpoint.read(name, outputs).reshape(-1, inputs)
         return [bits, scales.reshape(-1, math.ceil(inputs / self.block))[rows]]
 

@@ -2,28 +2,63 @@
 
 Models and backends know only vectors and two-dimensional matrices, under plain names such as
 `model.layers.0.mlp.experts.3.up_proj.weight`. A checkpoint may store that matrix under another name, as some rows of
-a fused matrix, or inside a stack of all the experts.
+a fused matrix, in another order, transposed, or inside a stack of all the experts.
 
 Rules apply in order, each to the names that the one before gave. A rule that matches nothing does nothing, so one list
 can cover several layouts. Rules match whole dotted parts of a name: `mlp.gate` does not match `mlp.gate_proj`. A
 quantised matrix's scales need no rule, since its format looks for them beside the stored tensor.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Literal
 
+from kvbaton.model.sharding import Columns
 from kvbaton.setup_error import SetupError
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where a plain tensor lies: consecutive rows of a stored tensor, or of one expert's matrix in a stored stack."""
+    """Where a plain tensor lies: rows of a stored tensor, or of one expert's part of a stored stack."""
 
     stored: str  # the name in the checkpoint's files
     shape: tuple[int, ...]  # of the plain tensor
     expert: int | None = None
-    first_row: int = 0
+    rows: Sequence[int] | None = None  # where each of its rows is, unless it has them all, in order
+    # If it is set, `rows` count in this matrix's transpose instead. That of each of its `parts`, one below another.
+    transposes: "Source | None" = None
+    parts: int = 1
+    as_bf16: bool = False  # it is held in bf16, however it is stored
+
+    def stored_rows(self, rows: range) -> Sequence[int]:
+        return rows if self.rows is None else self.rows[rows.start : rows.stop]
+
+    def taking(self, rows: Sequence[int]) -> "Source":
+        within = rows if self.rows is None else tuple(self.rows[row] for row in rows)
+        return replace(self, shape=(len(rows), *self.shape[1:]), rows=within)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Runs of rows of a small tensor, joined and flattened. `Checkpoint.vector` gives its values, in fp32."""
+
+    name: str  # its plain name, whole
+    shape: tuple[int, ...]  # of the whole tensor
+    runs: tuple[range, ...]
+
+    @staticmethod
+    def of(name: str, rows: int | Columns) -> "Vector":
+        """Of a tensor with one dimension."""
+        rows = Columns.of(rows)
+        return Vector(name, (rows.total,), (range(rows.start, rows.stop),))
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.runs)) * math.prod(self.shape[1:])
 
 
 Found = Iterator[tuple[str, Source]]
@@ -53,21 +88,26 @@ class Ignore:
 
 @dataclass(frozen=True)
 class Unstack:
-    """Takes apart a tensor of [expert, output, input], whose name ends in `stack` with or without `.weight`."""
+    """Takes apart a tensor of [expert, output, input], whose name ends in `stack` with or without `.weight`.
+
+    Biases, of [expert, output], have `kind` set to `bias`.
+    """
 
     stack: str
     each: str  # replaces `stack`, with `{}` for the expert's index
     count: int
+    kind: Literal["weight", "bias"] = "weight"
 
     def apply(self, name: str, source: Source) -> Found:
-        module = name.removesuffix(".weight")
+        module = name.removesuffix(f".{self.kind}")
         if not f".{module}".endswith(f".{self.stack}"):
             yield name, source
             return
-        if len(source.shape) != 3 or source.shape[0] != self.count:
-            raise SetupError(f"{source.stored} has shape {source.shape}, but config.json implies {self.count} matrices")
+        axes, things = (3, "matrices") if self.kind == "weight" else (2, "biases")
+        if len(source.shape) != axes or source.shape[0] != self.count:
+            raise _misfit(source, f"{self.count} {things}")
         for expert in range(self.count):
-            each = f"{module.removesuffix(self.stack)}{self.each.format(expert)}.weight"
+            each = f"{module.removesuffix(self.stack)}{self.each.format(expert)}.{self.kind}"
             yield each, Source(source.stored, source.shape[1:], expert)
 
 
@@ -77,22 +117,72 @@ class Split:
 
     fused: str
     parts: Mapping[str, int]  # each one's name and rows, in the stored order
+    repeats: int = 1  # how often that order comes round, such as once for each head
+
+    @cached_property
+    def _rows(self) -> dict[str, Sequence[int]]:
+        *starts, period = accumulate(self.parts.values(), initial=0)
+        runs = {part: range(start, start + self.parts[part]) for part, start in zip(self.parts, starts, strict=True)}
+        return {part: _repeated(run, period, self.repeats) for part, run in runs.items()}
 
     def apply(self, name: str, source: Source) -> Found:
-        module, _, kind = name.rpartition(".")
-        if kind not in ("weight", "bias") or not f".{module}".endswith(f".{self.fused}"):
+        if not _is_of(name, self.fused):
             yield name, source
             return
-        if source.shape[:1] != (total := sum(self.parts.values()),):
-            raise SetupError(f"{source.stored} has shape {source.shape}, but config.json implies {total} rows")
-        first_row = source.first_row
-        for part, rows in self.parts.items():
-            shape = (rows, *source.shape[1:])
-            yield f"{module.removesuffix(self.fused)}{part}.{kind}", replace(source, shape=shape, first_row=first_row)
-            first_row += rows
+        if source.shape[:1] != (total := sum(self.parts.values()) * self.repeats,):
+            raise _misfit(source, f"{total} rows")
+        module, _, kind = name.rpartition(".")
+        for part, rows in self._rows.items():
+            yield f"{module.removesuffix(self.fused)}{part}.{kind}", source.taking(rows)
 
 
-Rule = Rename | Ignore | Unstack | Split
+@dataclass(frozen=True)
+class Reorder:
+    """Puts the rows of each head of a projection's weight and bias in another order."""
+
+    module: str
+    order: tuple[range, ...]  # one after another, they have each row of a head once
+    heads: int = 1
+
+    @cached_property
+    def _rows(self) -> Sequence[int]:
+        head = tuple(chain(*self.order))
+        return _repeated(head, len(head), self.heads)
+
+    def apply(self, name: str, source: Source) -> Found:
+        if _is_of(name, self.module):
+            if source.shape[:1] != (total := sum(map(len, self.order)) * self.heads,):
+                raise _misfit(source, f"{total} rows")
+            source = source.taking(self._rows)
+        yield name, source
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """For a weight that is stored as [input, output], or as so many such `parts`, one below another."""
+
+    module: str
+    parts: int = 1
+
+    def apply(self, name: str, source: Source) -> Found:
+        if _is_of(name, self.module) and len(source.shape) == 2:
+            rows, columns = source.shape
+            shape = (self.parts * columns, rows // self.parts)
+            source = Source(source.stored, shape, transposes=source, parts=self.parts)
+        yield name, source
+
+
+@dataclass(frozen=True)
+class HoldInBf16:
+    """Keeps a weight from being quantised at load, and multiplies it out if it is stored quantised."""
+
+    module: str
+
+    def apply(self, name: str, source: Source) -> Found:
+        yield name, replace(source, as_bf16=True) if _is_of(name, self.module) else source
+
+
+Rule = Rename | Ignore | Unstack | Split | Reorder | Transpose | HoldInBf16
 
 
 def find_sources(shapes: Mapping[str, tuple[int, ...]], rules: Sequence[Rule]) -> dict[str, Source]:
@@ -111,3 +201,15 @@ def layer_of(name: str) -> int:
     """-1 for a tensor outside the layers."""
     found = re.search(r"\blayers\.(\d+)\.", name)
     return int(found[1]) if found else -1
+
+
+def _is_of(name: str, module: str) -> bool:
+    return f".{name}".endswith((f".{module}.weight", f".{module}.bias"))
+
+
+def _repeated(rows: Sequence[int], period: int, repeats: int) -> Sequence[int]:
+    return rows if repeats == 1 else tuple(start + row for start in range(0, period * repeats, period) for row in rows)
+
+
+def _misfit(source: Source, implied: str) -> SetupError:
+    return SetupError(f"{source.stored} has shape {source.shape}, but config.json implies {implied}")

@@ -1,4 +1,4 @@
-"""The name and the shape of the matrix that a tensor of packed integers stands for."""
+"""The name and the shape of the matrix that a tensor of packed codes stands for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,15 @@ from kvbaton_engine.weights.stored import StoredTensor
 _LAYOUTS = {"qweight": ("awq", "gptq", "gptq_v2"), "weight_packed": ("compressed-tensors",)}  # that use each name
 PACKED = tuple(f".{kind}" for kind in _LAYOUTS)
 PLAIN_NAMES = tuple(Rename(kind, "weight") for kind in _LAYOUTS)
+MXFP4_CODES = "_proj_blocks"  # ends their name
 WORDS: dict[str, np.dtype[Any]] = {"I32": np.dtype("<i4")}
 INDICES: dict[str, np.dtype[Any]] = {**WORDS, "I64": np.dtype("<i8")}
+
+
+def mxfp4_shape(name: str, codes: StoredTensor) -> tuple[int, ...]:
+    if len(codes.shape) < 3 or codes.shape[-1] != 16:
+        raise SetupError(f"{name} has shape {codes.shape}, but MXFP4 has blocks of 16 bytes for each output")
+    return *codes.shape[:-2], 32 * codes.shape[-2]
 
 
 def unpacked_shape(name: str, tensors: Mapping[str, StoredTensor], layout: str) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kvbaton.model.quantization import Scheme
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.checkpoint import Checkpoint, spanning
 from kvbaton_engine.weights.integer import LARGEST_BLOCK, Integer, Quantized
 from kvbaton_engine.weights.packed import INDICES, WORDS
 from kvbaton_engine.weights.stored import FLOATS, StoredTensor, to_fp32
@@ -96,8 +96,8 @@ class Published(Integer):
 
     def quantized(self, checkpoint: Checkpoint, name: str, outputs: range) -> Quantized:
         module = Module(checkpoint, name)
-        first, inputs = module.source.first_row, module.inputs
-        codes, scales, zeros = self.unpack(module, slice(first + outputs.start, first + outputs.stop))
+        inputs, (span, picked) = module.inputs, spanning(module.source.stored_rows(outputs))
+        codes, scales, zeros = (plane[picked] for plane in self.unpack(module, span))
         if self.symmetric and (zeros != (middle := 1 << self.bits - 1)).any():
             raise SetupError(
                 f"{module.source.stored} in {checkpoint.folder} has zero points other than {middle}, but config.json "

@@ -1,7 +1,9 @@
 """Which format each of a checkpoint's matrices has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,19 +11,48 @@ from numpy.typing import NDArray
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.awq import Awq
 from kvbaton_engine.weights.base import Format
-from kvbaton_engine.weights.bf16 import Bf16
-from kvbaton_engine.weights.checkpoint import Checkpoint
+from kvbaton_engine.weights.bf16 import BF16, Bf16
+from kvbaton_engine.weights.checkpoint import Checkpoint, transposed
 from kvbaton_engine.weights.compressed_tensors import CompressedTensors
 from kvbaton_engine.weights.fp8 import Fp8, Fp8AtLoad
 from kvbaton_engine.weights.gptq import Gptq, GptqV2
 from kvbaton_engine.weights.integer_at_load import IntegerAtLoad
+from kvbaton_engine.weights.mxfp4 import Mxfp4
+from kvbaton_engine.weights.stored import FLOATS, to_bf16
 
 # The first to recognise a matrix has it.
-FORMATS: tuple[type[Format], ...] = (Awq, Gptq, GptqV2, CompressedTensors, Fp8, Fp8AtLoad, IntegerAtLoad, Bf16)
+FORMATS: tuple[type[Format], ...] = (Awq, Gptq, GptqV2, CompressedTensors, Mxfp4, Fp8, Fp8AtLoad, IntegerAtLoad, Bf16)
 _PARAMETERS = (".weight", ".bias")
 
 
+@dataclass(frozen=True)
+class MultipliedOut(Bf16):
+    """A matrix that is stored quantised but held in bf16. A transposed one must be, as its scales run the wrong way."""
+
+    def check(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
+        checkpoint.check_shape(name, shape)
+        stored = self._as_stored(checkpoint, name)
+        format_of(stored, name).check(stored, name, stored.source(name).shape)
+
+    def read(self, checkpoint: Checkpoint, name: str, outputs: range) -> Sequence[NDArray[Any]]:
+        return [to_bf16(self.dequantize(checkpoint, name)[outputs.start : outputs.stop])]
+
+    def dequantize(self, checkpoint: Checkpoint, name: str) -> NDArray[np.float32]:
+        source, values = checkpoint.source(name), read_fp32(self._as_stored(checkpoint, name), name)
+        return transposed(values, source, range(source.shape[0])) if source.transposes else values
+
+    @staticmethod
+    def _as_stored(checkpoint: Checkpoint, name: str) -> Checkpoint:
+        source = checkpoint.source(name)
+        return checkpoint.with_only(name, replace(source.transposes or source, as_bf16=False))
+
+
 def format_of(checkpoint: Checkpoint, name: str) -> Format:
+    source = checkpoint.source(name)
+    if (source.as_bf16 or source.transposes) and checkpoint.stored(name).dtype not in FLOATS:
+        return MultipliedOut()
+    if source.as_bf16:
+        return BF16
     return next(found for kind in FORMATS if (found := kind.of(checkpoint, name)))
 
 

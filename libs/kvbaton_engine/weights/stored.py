@@ -67,5 +67,11 @@ def to_fp32(data: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
     return values.astype(np.float32, copy=False)
 
 
+def to_bf16(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """The bits of the nearest bf16, with ties to even."""
+    bits = values.view(np.uint32)
+    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
 def piece_checksums(data: NDArray[np.uint8]) -> tuple[int, ...]:
     return tuple(xxh3_64_intdigest(data[start : start + PIECE].data) for start in range(0, len(data), PIECE))
