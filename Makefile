@@ -22,7 +22,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
-.PHONY: test-gpu test-flashinfer test-block-heads test-packers
+.PHONY: test-gpu gpu-bundle test-extras test-flashinfer test-block-heads test-packers
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -69,6 +69,14 @@ test-containers: .venv/.installed-dev
 test-gpu: .venv/.installed-gpu
 	$(BIN)/python benchmarks/cuda_backend.py $(if $(MODEL),"$(MODEL)")
 	KVBATON_BACKEND=cuda $(BIN)/pytest -rs $(GPU_TESTS) $(ARGS)
+
+## Pack build/gpu-bundle, which installs and tests on a GPU host that has no network: see docs/gpu.md.
+gpu-bundle: .venv/.installed-dev
+	$(BIN)/python tests/gpu_bundle/pack.py build/gpu-bundle
+
+## Check with a dry run that every extra resolves, and that the CUDA image agrees with its own.
+test-extras: .venv/.installed-dev
+	$(BIN)/pytest tests/outside/test_extras.py $(ARGS)
 
 ## Check our FlashInfer calls against the source of the pinned release. Needs no GPU.
 test-flashinfer: .venv/.installed-dev build/flashinfer

@@ -44,6 +44,7 @@ class Vram:
         self.gpu = memory.gpu
         self.address = memory.address
         self.size = len(memory)
+        self.ipc_handle = memory.share()
         self._memory = memory
 
     def gather(self, parts: list[slice]) -> bytes:

@@ -17,8 +17,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from kvbaton.errors import Unavailable
-from kvbaton.kv.gpu_memory import Gpu
-from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, NixlEndpoint, SignedLease
+from kvbaton.kv.gpu_memory import Gpu, GpuError, GpuMemory
+from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, DescribeResponse, NixlEndpoint, SignedLease
 from kvbaton_sidecar.interfaces import interface_of
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
 from kvbaton_sidecar.memory import HostMemory
@@ -41,7 +41,8 @@ def set_defaults(own_host: str) -> None:
     os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
     # This cache takes what it has not heard of for host memory, and hears of VRAM only if libcudart.so.12 can be found.
     os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")
-    # This one would keep a peer's pool open for good, and so its VRAM from the worker that replaces it.
+    # This one would keep a peer's pool open for good, and so its VRAM from the worker that replaces it. NixlLink holds
+    # the pool open instead, for as long as the peer lives.
     os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
     os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or without NVLink, reads would go by the host
     # UCX would listen on every interface and RDMA device, and whoever reaches it can read and write the pool.
@@ -72,6 +73,7 @@ class NixlAgent:
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         self._agent = self._nixl.nixlAgent(name, config)
         self._agent.createBackend("UCX", {})
+        self._gpu = region.gpu
         self.endpoint = self._register(region)
         self.endpoint.agent_metadata = self._agent.getLocalMD()
         self._scrap = HostMemory(mmap(-1, PAGESIZE))  # for `drain`
@@ -97,6 +99,13 @@ class NixlAgent:
     def remove_peer(self, name: bytes) -> None:
         with suppress(self._nixl.nixlNotFoundError):  # NIXL itself forgets a peer that has disconnected
             self._agent.invalidateRemoteMD(name)
+
+    def open_pool(self, description: DescribeResponse) -> GpuMemory | None:
+        """A peer's pool, if CUDA IPC reaches it from our GPU. It does not from another host, or without peer access."""
+        if self._gpu and description.ipc_handle:
+            with suppress(GpuError):
+                return self._gpu.open(description.ipc_handle, description.pool_bytes)
+        return None
 
     def start_read(self, peer: bytes, theirs: NixlEndpoint, copies: Copies) -> int | None:
         """The handle of a transfer in flight; None if it is already done."""
@@ -152,11 +161,19 @@ class NixlAgent:
 class NixlLink:
     transport = TRANSPORT_NIXL
 
-    def __init__(self, agent: NixlAgent, address: str, endpoint: NixlEndpoint) -> None:
+    def __init__(self, agent: NixlAgent, address: str, description: DescribeResponse) -> None:
         self._agent = agent
         self._address = address
-        self._endpoint = endpoint
-        self._peer: bytes | None = None  # touched only on the agent's thread
+        self._description = description
+        # These two are set on the agent's thread, by the first read.
+        self._peer: bytes | None = None
+        # With its cache off, UCX opens and closes the peer's whole pool around each copy. While we hold the pool open,
+        # CUDA only counts those calls.
+        self._open_pool: GpuMemory | None = None
+
+    @property
+    def holds_pool_open(self) -> bool:
+        return self._open_pool is not None
 
     async def read(self, lease: SignedLease, copies: Copies, deadline: float) -> None:
         loop = asyncio.get_running_loop()
@@ -183,9 +200,10 @@ class NixlLink:
 
     def _start(self, copies: Copies) -> int | None:
         if self._peer is None:
-            self._peer = self._agent.add_peer(self._endpoint)
+            self._peer = self._agent.add_peer(self._description.nixl)
+            self._open_pool = self._agent.open_pool(self._description)
         try:
-            return self._agent.start_read(self._peer, self._endpoint, copies)
+            return self._agent.start_read(self._peer, self._description.nixl, copies)
         except Exception:
             try:
                 self._agent.drain()
@@ -196,3 +214,5 @@ class NixlLink:
     def close(self) -> None:
         if self._peer is not None:
             self._agent.run(self._agent.remove_peer, self._peer)
+        if self._open_pool is not None:
+            self._agent.run(self._open_pool.close)

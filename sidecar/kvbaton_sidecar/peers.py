@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.net.rpc import dial
-from kvbaton.v1.transfer_pb2 import DescribeRequest, DescribeResponse, SidecarAddress, SignedLease, Transport
+from kvbaton.v1.transfer_pb2 import DescribeRequest, DescribeResponse, PullResponse, SidecarAddress, SignedLease
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 from kvbaton_sidecar.grpc_transport import GrpcLink
 from kvbaton_sidecar.leases import NotLeased, check_covered
@@ -48,7 +48,7 @@ class Peers:
         self._staging = staging
         self._peers: dict[tuple[str, str], _Peer] = {}
 
-    async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int) -> Transport.ValueType:
+    async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int) -> PullResponse:
         """Ends, in any way, only once no more bytes can land."""
         deadline = asyncio.get_running_loop().time() + timeout_ms / 1000
         key = (source.address, source.incarnation)
@@ -81,7 +81,7 @@ class Peers:
         while self._peers:
             await self._peers.popitem()[1].close()
 
-    async def _pull(self, peer: _Peer, lease: SignedLease, copies: Copies, deadline: float) -> Transport.ValueType:
+    async def _pull(self, peer: _Peer, lease: SignedLease, copies: Copies, deadline: float) -> PullResponse:
         # Asked before every pull. A one-sided read would not notice that the pool has been replaced or that the lease
         # has ended, and a read from a peer that is already frozen could not be taken back.
         async with asyncio.timeout_at(deadline):
@@ -94,7 +94,8 @@ class Peers:
         check_covered(lease, copies.sources, copies.lengths)  # the source does not see a one-sided read's ranges
         if copies.lengths.any():
             await peer.link.read(lease, copies.merged(), deadline)
-        return peer.link.transport
+        cuda_ipc = isinstance(peer.link, NixlLink) and peer.link.holds_pool_open
+        return PullResponse(transport=peer.link.transport, cuda_ipc=cuda_ipc)
 
     def _link(self, peer: _Peer, description: DescribeResponse) -> Link:
         incarnation = peer.source.incarnation
@@ -103,13 +104,13 @@ class Peers:
             return GrpcLink(peer.stub, incarnation, self._memory, staged=staged)
         if description.nixl.HasField("gpu"):
             peer.watch = asyncio.create_task(self._drop_when_gone(peer))
-        link = NixlLink(self._agent, peer.source.address, description.nixl)
+        link = NixlLink(self._agent, peer.source.address, description)
         if self._staging or description.staged:
             return StagedLink(link, self._staging, peer.stub if description.staged else None, incarnation)
         return link
 
     async def _drop_when_gone(self, peer: _Peer) -> None:
-        """On one host, UCX opens the peer's pool here. That VRAM is not free for its next worker until we let go."""
+        """On one host, the link holds the peer's pool open. That VRAM is not free for its next worker until we let go."""
         with suppress(grpc.aio.AioRpcError):
             async for health in HealthStub(peer.channel).Watch(HealthCheckRequest()):  # type: ignore[attr-defined]
                 if health.status != HealthCheckResponse.SERVING:

@@ -36,11 +36,13 @@ class Pool:
         self._description = pb.DescribeResponse(
             pool_bytes=memory.size, nixl=agent.endpoint if agent else None, staged=staged
         )
+        if isinstance(memory, Vram) and not staged:
+            self._description.ipc_handle = memory.ipc_handle
         self._memory = memory
         self._staging = staging
         self._dropped = False
         self._peers = Peers(memory, agent, staging)
-        self._pulls: set[asyncio.Task[pb.Transport.ValueType]] = set()
+        self._pulls: set[asyncio.Task[pb.PullResponse]] = set()
 
     async def pull(self, request: pb.PullRequest) -> pb.PullResponse:
         if not request.source.address or not request.timeout_ms:
@@ -57,9 +59,9 @@ class Pool:
             task.cancel()
         if task.cancelled():
             raise Unavailable("the pool was dropped during the pull")
-        return pb.PullResponse(transport=task.result())
+        return task.result()
 
-    def _ended(self, task: "asyncio.Task[pb.Transport.ValueType]") -> None:
+    def _ended(self, task: "asyncio.Task[pb.PullResponse]") -> None:
         self._pulls.remove(task)
         if not task.cancelled() and (error := task.exception()):
             # A lease ends under a pull whenever a client hangs up. If it matters, the worker says so.

@@ -142,8 +142,8 @@ class _Workers:
                 # The driver can take many seconds to start, and a sidecar that is silent so long is taken for hung.
                 allocated = await asyncio.to_thread(lambda: Gpu(request.gpu).allocate(request.pool_bytes))
                 allocated.gpu.use()
-                memory = stack.enter_context(closing(Vram(allocated)))
-                shared = pb.GpuPool(gpu=request.gpu, pool_bytes=memory.size, ipc_handle=allocated.share())
+                memory = vram = stack.enter_context(closing(Vram(allocated)))
+                shared = pb.GpuPool(gpu=request.gpu, pool_bytes=memory.size, ipc_handle=vram.ipc_handle)
                 response.gpu_pool.CopyFrom(shared)
                 where = f" on the GPU {request.gpu}"
             else:

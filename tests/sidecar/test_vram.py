@@ -5,6 +5,7 @@ import itertools
 import os
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -102,7 +103,9 @@ async def test_bytes_land_between_any_two_kinds_of_pool_and_staging_is_never_sil
         expected = np.zeros(SIZE, np.uint8)
         for origin, target, length in ranges:
             expected[target : target + length] = source.bytes[origin : origin + length]
-        assert (await destination.pull(source.source, ranges)).transport == max(kinds[source], kinds[destination])
+        response = await destination.pull(source.source, ranges)
+        assert response.transport == max(kinds[source], kinds[destination])
+        assert response.cuda_ipc == (response.transport == NIXL)
         assert np.array_equal(destination.bytes, expected)
 
     source, destination = staged[0].fill(1), staged[1]
@@ -167,20 +170,38 @@ async def test_a_staged_pull_that_is_cut_short_fails_and_lands_nothing_afterward
     assert await nothing_lands()
 
 
-async def test_a_reader_lets_go_of_a_pool_in_vram_as_soon_as_it_ends(on_gpu):
+async def test_a_reader_holds_a_pool_in_vram_open_once_and_lets_go_as_soon_as_it_ends(on_gpu):
     tell = """
 from kvbaton_sidecar.nixl_transport import NixlAgent
 remove = NixlAgent.remove_peer
 NixlAgent.remove_peer = lambda *arguments: (remove(*arguments), print("let go", flush=True))
 """
     source, destination = await attached(on_gpu(NIXL_TAKES_VRAM), on_gpu(NIXL_TAKES_VRAM + tell))
-    assert await copies_all(source, destination)
+
+    def peers_open():
+        return Path(f"/proc/{destination.process.pid}/maps").read_text().count("memfd:vram") - 1
+
+    for _ in range(2):
+        assert await copies_all(source, destination)
+        assert peers_open() == 1
     assert "let go" not in destination.log
     await attached(source)
-    await until(lambda: destination.log.count("let go") == 1)
+    await until(lambda: destination.log.count("let go") == 1 and not peers_open())
     assert await copies_all(source, destination)
+    assert peers_open() == 1
     source.kill()
-    await until(lambda: destination.log.count("let go") == 2)
+    await until(lambda: destination.log.count("let go") == 2 and not peers_open())
+
+
+async def test_a_pool_that_cuda_ipc_cannot_reach_is_read_all_the_same(on_gpu):
+    source, destination = await attached(on_gpu(NIXL_TAKES_VRAM), on_gpu(NIXL_TAKES_VRAM, GPUS[0]))
+    assert await destination.pull(source.source, WHOLE) == pb.PullResponse(transport=NIXL, cuda_ipc=False)
+    assert np.array_equal(destination.bytes, source.bytes)
+
+
+async def test_a_gpu_that_admits_one_process_is_refused_with_the_remedy(on_gpu):
+    with pytest.raises(SetupError, match=r"EXCLUSIVE_PROCESS.*--compute-mode=DEFAULT"):
+        await on_gpu(EXCLUSIVE_GPU="1").attach(SIZE)
 
 
 async def test_a_worker_finds_its_gpu_by_uuid_and_ends_with_its_sidecar(on_gpu, driver):

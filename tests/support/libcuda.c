@@ -9,14 +9,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, MAP_FAILED_ = 205, ECC_UNCORRECTABLE = 214 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 46, INVALID_CONTEXT = 201, MAP_FAILED_ = 205, ECC_UNCORRECTABLE = 214 };
 #define VRAM_BYTES (1 << 30)
 
 typedef struct { size_t pid, fd, size, gpu; char unused[31], last; } Handle;  // 64 bytes
 typedef struct { char *to; const char *from; size_t size; } Copy;             // with no `from`, a fill with zeros
 
 static __thread size_t context;  // the GPU's own number, plus 1
-static char *pool;               // a process holds one at a time
+static char *pool;               // a process has one of its own at a time
 static Handle handle;
 static Copy queue[1 << 16];
 static size_t queued;
@@ -40,8 +40,12 @@ int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
 int cuDeviceGetCount(int *count) { return *count = (strlen(visible()) + 1) / 2, OK; }
 int cuDeviceGet(int *device, int number) { return *device = number, OK; }
 int cuDeviceGetUuid(char *uuid, int device) { return memset(uuid, 0xa0 + gpu_of(device), 16), uuid[1] = 0, OK; }
-int cuDevicePrimaryCtxRetain(size_t *made, int device) { return *made = gpu_of(device) + 1, OK; }
+int cuDeviceGetAttribute(int *mode, int attribute, int device) { return *mode = getenv("EXCLUSIVE_GPU") ? 3 : 0, OK; }
 int cuCtxSetCurrent(size_t chosen) { return context = chosen, OK; }
+
+int cuDevicePrimaryCtxRetain(size_t *made, int device) {
+    return getenv("EXCLUSIVE_GPU") ? DEVICE_UNAVAILABLE : (*made = gpu_of(device) + 1, OK);
+}
 
 int cuMemAlloc(char **address, size_t size) {
     if (!context) return INVALID_CONTEXT;
@@ -60,14 +64,22 @@ int cuMemFree(char *address) {
 int cuIpcGetMemHandle(Handle *shared, char *address) { return *shared = handle, address == pool ? OK : INVALID_VALUE; }
 
 int cuIpcOpenMemHandle(char **address, Handle shared, unsigned flags) {
-    if (context != shared.gpu) return INVALID_CONTEXT;
+    if (context != shared.gpu) return INVALID_CONTEXT;  // the two GPUs have no peer access
     if (flags != 1 || !shared.last) return INVALID_VALUE;
     char path[64];
     sprintf(path, "/proc/%zu/fd/%zu", shared.pid, shared.fd);
-    handle = shared;
-    int fd = open(path, O_RDWR), status = map(address, fd);
+    int fd = open(path, O_RDWR), status;
+    if (pool) {  // this is a peer's, which is only held open, so a page will do
+        *address = mmap(0, 1, PROT_NONE, MAP_SHARED, fd, 0);
+        status = *address == MAP_FAILED ? MAP_FAILED_ : OK;
+    } else {
+        handle = shared;
+        status = map(address, fd);
+    }
     return close(fd), status;
 }
+
+int cuIpcCloseMemHandle(char *address) { return context ? munmap(address, 1), OK : INVALID_CONTEXT; }
 
 int cuMemHostRegister(void *address, size_t size, unsigned flags) { return context ? OK : INVALID_CONTEXT; }
 int cuMemHostUnregister(void *address) { return context ? OK : INVALID_CONTEXT; }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvbaton.cli.ports import Ports
 from kvbaton.config import ClusterConfig
-from kvbaton.runtime.launch import WorkerLaunch, rank_socket, role_command, split_address
+from kvbaton.runtime.launch import WorkerLaunch, rank_socket, rendezvous_file, role_command, split_address
 from kvbaton.runtime.process import Main
 from kvbaton.runtime.supervisor import Child, Supervisor
 from kvbaton.setup_error import SetupError
@@ -18,6 +18,7 @@ def sidecar_children(
 ) -> list[Child]:
     """A sidecar for each rank. They listen at `first_port` and the ports after it, or with 0 at free ones."""
     children = []
+    cleanup.callback(rendezvous_file(socket).unlink, missing_ok=True)
     for rank in range(ranks):
         name = f"{worker}.{rank}-sidecar" if rank else f"{worker}-sidecar"
         cleanup.callback(rank_socket(socket, rank).unlink, missing_ok=True)  # for one that had to be killed

@@ -35,7 +35,7 @@ class Gpu:
                 "need the same GPU, so check CUDA_VISIBLE_DEVICES, or start the worker with --start-sidecars"
             )
         self.number = seen.index(self.uuid)
-        self._context = _call("cuDevicePrimaryCtxRetain", devices[self.number])
+        self._context = _primary_context(devices[self.number])
         self.use()
 
     def use(self) -> None:
@@ -50,7 +50,7 @@ class Gpu:
         return memory
 
     def open(self, handle: bytes, size: int) -> "GpuMemory":
-        """Another process's allocation. It stays open until this process ends."""
+        """Another process's allocation. It stays open until it is closed as often as it was opened."""
         shared = _driver().CUipcMemHandle()
         ctypes.memmove(shared.getPtr(), handle.ljust(_HANDLE_BYTES, b"\0"), _HANDLE_BYTES)
         flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
@@ -101,6 +101,23 @@ class GpuMemory:
     def free(self) -> None:
         """For the process that allocated it."""
         _call("cuMemFree", self.address)
+
+    def close(self) -> None:
+        """For a process that opened it."""
+        _call("cuIpcCloseMemHandle", self.address)
+
+
+def _primary_context(device: object) -> object:
+    try:
+        return _call("cuDevicePrimaryCtxRetain", device)
+    except GpuError as error:
+        mode = _call("cuDeviceGetAttribute", _driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device)
+        if mode != _driver().CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS:
+            raise
+        raise GpuError(
+            f"{error}: the GPU's compute mode is EXCLUSIVE_PROCESS, but a worker and its sidecar both use it; "
+            "run `nvidia-smi --compute-mode=DEFAULT`, or share the GPU through MPS"
+        ) from None
 
 
 @cache

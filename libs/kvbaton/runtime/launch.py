@@ -48,6 +48,11 @@ def rank_socket(socket: Path, rank: int) -> Path:
     return Path(f"{socket}.{rank}") if rank else socket
 
 
+def rendezvous_file(socket: Path) -> Path:
+    """Where a worker's ranks meet, given where its first sidecar is met."""
+    return Path(f"{socket}.ranks")
+
+
 def role_command(role: str) -> list[str]:
     # -P keeps the current folder off the import path.
     return [sys.executable, "-P", "-m", f"kvbaton_{role}"]

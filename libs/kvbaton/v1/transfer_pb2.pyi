@@ -217,16 +217,20 @@ class PullResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TRANSPORT_FIELD_NUMBER: _builtins.int
+    CUDA_IPC_FIELD_NUMBER: _builtins.int
     transport: Global___Transport.ValueType
     """What carried the bytes: NIXL if both sidecars have it, and staged if either is."""
+    cuda_ipc: _builtins.bool
+    """Both pools are on GPUs of one host, and the source's is open here by CUDA IPC."""
     def __init__(
         self,
         *,
         transport: Global___Transport.ValueType = ...,
+        cuda_ipc: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cuda_ipc", b"cuda_ipc", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,9 +266,12 @@ class DescribeResponse(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
     STAGED_FIELD_NUMBER: _builtins.int
+    IPC_HANDLE_FIELD_NUMBER: _builtins.int
     pool_bytes: _builtins.int
     staged: _builtins.bool
     """The pool is in VRAM, and NIXL does not reach it there."""
+    ipc_handle: _builtins.bytes
+    """Set if NIXL reaches the pool in VRAM: CUDA's handle, with which a sidecar on the same host holds it open."""
     @_builtins.property
     def nixl(self) -> Global___NixlEndpoint:
         """Absent if this sidecar does not run NIXL."""
@@ -275,10 +282,11 @@ class DescribeResponse(_message.Message):
         pool_bytes: _builtins.int = ...,
         nixl: Global___NixlEndpoint | None = ...,
         staged: _builtins.bool = ...,
+        ipc_handle: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl", "pool_bytes", b"pool_bytes", "staged", b"staged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ipc_handle", b"ipc_handle", "nixl", b"nixl", "pool_bytes", b"pool_bytes", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,6 +27,7 @@ from kvbaton.v1.transfer_pb2 import (
     AttachResponse,
     EndLeaseRequest,
     PullRequest,
+    PullResponse,
     SidecarAddress,
     Transport,
 )
@@ -105,7 +106,7 @@ class Sidecar:
         self._recalls.add(task)
         task.add_done_callback(self._recalls.remove)
 
-    async def pull(self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int) -> None:
+    async def pull(self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int) -> PullResponse:
         """Copies rows of (source offset, destination offset, length). When it ends, however, no more can land."""
         sources, destinations, lengths = ranges.T.tolist()
         request = PullRequest(
@@ -116,7 +117,9 @@ class Sidecar:
             timeout_ms=timeout_ms,
             trace=tracing.carrier(),
         )
-        self.transport = (await TransferServiceStub(self._channel).Pull(request)).transport
+        response: PullResponse = await TransferServiceStub(self._channel).Pull(request)
+        self.transport = response.transport
+        return response
 
     async def _ping(self, freeze_s: float, report: Callable[[str], None]) -> None:
         period = freeze_s / BEATS_PER_TIMEOUT

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +9,9 @@ from pathlib import Path
 from kvbaton.config import ClusterConfig
 from kvbaton.kv.shared_memory import allocate
 from kvbaton.model.hub import fetch_model
-from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket
+from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket, rendezvous_file
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT
+from kvbaton.setup_error import SetupError
 from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
 from kvbaton_engine.kv_cache.groups import TARGET, owner_of
 from kvbaton_engine.kv_cache.layout import pool_bytes
@@ -63,13 +63,12 @@ async def start_up(
         from kvbaton_engine.ranks.links import TorchLinks
 
         report("starting its other ranks")
-        with tempfile.TemporaryDirectory(prefix="kvbaton-ranks-") as meeting:
-            rendezvous, report_s = Path(meeting, "store"), cluster.freeze_timeout_ms / 1000 / BEATS_PER_TIMEOUT
-            ranks.start(launch.name, _assignments(plan, sidecars, launch.first_gpu, cores_fd, rendezvous, report_s))
-            links = await asyncio.to_thread(TorchLinks, plan.shards[0], backend.device, rendezvous)
-            core = await asyncio.to_thread(build, plan, backend, kv, report, links, ranks.tell)
-            report("waiting for its other ranks to load their weights")
-            await ranks.loaded(backend.name, core.fingerprint.weights)
+        rendezvous, report_s = _new_rendezvous(launch), cluster.freeze_timeout_ms / 1000 / BEATS_PER_TIMEOUT
+        ranks.start(launch.name, _assignments(plan, sidecars, launch.first_gpu, cores_fd, rendezvous, report_s))
+        links = await asyncio.to_thread(TorchLinks, plan.shards[0], backend.device, rendezvous)
+        core = await asyncio.to_thread(build, plan, backend, kv, report, links, ranks.tell)
+        report("waiting for its other ranks to load their weights")
+        await ranks.loaded(backend.name, core.fingerprint.weights)
         log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
     await asyncio.to_thread(plan.check_files_unchanged)
     log.info(
@@ -87,6 +86,17 @@ async def start_up(
             "quotes its prompt. Give context_servers the same speculative_config to avoid that."
         )
     return core, sidecars
+
+
+def _new_rendezvous(launch: WorkerLaunch) -> Path:
+    """It must stay for as long as the ranks run, because NCCL's monitor thread keeps reading it."""
+    path = rendezvous_file(launch.sidecar_socket)
+    try:
+        path.unlink(missing_ok=True)  # the last worker's
+        path.touch(mode=0o600, exist_ok=False)
+    except OSError as error:
+        raise SetupError(f"cannot make the file through which its ranks meet: {error}") from None
+    return path
 
 
 def _assignments(
