@@ -18,11 +18,12 @@ from pathlib import Path
 
 from kvbaton.kv.block_hash import Name
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_engine.kv_cache.block_manager import BlockManager, BlockRequest
+from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.claims import BlockRequest
+from kvbaton_engine.kv_cache.demand import Demand
 from kvbaton_engine.kv_cache.groups import TARGET, KvGroup
 from kvbaton_engine.kv_cache.kinds import Full
-from kvbaton_engine.kv_cache.sizing import Demand
 from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 from kvbaton_router.workers.routing import POLICIES
@@ -46,7 +47,7 @@ class Worker:
         self.queue: deque[Request] = deque()
         self.computed = 0
         self._seconds_per_block = seconds_per_block
-        group = KvGroup(TARGET, 0, Full(model=None, layers=(), element_bytes=0))  # its blocks hold no bytes
+        group = KvGroup(TARGET, 0, Full(model=None, declared=None, element_bytes=0))  # its blocks hold no bytes
         self._blocks = BlockManager([group], [blocks], Demand(tokens_per_block=1, rows_in_flight=blocks))
         self._feed = CacheFeed(self._blocks, max_seq_len=blocks, on_news=lambda: None)
         self._allocation: Allocation | None = None

@@ -100,11 +100,11 @@ class Runner:
         That pass is one token at position 0, so it reads no request's KV, which may be what made the step fail. The
         pool may be full, so it borrows the blocks that the failed chunk was writing to.
         """
-        number = failed.start // self._kv.tokens_per_block
-        blocks = {table.group.name: table.blocks[number] for table in failed.allocation.tables if table.group.required}
+        blocks = failed.allocation.scratch_blocks(failed.start)
+        tables = [[block, block] for block in blocks.values()]  # a state's table has an entry before the token too
         try:
             with self._kv.borrow(blocks):
-                logits = self._model.forward([Span([0], 0, [[block] for block in blocks.values()], 1)])
+                logits = self._model.forward([Span([0], 0, tables, 1)])
                 (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, 1)])
                 if token is None:
                     raise ValueError("the model's logits are not finite")
@@ -133,7 +133,7 @@ class Runner:
 def _span(chunk: Chunk) -> Span:
     tokens = [*chunk.answer.tokens[chunk.start : chunk.end], *chunk.drafts.tokens]
     logit_rows = max(0, chunk.start + len(tokens) - max(chunk.start, chunk.answer.first_logits))
-    return Span(tokens, chunk.start, chunk.allocation.target_blocks, logit_rows)
+    return Span(tokens, chunk.start, chunk.allocation.span_blocks(chunk.start, len(tokens)), logit_rows)
 
 
 def _copies(chunks: Sequence[Chunk]) -> list[BlockCopy]:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_engine.kv_cache.block_manager import BlockRequest
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from kvbaton_engine.worker.cache_feed import CacheFeed
 from kvbaton_router.workers.cache_index import HashedPrompt
 

@@ -8,6 +8,7 @@ import numpy as np
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.groups import DRAFT, TARGET
+from kvbaton_engine.kv_cache.kinds import Paged
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.limits import Limits
@@ -68,7 +69,7 @@ class Rig:
             **limits,
         )
         groups, demand = toy_groups(windows, draft=drafter == "model"), limits.demand(size)
-        sizes = [demand.peak(group.kind, limits.max_seq_len) + spare for group in groups]
+        sizes = [group.kind.peak(demand, limits.max_seq_len) + spare for group in groups]
         self.blocks = BlockManager(groups, sizes, demand, lookahead)
         self.kv = kv = toy_pool(self.blocks)[0]
         draft_model = ToyModel(kv.regions_of(DRAFT), windows, errs=True)
@@ -103,6 +104,8 @@ class Rig:
         size, kinds = self.blocks.tokens_per_block, [group.kind for group in self.blocks.groups]
         in_use = [
             blocks[kind.first_needed(span.start) // size : -(-(span.start + len(span.tokens)) // size)]
+            if isinstance(kind, Paged)
+            else blocks
             for span in spans
             for blocks, kind in zip(span.blocks, kinds, strict=False)
         ]

@@ -19,6 +19,7 @@ from kvbaton_ctx.service import CtxServices
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.groups import DRAFT, TARGET
+from kvbaton_engine.kv_cache.state_table import StateTable
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.scheduling.scheduler import Scheduler
@@ -146,7 +147,7 @@ class Node:
         )
         limits, spare = replace(limits, **world.limits), world.spare_blocks or spare
         groups, demand = toy_groups(world.windows, drafts), limits.demand(size)
-        self.blocks = WatchedBlockManager(groups, [demand.peak(g.kind, LONGEST) + spare for g in groups], demand)
+        self.blocks = WatchedBlockManager(groups, [g.kind.peak(demand, LONGEST) + spare for g in groups], demand)
         self.kv, memory = toy_pool(self.blocks)
         self.counters = Counters()
         model, draft_model = (ToyModel(self.kv.regions_of(o), world.windows, errs=o == DRAFT) for o in (TARGET, DRAFT))
@@ -189,12 +190,16 @@ class Node:
 
         for group, allocator in enumerate(self.blocks.allocators):
             tables = [allocation.tables[group] for allocation in allocations]
-            held = Counter(block for table in tables for block in (*table.held, table.copy_from) if block is not None)
+            held = Counter(block for table in tables for block in table.held)
             assert [held[block] for block in range(allocator.size)] == allocator.holders
             assert sorted([*held, *allocator._empty, *allocator._cached]) == list(range(allocator.size))
-            assert allocator.quotas == sum(table.quota for table in tables) and allocator.available >= 0
+            assert allocator.quotas == sum(getattr(table, "quota", 0) for table in tables) and allocator.available >= 0
             for table in (allocation.tables[group] for allocation in owned):
-                to_be_written = table.blocks[self.blocks.demand.blocks_for(table.computed) :]
+                if isinstance(table, StateTable):
+                    to_be_written = [*table.ring, *(block for at, block in table.kept.items() if at > table.computed)]
+                    assert not any(block in allocator.index for block in to_be_written)
+                else:
+                    to_be_written = table.blocks[self.blocks.demand.blocks_for(table.computed) :]
                 assert all(held[block] == 1 for block in to_be_written if block >= 0)
 
 

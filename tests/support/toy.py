@@ -3,7 +3,8 @@
 A token's "KV" is a hash of all the KV that it may attend to, read through each cache group's block table. So a block
 that is stale, freed too soon, shared by mistake or copied short changes every later token.
 
-`windows` has an entry for each of the model's layers, which is a cache group of its own: None for full attention.
+`windows` has an entry for each of the model's layers, which is a cache group of its own: None for full attention, a
+number for a sliding window, or STATE. A state is a hash of the one before it, so it counts every token just once.
 """
 
 import zlib
@@ -13,27 +14,36 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvbaton.model.architecture import CacheGroup
+from kvbaton.model.architecture import CacheGroup, StateGroup
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules, Token
 from kvbaton_engine.kv_cache.block_manager import BlockManager
+from kvbaton_engine.kv_cache.demand import Demand
 from kvbaton_engine.kv_cache.groups import drafter_groups, target_groups
 from kvbaton_engine.kv_cache.layout import lay_out, pool_bytes
 from kvbaton_engine.kv_cache.pool import KvPool
-from kvbaton_engine.kv_cache.sizing import Demand
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
 
 EOS = 0
 VOCABULARY = Vocabulary(None, (b"", *(bytes([c]) for c in b"abcdefghijklmno")), frozenset({EOS}), (EOS,), "toy")
-DENSE = (None,)
+STATE = "state"
+DENSE, HYBRID = (None,), (None, STATE)
 _numbers = count()
 
 
 def toy_groups(windows=DENSE, draft=False):
-    groups = [CacheGroup((layer,), window) for layer, window in enumerate(windows)]
-    model = SimpleNamespace(layers=len(windows), kv_heads=1, head_dim=1, cache_groups=groups)
-    return target_groups(model) + drafter_groups(model) * draft
+    """A draft model has pages even for a STATE layer, and reads the last token's."""
+
+    def declare(layer, window):
+        if window == STATE:
+            return StateGroup((layer,), key_dim=1, value_dim=1, values_per_key=1, taps=1)
+        return CacheGroup((layer,), window)
+
+    def model(windows):
+        return SimpleNamespace(layers=len(windows), cache_groups=[declare(*each) for each in enumerate(windows)])
+
+    return target_groups(model(windows)) + drafter_groups(model(DENSE * len(windows))) * draft
 
 
 def toy_manager(blocks, tokens_per_block, lookahead=0, windows=DENSE, draft=False, rows_in_flight=2):
@@ -59,7 +69,7 @@ def toy_answer(job, index=0, guide=None):
 
 
 def _first_seen(position, window):
-    return max(0, position - window + 1) if window else 0
+    return max(0, position - (2 if window == STATE else window) + 1) if window else 0
 
 
 def _compute(token, caches, windows):
@@ -111,21 +121,38 @@ class ToyModel:
 
     def forward(self, spans):
         states = []
+        for region, *tables in zip(self._regions, *(span.blocks for span in spans), strict=True):
+            if region.dtype == np.float32:
+                written = [block for table in tables for block in table[1:] if block >= 0]
+                read = {table[0] for table, span in zip(tables, spans, strict=True) if span.start}
+                assert len({*written} - read) == len(written), "a state is written over one that is in use"
         for span in spans:
             layers = list(zip(self._regions, span.blocks, self._windows, strict=True))
             caches = [_read(*layer, span.start) for layer in layers]
             computed = [_compute(token, caches, self._windows) for token in span.tokens]
             for (region, blocks, _), cache in zip(layers, caches, strict=True):
-                for position in range(span.start, len(cache)):
-                    block, slot = divmod(position, region.shape[2])
-                    assert blocks[block] >= 0, "a token has no block to be written to"
-                    region[blocks[block], :, slot] = cache[position]
+                _write(region, blocks, cache, span.start)
             states += computed[len(computed) - span.logit_rows :]
         return ToyLogits(states, self._errs)
 
 
+def _write(region, blocks, cache, start):
+    if region.dtype == np.float32:
+        for block, state in zip(blocks[1:], cache[start:], strict=True):
+            if block >= 0:
+                region[block] = state
+        return
+    for position in range(start, len(cache)):
+        block, slot = divmod(position, region.shape[2])
+        assert blocks[block] >= 0, "a token has no block to be written to"
+        region[blocks[block], :, slot] = cache[position]
+
+
 def _read(region, blocks, window, end):
     """A layer's KV up to `end`, with None for what lies before the window's first block."""
+    if region.dtype == np.float32:
+        assert not end or blocks[0] >= 0, "there is no state to start from"
+        return [None] * (end - 1) + [int(region[blocks[0], 0, 0])] if end else []
     size = region.shape[2]
     first = _first_seen(end, window) // size
     needed = blocks[first : -(-end // size)]

@@ -5,7 +5,7 @@ import hashlib
 from kvbaton.v1.worker_pb2 import Fingerprint
 
 # Raised when a change to the protos or the KV layout keeps old and new workers from sharing a request.
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 def differences(ours: Fingerprint, theirs: Fingerprint) -> str:

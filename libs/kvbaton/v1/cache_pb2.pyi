@@ -41,8 +41,9 @@ Global___WatchCache: _TypeAlias = WatchCache  # noqa: Y015
 
 @_typing.final
 class CacheNews(_message.Message):
-    """Changes to the set of whole blocks in a worker's first cache group. A block's name is a digest of the job's
-    cache_salt and of all the tokens that its KV depends on. No name is in both lists, and their length is bounded.
+    """Changes to the set of whole blocks in a worker's first cache group, or if its model has a recurrent state, to the
+    set of those after which a snapshot is kept. A block's name is a digest of the job's cache_salt and of all the tokens
+    that its KV depends on. No name is in both lists, and their length is bounded.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

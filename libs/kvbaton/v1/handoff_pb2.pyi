@@ -198,7 +198,9 @@ class Offer(_message.Message):
 
     @_typing.final
     class Blocks(_message.Message):
-        """What one cache group will hold at the prompt's end: for a sliding window, only the window."""
+        """What one cache group will hold at the prompt's end: for a sliding window only the window, and for a
+        recurrent state one block, which can be read once the whole prompt is ready.
+        """
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -442,7 +444,7 @@ class KvLayout(_message.Message):
     @_typing.final
     class Region(_message.Message):
         """One cache group's blocks, with one rank's layers and heads of that group.
-        A block is laid out as [layer][vector][head][token][head_dim].
+        A block is laid out as [head][layer][vector][slot][element].
         """
 
         DESCRIPTOR: _descriptor.Descriptor
@@ -459,6 +461,7 @@ class KvLayout(_message.Message):
         FIRST_HEAD_FIELD_NUMBER: _builtins.int
         BLOCKS_FIELD_NUMBER: _builtins.int
         VECTORS_FIELD_NUMBER: _builtins.int
+        SLOTS_FIELD_NUMBER: _builtins.int
         name: _builtins.str
         """The group's: the model that writes it and the group's number there, such as "target.0" or "draft.0"."""
         fingerprint: _builtins.str
@@ -467,20 +470,22 @@ class KvLayout(_message.Message):
         """0 if this rank's stage has none of the group's layers."""
         kv_heads: _builtins.int
         head_bytes: _builtins.int
-        """Bytes of one vector, for one token and one head."""
+        """Bytes of one vector, for one slot and one head."""
         offset: _builtins.int
         """Bytes from the start of the pool to this region's block 0."""
         block_bytes: _builtins.int
         """Blocks lie end to end."""
         element_bytes: _builtins.int
-        """2 for bf16, or 1 for FP8 (e4m3)."""
+        """2 for bf16, 1 for FP8 (e4m3), or 4 for the fp32 of a recurrent state."""
         first_layer: _builtins.int
         """Where its layers and heads begin among the whole group's."""
         first_head: _builtins.int
         blocks: _builtins.int
         """The same on every rank, but not for every group."""
         vectors: _builtins.int
-        """For each layer, head and token: 2, which are K and V."""
+        """For each layer, head and slot: 2 for K and V, or 1 for a latent or a state."""
+        slots: _builtins.int
+        """In a block: one for each of its tokens, or 1 if it holds a state."""
         def __init__(
             self,
             *,
@@ -496,10 +501,11 @@ class KvLayout(_message.Message):
             first_head: _builtins.int = ...,
             blocks: _builtins.int = ...,
             vectors: _builtins.int = ...,
+            slots: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "blocks", b"blocks", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "first_head", b"first_head", "first_layer", b"first_layer", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset", "vectors", b"vectors"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "blocks", b"blocks", "element_bytes", b"element_bytes", "fingerprint", b"fingerprint", "first_head", b"first_head", "first_layer", b"first_layer", "head_bytes", b"head_bytes", "kv_heads", b"kv_heads", "layers", b"layers", "name", b"name", "offset", b"offset", "slots", b"slots", "vectors", b"vectors"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,37 +1,17 @@
 """Gives sequences their blocks in every cache group, from the prefix cache where it can. No bytes are touched here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from kvbaton.kv.block_hash import TOKEN_BYTES, Blocking, chain
+from kvbaton.kv.block_hash import Blocking
 from kvbaton_engine.kv_cache.allocator import BlockAllocator
-from kvbaton_engine.kv_cache.block_table import NO_BLOCK, Allocation, BlockCopy, BlockTable
+from kvbaton_engine.kv_cache.block_table import Allocation, BlockCopy
+from kvbaton_engine.kv_cache.claims import BlockRequest, Claim, Lookup, claim
+from kvbaton_engine.kv_cache.demand import Demand
 from kvbaton_engine.kv_cache.groups import KvGroup
-from kvbaton_engine.kv_cache.prefix_match import Match, PrefixMatcher
-from kvbaton_engine.kv_cache.sizing import Demand
-
-
-@dataclass(frozen=True, slots=True)
-class BlockRequest:
-    """What a sequence asks for as it is admitted."""
-
-    tokens: Sequence[int]
-    scope: str  # only sequences of one scope share blocks
-    reuse: int  # the most tokens whose KV may come from the cache
-    slots: int = 0  # the tokens to make room for
-    partial: bool = False  # reuse may end inside a block, which is then copied
-    # A handoff brings whatever KV is not cached. Nothing is computed, so each group reuses what it can on its own.
-    pulled: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class _Claim:
-    """What a request would take of one group. `BlockTable` explains the fields."""
-
-    match: Match
-    lasting: int
-    quota: int
-    cost: int  # in available blocks
+from kvbaton_engine.kv_cache.kinds import CacheKind, Paged
+from kvbaton_engine.kv_cache.prefix_index import PrefixIndex
+from kvbaton_engine.kv_cache.prefix_match import PrefixMatcher
 
 
 class BlockManager:
@@ -47,32 +27,53 @@ class BlockManager:
         self.demand = demand
         self.tokens_per_block = demand.tokens_per_block
         self.blocking = Blocking(demand.tokens_per_block, lookahead)
+        self.most_drafts = min(group.kind.most_drafts(demand) for group in groups)  # that one step can verify
         self._groups = list(zip(groups, self.allocators, strict=True))
-        self._required = {allocator.index: group.kind for group, allocator in self._groups if group.required}
+        self._required = {allocator: group.kind for group, allocator in self._groups if group.required}
+        self._pages = {each.index: kind for each, kind in self._required.items() if isinstance(kind, Paged)}
+        self._states = {each.index: kind for each, kind in self._required.items() if not isinstance(kind, Paged)}
 
     @property
     def total(self) -> int:
         """Blocks of the required groups."""
-        return sum(allocator.size for group, allocator in self._groups if group.required)
+        return sum(allocator.size for allocator in self._required)
 
     @property
     def in_use(self) -> int:
         """Those of them that are held, and not merely cached."""
-        return sum(allocator.in_use for group, allocator in self._groups if group.required)
+        return sum(allocator.in_use for allocator in self._required)
+
+    @property
+    def fullness(self) -> float:
+        """The share of its blocks that is held, in the group where that is highest."""
+        return max(allocator.in_use / allocator.size for allocator in self._required)
+
+    @property
+    def deciding_group(self) -> tuple[PrefixIndex, CacheKind]:
+        """The one whose index says best what can be reused: snapshots are scarce, and else the first keeps the most."""
+        return next(iter(self._states.items() or self._pages.items()))
 
     def match_prefix(self, request: BlockRequest) -> int:
         """How many leading tokens would need no computing."""
-        return self._matcher(request).longest_prefix(self._required)
+        return self._matcher(request).longest_prefix(self._states)
+
+    def match_pages(self, request: BlockRequest) -> int:
+        """How many leading tokens have been computed here and are still cached, whether or not a snapshot follows."""
+        return self._matcher(request).paged_prefix
 
     def can_allocate(self, request: BlockRequest, keep_free: float = 0) -> bool:
         """Whether it fits, and leaves that share of every group's blocks available."""
         spare = [allocator.available - keep_free * allocator.size for allocator in self.allocators]
-        # Matching walks the whole prompt, and is often needless: no claim costs as much as twice the prompt's blocks.
-        if not 0 <= min(spare) < 2 * self.demand.blocks_for(request.slots):
-            return min(spare) >= 0
+        # Matching walks the whole prompt, and is often needless: no claim costs as much as twice the sequence's peak.
+        if min(spare) < 0:
+            return False
+        if all(
+            n >= 2 * group.kind.peak(self.demand, request.slots) for group, n in zip(self.groups, spare, strict=True)
+        ):
+            return True
         request = replace(request, partial=False)
         claims = self._claims(request, self._matcher(request))
-        return claims is not None and all(claim.cost <= blocks for claim, blocks in zip(claims, spare, strict=True))
+        return claims is not None and all(each.cost <= blocks for each, blocks in zip(claims, spare, strict=True))
 
     def allocate(self, request: BlockRequest) -> Allocation | None:
         """Blocks or a quota for the whole request, so that a prefill never waits for more. None if they do not fit."""
@@ -80,128 +81,67 @@ class BlockManager:
         if (claims := self._claims(request, matcher)) is None:
             # A copy holds one more block for a step, and that may be just what is lacking.
             return self.allocate(replace(request, partial=False)) if request.partial else None
-        length = self.demand.blocks_for(request.slots)
-        tables = [_take(*group, claim, length) for group, claim in zip(self._groups, claims, strict=True)]
+        names = matcher.names()
+        tables = [each.take(names) for each in claims]
         computed = min(table.computed for table in tables if table.group.required)
-        return Allocation(tables, matcher.prefixes[: 1 + max(table.cached for table in tables)], computed)
+        return Allocation(tables, self.demand.blocks_for(request.slots), computed)
 
     def grow(self, allocation: Allocation, slots: int) -> bool:
         """Makes room for `slots` tokens in all, or changes nothing."""
-        length = self.demand.blocks_for(slots)
-        if (needed := length - len(allocation.tables[0].blocks)) > 0:
-            if any(allocator.available < needed for allocator in self.allocators):
+        if (length := self.demand.blocks_for(slots)) > allocation.length:
+            if any(table.allocator.available < table.lacks(length) for table in allocation.tables):
                 return False
+            allocation.length = length
             for table in allocation.tables:
                 table.grow(length)
         return True
 
     def prepare(self, allocation: Allocation, end: int) -> None:
-        """Takes, out of their quotas, the blocks that a prefill's next chunk will write. That cannot fail."""
+        """Readies the blocks that a prefill's next chunk will write. That cannot fail."""
         for table in allocation.tables:
-            table.fill(self.demand.blocks_for(end))
+            table.prepare(end)
 
     def pending_copies(self, allocation: Allocation) -> list[BlockCopy]:
         """What must be copied before the first chunk runs."""
-        return [
-            BlockCopy(table.group.name, table.copy_from, table.blocks[table.computed // self.tokens_per_block])
-            for table in allocation.tables
-            if table.copy_from is not None
-        ]
+        return [copy for table in allocation.tables for copy in table.pending_copies()]
 
     def advance(self, allocation: Allocation, tokens: Sequence[int], computed: int, *, tail: bool) -> None:
         """Takes in a step: caches the blocks that it has filled, and frees those that no later step will read.
 
-        With `tail`, the last block is cached too, though it is only partly filled.
+        `tail` is for the end of the prompt and of the answer. All is then cached, up to the last token.
         """
-        size, allocation.computed = self.tokens_per_block, computed
+        allocation.computed = computed
         for table in allocation.tables:
-            table.end_copy()
-            if table.group.required:
-                table.computed = computed
-            if tail or (table.cached + 1) * size <= computed:
-                self._cache(allocation, table, tokens, tail)
-            # One token back, because that is where a job's other choices start.
-            table.free_before(table.group.kind.first_needed(computed - 1) // size)
+            table.advance(tokens, computed, tail)
 
     def receive(self, allocation: Allocation, tokens: Sequence[int], pulled: Mapping[str, range]) -> None:
         """Takes in a handoff, which has brought these positions of each group that it names."""
         for table in allocation.tables:
             if (positions := pulled.get(table.group.name)) is not None:
-                # A block whose start did not come serves this sequence, but no other.
-                table.computed, table.cached = positions.stop, self.demand.blocks_for(positions.start)
+                table.receive(positions)
         computed = min(table.computed for table in allocation.tables if table.group.required)
         self.advance(allocation, tokens, computed, tail=True)
+
+    def keep_for_handoff(self, allocation: Allocation) -> None:
+        """Frees what only further steps would use."""
+        for table in allocation.tables:
+            table.keep_for_handoff()
 
     def free(self, allocation: Allocation, tokens: Sequence[int] = ()) -> None:
         """Given the sequence's `tokens`, it first caches all that has been computed."""
         for table in allocation.tables:
-            if tokens and table.copy_from is None:  # else its last block is still to be filled
-                self._cache(allocation, table, tokens, tail=True)
+            if tokens:
+                table.cache_tail(tokens, allocation.computed)
             table.free()
 
     def _matcher(self, request: BlockRequest) -> PrefixMatcher:
-        return PrefixMatcher(request.tokens, request.scope, request.reuse, request.partial, self.blocking)
+        return PrefixMatcher(request.tokens, request.scope, request.reuse, request.partial, self.blocking, self._pages)
 
-    def _claims(self, request: BlockRequest, matcher: PrefixMatcher) -> list[_Claim] | None:
-        position = request.reuse if request.pulled else matcher.longest_prefix(self._required)
-        claims = []
+    def _claims(self, request: BlockRequest, matcher: PrefixMatcher) -> list[Claim] | None:
+        position = request.reuse if request.pulled else matcher.longest_prefix(self._states)
+        lookup, claims = Lookup(request, self.demand, matcher, position), []
         for group, allocator in self._groups:
-            claims.append(self._claim(request, group, allocator, matcher.match(allocator.index, group.kind, position)))
+            claims.append(claim(lookup, group, allocator))
             if claims[-1].cost > allocator.available:
                 return None
         return claims
-
-    def _claim(self, request: BlockRequest, group: KvGroup, allocator: BlockAllocator, match: Match) -> _Claim:
-        length, matched = len(request.tokens), match.first + len(match.blocks)
-        lasting = max(match.first, group.kind.first_needed(length - 1) // self.tokens_per_block)
-        quota = self.demand.prefill_quota(group.kind, length)
-        copied = [] if match.copy_from is None else [match.copy_from]
-        if lasting - match.first <= quota:  # then it is cheaper to take them all now
-            cost = self.demand.blocks_for(request.slots) - matched + allocator.cost_to_hold([*match.blocks, *copied])
-            return _Claim(match, lasting, 0, cost)
-        # Matched blocks that nobody else holds are charged to the quota, and so cost nothing more.
-        shared = [block for block in match.blocks if allocator.holders[block]]
-        cost = quota + self.demand.blocks_for(request.slots) - lasting + allocator.cost_to_hold([*shared, *copied])
-        return _Claim(match, lasting, quota, cost)
-
-    def _cache(self, allocation: Allocation, table: BlockTable, tokens: Sequence[int], tail: bool) -> None:
-        size, prefixes = self.tokens_per_block, allocation.prefixes
-        end = min(table.computed, allocation.computed)
-        while (start := table.cached * size) + (1 if tail else size) <= end:
-            while len(prefixes) <= table.cached:
-                prefixes.append(chain(prefixes[-1], self.blocking.key(tokens, (len(prefixes) - 1) * size, end)))
-            prefix, key = prefixes[table.cached], self.blocking.key(tokens, start, end)
-            name = chain(prefix, key) if len(key) == (size + self.blocking.lookahead) * TOKEN_BYTES else None
-            table.allocator.index.add(table.blocks[table.cached], prefix + key, name)
-            if name is None:
-                return
-            table.cached += 1
-            if len(prefixes) == table.cached:
-                prefixes.append(name)
-
-
-def _take(group: KvGroup, allocator: BlockAllocator, claim: _Claim, length: int) -> BlockTable:
-    match, matched = claim.match, claim.match.first + len(claim.match.blocks)
-    for block in match.blocks:
-        allocator.hold(block)
-    if match.copy_from is not None:
-        allocator.hold(match.copy_from)
-    table = BlockTable(
-        group,
-        allocator,
-        blocks=[NO_BLOCK] * match.first + match.blocks + [NO_BLOCK] * (claim.lasting - matched),
-        first=match.first,
-        filled=min(matched, claim.lasting),
-        lasting=claim.lasting,
-        computed=match.end,
-        cached=matched,
-        quota=claim.quota,
-        copy_from=match.copy_from,
-    )
-    if claim.quota:
-        allocator.quotas += claim.quota
-        allocator.charged.update(block for block in match.blocks if allocator.holders[block] == 1)
-    else:
-        table.fill(claim.lasting)
-    table.grow(length)
-    return table

@@ -1,11 +1,13 @@
 """One sequence's blocks: a table for each cache group."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvbaton.kv.block_hash import Name
 from kvbaton_engine.kv_cache.allocator import BlockAllocator
 from kvbaton_engine.kv_cache.groups import KvGroup
+from kvbaton_engine.kv_cache.prefix_index import PrefixNames
 
 NO_BLOCK = -1
 
@@ -17,68 +19,71 @@ class BlockCopy(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class BlockTable:
-    """One sequence's blocks in one group, indexed by position // block size.
-
-        freed       held              still to be taken   held from the start
-        -1 -1 -1    7 3 9             -1 -1 -1 -1 -1      4 5 8
-                    ^ first           ^ filled            ^ lasting
-
-    A group that keeps every token has only the last part. So has any other, once its prompt is computed.
-    """
+class BlockTable(ABC):
+    """One sequence's blocks in one group. Only `for_span` may be called on the compute thread."""
 
     group: KvGroup
     allocator: BlockAllocator
+    names: PrefixNames  # shared by the sequence's tables
     blocks: list[int]
-    first: int
-    filled: int
-    lasting: int  # the blocks from here on are still needed at the prompt's end, so these are what a handoff offers
-    computed: int  # the KV that is held is valid up to this position
-    cached: int  # the blocks before this one have been offered to the prefix index
-    quota: int = 0  # the most blocks before `lasting` that it holds at a time, while some are still to be taken
-    # A cached block that holds the start of the one in which `computed` lies. It is held until a step has copied it.
-    copy_from: int | None = None
+    lasting: int  # the blocks from here on hold what is needed at the prompt's end, so these are what a handoff moves
+    computed: int  # what is held is valid up to this position
 
     @property
+    @abstractmethod
     def held(self) -> list[int]:
-        return [block for block in self.blocks[self.first :] if block != NO_BLOCK]
+        """The blocks that it will drop when it is freed."""
 
+    @abstractmethod
+    def for_span(self, start: int, tokens: int) -> Sequence[int]:
+        """Its entry in `Span.blocks`."""
+
+    @abstractmethod
+    def scratch_block(self, position: int) -> int:
+        """A block that no other sequence writes to, and no transfer, while a step from `position` is in flight."""
+
+    @abstractmethod
+    def slots_of(self, positions: range) -> range:
+        """The slots of `blocks` that a handoff can copy once these positions are computed."""
+
+    @abstractmethod
+    def lacks(self, length: int) -> int:
+        """How many blocks `grow` would take."""
+
+    @abstractmethod
     def grow(self, length: int) -> None:
-        self.blocks += [self.allocator.take() for _ in range(length - len(self.blocks))]
+        """Makes room for `length` blocks' worth of tokens."""
 
-    def fill(self, length: int) -> None:
-        """Takes the blocks that are missing from the first `length`, within the quota."""
-        while self.filled < min(length, self.lasting):
-            self.blocks[self.filled] = block = self.allocator.take()
-            self.filled += 1
-            if self.quota:
-                self.allocator.charged.add(block)
-        if self.filled == self.lasting:
-            self._end_quota()
+    @abstractmethod
+    def prepare(self, end: int) -> None:
+        """Readies what a prefill's next chunk will write. That cannot fail."""
 
-    def free_before(self, first: int) -> None:
-        while self.first < first:
-            self.allocator.drop(self.blocks[self.first])
-            self.blocks[self.first] = NO_BLOCK
-            self.first += 1
+    @abstractmethod
+    def receive(self, positions: range) -> None:
+        """Takes in a handoff. `advance` follows."""
 
-    def end_copy(self) -> None:
-        if self.copy_from is not None:
-            self.allocator.drop(self.copy_from)
-            self.copy_from = None
+    @abstractmethod
+    def advance(self, tokens: Sequence[int], computed: int, tail: bool) -> None:
+        """Takes in a step: caches what it has finished, and frees what no later step will read."""
 
-    def free(self) -> None:
-        self.end_copy()
-        self._end_quota()
-        for block in reversed(self.held):  # last first, so that a prefix stays cached longer than what follows it
-            self.allocator.drop(block)
-        self.blocks.clear()
+    @abstractmethod
+    def cache_tail(self, tokens: Sequence[int], computed: int) -> None:
+        """Caches all that has been computed, as the sequence leaves the batch with no step in flight."""
 
-    def _end_quota(self) -> None:
-        if self.quota:
-            self.allocator.charged.difference_update(self.blocks[self.first : self.filled])
-            self.allocator.quotas -= self.quota
-            self.quota = 0
+    @abstractmethod
+    def keep_for_handoff(self) -> None:
+        """No step will follow, so it lets go of the blocks that only steps use."""
+
+    @abstractmethod
+    def free(self) -> None: ...
+
+    def pending_copies(self) -> list[BlockCopy]:
+        """What must be copied before its first chunk runs."""
+        return []
+
+    def snapshots_due(self) -> list[int]:
+        """The positions ahead at which its prefill will cache a state."""
+        return []
 
 
 @dataclass(eq=False)
@@ -86,15 +91,24 @@ class Allocation:
     """All of one sequence's blocks. It has one owner at a time, who must free it."""
 
     tables: list[BlockTable]
-    prefixes: list[Name]  # prefixes[i] names all the tokens before block i, as far as has been worked out
+    length: int  # it has room for so many blocks' worth of tokens
     computed: int = 0  # the position up to which every required group is valid
-    # The tables as `Span.blocks` takes them, for the target model and for the drafter.
-    target_blocks: list[list[int]] = field(init=False)
-    draft_blocks: list[list[int]] = field(init=False)
+    draft_blocks: list[list[int]] = field(init=False)  # the drafter's tables, as `Span.blocks` takes them
 
     def __post_init__(self) -> None:
-        self.target_blocks = [table.blocks for table in self.tables if table.group.required]
         self.draft_blocks = [table.blocks for table in self.tables if not table.group.required]
+
+    def span_blocks(self, start: int, tokens: int) -> list[Sequence[int]]:
+        """`Span.blocks` for the target model."""
+        return [table.for_span(start, tokens) for table in self.tables if table.group.required]
+
+    def scratch_blocks(self, position: int) -> dict[str, int]:
+        """By name, a block of each of the target's groups that a step from `position` has to itself."""
+        return {table.group.name: table.scratch_block(position) for table in self.tables if table.group.required}
+
+    @property
+    def snapshots_due(self) -> list[int]:
+        return [position for table in self.tables for position in table.snapshots_due()]
 
     @property
     def drafted(self) -> int:

@@ -15,10 +15,8 @@ def lay_out(groups: Sequence[KvGroup], blocks: Sequence[int], tokens_per_block: 
     layout = KvLayout(tokens_per_block=tokens_per_block)
     for group, count in zip(groups, blocks, strict=True):
         if group.required or shard.rank == 0:
-            region = group.kind.region(shard if group.required else WHOLE)
-            token_bytes = region.layers * region.vectors * region.kv_heads * region.head_bytes
-            region.name, region.offset = group.name, pool_bytes(layout)
-            region.blocks, region.block_bytes = count, tokens_per_block * token_bytes
+            region = group.kind.region(shard if group.required else WHOLE, tokens_per_block)
+            region.name, region.offset, region.blocks = group.name, pool_bytes(layout), count
             layout.regions.append(region)
     return layout
 

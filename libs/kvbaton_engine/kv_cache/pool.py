@@ -8,7 +8,7 @@ import numpy as np
 
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.kv_cache.block_table import BlockCopy
-from kvbaton_engine.kv_cache.groups import FP8_BYTES, owner_of
+from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, FP32_BYTES, owner_of
 
 # One cache group's part of a pool, in the array type of the backend that made the pool. Its axes are:
 #
@@ -19,6 +19,8 @@ from kvbaton_engine.kv_cache.groups import FP8_BYTES, owner_of
 # Only the last two are contiguous. A backend takes the strides of the others from the array.
 Region = Any
 
+_DTYPES = {FP8_BYTES: np.uint8, BF16_BYTES: np.uint16, FP32_BYTES: np.float32}
+
 
 class KvPool:
     """In the host's memory. A backend whose pool lies elsewhere has a subclass."""
@@ -26,7 +28,8 @@ class KvPool:
     def __init__(self, layout: KvLayout, memory: Any) -> None:
         self.layout = layout
         self.tokens_per_block = layout.tokens_per_block
-        self.regions = {region.name: self._view(region, memory) for region in layout.regions}
+        self.stored = {region.name: self._view(region, memory) for region in layout.regions}
+        self.regions = dict(self.stored)
 
     def regions_of(self, owner: str) -> list[Region]:
         """One model's, in the order of its cache groups."""
@@ -35,18 +38,18 @@ class KvPool:
     def copy(self, copies: Iterable[BlockCopy]) -> None:
         """Skips the groups that this rank has no part of."""
         for group, source, destination in copies:
-            if (region := self.regions.get(group)) is not None:
+            if (region := self.stored.get(group)) is not None:
                 region[destination] = region[source]
 
     @contextmanager
     def borrow(self, blocks: Mapping[str, int]) -> Iterator[None]:
         """One block of each named group may be overwritten within the `with`. Its bytes are then put back."""
-        saved = {group: self._clone(self.regions[group][block]) for group, block in blocks.items()}
+        saved = {group: self._clone(self.stored[group][block]) for group, block in blocks.items()}
         try:
             yield
         finally:
             for group, block in blocks.items():
-                self.regions[group][block] = saved[group]
+                self.stored[group][block] = saved[group]
 
     def flush(self) -> None:
         """Returns once all writes have landed, so that a sidecar may read their blocks, or overwrite them."""
@@ -55,11 +58,10 @@ class KvPool:
         return block.copy()
 
     def _view(self, region: KvLayout.Region, memory: Any) -> Region:
-        dtype = np.uint8 if region.element_bytes == FP8_BYTES else np.uint16
-        return np.ndarray(region_shape(self.layout, region), dtype, memory, region.offset)
+        return np.ndarray(region_shape(region), _DTYPES[region.element_bytes], memory, region.offset)
 
 
-def region_shape(layout: KvLayout, region: KvLayout.Region) -> tuple[int, ...]:
-    """[block, layer, K or V, KV head, token, head_dim]"""
-    head_dim = region.head_bytes // region.element_bytes
-    return region.blocks, region.layers, region.vectors, region.kv_heads, layout.tokens_per_block, head_dim
+def region_shape(region: KvLayout.Region) -> tuple[int, ...]:
+    """In the order of the memory: [block, layer, vector, head, slot, width]."""
+    width = region.head_bytes // region.element_bytes
+    return region.blocks, region.layers, region.vectors, region.kv_heads, region.slots, width

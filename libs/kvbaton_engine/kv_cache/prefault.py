@@ -23,14 +23,17 @@ SLICE_BYTES = 4 << 20  # enough pages that numpy lets go of the GIL
 class _Progress:
     region: Region
     allocator: BlockAllocator
+    ahead: int  # blocks
     touched: int = 0  # blocks
 
 
 class PagePrefaulter:
     def __init__(self, allocators: Sequence[BlockAllocator], kv: KvPool) -> None:
-        self._groups = [_Progress(*group) for group in zip(kv.regions.values(), allocators, strict=True)]
-        block_bytes = sum(region.block_bytes for region in kv.layout.regions)
-        self._ahead = min(AHEAD_TOKENS // kv.tokens_per_block, MOST_BYTES // block_bytes)
+        blocks, share = AHEAD_TOKENS // kv.tokens_per_block, MOST_BYTES // len(allocators)
+        self._groups = [
+            _Progress(region, allocator, min(blocks, share // region[0].nbytes))
+            for region, allocator in zip(kv.stored.values(), allocators, strict=True)
+        ]
         self._allowed = False
         self._task: asyncio.Task[None] | None = None
         self._wait_s = 0.0
@@ -46,7 +49,7 @@ class PagePrefaulter:
     def _next_blocks(self) -> tuple[_Progress, slice] | None:
         for group in self._groups:
             used = group.allocator.first_untouched
-            if used and (start := max(group.touched, used)) < min(used + self._ahead, group.allocator.size):
+            if used and (start := max(group.touched, used)) < min(used + group.ahead, group.allocator.size):
                 return group, slice(start, start + -(-SLICE_BYTES // group.region[0].nbytes))
         return None
 

@@ -1,13 +1,35 @@
 """Finds one group's cached blocks by the tokens that they hold."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from sortedcontainers import SortedList
 
-from kvbaton.kv.block_hash import NAME_BYTES, TOKEN_BYTES, Name
+from kvbaton.kv.block_hash import NAME_BYTES, TOKEN_BYTES, Blocking, Name, chain, pack
 
 # The name of all that comes before a block, followed by the block's own tokens, packed.
 Entry = bytes
+_END = pack([-1])  # sorts after every token
+
+
+def snapshot_entry(prefix: Name, tokens: Sequence[int]) -> Entry:
+    """That of the state after these tokens of a block. It is good for no fewer, so it begins no other entry."""
+    return prefix + pack(tokens) + _END
+
+
+class PrefixNames:
+    """The names of one sequence's whole blocks, each worked out once."""
+
+    def __init__(self, blocking: Blocking, known: list[Name]) -> None:
+        self.blocking = blocking
+        self._names = known
+
+    def before(self, tokens: Sequence[int], block: int) -> Name:
+        """Names all the tokens before that block."""
+        while (known := len(self._names)) <= block:
+            start = (known - 1) * self.blocking.tokens_per_block
+            self._names.append(chain(self._names[-1], self.blocking.key(tokens, start, len(tokens))))
+        return self._names[block]
 
 
 class PrefixIndex:
@@ -15,17 +37,14 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self.blocks: dict[Entry, int] = {}
-        self.watchers: list[Callable[[Name, bool], None]] = []  # told as a whole block is stored (True) or removed
+        self.names: Counter[Name] = Counter()  # by which routers know its blocks; snapshots may share one
+        self.watchers: list[Callable[[Name, bool], None]] = []  # told as a name is stored (True) or removed
         self._sorted: SortedList[Entry] = SortedList()
         self._entries: dict[int, Entry] = {}  # by block
-        self._names: dict[int, Name] = {}  # of the blocks that are whole
+        self._names: dict[int, Name] = {}  # by block
 
     def __contains__(self, block: int) -> bool:
         return block in self._entries
-
-    @property
-    def names(self) -> Iterable[Name]:
-        return self._names.values()
 
     def nearest(self, entry: Entry) -> tuple[int, int]:
         """How many leading tokens the best block with the same prefix shares with `entry`, and that block."""
@@ -37,8 +56,14 @@ class PrefixIndex:
             ((_common_tokens(entry, other), self.blocks[other]) for other in neighbours if other), default=(0, 0)
         )
 
+    def snapshots(self, entry: Entry) -> set[int]:
+        """The counts of `entry`'s leading tokens after which a state is cached."""
+        prefix = entry[:NAME_BYTES]
+        found = (other.removesuffix(_END) for other in self._sorted.irange(prefix, prefix + _END))
+        return {(len(other) - NAME_BYTES) // TOKEN_BYTES for other in found if entry.startswith(other)}
+
     def add(self, block: int, entry: Entry, name: Name | None) -> None:
-        """Does nothing if another block holds these tokens already. Only a whole block has a `name`."""
+        """Does nothing if another block holds these tokens already."""
         if next(self._sorted.irange(minimum=entry), b"").startswith(entry):
             return
         self.remove(block)
@@ -46,16 +71,23 @@ class PrefixIndex:
         self._sorted.add(entry)
         if name:
             self._names[block] = name
-            for watcher in self.watchers:
-                watcher(name, True)
+            self.names[name] += 1
+            if self.names[name] == 1:
+                self._tell(name, True)
 
     def remove(self, block: int) -> None:
         if entry := self._entries.pop(block, None):
             del self.blocks[entry]
             self._sorted.remove(entry)
             if name := self._names.pop(block, None):
-                for watcher in self.watchers:
-                    watcher(name, False)
+                if others := self.names.pop(name) - 1:
+                    self.names[name] = others
+                else:
+                    self._tell(name, False)
+
+    def _tell(self, name: Name, stored: bool) -> None:
+        for watcher in self.watchers:
+            watcher(name, stored)
 
 
 def _common_tokens(a: Entry, b: Entry) -> int:

@@ -1,11 +1,12 @@
 """Finds how much of a sequence's KV is cached. It changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from kvbaton.kv.block_hash import NAME_BYTES, TOKEN_BYTES, Blocking, Name, chain, root
 from kvbaton_engine.kv_cache.kinds import CacheKind
-from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixIndex
+from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixIndex, PrefixNames, snapshot_entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,42 +20,63 @@ class Match:
 
 
 class PrefixMatcher:
-    """One look-up of the first `limit` tokens. With `partial`, a match may end inside a block."""
+    """One look-up of the first `limit` tokens. With `partial`, a match may end inside a block.
 
-    def __init__(self, tokens: Sequence[int], scope: str, limit: int, partial: bool, blocking: Blocking) -> None:
-        self.prefixes: list[Name] = [root(scope)]
+    `pages` has the index of each required group that keeps vectors of each token.
+    """
+
+    def __init__(
+        self,
+        tokens: Sequence[int],
+        scope: str,
+        limit: int,
+        partial: bool,
+        blocking: Blocking,
+        pages: Mapping[PrefixIndex, CacheKind],
+    ) -> None:
         self._tokens = tokens
         self._limit = limit
         self._partial = partial
         self._blocking = blocking
+        self._pages = pages
         self._size = blocking.tokens_per_block
         self._whole_entry_bytes = NAME_BYTES + (self._size + blocking.lookahead) * TOKEN_BYTES
+        self._prefixes: list[Name] = [root(scope)]
         self._entries: list[Entry] = []
 
-    def longest_prefix(self, groups: Mapping[PrefixIndex, CacheKind]) -> int:
-        """The last position from which all of these groups could go on, with what they have cached."""
-        # For each block, and each group: where the run of cached blocks that leads up to that block begins.
-        runs = [[0] * len(groups)]
-        needed = [kind.first_needed(self._limit) // self._size for kind in groups.values()]
-        while entry := self._whole_entry(len(runs) - 1):
-            starts = [
-                start if entry in index.blocks else len(runs) for index, start in zip(groups, runs[-1], strict=True)
-            ]
-            if any(map(int.__gt__, starts, needed)):  # every longer prefix needs a block that is missing
-                break
-            runs.append(starts)
+    @cached_property
+    def paged_prefix(self) -> int:
+        """The last position from which the groups with pages could go on, with what they have cached."""
+        return self.longest_prefix(())
+
+    def longest_prefix(self, states: Collection[PrefixIndex]) -> int:
+        """The last position from which those could go on, and at which each of these indexes has a snapshot."""
 
         def usable(position: int, starts: list[int]) -> bool:
-            needs = (kind.first_needed(position) // self._size for kind in groups.values())
+            needs = (kind.first_needed(position) // self._size for kind in self._pages.values())
             return all(map(int.__le__, starts, needs))
 
-        for block, starts in reversed(list(enumerate(runs))):
+        for block, starts in reversed(list(enumerate(self._runs))):
             start = block * self._size
-            if usable(start + self._size, starts):  # else no match within this block can be long enough
-                position = start + min(self._match_in_part(index, block)[0] for index in groups)
-                if usable(position, starts):
-                    return position
+            snapshots = [index.snapshots(self._entry(block)) for index in states]
+            ends = set.intersection(*snapshots) if snapshots else range(self._size + 1)
+            if ends and usable(start + self._size, starts):  # else no match within this block can be long enough
+                reach = min((self._match_in_part(index, block)[0] for index in self._pages), default=0)
+                end = max((end for end in ends if end <= reach), default=None)
+                if end is not None and usable(start + end, starts):
+                    return start + end
         return 0
+
+    def names(self) -> PrefixNames:
+        """Those of the whole blocks that have been looked up, to go on from."""
+        whole = sum(len(entry) == self._whole_entry_bytes for entry in self._entries)
+        return PrefixNames(self._blocking, self._prefixes[: 1 + whole])
+
+    def snapshot(self, index: PrefixIndex, position: int) -> int | None:
+        """The cached block that holds the state at `position`."""
+        number, within = divmod(position, self._size)
+        prefix = self._entry(number)[:NAME_BYTES]
+        return index.blocks.get(snapshot_entry(prefix, self._tokens[position - within : position]))
 
     def match(self, index: PrefixIndex, kind: CacheKind, position: int) -> Match:
         """As much as one group has cached, in one run, of what it needs in order to go on from `position`."""
@@ -67,6 +89,19 @@ class PrefixMatcher:
         tokens, block = self._match_in_part(index, first + len(blocks))
         tokens = min(tokens, position - end)
         return Match(first, blocks, end + tokens, block if tokens else None)
+
+    @cached_property
+    def _runs(self) -> list[list[int]]:
+        """For each block, and each group with pages: where the run of cached blocks that leads up to it begins."""
+        runs = [[0] * len(self._pages)]
+        needed = [kind.first_needed(self._limit) // self._size for kind in self._pages.values()]
+        while entry := self._whole_entry(len(runs) - 1):
+            before = zip(self._pages, runs[-1], strict=True)
+            starts = [start if entry in index.blocks else len(runs) for index, start in before]
+            if any(map(int.__gt__, starts, needed)):  # every longer prefix needs a block that is missing
+                break
+            runs.append(starts)
+        return runs
 
     def _match_in_part(self, index: PrefixIndex, number: int) -> tuple[int, int]:
         """How many of a block's tokens the nearest cached block is good for, and which block that is."""
@@ -83,6 +118,6 @@ class PrefixMatcher:
     def _entry(self, number: int) -> Entry:
         while (known := len(self._entries)) <= number:
             key = self._blocking.key(self._tokens, known * self._size, self._limit)
-            self._entries.append(self.prefixes[known] + key)
-            self.prefixes.append(chain(self.prefixes[known], key))
+            self._entries.append(self._prefixes[known] + key)
+            self._prefixes.append(chain(self._prefixes[known], key))
         return self._entries[number]

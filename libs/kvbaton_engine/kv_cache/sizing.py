@@ -1,69 +1,75 @@
-"""How many blocks of each cache group a sequence needs, and how a pool's memory is divided between the groups."""
+"""How a pool's memory is divided between the cache groups."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvbaton_engine.kv_cache.kinds import CacheKind
+from kvbaton_engine.kv_cache.demand import Demand
+from kvbaton_engine.kv_cache.kinds import CacheKind, Paged
+
+SNAPSHOTS_PER_SEQUENCE = 3  # two at the end of its prompt, and one at the end of its answer
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What the scheduler's limits mean for the blocks of one sequence."""
+class PoolSizer:
+    """A pool has pages, which grow with a sequence's tokens, and states, which do not. Counts are by group."""
 
-    tokens_per_block: int
-    rows_in_flight: int  # the most of its tokens that are being computed at a time
-    draft_slots: int = 0  # that a drafter may write past those
+    kinds: Sequence[CacheKind]
+    cost: Callable[[Sequence[int]], int]  # the bytes of so many blocks
+    demand: Demand
+    max_batch_size: int
+    max_seq_len: int
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.tokens_per_block)
+    def page_bytes(self) -> int:
+        """Of one block of every group that has pages."""
+        return self.cost(self._pages(lambda kind: 1))
 
-    def prefill_quota(self, kind: CacheKind, length: int) -> int:
-        """The most blocks that the chunks in flight read or write at a time. They may begin anywhere in a block."""
-        return self.blocks_for(kind.most_needed(length) + self.rows_in_flight) + 1
+    def states(self, budget: int, most_sequences: int) -> list[int]:
+        """As many as `budget` bytes hold, but enough for one sequence, and no more than a full batch and its snapshots
+        can use. The groups that have pages get 0."""
+        demand, length, sequences = self.demand, self.max_seq_len, min(self.max_batch_size, most_sequences)
 
-    def decoding(self, kind: CacheKind, length: int) -> int:
-        """The blocks that a sequence holds between two decodes."""
-        return min(self.blocks_for(length), self.blocks_for(kind.most_needed(length) + self.draft_slots) + 1)
+        def count(kind: CacheKind, most: int) -> int:
+            least = kind.peak(demand, length)
+            full_batch = least + sequences * (kind.decoding(demand, length) + SNAPSHOTS_PER_SEQUENCE)
+            return max(least, min(most, full_batch))
 
-    def peak(self, kind: CacheKind, length: int) -> int:
-        """A prefill holds its quota, and from its start also the blocks that will be left at its end."""
-        return min(self.blocks_for(length), self.prefill_quota(kind, length) + self.decoding(kind, length))
+        most = budget // max(1, self.cost([int(not isinstance(kind, Paged)) for kind in self.kinds]))
+        return [0 if isinstance(kind, Paged) else count(kind, most) for kind in self.kinds]
 
-    def longest_sequence(self, kinds: Sequence[CacheKind], blocks: Sequence[int], max_seq_len: int) -> int:
-        """The longest that can always finish, if it has so many blocks of each group to itself."""
-        return _largest(max_seq_len, lambda n: all(self.peak(k, n) <= b for k, b in zip(kinds, blocks, strict=True)))
+    def pages(self, even_blocks: int) -> list[int]:
+        """Those that fit the memory of `even_blocks` for each group. The groups that have states get 0.
 
+        Groups that keep every token get just that many. Otherwise the memory goes, in this order:
+        1. up to half of it, to the longest sequence that fits;
+        2. evenly to all the groups, but to none beyond what a full batch of the longest sequences holds;
+        3. evenly to all the groups, where it keeps prefixes cached.
+        """
+        demand, longest = self.demand, self.max_seq_len
+        even = self._pages(lambda kind: even_blocks)
+        budget = self.cost(even)
 
-def divide_pool(
-    kinds: Sequence[CacheKind],
-    even_blocks: int,
-    cost: Callable[[Sequence[int]], int],
-    demand: Demand,
-    max_batch_size: int,
-    max_seq_len: int,
-) -> list[int]:
-    """Each group's blocks, within the memory that `even_blocks` of every group would `cost`.
+        def one_sequence(length: int) -> list[int]:
+            return self._pages(lambda kind: kind.peak(demand, length))
 
-    Groups that keep every token get just that many. Otherwise the memory goes, in this order:
-    1. up to half of it, to the longest sequence that fits;
-    2. evenly to all the groups, but to none beyond what a full batch of the longest sequences holds;
-    3. evenly to all the groups, where it keeps prefixes cached.
-    """
-    budget = cost([even_blocks] * len(kinds))
+        def raise_evenly(floors: Sequence[int], ceilings: Sequence[int]) -> list[int]:
+            def at(level: int) -> list[int]:
+                return [max(floor, min(level, ceiling)) for floor, ceiling in zip(floors, ceilings, strict=True)]
 
-    def one_sequence(length: int) -> list[int]:
-        return [demand.peak(kind, length) for kind in kinds]
+            return at(_largest(max(ceilings), lambda level: self.cost(at(level)) <= budget))
 
-    def raise_evenly(floors: Sequence[int], ceilings: Sequence[int]) -> list[int]:
-        def at(level: int) -> list[int]:
-            return [max(floor, min(level, ceiling)) for floor, ceiling in zip(floors, ceilings, strict=True)]
+        blocks = one_sequence(_largest(longest, lambda length: 2 * self.cost(one_sequence(length)) <= budget))
+        others = self.max_batch_size - 1
+        full_batch = self._pages(lambda kind: kind.peak(demand, longest) + others * kind.decoding(demand, longest))
+        return raise_evenly(raise_evenly(blocks, full_batch), even)
 
-        return at(_largest(max(ceilings), lambda level: cost(at(level)) <= budget))
+    def longest_sequence(self, blocks: Sequence[int]) -> int:
+        """The longest that can always finish, if it has these blocks to itself."""
+        groups = list(zip(self.kinds, blocks, strict=True))
+        return _largest(self.max_seq_len, lambda length: all(kind.peak(self.demand, length) <= n for kind, n in groups))
 
-    blocks = one_sequence(_largest(max_seq_len, lambda length: 2 * cost(one_sequence(length)) <= budget))
-    full_batch = [demand.peak(k, max_seq_len) + (max_batch_size - 1) * demand.decoding(k, max_seq_len) for k in kinds]
-    return raise_evenly(raise_evenly(blocks, full_batch), [even_blocks] * len(kinds))
+    def _pages(self, count: Callable[[CacheKind], int]) -> list[int]:
+        return [count(kind) if isinstance(kind, Paged) else 0 for kind in self.kinds]
 
 
 def _largest(most: int, fits: Callable[[int], bool]) -> int:

@@ -26,23 +26,24 @@ class Placement:
 
 
 def plan_transfer(
-    source: Placement, destination: Placement, tokens: Mapping[str, range]
+    source: Placement, destination: Placement, slots: Mapping[str, range]
 ) -> dict[tuple[int, int], NDArray[np.int64]]:
-    """What copies these tokens of each named group, however the two workers are split.
+    """What copies these slots of each named group, however the two workers are split. A slot is a token, or a state.
 
     For each (source rank, destination rank) that have KV in common: rows of (source offset, destination offset,
-    length). Ranges that touch on both sides are joined, so a whole block is one range between pools of one shape.
+    length). Ranges that touch on both sides are joined, so a whole block is one range between pools of one
+    block size and one pipeline split, whatever their tensor splits.
     """
     plan = defaultdict(list)
-    for name, positions in tokens.items():
+    for name, wanted in slots.items():
         replicas = defaultdict(list)
         for part in _parts(source, name):
             replicas[part.layers, part.heads].append(part)
         for ours, alike in product(_parts(destination, name), replicas.values()):
             theirs = alike[ours.rank % len(alike)]  # so that replicas share the reading
             layers, heads = _overlap(theirs.layers, ours.layers), _overlap(theirs.heads, ours.heads)
-            if positions and layers and heads:
-                plan[theirs.rank, ours.rank].append(_ranges(theirs, ours, layers, heads, positions))
+            if wanted and layers and heads:
+                plan[theirs.rank, ours.rank].append(_ranges(theirs, ours, layers, heads, wanted))
     return {ranks: np.concatenate(ranges) for ranks, ranges in plan.items()}
 
 
@@ -52,7 +53,6 @@ class _Part:
 
     rank: int
     region: KvLayout.Region
-    tokens_per_block: int
     blocks: NDArray[np.int64]
 
     @property
@@ -63,13 +63,13 @@ class _Part:
     def heads(self) -> range:
         return range(self.region.first_head, self.region.first_head + self.region.kv_heads)
 
-    def offsets(self, positions: NDArray[np.int64], layers: range, heads: range) -> NDArray[np.int64]:
-        """Where each token lies in each strip, a strip being one (layer, K or V, head). Flat, by position."""
-        region, size = self.region, self.tokens_per_block
-        strips = np.arange(region.layers * region.vectors * region.kv_heads).reshape(region.layers, -1, region.kv_heads)
+    def offsets(self, slots: NDArray[np.int64], layers: range, heads: range) -> NDArray[np.int64]:
+        """Where each slot lies in each strip, a strip being one (head, layer, vector). Flat, by slot."""
+        region, size = self.region, self.region.slots
+        strips = np.arange(region.kv_heads * region.layers * region.vectors).reshape(region.layers, -1, region.kv_heads)
         strips = strips[np.array(layers) - region.first_layer][..., np.array(heads) - region.first_head].ravel()
-        starts = region.offset + self.blocks[positions // size] * region.block_bytes
-        starts += positions % size * region.head_bytes
+        starts = region.offset + self.blocks[slots // size] * region.block_bytes
+        starts += slots % size * region.head_bytes
         offsets: NDArray[np.int64] = starts[:, None] + strips * size * region.head_bytes
         return offsets.ravel()
 
@@ -77,7 +77,7 @@ class _Part:
 def _parts(placement: Placement, name: str) -> list[_Part]:
     blocks = np.array(placement.blocks[name], np.int64)
     return [
-        _Part(rank, region, layout.tokens_per_block, blocks)
+        _Part(rank, region, blocks)
         for rank, layout in enumerate(placement.layouts)
         for region in layout.regions
         if region.name == name
@@ -88,12 +88,12 @@ def _overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def _ranges(source: _Part, destination: _Part, layers: range, heads: range, positions: range) -> NDArray[np.int64]:
-    sizes = source.tokens_per_block, destination.tokens_per_block
-    edges = [np.arange(positions.start // size * size, positions.stop, size) for size in sizes]
-    cuts = np.unique(np.concatenate(edges).clip(positions.start))
+def _ranges(source: _Part, destination: _Part, layers: range, heads: range, slots: range) -> NDArray[np.int64]:
+    sizes = source.region.slots, destination.region.slots
+    edges = [np.arange(slots.start // size * size, slots.stop, size) for size in sizes]
+    cuts = np.unique(np.concatenate(edges).clip(slots.start))
     sources, destinations = source.offsets(cuts, layers, heads), destination.offsets(cuts, layers, heads)
-    lengths = (np.diff(cuts, append=positions.stop) * source.region.head_bytes).repeat(len(sources) // len(cuts))
+    lengths = (np.diff(cuts, append=slots.stop) * source.region.head_bytes).repeat(len(sources) // len(cuts))
 
     touches = (np.diff(sources) == lengths[:-1]) & (np.diff(destinations) == lengths[:-1])
     firsts = np.flatnonzero(np.append(True, ~touches))

@@ -17,7 +17,7 @@ def due_time(batch: Batch, answer: Answer) -> int:
     A prompt is due PATIENCE times its uncached length after it came, and a request's prompts fall due one by one.
     """
     came = max(batch.rows_planned, batch.queue.last_due(answer.request))
-    return came + PATIENCE * (len(answer.tokens) - batch.cached_blocks_end(answer))
+    return came + PATIENCE * (len(answer.tokens) - batch.block_manager.match_prefix(batch.lookup(answer)))
 
 
 def first_in_queue(batch: Batch) -> Queued | None:
@@ -70,7 +70,7 @@ def admit_prompt(batch: Batch, hits: CacheHits, rival: Running | None, prefillin
 
 
 def _would_repeat(batch: Batch, answer: Answer, prefilling: Sequence[Running]) -> bool:
-    """Whether the next block that it lacks is one that another answer is about to put in the cache."""
+    """Whether another answer is about to cache the next block that it lacks, or a snapshot that it could start from."""
     scope, size = batch.scope(answer.job), batch.block_manager.tokens_per_block
     alike = [
         other
@@ -81,7 +81,11 @@ def _would_repeat(batch: Batch, answer: Answer, prefilling: Sequence[Running]) -
     ]
     if not alike:
         return False
-    end = size + batch.cached_blocks_end(answer)
-    return end <= answer.first_logits and any(
-        other.allocation.computed < end and other.answer.tokens[:end] == answer.tokens[:end] for other in alike
+    lookup = batch.lookup(answer)
+    next_block_end, start = size + batch.block_manager.match_pages(lookup), batch.block_manager.match_prefix(lookup)
+    return any(
+        max(start, other.allocation.computed) < end <= answer.first_logits
+        and other.answer.tokens[:end] == answer.tokens[:end]
+        for other in alike
+        for end in (next_block_end, *other.allocation.snapshots_due)
     )

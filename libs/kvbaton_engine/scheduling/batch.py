@@ -6,8 +6,9 @@ from itertools import count
 
 from kvbaton.v1.job_pb2 import Job
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.kv_cache.block_manager import BlockManager, BlockRequest
+from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.fair_shares import Queue, Queued
 from kvbaton_engine.scheduling.limits import Limits
@@ -66,9 +67,9 @@ class Batch:
             answer.tokens, scope, answer.first_logits, slots, self.limits.partial_reuse or queued.forked
         )
 
-    def cached_blocks_end(self, answer: Answer) -> int:
-        """How many of its tokens are cached, in whole blocks."""
-        return self.block_manager.match_prefix(BlockRequest(answer.tokens, self.scope(answer.job), answer.first_logits))
+    def lookup(self, answer: Answer) -> BlockRequest:
+        """For finding how many of its tokens are cached, in whole blocks."""
+        return BlockRequest(answer.tokens, self.scope(answer.job), answer.first_logits)
 
     def scope(self, job: Job) -> str:
         """Without reuse, a job has a cache of its own, which still serves its choices and its preemptions."""
@@ -83,7 +84,7 @@ class Batch:
         if running.awaits_token:
             return self.limits.max_drafts
         room = min(running.answer.max_length, self.limits.max_seq_len) - len(running.answer.tokens)
-        return min(len(running.proposal), room, self.limits.max_num_tokens)
+        return min(len(running.proposal), room, self.limits.max_num_tokens, self.block_manager.most_drafts)
 
     def _front(self) -> int:
         """A due time before all that there have been."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvbaton_engine.kv_cache.sizing import Demand
+from kvbaton_engine.kv_cache.demand import Demand
 
 
 @dataclass(frozen=True)
@@ -23,4 +23,4 @@ class Limits:
     def demand(self, tokens_per_block: int) -> Demand:
         """A step is in flight for each stage of a pipeline, or else one runs while the next is queued."""
         rows = self.max_num_tokens * max(2, self.stages) if self.chunked_prefill else self.max_seq_len
-        return Demand(tokens_per_block, rows, self.draft_slots)
+        return Demand(tokens_per_block, rows, self.draft_slots, self.max_drafts)

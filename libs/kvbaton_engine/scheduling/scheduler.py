@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from kvbaton.v1.job_pb2 import Job
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.kv_cache.block_manager import BlockManager, BlockRequest
+from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.scheduling.admission import admit_handoffs, due_time, next_in_queue
@@ -84,6 +85,7 @@ class Scheduler:
     def detach(self, answer: Answer) -> Allocation:
         """Stops running an answer, as the step of its first token retires. The caller must `free` its blocks."""
         allocation = self.batch.running.pop(answer).allocation
+        self.block_manager.keep_for_handoff(allocation)
         self.batch.detached[allocation] = answer.request
         return allocation
 

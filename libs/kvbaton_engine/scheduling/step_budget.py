@@ -47,7 +47,7 @@ def add_prompts(
     while (in_line or batch.queue) and rows_for(0):
         rival = in_line[0] if in_line else None
         if walked < BLOCKS_WALKED_AT_ONCE and (running := admit_prompt(batch, hits, rival, prefilling)):
-            walked += len(running.allocation.tables[0].blocks)
+            walked += running.allocation.length
         elif in_line:
             running = in_line.popleft()
         else:

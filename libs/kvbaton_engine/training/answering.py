@@ -42,7 +42,7 @@ class StateCache:
         return self, ""
 
     def propose(self, asks: Sequence[Ask], active: bool) -> list[Proposal]:
-        self._blocks = {ask.answer: list(ask.allocation.target_blocks[0]) for ask in asks}
+        self._blocks = {ask.answer: list(ask.allocation.tables[0].blocks) for ask in asks}
         slots = np.concatenate([self._slots(ask.answer, ask.start, ask.end) for ask in asks])
         # Through numpy: torch would wake its threads, and they would spin beside the kernels'.
         bits = np.concatenate([ask.hidden for ask in asks]).view(np.uint32)

@@ -13,12 +13,16 @@ class CacheFeed:
     """It begins with all that is cached. A change that is undone before it is sent is never sent, so however slowly
     the router reads, the backlog stays within twice the pool.
 
-    It tells of the first cache group only, which is the one that keeps its blocks longest.
+    It tells of one cache group only, which is the one that decides what can be reused.
     """
 
     def __init__(self, block_manager: BlockManager, max_seq_len: int, on_news: Callable[[], None]) -> None:
-        self._index = block_manager.allocators[0].index
-        self._start: CacheNews.Start | None = _describe(block_manager, max_seq_len)  # until it has been sent
+        self._index, kind = block_manager.deciding_group
+        self._start: CacheNews.Start | None = CacheNews.Start(  # until it has been sent
+            tokens_per_block=block_manager.tokens_per_block,
+            lookahead=block_manager.blocking.lookahead,
+            blocks_needed=kind.blocks_to_resume(block_manager.demand, max_seq_len),
+        )
         self._on_news = on_news
         self._unsent = dict.fromkeys(self._index.names, True)  # whether each was stored or removed
         self._index.watchers.append(self._note)
@@ -42,12 +46,3 @@ class CacheFeed:
         if self._unsent.pop(name, None) is None:
             self._unsent[name] = stored
             self._on_news()
-
-
-def _describe(block_manager: BlockManager, max_seq_len: int) -> CacheNews.Start:
-    blocking, needed = block_manager.blocking, block_manager.groups[0].kind.most_needed(max_seq_len)
-    return CacheNews.Start(
-        tokens_per_block=blocking.tokens_per_block,
-        lookahead=blocking.lookahead,
-        blocks_needed=max(1, block_manager.demand.blocks_for(needed - 1)) if needed < max_seq_len else 0,
-    )

@@ -1,6 +1,7 @@
 """How large a KV pool may be."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -9,11 +10,23 @@ from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.kv_cache.sizing import PoolSizer
 
 HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is
 GPU_FRACTION = 0.9
 _GPU_OVERHEAD = 2 << 30  # the sidecar's CUDA context, NCCL's buffers, the graphs and the sampler's scratch
 CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a pool must fit in: the host's memory, or one rank's share of its GPU. In bytes."""
+
+    free: int
+    model: int  # of that, all but the pool
+    fraction: float  # of the rest, that pools take by default
+    workers: int = 1  # that divide the rest. On a host, they share one copy of the weights
+    alone: int = 0  # what would be free if no other worker shared the GPU
 
 
 def free_memory() -> int:
@@ -44,31 +57,36 @@ def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weigh
     return stage // tensor_size + layer + logits + _GPU_OVERHEAD
 
 
-def pool_blocks(
-    config: WorkerConfig,
-    max_seq_len: int,
-    block_bytes: int,
-    weight_bytes: int,
-    free: int,
-    workers: int,
-    fraction: float = HOST_FRACTION,
-) -> int:
-    """What is configured, or else this worker's share of the free memory, but no more than a full batch can use.
-
-    It counts blocks of `block_bytes`, which is one block of every cache group.
-    """
-    cache = config.kv_cache_config
-    spare = free - weight_bytes  # the workers on a host share one copy of the weights
+def pool_blocks(config: WorkerConfig, sizer: PoolSizer, memory: Memory) -> list[int]:
+    """Each cache group's blocks: what is configured, or else this worker's share of the memory, but no more than a
+    full batch can use. States get up to half of that share, and what the tokens leave of the other half."""
+    cache, page_bytes = config.kv_cache_config, sizer.page_bytes()
+    spare = memory.free - memory.model
+    share = int(spare * (cache.free_gpu_memory_fraction or memory.fraction) / memory.workers)
+    pages = sizer.demand.blocks_for(cache.max_tokens or config.max_batch_size * sizer.max_seq_len)
+    for_states = share - min(pages * page_bytes, share // 2)
     if cache.max_tokens and not cache.free_gpu_memory_fraction:
-        blocks = -(-cache.max_tokens // cache.tokens_per_block)
+        states = sizer.states(min(for_states, spare - pages * page_bytes), pages)
     else:
-        share = int(spare * (cache.free_gpu_memory_fraction or fraction) / workers)
-        tokens = cache.max_tokens or config.max_batch_size * max_seq_len
-        blocks = max(1, min(share // block_bytes, -(-tokens // cache.tokens_per_block)))
-    if blocks * block_bytes > spare:
-        advice = "lower kv_cache_config.max_tokens" if block_bytes <= spare else "choose a smaller model"
-        raise SetupError(
-            f"too little memory: the model takes {weight_bytes / 1e9:.2f} GB and the KV pool "
-            f"{blocks * block_bytes / 1e9:.2f} GB, but {free / 1e9:.2f} GB is free; {advice}"
+        states = sizer.states(for_states, pages)
+        pages = max(1, min(pages, (share - sizer.cost(states)) // page_bytes))
+    if (pool := pages * page_bytes + sizer.cost(states)) > spare:
+        raise SetupError(_too_little(memory, pool, least_pool=page_bytes + sizer.cost(states)))
+    return [sum(blocks) for blocks in zip(sizer.pages(pages), states, strict=True)]
+
+
+def _too_little(memory: Memory, pool: int, least_pool: int) -> str:
+    least, free = memory.model + least_pool, f"{memory.free / 1e9:.2f} GB is free"
+    if memory.free < memory.alone:
+        free = f"this worker's share of its GPU is {memory.free / 1e9:.2f} GB"
+    if least <= memory.free:
+        advice = "lower kv_cache_config.max_tokens"
+    elif least <= memory.alone:
+        advice = (
+            f"each worker on a GPU has its own copy of the model, and one alone would fit in {memory.alone / 1e9:.2f} "
+            "GB: run one gen and no ctx (--set context_servers.num_instances=0), or give each worker a GPU"
         )
-    return blocks
+    else:
+        advice = "choose a smaller model, or a smaller quantization"
+    needs = f"the model takes {memory.model / 1e9:.2f} GB and the KV pool {pool / 1e9:.2f} GB"
+    return f"too little memory: {needs}, but {free}; {advice}"

@@ -10,9 +10,8 @@ def outlook_of(engine: Engine, targets: Targets) -> Outlook:
     step = costs.decode_seconds(scheduler.running)
     answers = scheduler.running + scheduler.waiting
     places = answers / scheduler.limits.max_batch_size
-    blocks = scheduler.block_manager.in_use / scheduler.block_manager.total
     # Time that goes to prompts slows every stream, so each also holds its place and its blocks for that much longer.
-    fullest = max(step * scheduler.limits.stages / targets.tpot, places, blocks)
+    fullest = max(step * scheduler.limits.stages / targets.tpot, places, scheduler.block_manager.fullness)
     return Outlook(
         ttft_seconds=targets.ttft,
         tpot_seconds=targets.tpot,

@@ -14,7 +14,7 @@ from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.grammar.compiler import fingerprint
 from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, KvGroup, drafter_groups, target_groups
 from kvbaton_engine.kv_cache.layout import lay_out, pool_bytes
-from kvbaton_engine.kv_cache.sizing import divide_pool
+from kvbaton_engine.kv_cache.sizing import PoolSizer
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.scheduling.limits import Limits
@@ -22,7 +22,7 @@ from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.weights.kv_scales import kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
-from kvbaton_engine.worker.memory import GPU_FRACTION, free_memory, gpu_needs, pool_blocks
+from kvbaton_engine.worker.memory import GPU_FRACTION, HOST_FRACTION, Memory, free_memory, gpu_needs, pool_blocks
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,10 @@ class WorkerPlan:
 
 
 def plan_worker(
-    folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None
+    folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None, gpu_alone: int = 0
 ) -> WorkerPlan:
-    """`gpu_share` is the bytes that each rank may take of its GPU, if it has one."""
+    """`gpu_share` is the bytes that each rank may take of its GPU, if it has one. With no other worker on the host,
+    it could take `gpu_alone`."""
     files = FolderStamp(folder)
     architecture = load_architecture(folder, config.quantization, config.max_seq_len)
     vocabulary = Vocabulary.load(folder)
@@ -91,15 +92,14 @@ def plan_worker(
         sizes = [pool_bytes(layout) for layout in lay_out_ranks(blocks)]
         return sum(sizes) if gpu_share is None else max(sizes)
 
-    block_bytes = cost([1] * len(groups))
     if gpu_share is None:
-        taken = weights + drafter_weights
-        even_blocks = pool_blocks(config, max_seq_len, block_bytes, taken, free_memory(), workers_on_host)
+        memory = Memory(free_memory(), weights + drafter_weights, HOST_FRACTION, workers_on_host)
     else:
         taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
-        even_blocks = pool_blocks(config, max_seq_len, block_bytes, taken, gpu_share, 1, GPU_FRACTION)
+        memory = Memory(gpu_share, taken, GPU_FRACTION, alone=gpu_alone)
     kinds, demand = [group.kind for group in groups], limits.demand(cache.tokens_per_block)
-    blocks = divide_pool(kinds, even_blocks, cost, demand, config.max_batch_size, max_seq_len)
+    sizer = PoolSizer(kinds, cost, demand, config.max_batch_size, max_seq_len)
+    blocks = pool_blocks(config, sizer, memory)
 
     return WorkerPlan(
         config=config,
@@ -113,7 +113,7 @@ def plan_worker(
         groups=groups,
         layouts=lay_out_ranks(blocks),
         kv_scales=kv_scales_name(checkpoint, architecture.layers) if cache.dtype == "fp8" else "",
-        limits=replace(limits, max_seq_len=demand.longest_sequence(kinds, blocks, max_seq_len)),
+        limits=replace(limits, max_seq_len=sizer.longest_sequence(blocks)),
     )
 
 

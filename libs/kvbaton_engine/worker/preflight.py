@@ -21,4 +21,5 @@ def prepare_worker(
     check_cache()
     # A GPU has graphs for steps that verify a whole proposal.
     backend = choose(with_draft_length(config, folder), first_gpu, cores_fd)
-    return backend, plan_worker(folder, config, workers_on_host, backend.gpu_share(ranks_on_host))
+    share, alone = backend.gpu_share(ranks_on_host), backend.gpu_share(config.ranks)
+    return backend, plan_worker(folder, config, workers_on_host, share, alone or 0)

@@ -12,18 +12,18 @@ from kvbaton_engine.kv_cache.transfer import Placement, plan_transfer, shared_gr
 
 class PullPlan:
     def __init__(self, offer: Offer, layouts: Sequence[KvLayout], allocation: Allocation) -> None:
-        self._tables = allocation.tables
+        self._tables = {table.group.name: table for table in allocation.tables}
         self._tokens_per_block = layouts[0].tokens_per_block
         offered = {name: [NO_BLOCK] * blocks.skipped + list(blocks.ids) for name, blocks in offer.groups.items()}
         self._source = Placement([offer.layout, *(rank.layout for rank in offer.other_ranks)], offered)
-        self._destination = Placement(layouts, {table.group.name: table.blocks for table in self._tables})
+        self._destination = Placement(layouts, {name: table.blocks for name, table in self._tables.items()})
 
         # For each group that both workers have: the positions that have been asked for so far. They begin past the
         # cached blocks, which are shared and so must not be written, and no earlier than what ctx offers.
         self.pulled: dict[str, range] = {}
         shared = shared_groups(offer.layout, layouts[0])
-        for table in self._tables:
-            if (name := table.group.name) in shared:
+        for name, table in self._tables.items():
+            if name in shared:
                 start = max(table.computed, offer.groups[name].skipped * offer.layout.tokens_per_block)
                 self.pulled[name] = range(start, start)
 
@@ -36,15 +36,16 @@ class PullPlan:
         for name, positions in self.pulled.items():
             end = ready.get(name, 0)
             end = max(positions.stop, end - end % self._tokens_per_block if whole_blocks else end)
-            wanted[name], self.pulled[name] = range(positions.stop, end), range(positions.start, end)
+            wanted[name] = self._tables[name].slots_of(range(positions.stop, end))
+            self.pulled[name] = range(positions.start, end)
         return plan_transfer(self._source, self._destination, wanted)
 
     def completes(self, length: int) -> bool:
         """Whether every required group then has all that it needs to go on from `length` tokens."""
         return all(
-            (positions := self.pulled.get(table.group.name)) is not None
+            (positions := self.pulled.get(name)) is not None
             and positions.start <= max(table.computed, table.group.kind.first_needed(length))
             and positions.stop == length
-            for table in self._tables
+            for name, table in self._tables.items()
             if table.group.required
         )

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvbaton_engine.kv_cache.block_manager import BlockRequest
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from support.caches import store
 from support.toy import toy_manager
 

@@ -27,7 +27,7 @@ BLOCK_BYTES = 2 << 20  # so that huge pages, where shared memory has them, count
 async def test_it_keeps_the_next_blocks_ready_within_its_bounds(used, allowed, most, warmed, monkeypatch):
     monkeypatch.setattr(prefault, "AHEAD_TOKENS", 4 * 1024)
     monkeypatch.setattr(prefault, "MOST_BYTES", most * BLOCK_BYTES)
-    model = SimpleNamespace(layers=1, kv_heads=4, head_dim=128, cache_groups=[CacheGroup((0,))])
+    model = SimpleNamespace(layers=1, cache_groups=[CacheGroup((0,), None, 4, 128)])
     layout = lay_out(target_groups(model), [16], 1024)
     descriptor, allocator = allocate(pool_bytes(layout)), BlockAllocator(16)
     prefaulter = PagePrefaulter([allocator], KvPool(layout, mmap(descriptor, pool_bytes(layout))))

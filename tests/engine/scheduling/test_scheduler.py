@@ -11,7 +11,7 @@ from kvbaton_engine import runner
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.scheduling.admission import PATIENCE
 from support.rig import Rig, SlowGuide
-from support.toy import DENSE, ToyLogits, ToyModel, reference, toy_answer, toy_job
+from support.toy import DENSE, HYBRID, STATE, ToyLogits, ToyModel, reference, toy_answer, toy_job
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -47,7 +47,9 @@ requests = st.tuples(
     st.fixed_dictionaries(
         {
             "drafter": st.sampled_from([None, "ngram", "sa", "model"]),
-            "windows": st.sampled_from([DENSE, DENSE, (1,), (3,), (None, 2), (None, 6), (9, 4)]),
+            "windows": st.sampled_from(
+                [DENSE, DENSE, (1,), (3,), (None, 2), (None, 6), (9, 4), HYBRID, HYBRID, (3, STATE)]
+            ),
             "lookahead": st.integers(0, 1),
             "depth": st.integers(1, 3),
             "stages": st.sampled_from([1, 1, 2, 3]),
@@ -331,7 +333,7 @@ def test_an_engine_that_fails_whatever_the_request_ends_and_blames_nobody(owner,
     assert not rig.updates
 
 
-@pytest.mark.parametrize("windows", [DENSE, (None, 3)])
+@pytest.mark.parametrize("windows", [DENSE, (None, 3), HYBRID])
 def test_a_request_whose_own_kv_breaks_its_passes_ends_no_engine_and_spoils_no_cached_block(windows, monkeypatch):
     rig, job = Rig(windows=windows), toy_job([1, 2], 6, eos=False)
     (spoilt,) = rig.add(job)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kvbaton.kv.block_hash import Blocking
 from kvbaton.v1.job_pb2 import Job
-from kvbaton_engine.kv_cache.block_manager import BlockRequest
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from kvbaton_engine.worker.cache_feed import NAMES_PER_MESSAGE
 from kvbaton_router.workers.cache_index import INLINE_TOKENS, CacheIndex, HashedPrompt
 from support.caches import catch_up, cut_prompt, feed_of, store

@@ -4,8 +4,10 @@ import torch
 
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.cuda.device import wait
-from kvbaton_engine.kv_cache.groups import FP8_BYTES
+from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, FP32_BYTES
 from kvbaton_engine.kv_cache.pool import KvPool, region_shape
+
+_DTYPES = {FP8_BYTES: torch.float8_e4m3fn, BF16_BYTES: torch.bfloat16, FP32_BYTES: torch.float32}
 
 
 class CudaPool(KvPool):
@@ -21,6 +23,5 @@ class CudaPool(KvPool):
         return block.clone()
 
     def _view(self, region: KvLayout.Region, memory: torch.Tensor) -> torch.Tensor:
-        dtype = torch.float8_e4m3fn if region.element_bytes == FP8_BYTES else torch.bfloat16
         own = memory[region.offset : region.offset + region.blocks * region.block_bytes]
-        return own.view(dtype).view(region_shape(self.layout, region))
+        return own.view(_DTYPES[region.element_bytes]).view(region_shape(region))

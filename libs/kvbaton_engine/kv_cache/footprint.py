@@ -1,0 +1,27 @@
+"""What one sequence keeps in a pool, in bytes, for people who size a cluster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvbaton.model.sharding import WHOLE, Shard
+from kvbaton_engine.kv_cache.groups import KvGroup
+from kvbaton_engine.kv_cache.kinds import Full, Latent, State, Window
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A handoff moves just this, but for the older tokens in a window's first block."""
+
+    token_bytes: int  # for each token, in the layers that keep them all
+    window_bytes: int  # for each sequence, once its sliding windows are full
+    state_bytes: int  # of one recurrent state. A running sequence holds two, and one more for each draft
+
+
+def footprint(groups: Sequence[KvGroup], shard: Shard = WHOLE) -> Footprint:
+    """Of the target's groups, on one rank. The default counts each byte once, though ranks may repeat a head."""
+    slot_bytes = [(group.kind, group.kind.region(shard, 1).block_bytes) for group in groups if group.required]
+    return Footprint(
+        token_bytes=sum(size for kind, size in slot_bytes if isinstance(kind, Full | Latent)),
+        window_bytes=sum(size * kind.size for kind, size in slot_bytes if isinstance(kind, Window)),
+        state_bytes=sum(size for kind, size in slot_bytes if isinstance(kind, State)),
+    )
