@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from kvbaton.v1.handoff_pb2 import Handoff, Offer, TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
+from kvbaton.v1.transfer_pb2 import PullResponse
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.worker.role import Role
@@ -40,7 +41,7 @@ class HandoffReceiver:
         self._answer = answer
         self._call = HandoffServiceStub(ctx).Take()
         self._writing = asyncio.Lock()
-        self._pulls: asyncio.Future[list[BaseException | None]] | None = None  # the latest
+        self._pulls: asyncio.Future[list[PullResponse | BaseException]] | None = None  # the latest
 
     async def run(self, turn: asyncio.Lock) -> Update:
         """Returns the news of the first token. Unless that ends the choice, the engine is now decoding it.
@@ -110,7 +111,7 @@ class HandoffReceiver:
         if not pulls.done():
             _raise_trouble(troubles)
             raise HandoffBroken("the transfer timed out")
-        error = next(filter(None, pulls.result()), None)
+        error = next((each for each in pulls.result() if isinstance(each, BaseException)), None)
         if isinstance(error, grpc.aio.AioRpcError) and error.code() is _NOT_LEASED:
             # The lease has ended, and the stream is about to say why: the choice may simply be over.
             async with asyncio.timeout(self._timeout_ms / 1000):
