@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 from support.checkpoints import make_checkpoint
+from support.families import write_example
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +12,9 @@ def small(tmp_path_factory):
     return cache(
         lambda *args, **options: make_checkpoint(tmp_path_factory.mktemp("m"), *args, vocab_size=1003, **options)
     )
+
+
+@pytest.fixture(scope="session")
+def example(tmp_path_factory):
+    """The folder of one of `support.families.EXAMPLES`, by its name. It is shared, so no test may change it."""
+    return cache(lambda name: write_example(tmp_path_factory.mktemp("example"), name))

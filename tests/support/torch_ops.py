@@ -42,7 +42,7 @@ class TorchOps:
         self.kv_heads, self.head_dim, self.groups = kv_heads, head_dim, groups
         self.cache = {}  # layer -> [K or V, head, token, head_dim]
         self.states = {}  # layer -> [key head, head_dim], after the last token
-        self.router_margins = []  # for each `moe`, how far each token's picks are from changing
+        self.router_margins = []  # for each `moe`, how far each token's logits are from other picks
 
     def input(self, name, width):
         return torch.from_numpy(self.inputs[name]).double()
@@ -172,7 +172,7 @@ class TorchOps:
             best, margin = _best(ranks.topk(2).values.sum(-1), routing.top_groups)
             ranks = ranks.masked_fill(~best[..., None], -math.inf).flatten(1)
         picked, ahead = _best(ranks, experts.top_k)
-        self.router_margins.append(ahead.clamp(max=margin))
+        self.router_margins.append(ahead.clamp(max=margin) * (4 if routing else 1))  # a sigmoid's slope is 1/4 at most
         weights = scores * picked
         if experts.renormalise:
             weights = weights / weights.sum(-1, keepdim=True)

@@ -49,9 +49,18 @@ class LongRopeScaling:
 
 
 @dataclass(frozen=True)
+class ProportionalScaling:
+    """Only the fastest frequencies turn, slowed by `factor`. They are spaced as if all of a head's dimensions did."""
+
+    kind: ClassVar[str] = "proportional"
+    factor: float
+    turning: int  # how many frequencies
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling | None = None
     magnitude: float = 1.0  # multiplies cos and sin
     rotary_dim: int | None = None  # how many of a head's dimensions turn, if not all
 
@@ -167,10 +176,9 @@ class Architecture:
         """The outputs of the matrices that ranks split by columns rather than by heads, but for the experts'."""
         return self.hidden_size, self.intermediate_size, self.vocab_size
 
-    def mtp_architecture(self, layers: int = 1) -> Self:
-        """A model made of so many of the checkpoint's next-token layers, numbered from 0."""
-        moe = self.moe and replace(self.moe, layers=tuple(range(layers)))
-        return replace(self, layers=layers, moe=moe, mtp_layers=0)
+    def mtp_architecture(self) -> Self:
+        """The checkpoint's first next-token layer, as a model of one layer."""
+        return replace(self, layers=1, moe=self.moe and replace(self.moe, layers=(0,)), mtp_layers=0)
 
     @property
     def digest(self) -> str:

@@ -81,6 +81,11 @@ class Shard:
         first = self.tensor_rank * of.kv_heads // self.tensor_size
         return range(first, first + max(1, of.kv_heads // self.tensor_size))
 
+    def kv_columns(self, of: Architecture | CacheGroup) -> Columns:
+        """Those heads' outputs of the projection of keys, or of values."""
+        heads = self.kv_heads(of)
+        return Columns(heads.start * of.head_dim, heads.stop * of.head_dim, of.kv_heads * of.head_dim)
+
     def columns(self, total: int) -> Columns:
         """All ranks have as many, but for the last, which may have fewer."""
         each = -(-total // self.tensor_size)

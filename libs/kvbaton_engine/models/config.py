@@ -6,7 +6,7 @@ from typing import Any
 
 from kvbaton.setup_error import SetupError
 
-_MOST = 2**31 - 1
+_MOST, _MOST_HEAD_SIZE = 2**31 - 1, 4096
 _LEAST_NUMBER, _MOST_NUMBER = 1e-30, 1e30  # well inside what fp32 holds
 
 
@@ -28,6 +28,11 @@ class Config:
         if type(value) is not int or not least <= value <= most:
             raise SetupError(f"{key} must be an integer from {least} to {most}, not {value!r}")
         return value
+
+    def head_size(self, key: str, default: int | None = None) -> int:
+        if (size := self.count(key, default, most=_MOST_HEAD_SIZE)) % 16:
+            raise SetupError(f"{key} {size} is not supported; it must be a multiple of 16")
+        return size
 
     def number(self, key: str, default: float | None = None) -> float:
         if not _is_positive(value := self.get(key, default)):

@@ -9,15 +9,32 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 from kvbaton_engine.models.decoder import Decoder
 from kvbaton_engine.models.rope import read_max_positions, read_rope
-from kvbaton_engine.weights.names import Rule, Split, Unstack
+from kvbaton_engine.weights.names import Ignore, Rename, Rule, Split, Unstack
 
-_MOST_LAYERS, _MOST_EXPERTS, _MOST_HEAD_DIM = 1024, 4096, 4096
+MTP_LAYER = "mtp.layers.0"  # the plain name of a checkpoint's first next-token layer: see mtp.py
+_MOST_LAYERS, _MOST_EXPERTS = 1024, 4096
 _OTHER_ATTENTION = ("attention_chunk_size", "dual_chunk_attention_config")
+_TOWERS = (
+    "vision_tower",
+    "visual",
+    "audio_tower",
+    "multi_modal_projector",
+    "mm_projector",
+    "embed_vision",
+    "embed_audio",
+)
+# From a multimodal checkpoint's names to those of its text model.
+TEXT_MODEL: tuple[Rule, ...] = (
+    *map(Ignore, _TOWERS),
+    Rename("language_model.model", "model"),
+    Rename("language_model.lm_head", "lm_head"),
+    Rename("model.language_model", "model"),
+)
 
 
 @dataclass(frozen=True)
 class Family:
-    """Each module in `families/` has one, named `FAMILY`."""
+    """Each module in `families/` has one, or one for each `model_type` that it runs."""
 
     model_type: str
     architectures: tuple[str, ...]  # the names under which config.json may list it
@@ -56,11 +73,9 @@ def read_decoder(
 
     hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
-    head_dim = config.count("head_dim", hidden_size // heads, most=_MOST_HEAD_DIM)
+    head_dim = config.head_size("head_dim", hidden_size // heads)
     if heads % kv_heads:
         raise SetupError(f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})")
-    if head_dim % 16:
-        raise SetupError(f"head_dim {head_dim} is not supported; it must be a multiple of 16")
     rope = read_rope(config, head_dim, partial_rotary)
     max_positions = read_max_positions(config, rope)
     return Architecture(
@@ -102,25 +117,39 @@ def refuse_window(config: Config) -> None:
 
 
 def sliding_layers(config: Config, window: int | None, slides: Callable[[int], bool]) -> tuple[int, ...]:
-    layers, types = read_layers(config), config.sequence("layer_types")
-    if not types:
-        return tuple(filter(slides, layers)) if window else ()
-    if others := sorted({str(kind) for kind in types} - {"full_attention", "sliding_attention"}):
-        raise SetupError(f"layer_types {', '.join(others)} is not supported")
-    if "sliding_attention" not in types:
-        return ()
-    if not window:
+    if not config.sequence("layer_types"):
+        return tuple(filter(slides, read_layers(config))) if window else ()
+    if (layers := layers_of_type(config, "sliding_attention")) and not window:
         raise SetupError("layer_types has sliding_attention, but no sliding_window is in use")
+    return layers
+
+
+def layers_of_type(config: Config, kind: str) -> tuple[int, ...]:
+    """By `layer_types`, in which every other layer must have full attention."""
+    layers, types = read_layers(config), config.sequence("layer_types")
+    if others := sorted({str(each) for each in types} - {"full_attention", kind}):
+        raise SetupError(f"layer_types {', '.join(others)} is not supported")
+    if kind not in types:
+        return ()
     if len(types) < len(layers):
         raise SetupError(f"layer_types lists {len(types)} layers, but num_hidden_layers is {len(layers)}")
-    return tuple(layer for layer in layers if types[layer] == "sliding_attention")
+    return tuple(layer for layer in layers if types[layer] == kind)
 
 
-def read_moe(config: Config, layers: Iterable[int], width: int, renormalise: bool = True) -> Moe:
+def read_moe(
+    config: Config,
+    layers: Iterable[int],
+    width: int,
+    renormalise: bool = True,
+    *,
+    count: str = "num_experts",
+    top_k: str = "num_experts_per_tok",
+) -> Moe:
+    """`count` and `top_k` are the family's keys."""
     # transformers takes either name for the count, and has written both.
-    key = "num_local_experts" if config.get("num_experts") is None else "num_experts"
+    key = "num_local_experts" if config.get(count) is None and config.get("num_local_experts") else count
     experts = config.count(key, most=_MOST_EXPERTS)
-    return Moe(tuple(layers), experts, config.count("num_experts_per_tok", most=experts), width, renormalise)
+    return Moe(tuple(layers), experts, config.count(top_k, most=experts), width, renormalise)
 
 
 def stacked_experts(arch: Architecture) -> list[Rule]:

@@ -21,7 +21,9 @@ from kvbaton_engine.models.family import Family
 from kvbaton_engine.models.ops import Ops, Tensor
 
 _MODULES = [import_module(module.name) for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}.")]
-FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
+FAMILIES: dict[str, Family] = {
+    each.model_type: each for module in _MODULES for each in vars(module).values() if isinstance(each, Family)
+}
 _BY_ARCHITECTURE = {name: family for family in FAMILIES.values() for name in family.architectures}
 
 

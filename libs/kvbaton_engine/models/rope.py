@@ -8,7 +8,14 @@ from dataclasses import replace
 from decimal import ROUND_HALF_EVEN, Context, Decimal
 from functools import cache
 
-from kvbaton.model.architecture import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
+from kvbaton.model.architecture import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    ProportionalScaling,
+    Rope,
+    YarnScaling,
+)
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 
@@ -40,6 +47,9 @@ def read_rope(config: Config, head_dim: int, partial_rotary: bool = False) -> Ro
     if key == "rope_scaling":
         _refuse_hidden_settings(config)
 
+    if kind == "proportional":
+        turning = min(int(config.number("partial_rotary_factor", 1) * head_dim // 2), head_dim // 2)
+        return Rope(config.number("rope_theta", _THETA), ProportionalScaling(config.number("factor", 1), turning))
     if not partial_rotary:
         config.require("partial_rotary_factor", 1)
     share = config.number("partial_rotary_factor", 1)
@@ -57,7 +67,17 @@ def read_rope(config: Config, head_dim: int, partial_rotary: bool = False) -> Ro
             return _read_yarn(config, rope)
         case "longrope":
             return _read_longrope(config, rope, rotary_dim)
-    raise SetupError(f"{key} of type {kind} is not supported; kvbaton runs linear, dynamic, llama3, yarn and longrope")
+    known = "linear, dynamic, llama3, yarn, longrope and proportional"
+    raise SetupError(f"{key} of type {kind} is not supported; kvbaton runs {known}")
+
+
+def score_factor(config: Config) -> float:
+    """By which DeepSeek multiplies attention's scale when its rope is scaled."""
+    rope = Config(config.section(rope_section(config)))
+    if not rope.get("mscale_all_dim") or rope.get("rope_type", rope.get("type", "default")) == "default":
+        return 1.0
+    root = 1 + 0.1 * rope.number("mscale_all_dim") * _ln(max(rope.number("factor"), 1))
+    return root * root
 
 
 def read_max_positions(config: Config, rope: Rope) -> int:
@@ -84,6 +104,8 @@ def frequencies(rope: Rope, head_dim: int) -> list[float]:
             return _yarn_frequencies(plain, rope.theta, scaling)
         case LongRopeScaling():
             return [frequency / factor for frequency, factor in zip(plain, scaling.factors, strict=True)]
+        case ProportionalScaling():
+            return [frequency / scaling.factor * (i < scaling.turning) for i, frequency in enumerate(plain)]
 
 
 def _refuse_hidden_settings(config: Config) -> None:

@@ -142,6 +142,17 @@ class Checkpoint:
         other.sources, other.convert = {name: source}, ""
         return other
 
+    def subset(self, modules: Sequence[str], rules: Sequence[Rule]) -> "Checkpoint":
+        """Only the stored tensors of these modules, so that nothing else is hashed. `rules` follow its own."""
+        prefixes = tuple(f"{module}." for module in modules)
+        kept = {source.stored for name, source in self.sources.items() if name.startswith(prefixes)}
+        other = copy(self)
+        other.tensors = {name: tensor for name, tensor in self.tensors.items() if name in kept}
+        other.rules = [*self.rules, *rules]
+        for cached in ("shapes", "sources", "layers"):
+            vars(other).pop(cached, None)
+        return other
+
     def bf16(self, name: str, rows: range | None = None) -> NDArray[np.uint16]:
         """The bits of a tensor that passed `check`, rounded to the nearest bf16, ties to even."""
         dtype = self.stored(name).dtype

@@ -41,6 +41,10 @@ class Source:
         within = rows if self.rows is None else tuple(self.rows[row] for row in rows)
         return replace(self, shape=(len(rows), *self.shape[1:]), rows=within)
 
+    def transposed(self, parts: int = 1) -> "Source":
+        rows, columns = self.shape
+        return Source(self.stored, (parts * columns, rows // parts), transposes=self, parts=parts)
+
 
 @dataclass(frozen=True)
 class Vector:
@@ -97,6 +101,7 @@ class Unstack:
     each: str  # replaces `stack`, with `{}` for the expert's index
     count: int
     kind: Literal["weight", "bias"] = "weight"
+    transposed: bool = False  # it is [expert, input, output]
 
     def apply(self, name: str, source: Source) -> Found:
         module = name.removesuffix(f".{self.kind}")
@@ -108,7 +113,8 @@ class Unstack:
             raise _misfit(source, f"{self.count} {things}")
         for expert in range(self.count):
             each = f"{module.removesuffix(self.stack)}{self.each.format(expert)}.{self.kind}"
-            yield each, Source(source.stored, source.shape[1:], expert)
+            own = Source(source.stored, source.shape[1:], expert)
+            yield each, own.transposed() if self.transposed else own
 
 
 @dataclass(frozen=True)
@@ -166,9 +172,7 @@ class Transpose:
 
     def apply(self, name: str, source: Source) -> Found:
         if _is_of(name, self.module) and len(source.shape) == 2:
-            rows, columns = source.shape
-            shape = (self.parts * columns, rows // self.parts)
-            source = Source(source.stored, shape, transposes=source, parts=self.parts)
+            source = source.transposed(self.parts)
         yield name, source
 
 

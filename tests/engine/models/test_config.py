@@ -12,7 +12,7 @@ from kvbaton.model.architecture import CacheGroup, Llama3Scaling, Rope
 from kvbaton.model.files import read_config
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.registry import FAMILIES, load_architecture, read_architecture
-from support.families import SETTINGS, SHAPE
+from support.families import EXAMPLES, SETTINGS, SHAPE
 
 CONFIG = {
     "model_type": "llama",
@@ -22,6 +22,7 @@ CONFIG = {
     "num_hidden_layers": 6,
     "vocab_size": 100,
 }
+SIX = (0, 1, 2, 3, 4, 5)
 QWEN2, GEMMA3, PHI3 = ({"model_type": name} for name in ("qwen2", "gemma3_text", "phi3"))
 LLAMA3 = {
     "rope_type": "llama3",
@@ -40,6 +41,8 @@ NO_ARITHMETIC = {
     *("dtype", "use_cache", "chunk_size_feed_forward", "is_encoder_decoder", "transformers_version", "_name_or_path"),
     *("return_dict", "output_attentions", "output_hidden_states", "output_router_logits"),
 }
+# Latent attention has no KV heads, and where every layer has experts there is no plain MLP.
+UNUSED = {"deepseek_v3": ["num_key_value_heads"], "qwen3_5_moe_text": ["intermediate_size"]}
 
 
 @pytest.fixture
@@ -86,11 +89,12 @@ def test_every_key_that_transformers_has_is_read_or_refused_unless_it_changes_no
 
     sparse = CONFIG | {"model_type": family}
     windowed = sparse | {"use_sliding_window": True, "sliding_window": 9, "num_hidden_layers": 64}
-    written = AutoConfig.for_model(family, **copy.deepcopy(SHAPE | SETTINGS.get(family, {}))).to_dict()
-    configs = [written, sparse, *([windowed] if "use_sliding_window" in written else [])]
+    settings = [SHAPE | SETTINGS.get(family, {}) | each.settings for each in EXAMPLES.values() if each.family == family]
+    written, *variants = (AutoConfig.for_model(family, **copy.deepcopy(each)).to_dict() for each in settings)
+    configs = [written, *variants, sparse, *([windowed] if "use_sliding_window" in written else [])]
     assert all(map(read_architecture, configs))
     keys = [key for key in written if key not in NO_ARITHMETIC and not key.endswith(("dropout", "pdrop"))]
-    assert [key for key in keys if not any(is_noticed(key, config) for config in configs)] == []
+    assert [key for key in keys if not any(is_noticed(key, config) for config in configs)] == UNUSED.get(family, [])
 
 
 def another_value(value):
@@ -103,7 +107,7 @@ def another_value(value):
 
 def test_a_null_is_not_the_familys_default(load):
     assert load(model_type="mistral", num_key_value_heads=None, sliding_window=None).kv_heads == 32
-    assert load(model_type="mistral", sliding_window=None).cache_groups == (CacheGroup((0, 1, 2, 3, 4, 5)),)
+    assert load(model_type="mistral", sliding_window=None).cache_groups == (CacheGroup(SIX, None, 8, 32),)
 
 
 def test_a_multimodal_config_gives_its_text_model_with_the_defaults_that_it_leaves_out(load, tmp_path):
@@ -137,8 +141,8 @@ def test_fingerprints_are_those_that_earlier_releases_gave(load):
 
 
 def test_layers_fall_into_cache_groups_by_their_window(load):
-    assert load(**GEMMA3).cache_groups == (CacheGroup((5,)), CacheGroup((0, 1, 2, 3, 4), 4096))
-    assert load(model_type="mistral").cache_groups == (CacheGroup((0, 1, 2, 3, 4, 5), 4096),)
+    assert load(**GEMMA3).cache_groups == (CacheGroup((5,), None, 4, 256), CacheGroup(SIX[:5], 4096, 4, 256))
+    assert load(model_type="mistral").cache_groups == (CacheGroup(SIX, 4096, 8, 32),)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +169,7 @@ def test_yarn_lengthens_the_context(load):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["DeepseekV3ForCausalLM"]}, "DeepseekV3ForCausalLM .* runs .*LlamaForCausalLM"),
+        ({"architectures": ["DeepseekV2ForCausalLM"]}, "DeepseekV2ForCausalLM .* runs .*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequence"),
         ({"architectures": ["LlavaForConditionalGeneration"], "text_config": CONFIG}, "LlavaFor"),
         ({"model_type": "gpt2"}, "gpt2"),

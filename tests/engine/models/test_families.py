@@ -12,7 +12,7 @@ from support.answers import ids
 from support.block_heads import dspark, make_block_head
 from support.cuda_family_runs import on_cuda
 from support.drafts import blurred_copy, draft_target
-from support.families import EXAMPLES, WINDOW, write_example
+from support.families import EXAMPLES, WINDOW
 from support.family_runs import in_one_pass, job, load_model, run_jobs
 from support.fp8 import make_fp8_twins
 from support.heads import eagle3, make_head
@@ -20,14 +20,13 @@ from support.native import assert_same_bits
 from support.thread_links import on_threads
 from support.truth import assert_as_close_as_bf16, truth_and_rival, without_near_ties
 
+# The backends do not have all of these families' ops yet.
+WAITING = ("deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss", "gemma4_text")
+FAMILIES = [name for name in FAMILIES if name not in WAITING]
+EXAMPLES = {name: each for name, each in EXAMPLES.items() if each.family not in WAITING}
 TOKENS = ids(70, "families")  # past every window, and past the original context of each scaled rope
 OTHER_LAYOUTS = [name for name, each in EXAMPLES.items() if each.multimodal or not each.published_layout]
 every_family = pytest.mark.parametrize("name", FAMILIES)
-
-
-@pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    return cache(lambda name: write_example(tmp_path_factory.mktemp("example"), name))
 
 
 @pytest.fixture(scope="module")

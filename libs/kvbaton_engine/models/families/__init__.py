@@ -1,1 +1,1 @@
-"""A module for each family of models. The registry finds them by their `FAMILY`."""
+"""A module for each family of models. The registry finds each `Family` in them."""

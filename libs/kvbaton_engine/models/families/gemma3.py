@@ -6,15 +6,15 @@ as well as before it.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from kvbaton.model.architecture import Architecture, Rope
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 from kvbaton_engine.models.decoder import Decoder
-from kvbaton_engine.models.family import Family, read_decoder, sliding_layers
+from kvbaton_engine.models.family import TEXT_MODEL, Family, read_decoder, sliding_layers
 from kvbaton_engine.models.ops import Tensor
 from kvbaton_engine.models.rope import read_rope
-from kvbaton_engine.weights.names import Ignore, Rename, Rule
 
 # The multimodal models' configs leave out every value that equals its default.
 DEFAULTS = {
@@ -41,14 +41,12 @@ def read(config: Config) -> Gemma3:
     def is_local(layer: int) -> bool:
         return (layer + 1) % config.count("sliding_window_pattern", 6) != 0
 
-    ropes, window = config.section("rope_parameters"), config.count("sliding_window")
-    if others := sorted(ropes.keys() - {"full_attention", "sliding_attention"}):
-        raise SetupError(f"rope_parameters has {', '.join(others)}, but must have a section for each type of layer")
-    full = {"rope_theta": config.number("rope_theta", 1e6)} | Config(ropes).section("full_attention")
-    local = {"rope_theta": config.number("rope_local_base_freq", 1e4)} | Config(ropes).section("sliding_attention")
+    ropes, window = rope_sections(config), config.count("sliding_window")
+    full = {"rope_theta": config.number("rope_theta", 1e6)} | ropes.get("full_attention", {})
+    local = {"rope_theta": config.number("rope_local_base_freq", 1e4)} | ropes.get("sliding_attention", {})
     bias = config.flag("attention_bias")
     common = read_decoder(
-        _with_rope(config, full | config.section("rope_scaling")),
+        with_rope(config, full | config.section("rope_scaling")),
         qkv_bias=bias,
         output_bias=bias,
         qk_norm=True,
@@ -59,23 +57,21 @@ def read(config: Config) -> Gemma3:
     return Gemma3(
         **vars(common),
         local_layers=sliding_layers(config, window, is_local),
-        local_rope=read_rope(_with_rope(config, local), common.head_dim),
+        local_rope=read_rope(with_rope(config, local), common.head_dim),
         query_pre_attn_scalar=config.number("query_pre_attn_scalar", 256),
     )
 
 
-def _with_rope(config: Config, rope: dict[str, object]) -> Config:
+def rope_sections(config: Config) -> dict[str, dict[str, Any]]:
+    """By type of layer."""
+    ropes = config.section("rope_parameters")
+    if others := sorted(ropes.keys() - {"full_attention", "sliding_attention"}):
+        raise SetupError(f"rope_parameters has {', '.join(others)}, but must have a section for each type of layer")
+    return {kind: Config(ropes).section(kind) for kind in ropes}
+
+
+def with_rope(config: Config, rope: dict[str, Any]) -> Config:
     return config.updated({"rope_parameters": rope, "rope_scaling": None})
-
-
-def tensors(arch: Architecture) -> list[Rule]:
-    return [
-        Ignore("vision_tower"),
-        Ignore("multi_modal_projector"),
-        Rename("language_model.model", "model"),
-        Rename("language_model.lm_head", "lm_head"),
-        Rename("model.language_model", "model"),
-    ]
 
 
 class Gemma3Decoder(Decoder[Tensor]):
@@ -92,13 +88,10 @@ class Gemma3Decoder(Decoder[Tensor]):
         return 1 / math.sqrt(self.arch.query_pre_attn_scalar)
 
     def o_proj_and_mlp(self, name: str, layer: int, attended: Tensor, x: Tensor) -> Tensor:
-        x = self._add_normed(x, self.o_proj(name, attended), f"{name}.post_attention_layernorm")
+        x = self.add_normed(x, self.o_proj(name, layer, attended), f"{name}.post_attention_layernorm")
         branch = self.mlp(name, layer, self.norm(x, f"{name}.pre_feedforward_layernorm"))
-        return self._add_normed(x, branch, f"{name}.post_feedforward_layernorm")
-
-    def _add_normed(self, x: Tensor, branch: Tensor, norm: str) -> Tensor:
-        return self.ops.add(x, self.ops.columns(self.norm(branch, norm), self.own))
+        return self.add_normed(x, branch, f"{name}.post_feedforward_layernorm")
 
 
 ARCHITECTURES = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
-FAMILY = Family("gemma3_text", ARCHITECTURES, read, Gemma3Decoder, tensors, DEFAULTS)
+FAMILY = Family("gemma3_text", ARCHITECTURES, read, Gemma3Decoder, lambda arch: TEXT_MODEL, DEFAULTS)

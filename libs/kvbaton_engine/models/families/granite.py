@@ -41,7 +41,7 @@ class GraniteDecoder(Decoder[Tensor]):
 
     def o_proj_and_mlp(self, name: str, layer: int, attended: Tensor, x: Tensor) -> Tensor:
         ops, multiplier = self.ops, self.arch.residual_multiplier
-        x = ops.add(x, ops.scale(self.o_proj(name, attended), multiplier))
+        x = ops.add(x, ops.scale(self.o_proj(name, layer, attended), multiplier))
         normed = self.norm(x, f"{name}.post_attention_layernorm")
         return ops.add(x, ops.scale(self.mlp(name, layer, normed), multiplier))
 
