@@ -72,7 +72,7 @@ test-gpu: .venv/.installed-gpu
 
 ## Pack build/gpu-bundle, which installs and tests on a GPU host that has no network: see docs/gpu.md.
 gpu-bundle: .venv/.installed-dev
-	$(BIN)/python tests/gpu_bundle/pack.py build/gpu-bundle
+	PYTHONPATH=tests $(BIN)/python tests/gpu_bundle/pack.py build/gpu-bundle
 
 ## Check with a dry run that every extra resolves, and that the CUDA image agrees with its own.
 test-extras: .venv/.installed-dev
@@ -84,7 +84,7 @@ test-flashinfer: .venv/.installed-dev build/flashinfer
 
 build/flashinfer: pyproject.toml | .venv/.created
 	rm -rf $@
-	$(BIN)/pip download --no-deps --dest $@ $(shell grep -o 'flashinfer-python==[^"]*' pyproject.toml)
+	$(BIN)/pip download --no-deps --dest $@ '$(shell grep -o 'flashinfer-python[^"]*' pyproject.toml)'
 
 ## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
 soak: .venv/.installed-dev

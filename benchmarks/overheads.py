@@ -1,6 +1,6 @@
 """What a cluster costs beside its kernels: start, memory, the pause at a handoff, and the Python around a step.
 
-    python benchmarks/overheads.py [footprint|handoff|python]... [--model MODEL]
+    python benchmarks/overheads.py [footprint|handoff|python]... [--model MODEL] [--prompt-tokens 800]
 
 It needs Linux, and the model on disk.
 """
@@ -31,10 +31,11 @@ from kvbaton_engine.worker.core import build
 from kvbaton_engine.worker.plan import plan_worker
 
 BATCH, STEPS = 32, 96
+ALWAYS_SPLIT = "--set=conditional_disagg_config.max_local_prefill_length=0"
 
 
 def prompt(tokens: int) -> list[int]:
-    return random.choices(range(100, 20_000), k=tokens)
+    return random.choices(range(100, 1000), k=tokens)
 
 
 def cluster() -> list[psutil.Process]:
@@ -55,16 +56,16 @@ def footprint(folder: Path) -> None:
         print(f"CPU while idle          {idle:6.1%} of a core")
 
 
-def pauses(client: kvbaton.Client) -> list[float]:
+def pauses(client: kvbaton.Client, prompt_tokens: int) -> list[float]:
     """Seconds between the tokens of one answer."""
-    stream = client.stream(tokens=prompt(800), max_tokens=10, temperature=0, ignore_eos=True)
+    stream = client.stream(tokens=prompt(prompt_tokens), max_tokens=10, temperature=0, ignore_eos=True)
     return [b - a for a, b in pairwise([time.perf_counter() for piece in stream if piece.token_ids])]
 
 
-def handoff(folder: Path) -> None:
+def handoff(folder: Path, prompt_tokens: int) -> None:
     for style, settings in {"the default": [], "context_first": ["--set=schedule_style=context_first"]}.items():
-        with served(str(folder), *settings) as client:
-            runs = [pauses(client) for _ in range(7)]
+        with served(str(folder), ALWAYS_SPLIT, *settings) as client:
+            runs = [pauses(client, prompt_tokens) for _ in range(7)]
         gaps, step = [run[0] for run in runs], median(pause for run in runs for pause in run[1:])
         print(f"{style:18}first gap {median(gaps) * 1e3:5.1f} ms (at worst {max(gaps) * 1e3:.1f}), ", end="")
         print(f"decode step {step * 1e3:5.1f} ms: {(median(gaps) - step) * 1e3:+.1f}")
@@ -132,10 +133,15 @@ def python(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (footprint, handoff, python)}
+    parts = {
+        "footprint": footprint,
+        "handoff": lambda folder: handoff(folder, arguments.prompt_tokens),
+        "python": python,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--prompt-tokens", type=int, default=800, help="of each prompt that is handed off")
     arguments = parser.parse_args()
     for name in arguments.parts or parts:
         parts[name](fetch_model(arguments.model))
