@@ -202,6 +202,8 @@ class NixlLink:
         if self._peer is None:
             self._peer = self._agent.add_peer(self._description.nixl)
             self._open_pool = self._agent.open_pool(self._description)
+            if self.holds_pool_open:
+                logger.info("reading the pool at %s by CUDA IPC", self._address)
         try:
             return self._agent.start_read(self._peer, self._description.nixl, copies)
         except Exception:

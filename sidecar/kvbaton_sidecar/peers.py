@@ -110,7 +110,7 @@ class Peers:
         return link
 
     async def _drop_when_gone(self, peer: _Peer) -> None:
-        """On one host, the link holds the peer's pool open. That VRAM is not free for its next worker until we let go."""
+        """On one host, the link holds the peer's pool open, which keeps that VRAM from the peer's next worker."""
         with suppress(grpc.aio.AioRpcError):
             async for health in HealthStub(peer.channel).Watch(HealthCheckRequest()):  # type: ignore[attr-defined]
                 if health.status != HealthCheckResponse.SERVING:

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from kvbaton.errors import RequestError
 from kvbaton.kv.gpu_memory import Gpu, GpuError
 from kvbaton.kv.shared_memory import Connection, allocate, listen_for_workers
+from kvbaton.kv.transports import TRANSPORT_NAMES
 from kvbaton.net.rpc import Listener, join_address, listen
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
@@ -31,13 +32,6 @@ from kvbaton_sidecar.telemetry import measured
 logger = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
-
-_WAYS = {
-    pb.TRANSPORT_NIXL: "NIXL",
-    pb.TRANSPORT_GRPC: "gRPC",
-    pb.TRANSPORT_NIXL_STAGED: "NIXL, staged through host memory",
-    pb.TRANSPORT_GRPC_STAGED: "gRPC, staged through host memory",
-}
 
 
 async def serve(socket: Path, host: str, port: int, health_port: int | None = None) -> None:
@@ -159,7 +153,7 @@ class _Workers:
         sidecar = pb.SidecarAddress(address=self._address, incarnation=pool.incarnation)
         response.MergeFrom(pb.AttachResponse(sidecar=sidecar, transport=pool.transport, lease_key=pool.leases.key))
         connection.send(response, fd)
-        mib, way = memory.size / 2**20, _WAYS[pool.transport]
+        mib, way = memory.size / 2**20, TRANSPORT_NAMES[pool.transport]
         logger.info("serving a pool of %.0f MiB%s at %s over %s", mib, where, self._address, way)
 
     async def _take_turn(self) -> None:

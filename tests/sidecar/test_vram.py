@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import random
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,6 +37,12 @@ async def main():
     print(ctypes.string_at(array["data"][0], *array["shape"]) == bytes(4096), sidecar.memory.gpu.number, flush=True)
     await sidecar.stay_attached(60, lambda: None)
 asyncio.run(main())
+"""
+# The transfer check of `kvbaton doctor`, between the sidecars at two sockets.
+DOCTOR = """
+import asyncio, pathlib, sys
+from kvbaton_engine.doctor.transfer import check_transfer
+print(asyncio.run(check_transfer([*map(pathlib.Path, sys.argv[1:3])], sys.argv[3:], 1)))
 """
 
 
@@ -197,6 +204,17 @@ async def test_a_pool_that_cuda_ipc_cannot_reach_is_read_all_the_same(on_gpu):
     source, destination = await attached(on_gpu(NIXL_TAKES_VRAM), on_gpu(NIXL_TAKES_VRAM, GPUS[0]))
     assert await destination.pull(source.source, WHOLE) == pb.PullResponse(transport=NIXL, cuda_ipc=False)
     assert np.array_equal(destination.bytes, source.bytes)
+
+
+async def test_doctor_names_the_path_between_pools_on_gpus(on_gpu, driver):
+    sockets = [on_gpu(NIXL_TAKES_VRAM).socket for _ in range(2)]
+    for gpus, path in [
+        (GPUS[:1] * 2, "NIXL with CUDA IPC, between pools on one GPU"),
+        (GPUS, "NIXL, between pools on two GPUs"),
+    ]:
+        command = [sys.executable, "-c", DOCTOR, *sockets, *gpus]
+        said = subprocess.run(command, env=os.environ | driver, capture_output=True, text=True)
+        assert f"passed=True, detail='{path}: " in said.stdout, said
 
 
 async def test_a_gpu_that_admits_one_process_is_refused_with_the_remedy(on_gpu):

@@ -11,29 +11,45 @@
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 46, INVALID_CONTEXT = 201, MAP_FAILED_ = 205, ECC_UNCORRECTABLE = 214 };
 #define VRAM_BYTES (1 << 30)
+#define MAPPINGS 8
 
 typedef struct { size_t pid, fd, size, gpu; char unused[31], last; } Handle;  // 64 bytes
 typedef struct { char *to; const char *from; size_t size; } Copy;             // with no `from`, a fill with zeros
+typedef struct { char *address; Handle handle; } Mapping;                     // with no address, free
 
 static __thread size_t context;  // the GPU's own number, plus 1
-static char *pool;               // a process has one of its own at a time
-static Handle handle;
+static Mapping mappings[MAPPINGS];
+static int allocated;  // a GPU has room for one pool of each process
 static Copy queue[1 << 16];
 static size_t queued;
 
 static const char *visible(void) { return getenv("CUDA_VISIBLE_DEVICES") ?: "0,1"; }
 static int gpu_of(int device) { return visible()[2 * device] - '0'; }
 
+// The mapping that holds these bytes, or with no address a free one.
+static Mapping *find(const char *address, size_t size) {
+    for (Mapping *each = mappings; each < mappings + MAPPINGS; each++)
+        if (address ? each->address <= address && address + size <= each->address + each->handle.size : !each->address)
+            return each;
+    return 0;
+}
+
 static int enqueue(char *to, const char *from, size_t size, const char *on_gpu) {
-    if (context != handle.gpu) return INVALID_CONTEXT;
-    if (!pool || on_gpu < pool || on_gpu + size > pool + handle.size) return INVALID_VALUE;
+    Mapping *pool = find(on_gpu, size);
+    if (!pool) return INVALID_VALUE;
+    if (context != pool->handle.gpu) return INVALID_CONTEXT;
     queue[queued++] = (Copy){to, from, size};
     return OK;
 }
 
-static int map(char **address, int fd) {
-    *address = pool = mmap(0, handle.size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    return pool == MAP_FAILED ? MAP_FAILED_ : OK;
+static int map(char **address, Handle handle, int fd) {
+    *address = mmap(0, handle.size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    return *address == MAP_FAILED ? MAP_FAILED_ : (*find(0, 0) = (Mapping){*address, handle}, OK);
+}
+
+static int unmap(char *address) {
+    Mapping *pool = find(address, 1);
+    return pool ? munmap(address, pool->handle.size), *pool = (Mapping){0}, OK : INVALID_VALUE;
 }
 
 int cuInit(unsigned flags) { return flags ? INVALID_VALUE : OK; }
@@ -50,36 +66,32 @@ int cuDevicePrimaryCtxRetain(size_t *made, int device) {
 int cuMemAlloc(char **address, size_t size) {
     if (!context) return INVALID_CONTEXT;
     if (!size) return INVALID_VALUE;
-    if (pool || size > VRAM_BYTES) return OUT_OF_MEMORY;
-    handle = (Handle){getpid(), memfd_create("vram", MFD_CLOEXEC), size, context, .last = 1};
-    if (ftruncate(handle.fd, size) || map(address, handle.fd)) return OUT_OF_MEMORY;
-    return memset(pool, 0xff, size), OK;
+    if (allocated || size > VRAM_BYTES) return OUT_OF_MEMORY;
+    Handle handle = {getpid(), memfd_create("vram", MFD_CLOEXEC), size, context, .last = 1};
+    if (ftruncate(handle.fd, size) || map(address, handle, handle.fd)) return OUT_OF_MEMORY;
+    return memset(*address, 0xff, size), allocated = 1, OK;
 }
 
 int cuMemFree(char *address) {
-    if (address != pool) return INVALID_VALUE;
-    return munmap(pool, handle.size), close(handle.fd), pool = 0, OK;
+    Mapping *pool = find(address, 1);
+    return pool ? close(pool->handle.fd), allocated = 0, unmap(address) : INVALID_VALUE;
 }
 
-int cuIpcGetMemHandle(Handle *shared, char *address) { return *shared = handle, address == pool ? OK : INVALID_VALUE; }
+int cuIpcGetMemHandle(Handle *shared, char *address) {
+    Mapping *pool = find(address, 1);
+    return pool ? *shared = pool->handle, OK : INVALID_VALUE;
+}
 
 int cuIpcOpenMemHandle(char **address, Handle shared, unsigned flags) {
     if (context != shared.gpu) return INVALID_CONTEXT;  // the two GPUs have no peer access
     if (flags != 1 || !shared.last) return INVALID_VALUE;
     char path[64];
     sprintf(path, "/proc/%zu/fd/%zu", shared.pid, shared.fd);
-    int fd = open(path, O_RDWR), status;
-    if (pool) {  // this is a peer's, which is only held open, so a page will do
-        *address = mmap(0, 1, PROT_NONE, MAP_SHARED, fd, 0);
-        status = *address == MAP_FAILED ? MAP_FAILED_ : OK;
-    } else {
-        handle = shared;
-        status = map(address, fd);
-    }
+    int fd = open(path, O_RDWR), status = map(address, shared, fd);
     return close(fd), status;
 }
 
-int cuIpcCloseMemHandle(char *address) { return context ? munmap(address, 1), OK : INVALID_CONTEXT; }
+int cuIpcCloseMemHandle(char *address) { return context ? unmap(address) : INVALID_CONTEXT; }
 
 int cuMemHostRegister(void *address, size_t size, unsigned flags) { return context ? OK : INVALID_CONTEXT; }
 int cuMemHostUnregister(void *address) { return context ? OK : INVALID_CONTEXT; }

@@ -81,6 +81,23 @@ def check(model: Model = None, file: ConfigFile = None, overrides: Overrides = N
 
 
 @app.command()
+def doctor(model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
+    """Check this host: its kernels on a model's own shapes, and a real transfer of KV.
+
+    Prints a line for each check, with the transfer's path and bandwidth. Exits with 1 if a worker could not keep its
+    answers exact here, or could not hand off.
+    """
+
+    def start() -> process.Main:
+        from kvbaton.cli.doctor import doctor
+
+        return doctor(read_config(file, overrides, model=model))
+
+    os.environ.setdefault("KVBATON_LOG_LEVEL", "warning")  # for its sidecars too
+    process.run("doctor", start)
+
+
+@app.command()
 def status(
     url: Url = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second.")] = False,

@@ -35,8 +35,7 @@ _PROGRESS_EVERY_S = 1.0
 async def serve(config: ClusterConfig) -> None:
     """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
     access = preflight.check_settings(config)
-    if not Keys.read(CLUSTER_SECRET):
-        os.environ[CLUSTER_SECRET] = secrets.token_urlsafe(32)  # the children inherit it
+    share_a_secret()
     router_socket = socket_path(f"{os.getpid()}-router")
     os.environ[ROUTER_SOCKET_VARIABLE] = str(router_socket)
     api = LocalApi(router_socket)
@@ -52,6 +51,12 @@ async def serve(config: ClusterConfig) -> None:
 
         supervisor = Supervisor(config.freeze_timeout_ms / 1000)
         await supervisor.run(_children(config, cleanup), until_ready)
+
+
+def share_a_secret() -> None:
+    """Makes a cluster secret for the children to inherit, unless the user has set one."""
+    if not Keys.read(CLUSTER_SECRET):
+        os.environ[CLUSTER_SECRET] = secrets.token_urlsafe(32)
 
 
 def _children(config: ClusterConfig, cleanup: ExitStack) -> list[list[Child]]:

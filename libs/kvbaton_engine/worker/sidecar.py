@@ -15,6 +15,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from numpy.typing import NDArray
 
+from kvbaton.config import WorkerConfig
 from kvbaton.kv.gpu_memory import GpuMemory
 from kvbaton.kv.shared_memory import Attachment, attach, map_pool
 from kvbaton.kv.signed_lease import sign
@@ -23,6 +24,8 @@ from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 from kvbaton.v1.transfer_pb2 import (
+    TRANSPORT_GRPC,
+    TRANSPORT_NIXL,
     AttachRequest,
     AttachResponse,
     EndLeaseRequest,
@@ -34,6 +37,10 @@ from kvbaton.v1.transfer_pb2 import (
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 
 log = logging.getLogger(__name__)
+
+
+def transport_of(config: WorkerConfig) -> Transport.ValueType:
+    return TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
 
 
 class Sidecar:

@@ -12,7 +12,6 @@ from kvbaton.model.hub import fetch_model
 from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket, rendezvous_file
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT
 from kvbaton.setup_error import SetupError
-from kvbaton.v1.transfer_pb2 import TRANSPORT_GRPC, TRANSPORT_NIXL
 from kvbaton_engine.kv_cache.groups import TARGET, owner_of
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
@@ -22,7 +21,7 @@ from kvbaton_engine.scheduling.pacing import Pacer
 from kvbaton_engine.worker.core import Core, Report, build
 from kvbaton_engine.worker.plan import WorkerPlan
 from kvbaton_engine.worker.preflight import prepare_worker
-from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.sidecar import Sidecar, transport_of
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,7 @@ async def start_up(
     if on_cpu and role == "ctx" and cluster.pulls_during_prefill:
         plan = replace(plan, limits=replace(plan.limits, last_chunk=LAST_CHUNK))
     report("waiting for its sidecar")
-    transport = TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
+    transport = transport_of(config)
     sidecars = await asyncio.gather(
         *(
             Sidecar.connect(rank_socket(launch.sidecar_socket, rank), pool_bytes(layout), transport, backend.gpu(rank))

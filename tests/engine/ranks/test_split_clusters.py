@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from kvbaton.runtime.launch import rendezvous_file, socket_path
 from support.answers import (
     FOUR_LETTERS,
     ask,
@@ -112,10 +113,15 @@ def test_tp3_to_pp2_with_decodes_in_both_stages_at_once(model, unsplit, expected
         other.close()
         assert fold([first, *held]) == ask(unsplit, prompt, **LONG)
 
+        # NCCL goes on reading the file through which the ranks met.
+        rendezvous = rendezvous_file(socket_path(f"{cluster.pid}-gen-0"))
+        assert rendezvous.stat().st_size
+
         # The other ranks do not outlive rank 0.
         ranks = processes(cluster.worker("ctx-0"))
         ranks[0].kill()
         wait_until(lambda: not any(map(is_alive, ranks)))
+    assert not rendezvous.exists()
 
 
 def test_pp2_to_tp3_with_chunks_in_both_stages_at_once_and_a_killed_rank(model, unsplit, expected, traps, tmp_path):

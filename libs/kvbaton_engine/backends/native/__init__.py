@@ -35,9 +35,9 @@ class NativeBackend:
     # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
     numerics = 1
 
-    def __init__(self, threads: int | None = None, cores_fd: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, cores_fd: int | None = None, isa: str | None = None) -> None:
         cores = usable_cores()
-        self.isa = _instruction_set()
+        self.isa = isa or _instruction_set()
         self.threads = threads if threads is not None else _forced_threads() or cores
         self.pool = _native.Pool(self.isa, self.threads, cores, cores_fd)
         self.summary = f"{self.isa} kernels on {self.threads} threads"

@@ -1,0 +1,1 @@
+"""The checks of `kvbaton doctor`, which need the engine."""
