@@ -16,7 +16,7 @@ set(exact -O3 -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 nanobind_add_module(_native NOMINSIZE
   ${csrc}/module.cpp ${csrc}/platform.cpp ${csrc}/pool.cpp ${csrc}/program.cpp ${csrc}/sampler.cpp
-  ${csrc}/ops/attention.cpp ${csrc}/ops/linear.cpp ${csrc}/ops/moe.cpp ${csrc}/ops/rows.cpp)
+  ${csrc}/ops/attention.cpp ${csrc}/ops/delta.cpp ${csrc}/ops/linear.cpp ${csrc}/ops/moe.cpp ${csrc}/ops/rows.cpp)
 target_compile_options(_native PRIVATE ${exact})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
+from kvbaton.model.architecture import CacheGroup, StateGroup
 from kvbaton.v1.job_pb2 import Sampling
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import Draw, Span
@@ -36,11 +37,18 @@ def backend(isa=None, threads=2, **options):
 
 
 def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16, fp8=False):
-    """Full of NaN, and with a gap after each block, as where the pool also holds a drafter's KV."""
-    shape = (layers, 2, kv_heads, tokens_per_block, head_dim)
+    group = CacheGroup(tuple(range(layers)), None, kv_heads, head_dim)
+    return stale_region(group, math.ceil(tokens / tokens_per_block), tokens_per_block, fp8)
+
+
+def stale_region(group, blocks, tokens_per_block=32, fp8=False):
+    """For any kind of cache group. It is full of NaN, and has a gap after each block, as if others' KV lay there."""
     stale = np.uint8(FP8_NAN) if fp8 else np.uint16(NAN)
-    pool = np.full((math.ceil(tokens / tokens_per_block), math.prod(shape) + 24), stale)
-    return pool[:, : math.prod(shape)].reshape(len(pool), *shape)
+    if isinstance(group, StateGroup):
+        stale, tokens_per_block = np.float32("nan"), 1
+    shape = (group.kv_heads, len(group.layers), group.vectors, tokens_per_block, group.head_dim)
+    pool = np.full((blocks, math.prod(shape) + 24), stale)
+    return pool[:, : math.prod(shape)].reshape(blocks, *shape).transpose(0, 2, 3, 1, 4, 5)
 
 
 def save_weights(weights, folder):

@@ -103,6 +103,7 @@ class StateGroup(CacheGroup):
 
     A key head's vector has the states of its value heads, as [value head, key_dim, value_dim]. Then it has the last
     inputs of its convolution, oldest first, as [taps - 1, its query, its key and its value heads side by side].
+    Only a backend looks inside that vector, so it may keep the values in another order.
     """
 
     vectors: ClassVar[int] = 1

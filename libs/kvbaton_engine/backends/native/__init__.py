@@ -66,19 +66,8 @@ class NativeBackend:
     ) -> NativeModel:
         """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
         shard = links.shard if links else WHOLE
-        layers = shard.layers(architecture)
-        groups = [
-            CacheGroup(tuple(layer for layer in group.layers if layer in layers), group.window)
-            for group in architecture.cache_groups
-        ]
-        if len(kv) != len(groups):
-            raise ValueError(f"the model has {len(groups)} cache groups, not {len(kv)}")
-        for region, group in zip(kv, groups, strict=True):
-            block = (len(group.layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
-            if region.shape[1:4] + region.shape[5:] != block:
-                raise ValueError(f"a cache of shape {region.shape} does not fit (layers, 2, heads, head_dim) = {block}")
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
-        checkpoint = open_checkpoint(folder, architecture)
+        checkpoint, groups = open_checkpoint(folder, architecture), shard.cache_groups(architecture)
         return NativeModel(self.pool, function, checkpoint, kv, groups, max_tokens, progress, links)
 
     def load_head(
@@ -93,11 +82,11 @@ class NativeBackend:
         kv: KvCache,
         max_tokens: int,
         progress: Callable[[float], None],
-        window: int | None = None,
+        group: CacheGroup | None = None,
         links: Links | None = None,
     ) -> NativeModel:
-        """Loads any model that is written in `Ops`, and whose layers make one cache group."""
-        group = CacheGroup(tuple(range(kv.shape[1])), window)
+        """Loads any model that is written in `Ops`, and whose layers make one cache group: by default, of plain KV."""
+        group = group or CacheGroup(tuple(range(kv.shape[1])), None, kv.shape[3], kv.shape[5])
         return NativeModel(self.pool, function, checkpoint, [kv], [group], max_tokens, progress, links)
 
 

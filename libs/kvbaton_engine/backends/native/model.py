@@ -35,9 +35,11 @@ class NativeModel:
         progress: Callable[[float], None],
         links: Links | None = None,
     ) -> None:
-        """`groups` say which layers each region of `kv` holds."""
+        """`groups` say which layers and how many heads each region of `kv` holds."""
+        if len(kv) != len(groups):
+            raise ValueError(f"the model has {len(groups)} cache groups, not {len(kv)}")
         self._pool = pool
-        recorder = Recorder(kv[0].shape[3], kv[0].shape[5], checkpoint, groups, links)
+        recorder = Recorder(groups, checkpoint, links)
         self._results = {name: recorder.widened(value) for name, value in function(recorder).items()}
         self._routings = recorder.routings
         self.digest, packed = load_weights(checkpoint, recorder.weights(), progress)
@@ -88,5 +90,9 @@ class NativeModel:
 
 
 def _cache_group(region: KvCache, group: CacheGroup, checkpoint: Checkpoint) -> _native.CacheGroup:
+    block = (len(group.layers), group.vectors, group.kv_heads, group.head_dim)
+    if region.shape[1:4] + region.shape[5:] != block:
+        raise ValueError(f"a cache of shape {region.shape} does not fit (layers, vectors, heads, head_dim) = {block}")
     scaled = group.layers if region.dtype == np.uint8 else ()
-    return _native.CacheGroup(region, group.window, [s for layer in scaled for s in kv_scales(checkpoint, layer)])
+    scales = [scale for layer in scaled for scale in kv_scales(checkpoint, layer)[: group.vectors]]
+    return _native.CacheGroup(region, group.window, scales)

@@ -14,6 +14,7 @@ from kvbaton_engine.weights.base import Format, Plane
 from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.integer import Integer
+from kvbaton_engine.weights.names import Vector
 from kvbaton_engine.weights.registry import joint_format
 
 # Raise it when the same weights would be packed differently.
@@ -25,13 +26,17 @@ class Weight:
     """Tensors of a checkpoint, joined along their outputs and padded with zeros to whole panels.
 
     Each plane of a matrix's format is packed as [panel, group of columns, output, column], one plane after another.
-    A vector is packed as fp32.
+    A vector is rounded to bf16, and packed as fp32.
     """
 
     parts: tuple[tuple[str, Columns], ...]  # each tensor's name, and which of its outputs are taken
     inputs: Columns | None = None  # None for a vector. Only an embedding ever takes fewer than all.
     gated: bool = False  # two parts, which take turns by half panels, so that a gate lies beside what it gates
     format: Format = BF16
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.parts]
 
     @property
     def outputs(self) -> int:
@@ -87,6 +92,33 @@ class Weight:
         groups = rows.view(f"u{plane.group * rows.itemsize}")
         sides = 2 if self.gated else 1
         return np.ascontiguousarray(groups.reshape(sides, -1, PANEL // sides, plane.groups).transpose(1, 3, 0, 2))
+
+
+@dataclass(frozen=True)
+class Unrounded:
+    """A `Vector`, packed as fp32 and padded with zeros to whole panels."""
+
+    vector: Vector
+
+    @property
+    def names(self) -> list[str]:
+        return [self.vector.name]
+
+    @property
+    def size(self) -> int:
+        return 4 * _padded(self.vector.size)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        checkpoint.check(self.vector.name, self.vector.shape)
+
+    def pack(self, checkpoint: Checkpoint) -> list[NDArray[Any]]:
+        return [np.pad(checkpoint.vector(self.vector), (0, -self.vector.size % PANEL))]
+
+    def view(self, memory: mmap, offset: int) -> NDArray[np.float32]:
+        return np.ndarray(_padded(self.vector.size), np.float32, memory, offset)
+
+
+Packable = Weight | Unrounded
 
 
 def matrix(checkpoint: Checkpoint | None, parts: tuple[tuple[str, Columns], ...], inputs: int, gated: bool) -> Weight:

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kvbaton.model.architecture import Architecture, CacheGroup
+from kvbaton.model.architecture import Architecture, CacheGroup, LatentGroup, StateGroup
 from kvbaton.model.sharding import WHOLE, Columns, Shard
 from kvbaton_engine import _native
 from kvbaton_engine._native import Program
 from kvbaton_engine.backends.base import Links
-from kvbaton_engine.backends.native.packing import Weight, matrix
+from kvbaton_engine.backends.native.packing import Packable, Unrounded, Weight, matrix
 from kvbaton_engine.backends.native.steps import Exchange, Step, Value
-from kvbaton_engine.models.ops import Activation, Experts, HeadNorms
+from kvbaton_engine.models.ops import Activation, ClampedSwiglu, DeltaWeights, Experts, GateActivation, HeadNorms
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.integer import Integer
+from kvbaton_engine.weights.names import Vector
 
 _Projections = Sequence[tuple[str, Columns]]
 
@@ -27,24 +28,15 @@ class _Heads(Value):
 
     @staticmethod
     def of(qkv: Value) -> "_Heads":
-        return qkv if isinstance(qkv, _Heads) else _Heads(qkv.width, qkv=qkv)
+        return qkv if isinstance(qkv, _Heads) else _Heads(qkv.width, selected=qkv.selected, qkv=qkv)
 
 
 class Recorder:
-    """Implements `Ops`.
-
-    `cache_groups` have only this rank's layers. Without them, the steps serve to list the weights and no more.
-    """
+    """Implements `Ops`. `cache_groups` have only this rank's layers and heads."""
 
     def __init__(
-        self,
-        kv_heads: int,
-        head_dim: int,
-        checkpoint: Checkpoint | None = None,
-        cache_groups: Sequence[CacheGroup] | None = None,
-        links: Links | None = None,
+        self, cache_groups: Sequence[CacheGroup], checkpoint: Checkpoint | None = None, links: Links | None = None
     ) -> None:
-        self._kv_heads, self._head_dim = kv_heads, head_dim
         self._checkpoint = checkpoint  # says in which format each matrix comes
         self._cache_groups = cache_groups
         self._links = links
@@ -53,7 +45,7 @@ class Recorder:
         self.inputs: dict[str, Value] = {}
         self.routings: list[_native.Routing] = []  # one for each `moe`
 
-    def weights(self) -> list[Weight]:
+    def weights(self) -> list[Packable]:
         """In the order of their first use, which is then the order in which memory is read."""
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights()))
 
@@ -73,9 +65,12 @@ class Recorder:
     def angles(self, frequencies: Sequence[float], magnitude: float = 1.0) -> Value:
         return self._step(Program.angles, Value(2 * len(frequencies)), frequencies=frequencies, magnitude=magnitude)
 
-    def rms_norm(self, x: Value, name: str, eps: float, offset: float = 0.0) -> Value:
-        out, gain = x.like(rounded=True), _gain(name, x.width)
-        return self._step(Program.rms_norm, out, x=self.widened(x), weight=gain, offset=offset, eps=eps)
+    def rms_norm(
+        self, x: Value, name: str | None, eps: float, offset: float = 0.0, head_dim: int | None = None
+    ) -> Value:
+        out, size = x.like(rounded=True), head_dim or x.width
+        gain = _gain(name, size) if name else None
+        return self._step(Program.rms_norm, out, x=self.widened(x), weight=gain, offset=offset, eps=eps, head_dim=size)
 
     def linear(
         self, x: Value, widths: Mapping[str, int | Columns], bias: bool = False, residual: Value | None = None
@@ -91,6 +86,12 @@ class Recorder:
             residual=residual and self.widened(residual),
         )
 
+    def head_linear(self, x: Value, name: str, heads: Columns, outputs: int, kept: int = 0) -> Value:
+        rows = Columns(heads.start * outputs, heads.stop * outputs, heads.total * outputs)
+        weight = self._matrix([(name, rows)], x.width // heads.width - kept)
+        out = x.like(heads.width * (kept + outputs), rounded=True)
+        return self._step(Program.head_linear, out, x=self._rounded(x), matrix=weight, heads=heads.width, kept=kept)
+
     def glu(
         self, x: Value, gate: str, up: str, width: int | Columns, bias: bool = False, activation: Activation = "silu"
     ) -> Value:
@@ -102,10 +103,10 @@ class Recorder:
             x=self._rounded(x),
             matrix=self._matrix(parts, x.width, gated=True),
             bias=_biases(parts, gated=True) if bias else None,
-            activation=_native.Activation[activation],
+            activation=_activation(activation),
         )
 
-    def moe(self, x: Value, experts: Experts) -> Value:
+    def moe(self, x: Value, experts: Experts, logits: Value | None = None) -> Value:
         """Every rank routes every token, and computes its own columns of its own experts' rows."""
         shard, hidden_size, x = self._shard, x.width, self._rounded(x)
         own = shard.experts(experts.count)
@@ -113,21 +114,25 @@ class Recorder:
         routing = _native.Routing(experts.count, experts.top_k, experts.renormalise, own.start, len(own))
         self.routings.append(routing)
 
-        logits = self.linear(x, {f"{experts.name}.router": experts.count})
-        rows = Value(hidden_size, True, x.selected, rows_per_token=experts.top_k)
-        rows = self._step(Program.dispatch, rows, x=x, logits=logits, routing=routing)
+        def project(rows: Value, width: Columns, *projections: str) -> Value:
+            """Two projections are a gate and what it gates."""
+            each = [[(f"{name}.{projection}", width) for projection in projections] for name in names]
+            gated = len(projections) == 2
+            return self._step(
+                Program.expert_linear,
+                rows.like(width.width, rounded=gated),
+                x=rows,
+                routing=routing,
+                matrices=[self._matrix(parts, rows.width, gated) for parts in each],
+                biases=[_biases(parts, gated) for parts in each] if experts.bias else [],
+                activation=_activation(experts.activation),
+            )
 
-        inner = shard.expert_columns(experts.width)
-        gate_up = [self._matrix([(f"{n}.gate_proj", inner), (f"{n}.up_proj", inner)], hidden_size, True) for n in names]
-        rows = self._step(
-            Program.expert_linear, rows.like(inner.width, True), x=rows, routing=routing, matrices=gate_up
-        )
+        rows = self._dispatch(x, logits or self.linear(x, {f"{experts.name}.router": experts.count}), experts, routing)
+        rows = project(rows, shard.expert_columns(experts.width), "gate_proj", "up_proj")
         if shard.expert_tensor_size > 1:
             rows = self._from_their_ranks(rows, routing, experts.count, Columns.of(experts.width))
-
-        outer = shard.expert_columns(hidden_size)
-        down = [self._matrix([(f"{name}.down_proj", outer)], experts.width) for name in names]
-        rows = self._step(Program.expert_linear, rows.like(outer.width), x=rows, routing=routing, matrices=down)
+        rows = project(rows, shard.expert_columns(hidden_size), "down_proj")
         if shard.expert_size > 1:
             rows = self._from_their_ranks(rows, routing, experts.count, shard.columns(hidden_size))
         return self._step(Program.combine, x.like(rows.width), x=rows, routing=routing, factor=1.0, residual=None)
@@ -145,14 +150,43 @@ class Recorder:
     def store_kv(self, kv: Value, layer: int) -> None:
         self._store_kv(kv, layer, None)
 
-    def attend(self, qkv: Value, layer: int, scale: float, causal: bool = True) -> Value:
-        queries = Value(qkv.width - 2 * self._kv_heads * self._head_dim, rounded=True)
+    def attend(self, qkv: Value, layer: int, scale: float, causal: bool = True, sinks: Vector | None = None) -> Value:
+        group = self._group(layer)
+        queries = Value(qkv.width - group.vectors * group.kv_heads * group.head_dim, rounded=True)
         self._store_kv(qkv, layer, queries)
-        out, place = queries.like(rounded=True), self._place_in_cache(layer)
-        return self._step(Program.attend, out, queries=queries, scale=scale, causal=causal, **place)
+        return self._attend(queries, layer, scale, causal, sinks)
 
-    def scale(self, x: Value, factor: float) -> Value:
+    def attend_shared(self, queries: Value, layer: int, scale: float) -> Value:
+        rotated = queries.like(rounded=True)
+        self._store_kv(queries, layer, rotated)  # which finds no keys to store
+        return self._attend(rotated, layer, scale)
+
+    def gated_delta(self, qkv: Value, ba: Value, layer: int, weights: DeltaWeights) -> Value:
+        if not isinstance(group := self._group(layer), StateGroup):
+            raise ValueError(f"layer {layer} keeps no state")
+        return self._step(
+            Program.gated_delta,
+            qkv.like(group.kv_heads * group.values_per_key * group.value_dim),
+            qkv=self.widened(qkv),
+            ba=self.widened(ba),
+            shape=_native.DeltaShape(group.key_dim, group.value_dim, group.values_per_key, group.taps),
+            convolution=Unrounded(weights.convolution),
+            a_log=Unrounded(weights.a_log),
+            dt_bias=Unrounded(weights.dt_bias),
+            **self._place_in_cache(layer),
+        )
+
+    def scale(self, x: Value, factor: float | Vector) -> Value:
+        if isinstance(factor, Vector):
+            return self._step(Program.scale, x.like(), x=self.widened(x), by=Unrounded(factor))
         return self._step(Program.scale_add, x.like(), x=self.widened(x), column=0, factor=factor, residual=None)
+
+    def gate(self, x: Value, gate: Value, activation: GateActivation) -> Value:
+        x, gate = self.widened(x), self.widened(gate)
+        return self._step(Program.gate, x.like(), x=x, gates=gate, activation=_activation(activation))
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return self._step(Program.soft_cap, x.like(), x=self.widened(x), cap=cap)
 
     def add(self, x: Value, y: Value) -> Value:
         if (x.width, x.selected) != (y.width, y.selected):
@@ -206,6 +240,20 @@ class Recorder:
     def _matrix(self, parts: _Projections, inputs: int, gated: bool = False) -> Weight:
         return matrix(self._checkpoint, tuple((f"{name}.weight", columns) for name, columns in parts), inputs, gated)
 
+    def _dispatch(self, x: Value, logits: Value, experts: Experts, routing: _native.Routing) -> Value:
+        grouped = experts.routing
+        return self._step(
+            Program.dispatch,
+            Value(x.width, True, x.selected, rows_per_token=experts.top_k),
+            x=x,
+            logits=self.widened(logits),
+            routing=routing,
+            bias=grouped and Unrounded(grouped.bias),
+            groups=grouped.groups if grouped else 1,
+            top_groups=grouped.top_groups if grouped else 1,
+            scales=experts.scales and Unrounded(experts.scales),
+        )
+
     def _from_their_ranks(self, rows: Value, routing: _native.Routing, experts: int, wanted: Columns) -> Value:
         """The `wanted` columns of the experts' rows, of which each rank has computed a part.
 
@@ -227,12 +275,12 @@ class Recorder:
         return self._step(Program.assemble, out, x=self.gather(rows, size * each), routing=routing, pieces=pieces)
 
     def _store_kv(self, qkv: Value, layer: int, queries: Value | None) -> None:
-        heads = _Heads.of(qkv)
+        heads, head_dim = _Heads.of(qkv), self._group(layer).head_dim
         norms = heads.norms
         arguments = {
             "qkv": self.widened(heads.qkv),
-            "q_norm": norms and _gain(norms.query, self._head_dim),
-            "k_norm": norms and _gain(norms.key, self._head_dim),
+            "q_norm": norms and _gain(norms.query, head_dim),
+            "k_norm": norms and _gain(norms.key, head_dim),
             "offset": norms.offset if norms else 0.0,
             "eps": norms.eps if norms else 0.0,
             "angles": heads.angles,
@@ -240,13 +288,24 @@ class Recorder:
         }
         self.steps.append(Step(Program.store_kv, arguments | self._place_in_cache(layer)))
 
-    def _place_in_cache(self, layer: int) -> dict[str, int]:
-        if self._cache_groups is None:
-            return {}
-        for index, group in enumerate(self._cache_groups):
+    def _attend(
+        self, queries: Value, layer: int, scale: float, causal: bool = True, sinks: Vector | None = None
+    ) -> Value:
+        group, place = self._group(layer), self._place_in_cache(layer)
+        value_dim = group.value_dim if isinstance(group, LatentGroup) else group.head_dim
+        out = queries.like(queries.width // group.head_dim * value_dim, rounded=True)
+        each = sinks and Unrounded(sinks)
+        return self._step(Program.attend, out, queries=queries, scale=scale, causal=causal, sinks=each, **place)
+
+    def _group(self, layer: int) -> CacheGroup:
+        for group in self._cache_groups:
             if layer in group.layers:
-                return {"group": index, "layer": group.layers.index(layer)}
+                return group
         raise ValueError(f"KV layer {layer} is in no cache group of this rank")
+
+    def _place_in_cache(self, layer: int) -> dict[str, int]:
+        group = self._group(layer)
+        return {"group": self._cache_groups.index(group), "layer": group.layers.index(layer)}
 
     def _step(self, op: Callable[..., None] | Exchange, out: Value, **arguments: object) -> Value:
         step = Step(op, {**arguments, "out": out})
@@ -260,17 +319,23 @@ def check_tensors(
     function: Callable[[Recorder], object], architecture: Architecture, checkpoint: Checkpoint
 ) -> set[str]:
     """The tensors that a model would read on any backend. A checkpoint that lacks one is refused, by its headers."""
-    recorder = Recorder(architecture.kv_heads, architecture.head_dim, checkpoint)
+    recorder = Recorder(architecture.cache_groups, checkpoint)
     function(recorder)
     for weight in recorder.weights():
         weight.check(checkpoint)
-    return {name for weight in recorder.weights() for name, _ in weight.parts}
+    return {name for weight in recorder.weights() for name in weight.names}
 
 
 def _computed(x: Value) -> Value:
     if isinstance(x, _Heads):
         raise ValueError("what norm_heads and rotate give may go only to rotate and attend")
     return x
+
+
+def _activation(activation: GateActivation | ClampedSwiglu) -> _native.Activation:
+    if isinstance(activation, ClampedSwiglu):
+        return _native.Activation(_native.ActivationKind.clamped_swiglu, activation.alpha, activation.limit)
+    return _native.Activation(_native.ActivationKind[activation])
 
 
 def _gain(name: str, width: int) -> Weight:

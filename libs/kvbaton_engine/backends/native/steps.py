@@ -7,7 +7,7 @@ from typing import Any
 
 from kvbaton_engine import _native
 from kvbaton_engine.backends.base import States
-from kvbaton_engine.backends.native.packing import Weight
+from kvbaton_engine.backends.native.packing import Packable
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Exchange:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A method of `_native.Program`, or an exchange. Its arguments have Values for buffers and Weights for arrays."""
+    """A method of `_native.Program`, or an exchange. Its arguments have Values for buffers and Packables for arrays."""
 
     op: Callable[..., None] | Exchange
     arguments: Mapping[str, Any]
@@ -48,9 +48,9 @@ class Step:
     def values(self) -> list[Value]:
         return [argument for argument in self.arguments.values() if isinstance(argument, Value)]
 
-    def weights(self) -> Iterator[Weight]:
+    def weights(self) -> Iterator[Packable]:
         for argument in self.arguments.values():
-            yield from (each for each in _listed(argument) if isinstance(each, Weight))
+            yield from (each for each in _listed(argument) if isinstance(each, Packable))
 
 
 def fused(steps: Sequence[Step], results: Collection[Value]) -> list[Step]:
@@ -88,7 +88,7 @@ def _fused_with_source(step: Step, open_ended: Mapping[Value, Step]) -> tuple[St
 def build(
     steps: Sequence[Step],
     new_program: Callable[[], _native.Program],
-    packed: Mapping[Weight, Any],
+    packed: Mapping[Packable, Any],
     inputs: Collection[Value],
     results: Collection[Value],
     max_tokens: int,
@@ -105,7 +105,7 @@ def build(
     def resolve(argument: object) -> Any:
         if isinstance(argument, list):
             return [resolve(each) for each in argument]
-        if isinstance(argument, Weight):
+        if isinstance(argument, Packable):
             return packed[argument]
         if not isinstance(argument, Value):
             return argument

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 from kvbaton_engine._native import PANEL
 from kvbaton_engine.backends.native import packing
 from kvbaton_engine.backends.native.host import HUGE_PAGE
-from kvbaton_engine.backends.native.packing import Weight
+from kvbaton_engine.backends.native.packing import Packable
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.disk_cache import entry_path, identified, map_entry, weights_limit
 
@@ -15,8 +15,8 @@ _HASHING_SHARE = 0.3  # of a first load's time
 
 
 def load_weights(
-    checkpoint: Checkpoint, weights: Sequence[Weight], progress: Callable[[float], None]
-) -> tuple[str, dict[Weight, Any]]:
+    checkpoint: Checkpoint, weights: Sequence[Packable], progress: Callable[[float], None]
+) -> tuple[str, dict[Packable, Any]]:
     """The checkpoint's digest, and each weight packed and read-only."""
     for weight in weights:
         weight.check(checkpoint)

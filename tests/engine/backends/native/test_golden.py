@@ -54,7 +54,7 @@ SETTINGS = [
 
 
 def weights(arch=ARCH):
-    recorder = Recorder(arch.kv_heads, arch.head_dim)
+    recorder = Recorder(arch.cache_groups)
     forward(recorder, arch)
     return {
         name: noise(name, outputs.total, weight.inputs.total, scale=0.125)
@@ -115,7 +115,7 @@ def test_packed_bytes_move_only_with_the_packing_version(tmp_path):
     save_weights(weights(), tmp_path)
     digests = []
     for checkpoint in (Checkpoint(tmp_path, each) for each in ("", "fp8 at load", "int4 at load")):
-        forward(recorder := Recorder(ARCH.kv_heads, ARCH.head_dim, checkpoint=checkpoint), ARCH)
+        forward(recorder := Recorder(ARCH.cache_groups, checkpoint), ARCH)
         packed = b"".join(array.tobytes() for weight in recorder.weights() for array in weight.pack(checkpoint))
         digests.append(hashlib.sha256(packed).hexdigest()[:16])
     assert digests == PACKINGS.get(packing.VERSION)

@@ -7,19 +7,32 @@ import numpy as np
 import pytest
 import torch
 
+from kvbaton.model.architecture import CacheGroup, LatentGroup
 from kvbaton.model.sharding import Columns, Shard
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.native.recorder import Recorder
 from kvbaton_engine.backends.native.steps import fused
-from kvbaton_engine.models.ops import Experts, HeadNorms
+from kvbaton_engine.models.ops import ClampedSwiglu, Experts, GroupedSigmoid, HeadNorms
 from kvbaton_engine.weights.fp8 import widen
+from kvbaton_engine.weights.names import Vector
 from support.fp8 import quantized
-from support.native import INSTRUCTION_SETS, NAN, assert_same_bits, backend, compile_function, noise, stale_cache
+from support.native import (
+    INSTRUCTION_SETS,
+    NAN,
+    assert_same_bits,
+    backend,
+    compile_function,
+    noise,
+    stale_cache,
+    stale_region,
+)
 from support.thread_links import on_threads
 from support.torch_ops import TorchOps
 
 ONE_BF16_STEP = {"rtol": 2**-7, "atol": 1e-5}
 FP32_SUMS = {"rtol": 1e-5, "atol": 2e-5}
+ATTENTION = {"rtol": 2**-7, "atol": 0.01}  # the softmax's weights are rounded to bf16
+ONE_HEAD = CacheGroup((0,), None, 1, 16)
 
 
 @dataclass
@@ -30,10 +43,8 @@ class Case:
     weights: dict = field(default_factory=dict)
     tokens: int = 53
     scale: float = 1.0
-    kv_heads: int = 1
-    head_dim: int = 16
+    group: CacheGroup = ONE_HEAD
     kv_scales: tuple = ()  # of keys and of values, for an FP8 cache
-    window: int | None = None
 
     def function(self, ops):
         return {"out": self.op(ops, ops.input("x", self.width))}
@@ -46,25 +57,17 @@ class Case:
 
     def oracle(self):
         weights = {name: torch.from_numpy(weight) for name, weight in self.weights.items()}
-        return TorchOps(
-            weights,
-            self.ids(),
-            self.tokens,
-            self.kv_heads,
-            self.head_dim,
-            bool(self.kv_scales),
-            {0: self.window},
-            x=self.x(),
-        )
+        fp8 = bool(self.kv_scales)
+        return TorchOps(weights, self.ids(), self.tokens, fp8_kv=fp8, groups=[self.group], x=self.x())
 
     def run(self, x=None, chunk=None, tokens_per_block=32, on=None, mate=None):
         """The result, and the KV as [K or V, head, token, head_dim]. `mate` is the input of a sequence beside it."""
         x, chunk = self.x() if x is None else x, chunk or self.tokens
         each = -(-self.tokens // tokens_per_block)
         fp8 = bool(self.kv_scales)
-        kv = stale_cache(2 * each * tokens_per_block, tokens_per_block, 1, self.kv_heads, self.head_dim, fp8)
+        kv = stale_region(self.group, 2 * each, tokens_per_block, fp8)
         mine, theirs = np.random.default_rng(0).permutation(2 * each).reshape(2, each).tolist()
-        model = compile_function(self.function, self.weights, kv, 2 * self.tokens, on, window=self.window)
+        model = compile_function(self.function, self.weights, kv, 2 * self.tokens, on, group=self.group)
         parts = []
         for start in range(0, self.tokens, chunk):
             ids, rows = self.ids()[start : start + chunk], x[start : start + chunk]
@@ -76,7 +79,7 @@ class Case:
             parts.append(model.result("out")[-len(ids) :])
         stored = np.concatenate(kv[mine, 0], axis=2)[:, :, : self.tokens]
         if fp8:
-            return np.concatenate(parts), widen(stored) * np.float32(self.kv_scales).reshape(2, 1, 1, 1)
+            return np.concatenate(parts), widen(stored) * np.float32(self.kv_scales[: len(stored)]).reshape(-1, 1, 1, 1)
         return np.concatenate(parts), (stored.astype(np.uint32) << 16).view(np.float32)
 
 
@@ -85,35 +88,71 @@ def projections(inputs, **widths):
     return weights | {f"{name}.bias": noise((name, "bias"), width) for name, width in widths.items()}
 
 
-def attention(heads, kv_heads, head_dim, tokens, normed=False, rotary=None, offset=0.0, scale=None, window=None):
+def attention(
+    heads, kv_heads, head_dim, tokens, normed=False, rotary=None, offset=0.0, scale=None, window=None, sinks=None
+):
+    """`sinks` is their deviation."""
     frequencies = [0.15 / (1 + i) ** 2 for i in range((head_dim if rotary is None else rotary) // 2)]
 
     def op(ops, x):
         x = ops.norm_heads(x, HeadNorms("q", "k", 1e-6, offset)) if normed else x
         x = ops.rotate(x, ops.angles(frequencies)) if frequencies else x
-        return ops.attend(x, 0, scale or head_dim**-0.5)
+        return ops.attend(x, 0, scale or head_dim**-0.5, sinks=sinks and Vector.of("s", Columns(2, heads + 2, 99)))
 
-    return Case(
-        op,
-        (heads + 2 * kv_heads) * head_dim,
-        {"rtol": 2**-7, "atol": 0.01},  # the softmax's weights are rounded to bf16
-        {f"{name}.weight": 1 - offset + noise(name, head_dim, scale=0.2) for name in "qk"},
-        tokens,
-        1.3,
-        kv_heads,
-        head_dim,
-        window=window,
-    )
+    weights = {f"{name}.weight": 1 - offset + noise(name, head_dim, scale=0.2) for name in "qk"}
+    weights["s"] = noise("s", 99, scale=sinks or 0)
+    group = CacheGroup((0,), window, kv_heads, head_dim)
+    return Case(op, (heads + 2 * kv_heads) * head_dim, ATTENTION, weights, tokens, 1.3, group)
 
 
-def mixture(hidden, count, top_k, width, renormalise=True, made_by=projections):
+def latent_attention(heads, rotary, latent, tokens):
+    group = LatentGroup((0,), head_dim=rotary + latent, value_dim=latent)
+
+    def op(ops, x):
+        return ops.attend(ops.rotate(x, ops.angles([0.15 / (1 + i) for i in range(rotary // 2)])), 0, latent**-0.5)
+
+    return Case(op, (heads + 1) * group.head_dim, ATTENTION, {}, tokens, 1.3, group)
+
+
+def shared_attention(window=None, selected=False):
+    """Two heads attend to the KV that four others have stored."""
+
+    def op(ops, x):
+        angles, queries = ops.angles([0.15, 0.02, 0.003]), ops.columns(x, Columns(16, 112, 384))
+        ops.attend(ops.rotate(x, angles), 0, 0.1)
+        if selected:
+            angles, queries = ops.select(angles), ops.select(queries)
+        return ops.attend_shared(ops.rotate(queries, angles), 0, 0.2)
+
+    return Case(op, 384, ATTENTION, {}, 70, 1.3, CacheGroup((0,), window, 2, 48))
+
+
+def by_heads(heads, inputs, outputs, kept=0, tokens=53):
+    weights = {"h.weight": noise("h", heads.total * outputs, inputs, scale=inputs**-0.5)}
+    width = heads.width * (kept + inputs)
+    return Case(lambda ops, x: ops.head_linear(x, "h", heads, outputs, kept), width, ONE_BF16_STEP, weights, tokens)
+
+
+def gated(activation, gates):
+    def op(ops, x):
+        return ops.gate(ops.columns(x, Columns(0, 37, 74)), ops.columns(x, Columns(37, 37 + gates, 74)), activation)
+
+    return Case(op, 74, FP32_SUMS, scale=4)
+
+
+def mixture(hidden, count, top_k, width, renormalise=True, made_by=projections, router_bias=False, **options):
     weights = projections(hidden, **{"m.router": count})
+    weights |= {"ranks": noise("ranks", count, scale=0.2) - 0.7, "scales": 1 + noise("scales", count, scale=0.2)}
     for name in (f"m.experts.{expert}" for expert in range(count)):
         weights |= made_by(hidden, **{f"{name}.gate_proj": width, f"{name}.up_proj": width})
         weights |= made_by(width, **{f"{name}.down_proj": hidden})
-    experts = Experts("m", count, top_k, width, renormalise)
+    experts = Experts("m", count, top_k, width, renormalise, **options)
+
+    def op(ops, x):
+        return ops.moe(x, experts, ops.linear(x, {"m.router": count}, True) if router_bias else None)
+
     # A sum that differs in its last bit may round an expert's inner value the other way.
-    return Case(lambda ops, x: ops.moe(x, experts), hidden, {"rtol": 1e-5, "atol": 1e-3}, weights)
+    return Case(op, hidden, {"rtol": 1e-5, "atol": 1e-3}, weights)
 
 
 def fp8_projections(sharing, inputs, **widths):
@@ -203,6 +242,36 @@ CASES = {
     "FP8 attention with no scales": fp8_cache(attention(2, 2, 16, 70)),
     "FP8 attention with ragged heads and norms": fp8_cache(attention(3, 1, 112, 40, normed=True), 3, 0.02),
     "FP8 attention that saturates": fp8_cache(attention(4, 1, 128, 20), 0.003, 0.002),
+    "rms_norm by heads": Case(
+        lambda ops, x: ops.rms_norm(x, "n", 0.1, head_dim=48), 144, ONE_BF16_STEP, {"n.weight": noise("n", 48)}
+    ),
+    "rms_norm with no weight": Case(lambda ops, x: ops.rms_norm(x, None, 0.1, head_dim=16), 48, ONE_BF16_STEP),
+    "scale by a weight": Case(
+        lambda ops, x: ops.scale(x, Vector.of("s", 1)), 19, {"rtol": 1e-7}, {"s": np.float32([1.2345])}
+    ),
+    "gate by SiLU": gated("silu", 37),
+    "gate by GELU": gated("gelu_tanh", 37),
+    "gate by one sigmoid": gated("sigmoid", 1),
+    "soft cap": Case(lambda ops, x: ops.soft_cap(x, 30.0), 203, FP32_SUMS, scale=40),
+    "linear by heads": by_heads(Columns.of(3), 32, 64, tokens=101),
+    "linear by some heads that share panels, with kept columns": by_heads(Columns(1, 4, 5), 48, 48, kept=32),
+    "moe routed by groups": mixture(40, 12, 3, 24, routing=GroupedSigmoid(Vector.of("ranks", 12), 4, 2)),
+    "moe routed by sigmoids, not renormalised": mixture(
+        40, 5, 2, 24, False, routing=GroupedSigmoid(Vector.of("ranks", 5), 1, 1)
+    ),
+    "moe with biases and a clamped SwiGLU": mixture(
+        40, 6, 2, 24, router_bias=True, activation=ClampedSwiglu(1.702, 1.5), bias=True
+    ),
+    "moe with GELU and scales": mixture(40, 6, 2, 24, activation="gelu_tanh", scales=Vector.of("scales", 6)),
+    "attention with sinks": attention(10, 2, 16, 270, sinks=3),
+    "attention with extreme sinks in a window": attention(4, 1, 64, 40, window=9, sinks=100),
+    "FP8 attention with sinks": fp8_cache(attention(2, 1, 64, 20, sinks=3), 0.037, 0.011),
+    "attention with heads of 512": attention(2, 1, 512, 20, normed=True, rotary=128),
+    "latent attention": latent_attention(3, 16, 48, 270),
+    "latent attention of DeepSeek's size": latent_attention(16, 64, 512, 19),
+    "FP8 latent attention": fp8_cache(latent_attention(2, 32, 80, 70), 0.037, 0.011),
+    "attention to shared KV": shared_attention(),
+    "attention of selected rows to shared KV in a window": shared_attention(9, selected=True),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -262,7 +331,7 @@ def test_a_nan_touches_no_decode_whose_window_has_passed_it(position):
     case = CASES["attention with usual heads in a window"]
     x = case.x()
     x[position] = np.nan
-    assert_same_bits(case.run(x, 1)[0][position + case.window :], case.run()[0][position + case.window :])
+    assert_same_bits(case.run(x, 1)[0][position + case.group.window :], case.run()[0][position + case.group.window :])
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
@@ -273,14 +342,14 @@ def test_a_nan_touches_no_token_whose_window_has_passed_it(isa, position, name):
     x = case.x()
     x[position] = np.nan
     out, _ = case.run(x, on=backend(isa))
-    assert np.isnan(out[position : position + case.window]).all()
-    assert_same_bits(out[position + case.window :], case.run()[0][position + case.window :])
+    assert np.isnan(out[position : position + case.group.window]).all()
+    assert_same_bits(out[position + case.group.window :], case.run()[0][position + case.group.window :])
 
 
 def test_blocks_that_a_span_does_not_need_may_be_freed():
     case = CASES["attention in a window of several runs"]
     kv, x = stale_cache(420, 10, head_dim=48), case.x()
-    model = compile_function(case.function, case.weights, kv, window=case.window)
+    model = compile_function(case.function, case.weights, kv, group=case.group)
     model.run([Span([0] * 394, 0, [[*range(40), -1, -1]], 0)], x=x[:394])
     kv[:26], kv[26, :, :, :, :5] = NAN, NAN  # the next token sees positions 265 to 394
     model.run([Span([0] * 26, 394, [[-1] * 26 + [*range(26, 42)]], 0)], x=x[394:])
@@ -296,7 +365,7 @@ def test_scale_and_add_are_fused_into_their_source_and_keep_their_bits(case):
         branch = ops.linear(x, {"a": 50, "b": 21}, True) if "a.weight" in case.weights else case.op(ops, x)
         return {"branch": branch, "out": ops.add(x, ops.scale(branch, 0.22))}
 
-    results = function(recorder := Recorder(1, 16))
+    results = function(recorder := Recorder([ONE_HEAD]))
     assert len(fused(recorder.steps, [results["out"]])) == len(recorder.steps) - 2
     apart = compile_function(function, case.weights)
     apart.run([Span(case.ids(), 0, [[0, 1]], 0)], x=case.x())
@@ -324,11 +393,30 @@ def test_tied_experts_go_to_the_lower_index_and_are_counted():
     np.testing.assert_allclose(model.result("out"), case.function(oracle)["out"].numpy(), **case.tolerance)
 
 
+@pytest.mark.parametrize("logit_rows", [0, 1, 5])
+def test_selected_rows_attend_to_shared_kv_as_they_would_among_all(logit_rows):
+    case = CASES["attention of selected rows to shared KV in a window"]
+    model = compile_function(case.function, {}, stale_region(case.group, 4), group=case.group)
+    spans = [Span([0] * 3, 0, [[3]], 0), Span(case.ids(), 0, [[0, 1, 2]], logit_rows)]
+    model.run(spans, x=np.concatenate([case.x("mate")[:3], case.x()]))
+    assert_same_bits(model.result("out"), shared_attention(9).run()[0][case.tokens - logit_rows :])
+
+
+def test_tied_groups_of_experts_go_to_the_lower_index():
+    case = CASES["moe routed by groups"]
+    tied = {"m.router.weight": np.zeros((12, 40), np.float32), "ranks": np.tile(np.float32([-2, -1, -1]), 4)}
+    model = compile_function(case.function, case.weights | tied)
+    model.run([Span([0], 0, [[0]], 0)], x=case.x()[:1])
+    assert np.flatnonzero(model.expert_load()).tolist() == [1, 2, 4]
+
+
 def test_a_dense_model_has_no_expert_load():
     assert compile_function(CASES["linear"].function, CASES["linear"].weights).expert_load().shape == (0, 0)
 
 
-@pytest.mark.parametrize("name", ["moe of ragged sizes, not renormalised", "FP8 moe"])
+@pytest.mark.parametrize(
+    "name", ["moe of ragged sizes, not renormalised", "FP8 moe", "moe with biases and a clamped SwiGLU"]
+)
 @pytest.mark.parametrize(("ranks", "expert_size"), [(2, 1), (2, 2), (4, 2), (3, 3), (6, 2)])
 def test_no_split_of_the_experts_changes_a_bit(name, ranks, expert_size):
     case = CASES[name]
@@ -411,6 +499,10 @@ def test_a_bad_span_is_refused_before_any_kv_is_written(span, complaint):
         (lambda ops, x: ops.moe(x, Experts("m", 2, 3, 8, True)), "top_k"),
         (lambda ops, x: ops.linear(x, {"a": 8}, residual=x), "residual"),
         (lambda ops, x: ops.concat([x, ops.select(x)]), "selected rows"),
+        (lambda ops, x: ops.rms_norm(x, None, 0.1, head_dim=24), "multiples of 16"),
+        (lambda ops, x: ops.head_linear(x, "a", Columns.of(1), 8), "multiples of 16"),
+        (lambda ops, x: ops.gate(x, ops.linear(x, {"a": 8}), "silu"), "gate has the wrong width"),
+        (lambda ops, x: ops.soft_cap(x, 0.0), "soft cap"),
     ],
 )
 def test_ops_that_do_not_fit_together_are_refused_at_load(op, complaint):
@@ -422,4 +514,4 @@ def test_a_cache_that_would_have_to_be_copied_is_refused():
     with pytest.raises(ValueError, match="contiguous"):
         compile_function(lambda ops: {}, {}, stale_cache(64)[:, :, :, :, ::2])
     with pytest.raises(TypeError):
-        compile_function(lambda ops: {}, {}, stale_cache(64).astype(np.float32))
+        compile_function(lambda ops: {}, {}, stale_cache(64).astype(np.float64))

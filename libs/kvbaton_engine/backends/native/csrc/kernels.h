@@ -24,6 +24,11 @@ constexpr Size kSoftmaxBlock = 256;
 constexpr Size kValueRun = 64;
 // Integer kernels take this many inputs at a time. The inputs that share a scale are whole runs, up to kLargestBlock.
 constexpr Size kRun = 32, kLargestBlock = 128;
+// MXFP4 inputs that share a scale.
+constexpr Size kMxfp4Block = 32;
+// A DeltaNet state is kept in strips of this many columns. The most tokens that pass over one strip before the next
+// changes no bit.
+constexpr Size kStrip = 16, kDeltaRun = 16;
 
 enum class WeightFormat {
   kBf16,
@@ -32,6 +37,9 @@ enum class WeightFormat {
   // nibbles.
   kInt8,
   kInt4,
+  // [word][output] too, but a word's 8 inputs are in the order of its nibbles. A scale is a byte: a power of two's
+  // exponent.
+  kMxfp4,
 };
 
 struct Panel {
@@ -44,8 +52,12 @@ struct Panel {
   const uint8_t* zeros;  // the code that stands for 0, laid out as `scales`; null if it is always the middle one
 };
 
-// What a gated product applies to its gates.
-enum class Activation { kSilu, kGeluTanh };
+// What is applied to a gate. models/ops.py defines each.
+struct Activation {
+  enum Kind { kSilu, kGeluTanh, kSigmoid, kClampedSwiglu };
+  Kind kind = kSilu;
+  float alpha = 0, limit = 0;  // of kClampedSwiglu
+};
 
 // Rows of bf16 activations, for a kernel to lay out as its products read them.
 struct Rows {
@@ -74,30 +86,34 @@ struct IntegerRows {
 
 // Some rows times one panel. Strides are in elements; `bias`, `residual` and the outputs begin at the panel's column.
 struct PanelProduct {
-  Operands rows;             // for kBf16 and kFp8
-  IntegerRows integer_rows;  // for codes
+  Operands rows;             // for all but integer codes
+  IntegerRows integer_rows;  // for those
   Panel panel;
-  bf16* widened;  // for kFp8: this thread's room for the panel as bf16
+  bf16* widened;  // for kFp8 and kMxfp4: this thread's room for the panel as bf16
 
   const float* bias;  // may be null
   // Either out = (product + bias) * factor + residual,
   float* out;
   float factor;
   const float* residual;  // may be null; strided as `out`
-  // or gated = activation(first half of the panel's outputs) * second half.
+  // or gated = activation(first half of the panel's outputs) * second half,
   bf16* gated;
   Activation activation;
+  // or rounded = the panel's outputs from `first_column` to `end_column`.
+  bf16* rounded;
+  Size first_column, end_column;
   Size out_stride;
 };
 
-// Consecutive tokens of one sequence, for all the query heads that share one KV head.
+// Consecutive tokens of one sequence, for query heads that share one KV head.
 struct AttentionTile {
-  const bf16* queries;  // [token][group][head_dim]
-  bf16* out;            // likewise
-  Size stride;          // between tokens, in both
-  Size position, tokens, group, head_dim;
-  Size window;     // a token sees itself and the window - 1 before it
-  Size ahead_end;  // it also sees the positions after its own and before this one; 0 if attention is causal
+  const bf16* queries;            // [token][group][head_dim]
+  bf16* out;                      // [token][group][value_dim]
+  Size query_stride, out_stride;  // between tokens
+  Size position, tokens, group, head_dim, value_dim;
+  const float* sinks;  // [group]; may be null
+  Size window;         // a token sees itself and the window - 1 before it
+  Size ahead_end;      // it also sees the positions after its own and before this one; 0 if attention is causal
   float score_divisor;
   const void *keys, *values;  // this layer's and head's [token][head_dim] in block 0
   bool in_fp8;
@@ -118,6 +134,24 @@ struct AttentionScratch {
   float* peaks;   // [row]
 };
 
+// At most kDeltaRun consecutive tokens of one sequence, through one key head of a gated DeltaNet layer.
+//
+// A head's channels are its query, its key and its value heads side by side. Its state is
+// [strip of the value heads' columns][key_dim][kStrip], and then the convolution's last inputs as [taps - 1][channel].
+struct DeltaRun {
+  Size tokens, key_dim, value_dim, value_heads, taps;
+  const float *query, *key, *values;
+  Size qkv_stride;     // between tokens
+  const float *b, *a;  // [token][value head]
+  Size ba_stride;
+  const float* convolution;      // [tap][channel]
+  const float *a_log, *dt_bias;  // [value head]
+  const float* before;           // the state
+  float* after;                  // may be the same
+  float* out;                    // [token][value head][value_dim]
+  Size out_stride;
+};
+
 // Every `size` is a multiple of kSumLanes.
 struct Kernels {
   Size operand_bytes;
@@ -129,6 +163,8 @@ struct Kernels {
   void (*quantize_weights)(const bf16* row, Size inputs, int bits, uint8_t* codes, float* scales);
   void (*multiply)(const PanelProduct&);
   void (*attend)(const AttentionTile&, const AttentionScratch&);
+  // `room` holds 2 * kDeltaRun + taps rows of channels.
+  void (*gated_delta)(const DeltaRun&, float* room);
   // The mean is over `count` elements; those from there to `size` are zeros.
   void (*rms_norm)(const float* x, const float* weight, float eps, Size count, Size size, bf16* out);
   // Normalises one head if `norm` is set, and then rotates its first `rotary` dimensions by `angles` ([cosines,
@@ -140,6 +176,10 @@ struct Kernels {
   float (*peak)(const float* x, Size size);
   // out = exp((x - peak) * scale). Returns its sum.
   float (*exponentiate)(const float* x, float peak, float scale, Size size, float* out);
+  // out = activation(gates) * x
+  void (*gate)(Activation, const float* gates, const float* x, Size size, float* out);
+  // out = cap * tanh(x / cap)
+  void (*soft_cap)(const float* x, float cap, Size size, float* out);
 };
 
 extern const Kernels avx512_bf16_kernels, avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels,

@@ -21,7 +21,7 @@ namespace {
 template <class T, class Shape = nb::ndim<1>>
 using Array = nb::ndarray<T, Shape, nb::c_contig, nb::device::cpu>;
 using Plane = nb::ndarray<nb::ro, nb::shape<-1, -1, kPanel, -1>, nb::c_contig, nb::device::cpu>;
-using KvArray = nb::ndarray<nb::shape<-1, -1, 2, -1, -1, -1>, nb::device::cpu>;
+using KvArray = nb::ndarray<nb::ndim<6>, nb::device::cpu>;
 
 template <class T>
 Owner owner_of(T array) {
@@ -51,6 +51,11 @@ Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes
     require(planes.size() == 2 && holds<fp8>(planes[0], 2), "an FP8 matrix is a plane of pairs of uint8, and scales");
     require(block > 0 && (block % 2 == 0 || block + 1 >= 2 * groups), "a block of scales must not split a pair");
     first.format = WeightFormat::kFp8;
+  } else if (format == "mxfp4") {
+    require(planes.size() == 2 && holds<uint8_t>(planes[0], 4) && block == kMxfp4Block && 8 * groups % block == 0,
+            "an MXFP4 matrix is a plane of fours of uint8 in whole blocks, and scales");
+    first.format = WeightFormat::kMxfp4;
+    first.pairs = 4 * groups;
   } else {
     require(format == "integer" && (bits == 4 || bits == 8), "the kernels know no such weight format");
     require((planes.size() == 2 || planes.size() == 3) && holds<uint8_t>(planes[0], 4),
@@ -62,7 +67,8 @@ Matrix packed_matrix(const std::string& format, const std::vector<Plane>& planes
             "rows and blocks of codes must be whole runs");
   }
   for (size_t i = 1; i < planes.size(); ++i) {
-    require((i == 2 ? holds<uint8_t>(planes[i], 1) : first.bf16_scales || holds<float>(planes[i], 1)) &&
+    require((i == 2 || format == "mxfp4" ? holds<uint8_t>(planes[i], 1)
+                                         : first.bf16_scales || holds<float>(planes[i], 1)) &&
                 Size(planes[i].shape(0)) == panels &&
                 Size(planes[i].shape(1)) == ceil_div(first.pairs, first.block_pairs),
             "the scales do not fit the matrix");
@@ -103,25 +109,27 @@ void quantize(const std::string& isa, const Table<const bf16>& weights, int bits
 }
 
 CacheGroup cache_group(const KvArray& kv, std::optional<Size> window, std::vector<float> scales) {
-  const bool in_fp8 = kv.dtype() == nb::dtype<fp8>();
-  if (!in_fp8 && kv.dtype() != nb::dtype<bf16>()) throw nb::type_error("the KV cache must hold uint16 or uint8");
-  if (kv.size() > 0) {  // a pipeline stage may have no layer of a group
-    Size size = 1;
-    for (int axis = 5; axis > 0; size *= kv.shape(axis--)) {
-      require(kv.shape(axis) == 1 || kv.stride(axis) == size, "each block of the KV cache must be contiguous");
-    }
-    require(kv.shape(0) == 1 || kv.stride(0) >= size, "the blocks of the KV cache overlap");
+  if (kv.dtype() != nb::dtype<fp8>() && kv.dtype() != nb::dtype<bf16>() && kv.dtype() != nb::dtype<float>()) {
+    throw nb::type_error("a cache must hold uint8, uint16 or float32");
   }
   auto extent = [&](int axis) { return Size(kv.shape(axis)); };
+  auto stride = [&](int axis) { return Size(kv.stride(axis)); };
+  // A pipeline stage may have no layer of a group.
+  require(kv.size() == 0 || (stride(5) == 1 && (extent(4) == 1 || stride(4) == extent(5))),
+          "each head's part of a block must be contiguous");
   return {.data = kv.data(),
           .owner = owner_of(kv),
-          .in_fp8 = in_fp8,
+          .element_bytes = Size(kv.itemsize()),
           .blocks = extent(0),
-          .block_stride = Size(kv.stride(0)),
           .layers = extent(1),
+          .vectors = extent(2),
           .heads = extent(3),
           .tokens_per_block = extent(4),
           .head_dim = extent(5),
+          .block_stride = stride(0),
+          .layer_stride = stride(1),
+          .vector_stride = stride(2),
+          .head_stride = stride(3),
           .window = std::min(window.value_or(CacheGroup::kNoWindow), CacheGroup::kNoWindow),
           .scales = std::move(scales)};
 }
@@ -176,7 +184,15 @@ void bind_operands(nb::module_& m) {
   nb::class_<Routing>(m, "Routing")
       .def(nb::init<Size, Size, bool, Size, Size>(), "experts"_a, "top_k"_a, "renormalise"_a, "first_own"_a, "own"_a)
       .def("load", &Routing::load);
-  nb::enum_<Activation>(m, "Activation").value("silu", Activation::kSilu).value("gelu_tanh", Activation::kGeluTanh);
+  nb::enum_<Activation::Kind>(m, "ActivationKind")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
+  nb::class_<Activation>(m, "Activation")
+      .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "alpha"_a = 0.f, "limit"_a = 0.f);
+  nb::class_<DeltaShape>(m, "DeltaShape")
+      .def(nb::init<Size, Size, Size, Size>(), "key_dim"_a, "value_dim"_a, "values_per_key"_a, "taps"_a);
 }
 
 void bind_program(nb::module_& m) {
@@ -188,10 +204,20 @@ void bind_program(nb::module_& m) {
       .def("angles", &Program::angles, "frequencies"_a, "magnitude"_a, "out"_a)
       .def(
           "rms_norm",
-          [](Program& self, BufferPtr x, Array<const float> weight, float offset, float eps, BufferPtr out) {
-            self.rms_norm(x, to_vector(weight).plus(offset), eps, out);
+          [](Program& self, BufferPtr x, OptionalVector weight, float offset, float eps, Size head_dim, BufferPtr out) {
+            self.rms_norm(x, to_vector(weight).plus(offset), eps, head_dim, out);
           },
-          "x"_a, "weight"_a, "offset"_a, "eps"_a, "out"_a)
+          "x"_a, "weight"_a.none(), "offset"_a, "eps"_a, "head_dim"_a, "out"_a)
+      .def(
+          "scale",
+          [](Program& self, BufferPtr x, Array<const float> by, BufferPtr out) {
+            require(by.size() == kPanel, "a factor is one value");
+            self.scale_add(x, 0, by.data()[0], nullptr, out);
+          },
+          "x"_a, "by"_a, "out"_a)
+      .def("gate", &Program::gate, "x"_a, "gates"_a, "activation"_a, "out"_a)
+      .def("soft_cap", &Program::soft_cap, "x"_a, "cap"_a, "out"_a)
+      .def("head_linear", &Program::head_linear, "x"_a, "matrix"_a, "heads"_a, "kept"_a, "out"_a)
       .def("copy", &Program::copy, "x"_a, "column"_a, "out"_a)
       .def("scale_add", &Program::scale_add, "x"_a, "column"_a, "factor"_a, "residual"_a.none(), "out"_a)
       .def(
@@ -214,9 +240,35 @@ void bind_program(nb::module_& m) {
           },
           "qkv"_a, "q_norm"_a.none(), "k_norm"_a.none(), "offset"_a, "eps"_a, "angles"_a.none(), "group"_a, "layer"_a,
           "out"_a.none())
-      .def("attend", &Program::attend, "queries"_a, "group"_a, "layer"_a, "scale"_a, "causal"_a, "out"_a)
-      .def("dispatch", &Program::dispatch, "x"_a, "logits"_a, "routing"_a, "out"_a)
-      .def("expert_linear", &Program::expert_linear, "x"_a, "routing"_a, "matrices"_a, "out"_a)
+      .def(
+          "attend",
+          [](Program& self, BufferPtr queries, Size group, Size layer, double scale, bool causal, OptionalVector sinks,
+             BufferPtr out) { self.attend(queries, group, layer, scale, causal, to_vector(sinks), out); },
+          "queries"_a, "group"_a, "layer"_a, "scale"_a, "causal"_a, "sinks"_a.none(), "out"_a)
+      .def(
+          "gated_delta",
+          [](Program& self, BufferPtr qkv, BufferPtr ba, DeltaShape shape, OptionalVector convolution,
+             OptionalVector a_log, OptionalVector dt_bias, Size group, Size layer, BufferPtr out) {
+            self.gated_delta(qkv, ba, shape, to_vector(convolution), to_vector(a_log), to_vector(dt_bias), group, layer,
+                             out);
+          },
+          "qkv"_a, "ba"_a, "shape"_a, "convolution"_a, "a_log"_a, "dt_bias"_a, "group"_a, "layer"_a, "out"_a)
+      .def(
+          "dispatch",
+          [](Program& self, BufferPtr x, BufferPtr logits, RoutingPtr routing, OptionalVector bias, Size groups,
+             Size top_groups, OptionalVector scales, BufferPtr out) {
+            self.dispatch(x, logits, routing, {to_vector(bias), groups, top_groups, to_vector(scales)}, out);
+          },
+          "x"_a, "logits"_a, "routing"_a, "bias"_a.none(), "groups"_a, "top_groups"_a, "scales"_a.none(), "out"_a)
+      .def(
+          "expert_linear",
+          [](Program& self, BufferPtr x, RoutingPtr routing, std::vector<Matrix> matrices,
+             const std::vector<OptionalVector>& arrays, Activation activation, BufferPtr out) {
+            std::vector<Vector> biases;
+            for (const OptionalVector& array : arrays) biases.push_back(to_vector(array));
+            self.expert_linear(x, routing, matrices, biases, activation, out);
+          },
+          "x"_a, "routing"_a, "matrices"_a, "biases"_a, "activation"_a, "out"_a)
       .def(
           "assemble",
           [](Program& self, BufferPtr x, RoutingPtr routing, const std::vector<PieceTuple>& tuples, BufferPtr out) {

@@ -27,7 +27,8 @@ struct Pass {
   Pool::Turn& turn;
   const std::vector<Span>& spans;
   std::vector<Row> rows;
-  std::vector<Size> selected;  // the rows that want logits
+  std::vector<Size> first_rows;  // of each span
+  std::vector<Size> selected;    // the rows that want logits
   // [cache group][row]: where the row's KV goes, relative to a head's place in block 0.
   std::vector<std::vector<Size>> slots;
 
@@ -49,6 +50,15 @@ struct Pass {
   template <class Task>
   void each_row(const Buffer& buffer, const Task& task) const {
     each(count(buffer), buffer.width, task);
+  }
+
+  // Writes the zeros that end each row, for an op that works by heads.
+  void pad(const Buffer& buffer) const {
+    if (buffer.width == padded(buffer.width)) return;
+    for (Size row = 0; row < count(buffer); ++row) {
+      auto zero = [&](auto* values) { std::fill(values + buffer.width, values + padded(buffer.width), 0); };
+      buffer.rounded ? zero(buffer.row<bf16>(row)) : zero(buffer.row<float>(row));
+    }
   }
 };
 

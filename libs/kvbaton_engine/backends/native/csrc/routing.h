@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "scalar.h"
+#include "weights.h"
 
 namespace kvbaton {
 
@@ -42,6 +42,13 @@ struct Routing {
   std::vector<std::atomic<int64_t>> routed;
 };
 using RoutingPtr = std::shared_ptr<Routing>;
+
+// How a token's experts are picked and weighted. models/ops.py defines both ways.
+struct Ranking {
+  Vector bias;  // if it is empty, by a softmax; or else by sigmoids, among the best `top_groups` of `groups`
+  Size groups, top_groups;
+  Vector scales;  // on each expert's weight; may be empty
+};
 
 // Columns that one rank computed, in the rows of the experts from `first_expert` to `stop_expert`.
 struct Piece {

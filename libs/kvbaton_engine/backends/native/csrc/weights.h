@@ -21,6 +21,11 @@ struct Vector {
   // Null if it is empty.
   const float* from(Size index) const { return empty() ? nullptr : data + index; }
 
+  static Vector ones(Size size) {
+    auto ones = std::make_shared<std::vector<float>>(size, 1.f);
+    return {ones->data(), size, ones};
+  }
+
   Vector plus(float offset) const {
     if (offset == 0) return *this;
     auto sums = std::make_shared<std::vector<float>>(data, data + size);
@@ -37,20 +42,24 @@ struct Matrix {
 
   bool integer() const { return first.format == WeightFormat::kInt8 || first.format == WeightFormat::kInt4; }
   bool takes(Size inputs) const { return first.pairs == ceil_div(integer() ? padded(inputs) : inputs, 2); }
-  Size bits() const { return first.format == WeightFormat::kBf16 ? 16 : first.format == WeightFormat::kInt4 ? 4 : 8; }
+  bool needs_widening() const { return first.format == WeightFormat::kFp8 || first.format == WeightFormat::kMxfp4; }
+  Size bits() const {
+    if (first.format == WeightFormat::kBf16) return 16;
+    return first.format == WeightFormat::kInt4 || first.format == WeightFormat::kMxfp4 ? 4 : 8;
+  }
+  Size scale_bytes() const { return first.format == WeightFormat::kMxfp4 ? 1 : first.bf16_scales ? 2 : 4; }
   Size panel_elements() const { return first.pairs * 2 * kPanel; }
   Size blocks() const { return ceil_div(first.pairs, first.block_pairs); }
 
   Panel panel(Size index) const {
     Panel panel = first;
     panel.values = static_cast<const char*>(first.values) + index * panel_elements() * bits() / 8;
-    if (panel.scales)
-      panel.scales = static_cast<const char*>(first.scales) + index * blocks() * kPanel * (first.bf16_scales ? 2 : 4);
+    if (panel.scales) panel.scales = static_cast<const char*>(first.scales) + index * blocks() * kPanel * scale_bytes();
     if (panel.zeros) panel.zeros += index * blocks() * kPanel;
     return panel;
   }
 
-  // The values that one output's first `inputs` weights stand for. Not for FP8.
+  // The values that one output's first `inputs` weights stand for. Not for what needs widening.
   void read_row(Size output, Size inputs, float* to) const {
     const Panel p = panel(output / kPanel);
     const Size column = output % kPanel, width = bits();

@@ -3,6 +3,7 @@
 // Keys and values are repacked as panels, so both products are the matmul's chains: along the head for a score, and
 // along the positions for an output. A row's result takes in no position that it does not see, not even times zero.
 // FP8 is widened as it is packed. Its scales join the two factors that the scores and the outputs have anyway.
+// A sink is the first score of its row's softmax.
 #pragma once
 
 #include "decode_attention.h"
@@ -118,26 +119,27 @@ KVBATON_INLINE void add_values(const Operand* weights, const bf16* panel, Visibl
   }
 }
 
-// `known_head_dim` is 0, or the tile's head_dim, which lets the compiler unroll the packing.
+// `known_head_dim` is 0, or the tile's head_dim and value_dim, which lets the compiler unroll the packing.
 template <class Element, Size known_head_dim>
 void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
   const AttentionTile t = tile;  // copies, which the stores below cannot alias
   const AttentionScratch s = scratch;
-  const Size head_dim = known_head_dim ? known_head_dim : t.head_dim, width = round_up(head_dim, kPanel);
+  const Size head_dim = known_head_dim ? known_head_dim : t.head_dim, query_width = round_up(head_dim, kPanel);
+  const Size value_dim = known_head_dim ? known_head_dim : t.value_dim, width = round_up(value_dim, kPanel);
   const Size rows = t.tokens * t.group, end = visible_end(t, t.position + t.tokens - 1);
   const float scale = t.key_scale / t.score_divisor;
   const Element* const cache = static_cast<const Element*>(t.keys);
   Operand *const queries = static_cast<Operand*>(s.queries), *const weights = static_cast<Operand*>(s.weights);
   auto origin = [&](const void* head) { return static_cast<const Element*>(head) - cache; };
-  auto place = [&](Size row) { return row / t.group * t.stride + row % t.group * head_dim; };
 
-  for (Size row = 0; row < rows; ++row) {
-    const bf16* query = t.queries + place(row);
-    for (Size d = 0; d < head_dim; d += kLanes) to_operands(query + d, queries + row * width + d);
-    s.peaks[row] = -kInfinity;
-  }
   __builtin_memset(s.out, 0, rows * width * sizeof(float));
   __builtin_memset(s.totals, 0, rows * kSumLanes * sizeof(float));
+  for (Size row = 0; row < rows; ++row) {
+    const bf16* query = t.queries + row / t.group * t.query_stride + row % t.group * head_dim;
+    for (Size d = 0; d < head_dim; d += kLanes) to_operands(query + d, queries + row * query_width + d);
+    s.peaks[row] = t.sinks ? t.sinks[row % t.group] / scale : -kInfinity;
+    if (t.sinks) s.totals[row * kSumLanes] = 1;
+  }
 
   const Size begin = window_start(t, t.position);
   for (Size start = begin / kSoftmaxBlock * kSoftmaxBlock; start < end; start += kSoftmaxBlock) {
@@ -183,8 +185,9 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
         pack_keys(cache, keys + i, head_dim, s.panels + 2 * (i - at));
       }
       for (Size row = first_row; row < end_row; row += kTileRows) {
-        multiply_tile<false>(lesser(kTileRows, end_row - row), {queries + row * width, width, s.panels, head_dim / 2,
-                                                                s.scores + row * kSoftmaxBlock + at, kSoftmaxBlock});
+        multiply_tile<false>(lesser(kTileRows, end_row - row),
+                             {queries + row * query_width, query_width, s.panels, head_dim / 2,
+                              s.scores + row * kSoftmaxBlock + at, kSoftmaxBlock});
       }
     }
 
@@ -192,9 +195,9 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
 
     for (Size at = skipped; at < count; at += kValueRun) {
       for (Size i = at; i < lesser(at + kValueRun, whole); i += 2) {
-        prefetch_head(cache + values[i + kLead], head_dim);
-        prefetch_head(cache + values[i + kLead + 1], head_dim);
-        pack_values(cache + values[i], cache + values[i + 1], head_dim, s.panels + (i - at) * kPanel);
+        prefetch_head(cache + values[i + kLead], value_dim);
+        prefetch_head(cache + values[i + kLead + 1], value_dim);
+        pack_values(cache + values[i], cache + values[i + 1], value_dim, s.panels + (i - at) * kPanel);
       }
       for (Size row = first_row; row < end_row; row += kTileRows) {
         // The whole pairs that all these rows see are multiplied together. Each row adds its own edges, in order.
@@ -220,19 +223,20 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
 
   for (Size row = 0; row < rows; ++row) {
     const float share = t.value_scale / load<Sum>(s.totals + row * kSumLanes).total();
-    bf16* out = t.out + place(row);
-    for (Size d = 0; d < head_dim; d += kLanes) store_bf16(out + d, load(s.out + row * width + d) * share);
+    bf16* out = t.out + row / t.group * t.out_stride + row % t.group * value_dim;
+    for (Size d = 0; d < value_dim; d += kLanes) store_bf16(out + d, load(s.out + row * width + d) * share);
   }
 }
 
 template <class Element>
-KVBATON_INLINE auto attend_for(Size head_dim) {
+KVBATON_INLINE auto attend_for(const AttentionTile& tile) {
+  const Size head_dim = tile.value_dim == tile.head_dim ? tile.head_dim : 0;
   if (head_dim == 64) return attend_with<Element, 64>;
   return head_dim == 128 ? attend_with<Element, 128> : attend_with<Element, 0>;
 }
 
 void attend(const AttentionTile& tile, const AttentionScratch& scratch) {
-  (tile.in_fp8 ? attend_for<fp8>(tile.head_dim) : attend_for<bf16>(tile.head_dim))(tile, scratch);
+  (tile.in_fp8 ? attend_for<fp8>(tile) : attend_for<bf16>(tile))(tile, scratch);
 }
 
 }  // namespace

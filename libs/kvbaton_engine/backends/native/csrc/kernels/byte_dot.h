@@ -10,7 +10,6 @@
 namespace kvbaton {
 namespace {
 
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using SignedShorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 

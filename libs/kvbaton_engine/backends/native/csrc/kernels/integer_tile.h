@@ -20,16 +20,6 @@ struct IntegerTile {
   Size ahead_step;
 };
 
-KVBATON_INLINE Ints load_zeros(const uint8_t* from) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));  // GCC 12 warns of the plain form
-#elif defined(__AVX2__)
-  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
-#else
-  return Ints{from[0], from[1], from[2], from[3]};
-#endif
-}
-
 KVBATON_INLINE Floats load_scales(const Panel& panel, Size at) {
   return panel.bf16_scales ? load_bf16(static_cast<const bf16*>(panel.scales) + at)
                            : load(static_cast<const float*>(panel.scales) + at);
@@ -77,7 +67,7 @@ __attribute__((noinline)) void multiply_integer_rows(const IntegerTile& given) {
       // The sum of a * (code - zero) is that of a * (code - bias), plus (bias - zero) times that of a.
       ByteDot<bits> dots[rows][kTileVectors];
       KVBATON_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Ints zeros = panel.zeros ? load_zeros(panel.zeros + at + v * kLanes) : Ints{} + (1 << (bits - 1));
+        const Ints zeros = panel.zeros ? load_bytes(panel.zeros + at + v * kLanes) : Ints{} + (1 << (bits - 1));
         KVBATON_UNROLL for (int r = 0; r < rows; ++r) dots[r][v].sum = (ByteDot<bits>::kBias - zeros) * x_scales[r].sum;
       }
       const uint32_t* codes = static_cast<const uint32_t*>(panel.values) + first * kRunWords + column;

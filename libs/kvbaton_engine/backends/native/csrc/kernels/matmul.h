@@ -1,8 +1,10 @@
 // Rows times a packed panel. Each output is one chain of additions along the inputs, so no tiling can change it.
-// A quantised panel has a sum for each block of inputs. Those are scaled, and then added in order.
+// An FP8 or integer panel has a sum for each block of inputs. Those are scaled, and then added in order.
 #pragma once
 
+#include "activations.h"
 #include "integer_tile.h"
+#include "mxfp4.h"
 #include "tile.h"
 
 namespace kvbaton {
@@ -41,24 +43,15 @@ void multiply_blocks(Size rows, const Tile& whole, const float* scales, Size blo
   }
 }
 
-// x * sigmoid(z)
-KVBATON_INLINE Floats times_sigmoid(Floats x, Floats z) {
-  Floats decay = exp_nonpositive((Floats)((Words)z | 0x80000000));
-  return (z < 0.f ? x * decay : x) / (decay + 1.f);
-}
-
-KVBATON_INLINE Floats activate(Activation activation, Floats x) {
-  if (activation == Activation::kSilu) return times_sigmoid(x, x);
-  // (1 + tanh(u)) / 2 is sigmoid(2u), and here u = sqrt(2 / pi) * (x + 0.044715 x^3).
-  return times_sigmoid(x, (x + x * x * x * 0.044715f) * 1.59576912f);
-}
-
 KVBATON_INLINE void finish_row(const PanelProduct& p, Size row, const float* sums) {
   auto biased = [&](Size i) { return p.bias ? load(sums + i) + load(p.bias + i) : load(sums + i); };
   const Size at = row * p.out_stride;
   if (p.gated) {
     for (Size i = 0; i < kPanel / 2; i += kLanes)
-      store_bf16(p.gated + at + i, activate(p.activation, biased(i)) * biased(kPanel / 2 + i));
+      store_bf16(p.gated + at + i, gated(p.activation, biased(i), biased(kPanel / 2 + i)));
+  } else if (p.rounded) {
+    for (Size i = p.first_column; i < p.end_column; i += kLanes)
+      store_bf16(p.rounded + at + i - p.first_column, biased(i));
   } else {
     for (Size i = 0; i < kPanel; i += kLanes) {
       const Floats scaled = biased(i) * p.factor;
@@ -69,7 +62,8 @@ KVBATON_INLINE void finish_row(const PanelProduct& p, Size row, const float* sum
 
 Operands prepare_rows(const Rows& rows, void* room) {
   if (sizeof(Operand) == sizeof(bf16)) return {rows.x, rows.stride, rows.count};
-  const Size size = round_up(2 * rows.pairs, kPanel), stride = size + 16;  // an odd number of cache lines
+  const Size size = round_up(2 * rows.pairs, kSumLanes),
+             stride = round_up(size, kPanel) + 16;  // an odd number of cache lines
   const bf16* from = rows.x;
   Operand* to = static_cast<Operand*>(room);
   for (Size left = rows.count; left; --left, from += rows.stride, to += stride) {
@@ -83,7 +77,8 @@ KVBATON_INLINE void multiply_floats(const PanelProduct& p) {
   alignas(64) float sums[kTileRows][kPanel];
   const Size tiles = (p.rows.count + kTileRows - 1) / kTileRows;
   const bool in_fp8 = panel.format == WeightFormat::kFp8;
-  const Size pair_bytes = 2 * kPanel * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
+  const bool in_mxfp4 = panel.format == WeightFormat::kMxfp4;
+  const Size pair_bytes = in_mxfp4 ? kPanel : 2 * kPanel * (in_fp8 ? sizeof(fp8) : sizeof(bf16));
   // With one tile, the panel streams from memory. With several, it is already in the cache, and each tile prefetches
   // a part of the next panel.
   const Operand* const x = static_cast<const Operand*>(p.rows.x);
@@ -101,12 +96,19 @@ KVBATON_INLINE void multiply_floats(const PanelProduct& p) {
     for (Size i = 0; i < 2 * panel.pairs * kPanel; i += kWide) store(p.widened + i, widen(codes + i));
     tile.panel = p.widened;
   }
+  const bool widens_mxfp4_once = in_mxfp4 && p.rows.count > kMxfp4Rows;
+  if (widens_mxfp4_once) {
+    widen_mxfp4(panel, p.widened);
+    tile.panel = p.widened;
+  }
   for (Size row = 0, left = tiles; left; --left) {
     const Size rows = (p.rows.count - row + left - 1) / left;
     tile.x = x + row * p.rows.stride;
     if (in_fp8) {
       (tiles == 1 ? multiply_blocks<fp8> : multiply_blocks<bf16>)(rows, tile, static_cast<const float*>(panel.scales),
                                                                   panel.block_pairs);
+    } else if (in_mxfp4 && !widens_mxfp4_once) {
+      multiply_mxfp4(rows, tile.x, tile.x_stride, panel, sums[0]);
     } else if (streams_best_unaided(p.rows.count)) {
       multiply_tile<false>(rows, tile);
     } else {

@@ -29,6 +29,7 @@ constexpr int kLanes = 4, kTileRows = 3, kTileVectors = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));  // often a pair of bf16 in each lane
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
@@ -67,6 +68,17 @@ KVBATON_INLINE Words load_up_to(const bf16* from, Size count) {
   Words half{};
   __builtin_memcpy(&half, from, sizeof half / 2);
   return half;
+}
+
+// A byte for each lane.
+KVBATON_INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));  // GCC 12 warns of the plain form
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
 }
 
 // To the nearest bf16, ties to even.

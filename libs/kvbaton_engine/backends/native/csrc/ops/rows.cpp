@@ -2,12 +2,13 @@
 #include "rows.h"
 
 #include "../program.h"
+#include "scratch.h"
 
 namespace kvbaton {
 
 void Program::embed(Matrix table, Size vocab_size, BufferPtr out) {
   check(*out, false, false);
-  require(table.first.format != WeightFormat::kFp8 && !table.order, "the embedding must be bf16, or codes in order");
+  require(!table.needs_widening() && !table.order, "the embedding must be bf16, or codes in order");
   require(table.panels == ceil_div(vocab_size, kPanel) && table.takes(out->width), "the embedding has the wrong shape");
   vocab_size_ = std::min(vocab_size_, vocab_size);
   ops_.push_back([=](const Pass& pass) {
@@ -34,13 +35,21 @@ void Program::angles(std::vector<double> frequencies, float magnitude, BufferPtr
   });
 }
 
-void Program::rms_norm(BufferPtr x, Vector weight, float eps, BufferPtr out) {
+void Program::rms_norm(BufferPtr x, Vector weight, float eps, Size head_dim, BufferPtr out) {
   check(*x, false, out->selected);
   check(*out, true, x->selected);
-  require(out->width == x->width && weight.size == padded(x->width), "the norm has the wrong width");
+  const bool whole = head_dim == x->width;
+  require(whole || (head_dim > 0 && head_dim % kSumLanes == 0 && x->width % head_dim == 0),
+          "a norm's heads must be multiples of 16, and fill the row");
+  if (weight.empty()) weight = Vector::ones(padded(head_dim));
+  require(out->width == x->width && weight.size == padded(head_dim), "the norm has the wrong width");
+  const Size size = whole ? padded(head_dim) : head_dim;
   ops_.push_back([=, this](const Pass& pass) {
+    pass.pad(*out);
     pass.each_row(*x, [&](Size row) {
-      kernels_.rms_norm(x->row<float>(row), weight.data, eps, x->width, padded(x->width), out->row<bf16>(row));
+      for (Size at = 0; at < x->width; at += head_dim) {
+        kernels_.rms_norm(x->row<float>(row) + at, weight.data, eps, head_dim, size, out->row<bf16>(row) + at);
+      }
     });
   });
 }
@@ -68,6 +77,35 @@ void Program::scale_add(BufferPtr x, Size column, float factor, BufferPtr residu
   ops_.push_back([=](const Pass& pass) {
     pass.each_row(*out,
                   [&](Size row) { write_scaled(x->row<float>(row) + column, factor, residual.get(), *out, row); });
+  });
+}
+
+void Program::gate(BufferPtr x, BufferPtr gates, Activation activation, BufferPtr out) {
+  for (const BufferPtr& buffer : {x, gates, out}) check(*buffer, false, out->selected);
+  require(out->width == x->width && (gates->width == x->width || gates->width == 1), "the gate has the wrong width");
+  const Size size = padded(x->width);
+  ops_.push_back([=, this](const Pass& pass) {
+    pass.each_row(*out, [&](Size row) {
+      float *each = gates->row<float>(row), *to = out->row<float>(row);
+      if (gates->width < x->width) {
+        const float only = each[0];
+        each = scratch<float>(size);
+        std::fill_n(each, size, only);
+      }
+      kernels_.gate(activation, each, x->row<float>(row), size, to);
+      std::fill(to + out->width, to + size, 0.f);
+    });
+  });
+}
+
+void Program::soft_cap(BufferPtr x, float cap, BufferPtr out) {
+  check(*x, false, out->selected);
+  check(*out, false, x->selected);
+  require(out->width == x->width, "the soft cap's output has the wrong width");
+  require(cap > 1e-30 && cap < 1e30, "the soft cap is out of range");
+  ops_.push_back([=, this](const Pass& pass) {
+    pass.each_row(
+        *out, [&](Size row) { kernels_.soft_cap(x->row<float>(row), cap, padded(x->width), out->row<float>(row)); });
   });
 }
 
