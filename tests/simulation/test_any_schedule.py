@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from support.simulated import LONGEST, WORKERS, World
-from support.toy import DENSE, HYBRID, reference, toy_job
+from support.toy import DENSE, HYBRID, LATENT, STATE, reference, toy_job
 
 SCHEDULES = 2000
 
@@ -33,7 +33,7 @@ class Cluster(RuleBasedStateMachine):
         local=st.sampled_from([None, None, {"max_local_prefill_length": 0}, {"max_local_prefill_length": 2}]),
         tpot_ms=st.sampled_from([None, 6]),
         max_retries=st.sampled_from([1, 1000]),  # with 1, each fault puts its requests on trial
-        windows=st.sampled_from([DENSE, DENSE, (2,), (None, 3), (None, 5), HYBRID, HYBRID]),
+        windows=st.sampled_from([DENSE, DENSE, (2,), (None, 3), (None, 5), HYBRID, (STATE,), (LATENT, 3, STATE)]),
     )
     def start(self, seed, style, local, max_retries, windows=DENSE, tpot_ms=None):
         keys = {"schedule_style": style, "conditional_disagg_config": local, "latency_targets": {"tpot_ms": tpot_ms}}

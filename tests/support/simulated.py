@@ -192,7 +192,8 @@ class Node:
             tables = [allocation.tables[group] for allocation in allocations]
             held = Counter(block for table in tables for block in table.held)
             assert [held[block] for block in range(allocator.size)] == allocator.holders
-            assert sorted([*held, *allocator._empty, *allocator._cached]) == list(range(allocator.size))
+            idle = [*allocator._empty, *allocator._cached, *allocator._passed]
+            assert sorted([*held, *idle]) == list(range(allocator.size))
             assert allocator.quotas == sum(getattr(table, "quota", 0) for table in tables) and allocator.available >= 0
             for table in (allocation.tables[group] for allocation in owned):
                 if isinstance(table, StateTable):

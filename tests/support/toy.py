@@ -4,7 +4,7 @@ A token's "KV" is a hash of all the KV that it may attend to, read through each 
 that is stale, freed too soon, shared by mistake or copied short changes every later token.
 
 `windows` has an entry for each of the model's layers, which is a cache group of its own: None for full attention, a
-number for a sliding window, or STATE. A state is a hash of the one before it, so it counts every token just once.
+number for a sliding window, LATENT or STATE. A state is a hash of the one before it, so it counts each token once.
 """
 
 import zlib
@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvbaton.model.architecture import CacheGroup, StateGroup
+from kvbaton.model.architecture import CacheGroup, LatentGroup, StateGroup
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules, Token
 from kvbaton_engine.kv_cache.block_manager import BlockManager
@@ -27,7 +27,7 @@ from kvbaton_engine.sampling.prepared_job import PreparedJob
 
 EOS = 0
 VOCABULARY = Vocabulary(None, (b"", *(bytes([c]) for c in b"abcdefghijklmno")), frozenset({EOS}), (EOS,), "toy")
-STATE = "state"
+LATENT, STATE = "latent", "state"
 DENSE, HYBRID = (None,), (None, STATE)
 _numbers = count()
 
@@ -38,7 +38,7 @@ def toy_groups(windows=DENSE, draft=False):
     def declare(layer, window):
         if window == STATE:
             return StateGroup((layer,), key_dim=1, value_dim=1, values_per_key=1, taps=1)
-        return CacheGroup((layer,), window)
+        return LatentGroup((layer,), value_dim=1) if window == LATENT else CacheGroup((layer,), window)
 
     def model(windows):
         return SimpleNamespace(layers=len(windows), cache_groups=[declare(*each) for each in enumerate(windows)])
@@ -69,7 +69,8 @@ def toy_answer(job, index=0, guide=None):
 
 
 def _first_seen(position, window):
-    return max(0, position - (2 if window == STATE else window) + 1) if window else 0
+    window = {LATENT: None, STATE: 2}.get(window, window)
+    return max(0, position - window + 1) if window else 0
 
 
 def _compute(token, caches, windows):

@@ -3,11 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from kvbaton_engine.kv_cache.prefix_index import PrefixIndex
+from kvbaton.kv.block_hash import Name
+from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixIndex
 
 
 class BlockAllocator:
     """Blocks are reference-counted. One that nobody holds stays in the index until it is the least recently used.
+
+    Those that a sliding window has merely `passed` wait in a line of their own, and the longer line gives up a block.
+    So however many tokens are computed, they push out only half of the blocks from which prompts are likely to resume.
 
     A sequence that frees blocks as fast as it takes them can be given a quota: the right to hold so many at a time,
     whatever others take meanwhile. A block is `charged` to a quota only while that sequence is its one holder, since
@@ -22,39 +26,54 @@ class BlockAllocator:
         self.charged: set[int] = set()
         self.holders = [0] * size  # by block
         self._empty = list(reversed(range(size)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # in the index and not held, least recently used first
+        # In the index and not held, the least recently used first.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._passed: OrderedDict[int, None] = OrderedDict()
 
     @property
     def in_use(self) -> int:
-        return self.size - len(self._empty) - len(self._cached)
+        return self.size - len(self._empty) - len(self._cached) - len(self._passed)
 
     @property
     def available(self) -> int:
         """Blocks that are neither held nor promised to a quota."""
-        return len(self._empty) + len(self._cached) - self.quotas + len(self.charged)
+        return self.size - self.in_use - self.quotas + len(self.charged)
 
     def cost_to_hold(self, blocks: Iterable[int]) -> int:
-        """How far `available` would fall."""
-        return sum(block in self._cached or block in self.charged for block in blocks)
+        """How far `available` would fall if these cached blocks were held."""
+        return sum(not self.holders[block] or block in self.charged for block in blocks)
 
     def take(self) -> int:
         """A block to write to: an empty one, or else the cached one that was used least recently."""
-        block = self._empty.pop() if self._empty else next(iter(self._cached))
+        line = self._passed if len(self._passed) >= len(self._cached) else self._cached
+        block = self._empty.pop() if self._empty else next(iter(line))
         self.index.remove(block)
         self.hold(block)
         self.first_untouched = max(self.first_untouched, block + 1)
         return block
 
     def hold(self, block: int) -> None:
-        self._cached.pop(block, None)
+        self._leave_line(block)
         self.charged.discard(block)
         self.holders[block] += 1
 
-    def drop(self, block: int) -> None:
+    def drop(self, block: int, passed: bool = False) -> None:
         self.charged.discard(block)
         self.holders[block] -= 1
         if self.holders[block] == 0:
             if block in self.index:
-                self._cached[block] = None
+                (self._passed if passed else self._cached)[block] = None
             else:
                 self._empty.append(block)
+
+    def cache(self, block: int, entry: Entry, name: Name | None) -> None:
+        """Offers a held block to the index. It replaces an idle one with the same tokens, which would leave sooner."""
+        if (twin := self.index.blocks.get(entry)) is not None and not self.holders[twin]:
+            self._leave_line(twin)
+            self.index.remove(twin)
+            self._empty.append(twin)
+        self.index.add(block, entry, name)
+
+    def _leave_line(self, block: int) -> None:
+        self._cached.pop(block, None)
+        self._passed.pop(block, None)

@@ -7,15 +7,13 @@ from typing import Protocol
 from kvbaton_engine.kv_cache.allocator import BlockAllocator
 from kvbaton_engine.kv_cache.block_table import NO_BLOCK, BlockTable
 from kvbaton_engine.kv_cache.demand import Demand
+from kvbaton_engine.kv_cache.forks import likely_forks
 from kvbaton_engine.kv_cache.groups import KvGroup
 from kvbaton_engine.kv_cache.kinds import Paged
 from kvbaton_engine.kv_cache.page_table import PageTable
 from kvbaton_engine.kv_cache.prefix_index import PrefixNames
 from kvbaton_engine.kv_cache.prefix_match import PrefixMatcher
 from kvbaton_engine.kv_cache.state_table import StateTable
-
-# A chat template may rewrite a prompt's last few tokens in the next turn, as when it drops an opening `<think>`.
-REWRITTEN_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +38,11 @@ class Lookup:
     matcher: PrefixMatcher
     position: int  # from which the sequence will go on
 
+    def forks(self) -> list[int]:
+        if self.request.pulled:  # a handoff brings only what is needed at the prompt's end
+            return []
+        return likely_forks(len(self.request.tokens), self.position, self.matcher.shared, self.demand.tokens_per_block)
+
 
 class Claim(Protocol):
     cost: int  # in available blocks
@@ -58,7 +61,7 @@ class _PageClaim:
 
     def __init__(self, lookup: Lookup, group: KvGroup, kind: Paged, allocator: BlockAllocator) -> None:
         demand, tokens = lookup.demand, len(lookup.request.tokens)
-        self._group, self._allocator = group, allocator
+        self._lookup, self._group, self._allocator = lookup, group, allocator
         self._match = match = lookup.matcher.match(allocator.index, kind, lookup.position)
         self._length = demand.blocks_for(lookup.request.slots)
         self._matched = match.first + len(match.blocks)
@@ -73,7 +76,7 @@ class _PageClaim:
             self.cost = self._quota + self._length - self._lasting + allocator.cost_to_hold([*shared, *copied])
 
     def take(self, names: PrefixNames) -> BlockTable:
-        match, allocator = self._match, self._allocator
+        lookup, match, allocator = self._lookup, self._match, self._allocator
         table = PageTable(
             self._group,
             allocator,
@@ -84,6 +87,7 @@ class _PageClaim:
             first=match.first,
             filled=min(self._matched, self._lasting),
             cached=self._matched,
+            resume_points=[lookup.position, *lookup.forks(), len(lookup.request.tokens)],
             quota=self._quota,
             copy_from=match.copy_from,
         )
@@ -119,20 +123,6 @@ class _StateClaim:
             allocator.hold(block)
         ring = [allocator.take() for _ in range(self._ring)]
         kept = self._found | {position: allocator.take() for position in self._ends}
-        kept |= {position: allocator.take() for position in self._likely_forks()[: allocator.available]}
+        kept |= {position: allocator.take() for position in self._lookup.forks()[: allocator.available]}
         blocks = [kept[self._length]]
         return StateTable(self._group, allocator, names, blocks, 0, self._start, self._length, ring, kept)
-
-    def _likely_forks(self) -> list[int]:
-        """Where later prompts are likely to part from this one, the likeliest first."""
-        lookup, size = self._lookup, self._lookup.demand.tokens_per_block
-        if lookup.request.pulled:
-            return []
-        next_turn = (self._length - REWRITTEN_TOKENS) // size * size
-        forks = [next_turn] if next_turn > self._start else []
-        # An earlier prompt parted from this one here, as after a system prompt. Any nearer to the start than this, and
-        # it was only the last turn's rewritten end.
-        shared = lookup.matcher.paged_prefix // size * size
-        if self._start + REWRITTEN_TOKENS + size <= shared < next_turn:
-            forks.append(shared)
-        return forks

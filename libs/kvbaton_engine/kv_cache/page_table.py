@@ -21,6 +21,7 @@ class PageTable(BlockTable):
     first: int
     filled: int
     cached: int  # the blocks before this one have been offered to the prefix index
+    resume_points: Sequence[int]  # the positions from which later sequences are likely to go on
     quota: int = 0  # the most blocks before `lasting` that it holds at a time, while some are still to be taken
     # A cached block that holds the start of the one in which `computed` lies. It is held until a step has copied it.
     copy_from: int | None = None
@@ -77,7 +78,7 @@ class PageTable(BlockTable):
             self._cache(tokens, computed, tail)
         # One token back, because that is where a job's other choices start.
         while self.first < self.group.kind.first_needed(computed - 1) // size:
-            self.allocator.drop(self.blocks[self.first])
+            self.allocator.drop(self.blocks[self.first], passed=not self._serves_a_resume_point(self.first))
             self.blocks[self.first] = NO_BLOCK
             self.first += 1
 
@@ -101,10 +102,14 @@ class PageTable(BlockTable):
             key = blocking.key(tokens, start, end)
             whole = len(key) == (size + blocking.lookahead) * TOKEN_BYTES
             name = self.names.before(tokens, self.cached + 1) if whole else None
-            self.allocator.index.add(self.blocks[self.cached], self.names.before(tokens, self.cached) + key, name)
+            self.allocator.cache(self.blocks[self.cached], self.names.before(tokens, self.cached) + key, name)
             if not whole:
                 return
             self.cached += 1
+
+    def _serves_a_resume_point(self, number: int) -> bool:
+        start, first_needed = number * self._size, self.group.kind.first_needed
+        return any(start < position and first_needed(position) < start + self._size for position in self.resume_points)
 
     def _end_copy(self) -> None:
         if self.copy_from is not None:

@@ -49,6 +49,11 @@ class PrefixMatcher:
         """The last position from which the groups with pages could go on, with what they have cached."""
         return self.longest_prefix(())
 
+    @property
+    def shared(self) -> int:
+        """How far an earlier sequence had the same tokens, in whole blocks, as far as the cached blocks show."""
+        return (len(self._runs) - 1) * self._size
+
     def longest_prefix(self, states: Collection[PrefixIndex]) -> int:
         """The last position from which those could go on, and at which each of these indexes has a snapshot."""
 

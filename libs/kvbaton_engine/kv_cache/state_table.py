@@ -24,6 +24,7 @@ class StateTable(BlockTable):
     kept: dict[int, int]  # by position, until the sequence is past it
     _chunk_ends: dict[int, int] = field(default_factory=dict)
     _chunks: int = 0  # that have ended in the ring
+    _received: int = 0  # the position at which a handoff began it here
     _last_snapshot: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +58,7 @@ class StateTable(BlockTable):
         return [position for position in self.kept if self.computed < position < self.length]
 
     def receive(self, positions: range) -> None:
-        self.computed = positions.stop
+        self.computed = self._received = positions.stop
 
     def advance(self, tokens: Sequence[int], computed: int, tail: bool) -> None:
         for position in sorted(self.snapshots_due()):
@@ -94,9 +95,9 @@ class StateTable(BlockTable):
     def _snapshot(self, tokens: Sequence[int], position: int) -> None:
         number, within = divmod(position, self.names.blocking.tokens_per_block)
         prefix = self.names.before(tokens, number)
-        # Routers know a snapshot by its last whole block. They are not told of one that a handoff brought: they would
-        # count on it for the next turn, whose template may have rewritten the prompt's last tokens.
-        name = prefix if number and position != self.length else None
+        # Routers know a snapshot by its last whole block. After a handoff, that block must cover the whole prompt: the
+        # next turn may rewrite the prompt's last tokens, and this worker has no earlier snapshot to fall back on.
+        name = prefix if position - within >= max(1, self._received) else None
         entry = snapshot_entry(prefix, tokens[position - within : position])
-        self.allocator.index.add(self._block_at(position), entry, name)
+        self.allocator.cache(self._block_at(position), entry, name)
         self._last_snapshot = position

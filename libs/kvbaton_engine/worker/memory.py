@@ -69,7 +69,7 @@ def pool_blocks(config: WorkerConfig, sizer: PoolSizer, memory: Memory) -> list[
         states = sizer.states(min(for_states, spare - pages * page_bytes), pages)
     else:
         states = sizer.states(for_states, pages)
-        pages = max(1, min(pages, (share - sizer.cost(states)) // page_bytes))
+        pages = max(1, min(pages, (share - sizer.cost(states)) // max(1, page_bytes)))
     if (pool := pages * page_bytes + sizer.cost(states)) > spare:
         raise SetupError(_too_little(memory, pool, least_pool=page_bytes + sizer.cost(states)))
     return [sum(blocks) for blocks in zip(sizer.pages(pages), states, strict=True)]

@@ -117,3 +117,12 @@ def test_others_cannot_take_the_blocks_that_a_long_prefill_has_been_promised():
         allocate(manager, range(end), pulled=True, partial=False)
         assert manager.allocators[0].available >= 0
     assert long.tables[0].blocks.count(-1) == 47
+
+
+def test_a_block_that_is_computed_again_counts_as_used():
+    manager = toy_manager(5, 2)
+    cache(manager, [1, 1, 1, 1])
+    cache(manager, [2, 2])
+    cache(manager, [1, 1, 1, 1], reuse=0)
+    cache(manager, [3] * 6)
+    assert (cached(manager, [1, 1, 1, 1]), cached(manager, [2, 2])) == (4, 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvbaton_engine.kv_cache.claims import REWRITTEN_TOKENS
+from kvbaton_engine.kv_cache.forks import REWRITTEN_TOKENS
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_router.workers.cache_index import CacheIndex
 from support.caches import catch_up, cut_prompt, feed_of
@@ -139,3 +139,16 @@ def test_a_router_counts_on_snapshots_and_not_on_the_kv_before_them():
         ask(rig, [token] * 3)
     assert believed(SYSTEM + [4] * 21) == 0
     assert not index.stored - set(rig.blocks.allocators[1].index.names)
+
+
+@pytest.mark.parametrize(("length", "reported"), [(41, 0), (44, 44)])
+def test_after_a_handoff_a_router_hears_only_of_a_snapshot_whose_name_covers_the_prompt(length, reported):
+    """The next turn may rewrite the prompt's last token, and would then find no snapshot here at all."""
+    rig, index, reserved = hybrid(), CacheIndex(), []
+    answer = toy_answer(toy_job([5] * length, 3, eos=False))
+    rig.scheduler.expect(answer, reserved.append)
+    answer.commit(7)
+    rig.scheduler.start(reserved[0], dict.fromkeys(["target.0", "target.1"], range(length)), Proposal())
+    rig.drain()
+    catch_up(index, feed_of(rig.blocks))
+    assert 99 - index.match(cut_prompt([*answer.tokens, *[6] * 99][:99], index)).uncached == reported

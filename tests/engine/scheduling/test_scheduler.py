@@ -48,7 +48,7 @@ requests = st.tuples(
         {
             "drafter": st.sampled_from([None, "ngram", "sa", "model"]),
             "windows": st.sampled_from(
-                [DENSE, DENSE, (1,), (3,), (None, 2), (None, 6), (9, 4), HYBRID, HYBRID, (3, STATE)]
+                [DENSE, DENSE, (1,), (3,), (None, 2), (None, 6), (9, 4), HYBRID, HYBRID, (3, STATE), (STATE,)]
             ),
             "lookahead": st.integers(0, 1),
             "depth": st.integers(1, 3),
