@@ -28,8 +28,9 @@ class KvPool:
     def __init__(self, layout: KvLayout, memory: Any) -> None:
         self.layout = layout
         self.tokens_per_block = layout.tokens_per_block
+        # Heads come first in memory, so that any run of them is one range of a block, to hand off between TP sizes.
         self.stored = {region.name: self._view(region, memory) for region in layout.regions}
-        self.regions = dict(self.stored)
+        self.regions = {name: blocks.swapaxes(1, 2).swapaxes(2, 3) for name, blocks in self.stored.items()}
 
     def regions_of(self, owner: str) -> list[Region]:
         """One model's, in the order of its cache groups."""
@@ -62,6 +63,6 @@ class KvPool:
 
 
 def region_shape(region: KvLayout.Region) -> tuple[int, ...]:
-    """In the order of the memory: [block, layer, vector, head, slot, width]."""
+    """In the order of the memory: [block, head, layer, vector, slot, width]."""
     width = region.head_bytes // region.element_bytes
-    return region.blocks, region.layers, region.vectors, region.kv_heads, region.slots, width
+    return region.blocks, region.kv_heads, region.layers, region.vectors, region.slots, width

@@ -66,8 +66,8 @@ class _Part:
     def offsets(self, slots: NDArray[np.int64], layers: range, heads: range) -> NDArray[np.int64]:
         """Where each slot lies in each strip, a strip being one (head, layer, vector). Flat, by slot."""
         region, size = self.region, self.region.slots
-        strips = np.arange(region.kv_heads * region.layers * region.vectors).reshape(region.layers, -1, region.kv_heads)
-        strips = strips[np.array(layers) - region.first_layer][..., np.array(heads) - region.first_head].ravel()
+        strips = np.arange(region.kv_heads * region.layers * region.vectors).reshape(region.kv_heads, region.layers, -1)
+        strips = strips[np.ix_(np.array(heads) - region.first_head, np.array(layers) - region.first_layer)].ravel()
         starts = region.offset + self.blocks[slots // size] * region.block_bytes
         starts += slots % size * region.head_bytes
         offsets: NDArray[np.int64] = starts[:, None] + strips * size * region.head_bytes

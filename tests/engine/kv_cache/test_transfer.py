@@ -109,3 +109,19 @@ def test_each_gen_rank_reads_the_latent_once_and_from_one_rank(ctx_size, gen_siz
     plan = plan_transfer(ctx, gen, {LATENT: range(7)})
     assert sorted(to for _, to in plan) == list(range(gen_size))
     assert {int(ranges[:, 2].sum()) for ranges in plan.values()} == {7 * 2 * 5 * 2}
+
+
+@pytest.mark.parametrize(("ctx_size", "gen_size"), [(1, 4), (4, 1), (2, 8)])
+def test_between_unequal_tensor_splits_a_block_is_still_one_copy(ctx_size, gen_size):
+    """Qwen3-8B's shape. A copy for each layer's K and V would be 72 times as many."""
+    model = SimpleNamespace(layers=36, cache_groups=[CacheGroup(tuple(range(36)), kv_heads=8, head_dim=128)])
+    ctx, gen = (
+        Placement(
+            [lay_out(target_groups(model), [1000], 32, Shard(size, rank=rank)) for rank in range(size)],
+            {"target.0": range(0, 1000, 2)},  # no two are neighbours
+        )
+        for size in (ctx_size, gen_size)
+    )
+    plan = plan_transfer(ctx, gen, {"target.0": range(16_000)})
+    assert [len(ranges) for ranges in plan.values()] == [500] * max(ctx_size, gen_size)
+    assert sum(ranges[:, 2].sum() for ranges in plan.values()) == 16_000 * 36 * 2 * 8 * 128 * 2

@@ -42,7 +42,7 @@ def attend(
         ends,
         tables,
         out,
-        cache.stride(0),
+        *cache.stride()[:3],
         kv_heads,
         queries.shape[1] // kv_heads,
         tokens_per_block,
@@ -69,6 +69,8 @@ def _attend(
     tables: tl.tensor,
     out: tl.tensor,
     block_stride: tl.tensor,
+    vector_stride: tl.tensor,
+    head_stride: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     tokens_per_block: tl.tensor,
@@ -97,11 +99,11 @@ def _attend(
         if window is not None:
             held &= position >= oldest
         block = tl.load(table + position // tokens_per_block, held, 0).to(tl.int64)
-        slot = kv_head * tokens_per_block + position % tokens_per_block
-        key_at = cache + (block * block_stride + slot * HEAD_DIM)[:, None] + dim
+        slot = position % tokens_per_block
+        key_at = cache + (block * block_stride + kv_head * head_stride + slot * HEAD_DIM)[:, None] + dim
         stored = held[:, None] & (dim < HEAD_DIM)
         keys = tl.load(key_at, stored, 0.0).to(tl.bfloat16)
-        values = tl.load(key_at + kv_heads * tokens_per_block * HEAD_DIM, stored, 0.0).to(tl.bfloat16)
+        values = tl.load(key_at + vector_stride, stored, 0.0).to(tl.bfloat16)
 
         scores = tl.dot(query, tl.trans(keys)) * score_scale  # in powers of two
         last = start + token if ends is None else tl.zeros_like(token) + end - 1

@@ -75,7 +75,7 @@ def store_kv(
         key_gain,
         cache,
         queries,
-        cache.stride(0),
+        *cache.stride()[:3],
         rows,
         heads,
         kv_heads,
@@ -140,6 +140,8 @@ def _store_kv(
     cache: tl.tensor,
     queries: tl.tensor,
     block_stride: tl.tensor,
+    vector_stride: tl.tensor,
+    head_stride: tl.tensor,
     rows: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
@@ -188,9 +190,9 @@ def _store_kv(
         low = tl.where(finite, low, tl.full((1, 1), _NAN, tl.int32).to(tl.float32, bitcast=True))
 
         block = tl.load(blocks + row, row < rows, -1).to(tl.int64)
-        slot = (head - heads) * tokens_per_block + tl.load(positions + row, row < rows, 0) % tokens_per_block
-        key = cache + block * block_stride + slot * (2 * HALF)
-        value = key + kv_heads * tokens_per_block * (2 * HALF)
+        slot = tl.load(positions + row, row < rows, 0) % tokens_per_block
+        key = cache + block * block_stride + (head - heads) * head_stride + slot * (2 * HALF)
+        value = key + vector_stride
         kept = live & (block >= 0)
         _put(key + low_at, low, key_scale, kept)
         _put(key + high_at, high, key_scale, kept)
