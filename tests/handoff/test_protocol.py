@@ -12,16 +12,15 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from kvbaton.net.rpc import dial
 from kvbaton.v1.context_pb2 import PrefillRequest
-from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.generation_pb2_grpc import GenerationServiceStub
 from kvbaton.v1.handoff_pb2 import TakeRequest
-from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Choice
 from support.answers import ask, fold, ids, stream
 from support.by_hand import ByHand
 from support.checkpoints import make_checkpoint
 from support.cluster import Cluster, wait_until
+from support.peer import Peer
 from support.toy import toy_job
 
 LEASE_S = 3
@@ -32,34 +31,6 @@ def split(tiny):
     config = {"max_num_tokens": 16, "cache_transceiver_config": {"kv_transfer_timeout_ms": 1000 * LEASE_S}}
     with Cluster(tiny, config) as cluster:
         yield cluster
-
-
-class Peer:
-    """Submits a job to ctx as a router would, and claims it as gen would."""
-
-    async def open(self, address, name):
-        self.channel, self.name = dial(address), name
-        self.router = ContextServiceStub(self.channel).Prefill()
-        self.fingerprint = (await self.router.read()).status.fingerprint
-
-    async def submit(self, prompt):
-        submit = PrefillRequest.Submit(job=toy_job(prompt, 5, self.name, eos=False), choices=[Choice()])
-        await self.router.write(PrefillRequest(submit=submit))
-
-    async def first_token(self):
-        while not (tokens := [token for update in (await self.router.read()).updates for token in update.tokens]):
-            pass
-        return tokens[0]
-
-    async def claim(self):
-        self.gen = HandoffServiceStub(self.channel).Take()
-        await self.gen.write(TakeRequest(claim=TakeRequest.Claim(job_id=self.name, fingerprint=self.fingerprint)))
-
-    async def read_to_handoff(self):
-        messages = [await self.gen.read()]
-        while not messages[-1].HasField("handoff"):
-            messages.append(await self.gen.read())
-        return messages
 
 
 @pytest.fixture

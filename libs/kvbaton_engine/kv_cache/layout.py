@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from kvbaton.model.sharding import WHOLE, Shard
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.kv_cache.groups import KvGroup
+from kvbaton_engine.kv_cache.kinds import Paged
 
 
 def lay_out(groups: Sequence[KvGroup], blocks: Sequence[int], tokens_per_block: int, shard: Shard = WHOLE) -> KvLayout:
@@ -23,6 +24,17 @@ def lay_out(groups: Sequence[KvGroup], blocks: Sequence[int], tokens_per_block: 
 
 def pool_bytes(layout: KvLayout) -> int:
     return sum(region.blocks * region.block_bytes for region in layout.regions)
+
+
+def describe(groups: Sequence[KvGroup], layout: KvLayout) -> str:
+    """The target's part of rank 0's pool, for the log."""
+    pages: list[str] = []
+    states: list[str] = []
+    for group, region in zip(groups, layout.regions, strict=True):
+        if group.required:
+            (pages if isinstance(group.kind, Paged) else states).append(str(region.blocks))
+    counts = {f"KV blocks of {layout.tokens_per_block} tokens": pages, "recurrent states": states}
+    return " and ".join(f"{' + '.join(each)} {unit}" for unit, each in counts.items() if each)
 
 
 def block_ranges(layout: KvLayout, blocks: Mapping[str, Sequence[int]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

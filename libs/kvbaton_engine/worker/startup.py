@@ -12,8 +12,7 @@ from kvbaton.model.hub import fetch_model
 from kvbaton.runtime.launch import CORES_FILE_BYTES, WorkerLaunch, rank_socket, rendezvous_file
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.kv_cache.groups import TARGET, owner_of
-from kvbaton_engine.kv_cache.layout import pool_bytes
+from kvbaton_engine.kv_cache.layout import describe, pool_bytes
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.ranks.leader import Ranks
 from kvbaton_engine.ranks.messages import Assignment
@@ -71,10 +70,9 @@ async def start_up(
         log.info("%d ranks: TP%d x PP%d", config.ranks, config.tensor_parallel_size, config.pipeline_parallel_size)
     await asyncio.to_thread(plan.check_files_unchanged)
     log.info(
-        "%s; %s KV blocks of %d tokens (%.2f GB once used); max_seq_len %d",
+        "%s; %s (%.2f GB once used); max_seq_len %d",
         backend.summary,
-        " + ".join(str(region.blocks) for region in plan.layout.regions if owner_of(region.name) == TARGET),
-        plan.layout.tokens_per_block,
+        describe(plan.groups, plan.layout),
         sum(map(pool_bytes, plan.layouts)) / 1e9,
         plan.limits.max_seq_len,
     )
