@@ -100,11 +100,10 @@ class Runner:
         That pass is one token at position 0, so it reads no request's KV, which may be what made the step fail. The
         pool may be full, so it borrows the blocks that the failed chunk was writing to.
         """
-        blocks = failed.allocation.scratch_blocks(failed.start)
-        tables = [[block, block] for block in blocks.values()]  # a state's table has an entry before the token too
+        tables = failed.allocation.scratch_blocks(failed.start)
         try:
-            with self._kv.borrow(blocks):
-                logits = self._model.forward([Span([0], 0, tables, 1)])
+            with self._kv.borrow({group: table[-1] for group, table in tables.items()}):
+                logits = self._model.forward([Span([0], 0, list(tables.values()), 1)])
                 (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, 1)])
                 if token is None:
                     raise ValueError("the model's logits are not finite")

@@ -1,6 +1,8 @@
 """A handoff moves just what each kind of cache keeps: the window alone, the latent alone, one state."""
 
 import asyncio
+from contextlib import asynccontextmanager
+from functools import partial
 
 import grpc
 import numpy as np
@@ -11,11 +13,12 @@ from kvbaton.v1.handoff_pb2 import TakeRequest
 from kvbaton.v1.transfer_pb2 import ReadRequest
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
 from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, total
-from support.cluster import PATIENCE_S, Cluster
+from support.cluster import PATIENCE_S, Cluster, wait_until
 from support.drafts import ngram
 from support.families import WINDOW, write_example
 from support.family_runs import job, run_jobs
 from support.peer import Peer
+from support.telemetry import Metrics
 
 B = 8
 SMALL_STEPS = {"max_num_tokens": 16, "kv_cache_config": {"tokens_per_block": B}}
@@ -33,16 +36,39 @@ def moved(cluster, prompt, **fields):
     return reply, total(cluster, "kv_bytes_received") - before
 
 
-def alone(model, prompt, **fields):
+def alone(model, prompt, max_tokens=8, logit_bias=()):
     """The tokens that one plain worker gives, from cold, as `ask` asks by default."""
-    plain = job(prompt, seed=0, max_tokens=fields.get("max_tokens", 8))
-    plain.sampling.logit_bias.update(fields.get("logit_bias", {}))
+    plain = job(prompt, seed=0, max_tokens=max_tokens)
+    plain.sampling.logit_bias.update(logit_bias)
     (tokens,), _ = run_jobs(model, [[plain]])
     return tokens
 
 
 def assert_same_bits(choice, tokens):
     assert np.float32(choice.logprobs).tolist() == [token.logprob for token in tokens]
+
+
+@asynccontextmanager
+async def lease(cluster, prompt):
+    """Has ctx prefill the prompt, and claims it in gen's place."""
+    peer = Peer()
+    await peer.open(cluster.worker("ctx-0")["address"], "claimed by the test")
+    async with peer.channel:
+        await peer.submit(prompt)
+        await peer.claim()
+        yield peer, (await peer.read_to_handoff())[0].offer
+
+
+async def is_lent(source):
+    request = ReadRequest(
+        incarnation=source.incarnation, lease=source.lease, offsets=source.lease.offsets[:1], lengths=[1]
+    )
+    async with dial(source.address) as sidecar:
+        try:
+            return bool((await TransferServiceStub(sidecar).Read(request).read()).data)
+        except grpc.aio.AioRpcError as error:
+            assert "the lease has ended" in error.details()
+            return False
 
 
 @pytest.mark.parametrize(
@@ -73,31 +99,14 @@ async def test_the_latent_moves_once_to_each_gen_rank_and_every_ctx_rank_lets_go
         assert_same_bits(reply.choices[0], alone(model, prompt))
         assert_handed_off(cluster)
 
-        peer = Peer()
-        await peer.open(cluster.worker("ctx-0")["address"], "reads no rank")
-        await peer.submit(prompt)
-        await peer.claim()
-        offer = (await peer.read_to_handoff())[0].offer
-        sources = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
-        assert [await is_lent(source) for source in sources] == [True] * 4
-        await peer.gen.write(TakeRequest(release={}))
-        async with asyncio.timeout(PATIENCE_S):
-            while any([await is_lent(source) for source in sources]):
-                await asyncio.sleep(0.01)
-        await peer.channel.close()
-        cluster.wait_clean()
-
-
-async def is_lent(source):
-    request = ReadRequest(
-        incarnation=source.incarnation, lease=source.lease, offsets=source.lease.offsets[:1], lengths=[1]
-    )
-    async with dial(source.address) as sidecar:
-        try:
-            return bool((await TransferServiceStub(sidecar).Read(request).read()).data)
-        except grpc.aio.AioRpcError as error:
-            assert "the lease has ended" in error.details()
-            return False
+        async with lease(cluster, prompt) as (peer, offer):
+            sources = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
+            assert [await is_lent(source) for source in sources] == [True] * 4
+            await peer.gen.write(TakeRequest(release={}))
+            async with asyncio.timeout(PATIENCE_S):
+                while any([await is_lent(source) for source in sources]):
+                    await asyncio.sleep(0.01)
+            cluster.wait_clean()
 
 
 @pytest.mark.parametrize(
@@ -108,9 +117,9 @@ async def is_lent(source):
     ],
     ids=["PP2 to TP2", "TP2 to PP2"],
 )
-def test_one_state_moves_and_the_next_turn_resumes_from_a_snapshot(tmp_path, ctx, gen, style):
+async def test_one_state_moves_and_the_next_turn_resumes_from_a_snapshot(tmp_path, ctx, gen, style):
     model, fields = write_example(tmp_path, "qwen3_5_text"), {"max_tokens": 24, "logit_bias": FOUR_LETTERS}
-    roles = {"context_servers": ctx, "generation_servers": gen, "schedule_style": style}
+    roles = {"context_servers": ctx, "generation_servers": gen, "schedule_style": style, "max_batch_size": 4}
     with Cluster(model, SMALL_STEPS | roles) as cluster:
         for length in (24, 240):
             prompt = ids(length, length)
@@ -127,6 +136,12 @@ def test_one_state_moves_and_the_next_turn_resumes_from_a_snapshot(tmp_path, ctx
             assert reply.cached == cached
             assert_same_bits(reply.choices[0], alone(model, turn))
         assert_handed_off(cluster)
+
+        async with lease(cluster, ids(5 * B, "leased")):
+            wait_until(lambda: Metrics(cluster.url)("kv_blocks_in_use", role="ctx") == 5 + 1)
+            metrics = partial(Metrics(cluster.url), role="ctx")
+            states = metrics("kv_blocks") - 16384 // B
+            assert metrics("kv_pool_usage_ratio") == 1 / states  # they would run out first
 
 
 def test_a_sequence_may_be_far_longer_than_the_pool(tmp_path):

@@ -195,6 +195,7 @@ class WorkerStatus(_message.Message):
     REQUESTS_RUNNING_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
+    FULLNESS_FIELD_NUMBER: _builtins.int
     state: Global___WorkerState.ValueType
     detail: _builtins.str
     """For people: what a starting worker is doing, or what is wrong with a running one."""
@@ -211,6 +212,8 @@ class WorkerStatus(_message.Message):
     requests_running: _builtins.int
     reserved: _builtins.bool
     """A Reserve is in force, so it would evict an ordinary job."""
+    fullness: _builtins.float
+    """The share of its blocks that is in use, in the cache group where that is highest."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
@@ -238,10 +241,11 @@ class WorkerStatus(_message.Message):
         requests_running: _builtins.int = ...,
         counters: Global___Counters | None = ...,
         reserved: _builtins.bool = ...,
+        fullness: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["counters", b"counters", "fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_in_use", b"blocks_in_use", "blocks_total", b"blocks_total", "counters", b"counters", "detail", b"detail", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "max_seq_len", b"max_seq_len", "pids", b"pids", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "reserved", b"reserved", "sidecar_pids", b"sidecar_pids", "state", b"state", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_in_use", b"blocks_in_use", "blocks_total", b"blocks_total", "counters", b"counters", "detail", b"detail", "fingerprint", b"fingerprint", "fullness", b"fullness", "incarnation", b"incarnation", "max_seq_len", b"max_seq_len", "pids", b"pids", "requests_running", b"requests_running", "requests_waiting", b"requests_waiting", "reserved", b"reserved", "sidecar_pids", b"sidecar_pids", "state", b"state", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

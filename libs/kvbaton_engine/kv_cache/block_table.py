@@ -20,7 +20,7 @@ class BlockCopy(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class BlockTable(ABC):
-    """One sequence's blocks in one group. Only `for_span` may be called on the compute thread."""
+    """One sequence's blocks in one group. Only `for_span` and `for_scratch` may be called on the compute thread."""
 
     group: KvGroup
     allocator: BlockAllocator
@@ -39,8 +39,9 @@ class BlockTable(ABC):
         """Its entry in `Span.blocks`."""
 
     @abstractmethod
-    def scratch_block(self, position: int) -> int:
-        """A block that no other sequence writes to, and no transfer, while a step from `position` is in flight."""
+    def for_scratch(self, position: int) -> Sequence[int]:
+        """The entry for one token at position 0. It writes only the last block that it names, which no other sequence
+        writes to, and no transfer, while a step from `position` is in flight."""
 
     @abstractmethod
     def slots_of(self, positions: range) -> range:
@@ -102,9 +103,9 @@ class Allocation:
         """`Span.blocks` for the target model."""
         return [table.for_span(start, tokens) for table in self.tables if table.group.required]
 
-    def scratch_blocks(self, position: int) -> dict[str, int]:
-        """By name, a block of each of the target's groups that a step from `position` has to itself."""
-        return {table.group.name: table.scratch_block(position) for table in self.tables if table.group.required}
+    def scratch_blocks(self, position: int) -> dict[str, Sequence[int]]:
+        """`for_scratch` of each of the target's groups, by name."""
+        return {table.group.name: table.for_scratch(position) for table in self.tables if table.group.required}
 
     @property
     def snapshots_due(self) -> list[int]:

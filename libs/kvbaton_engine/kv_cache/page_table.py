@@ -38,8 +38,8 @@ class PageTable(BlockTable):
     def for_span(self, start: int, tokens: int) -> Sequence[int]:
         return self.blocks
 
-    def scratch_block(self, position: int) -> int:
-        return self.blocks[position // self._size]
+    def for_scratch(self, position: int) -> Sequence[int]:
+        return [self.blocks[position // self._size]]
 
     def slots_of(self, positions: range) -> range:
         return positions

@@ -37,8 +37,8 @@ class StateTable(BlockTable):
     def for_span(self, start: int, tokens: int) -> Sequence[int]:
         return [self._block_at(position) for position in range(start, start + tokens + 1)]
 
-    def scratch_block(self, position: int) -> int:
-        return self.ring[0]
+    def for_scratch(self, position: int) -> Sequence[int]:
+        return [NO_BLOCK, self.ring[0]]
 
     def slots_of(self, positions: range) -> range:
         return range(1 if self.length - 1 in positions else 0)

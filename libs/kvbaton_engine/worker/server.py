@@ -291,6 +291,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 transport=max(sidecar.transport for sidecar in sidecars),  # gRPC, if any of them has to use it
                 blocks_total=scheduler.block_manager.total,
                 blocks_in_use=scheduler.block_manager.in_use,
+                fullness=scheduler.block_manager.fullness,
                 requests_waiting=scheduler.waiting,
                 requests_running=scheduler.running,
                 counters=core.counters,

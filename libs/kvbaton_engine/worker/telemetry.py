@@ -88,7 +88,7 @@ def read_metrics(role: str, config: WorkerConfig, status: WorkerStatus, queued_t
     yield gauge("queued_prompt_tokens", "Prompt tokens that are still to be computed here.", queued_tokens)
     yield gauge("kv_blocks", "The size of the KV pool.", status.blocks_total)
     yield gauge("kv_blocks_in_use", "Blocks that are held, not merely cached.", status.blocks_in_use)
-    yield gauge("kv_pool_usage_ratio", "The share of blocks in use.", status.blocks_in_use / status.blocks_total)
+    yield gauge("kv_pool_usage_ratio", "The share of blocks in use, in the fullest cache group.", status.fullness)
     transport = Transport.Name(status.transport).removeprefix("TRANSPORT_").lower()
     configured = "grpc" if config.cache_transceiver_config.backend == "GRPC" else "nixl"
     yield gauge("transport_info", "What last carried KV here.", 1, transport=transport, configured=configured)

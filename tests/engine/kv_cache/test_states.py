@@ -5,7 +5,9 @@ import pytest
 from kvbaton_engine.kv_cache.forks import REWRITTEN_TOKENS
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_router.workers.cache_index import CacheIndex
+from support.answers import ids
 from support.caches import catch_up, cut_prompt, feed_of
+from support.family_runs import job, run_jobs
 from support.rig import Rig
 from support.toy import HYBRID, reference, toy_answer, toy_job
 
@@ -152,3 +154,16 @@ def test_after_a_handoff_a_router_hears_only_of_a_snapshot_whose_name_covers_the
     rig.drain()
     catch_up(index, feed_of(rig.blocks))
     assert 99 - index.match(cut_prompt([*answer.tokens, *[6] * 99][:99], index)).uncached == reported
+
+
+def test_a_real_models_state_gives_the_same_bits_from_the_end_of_an_answer_and_after_a_preemption(example):
+    model, cold = example("qwen3_5_text"), {"kv_cache_config": {"enable_block_reuse": False}}
+    jobs = [job(ids(20, seed), seed) for seed in range(4)]
+    answers, _ = run_jobs(model, [jobs], **cold)
+    crowded, counters = run_jobs(model, [jobs], kv_cache_config={"tokens_per_block": SIZE, "max_tokens": 100})
+    assert crowded == answers and counters.preemptions
+
+    turn = job([*jobs[0].prompt, *(token.id for token in answers[0]), *ids(5, "question")], seed=9)
+    (_, resumed), counters = run_jobs(model, [jobs[:1], [turn]])
+    assert [resumed] == run_jobs(model, [[turn]], **cold)[0]
+    assert counters.prompt_tokens_computed == 20 + 1 + 5  # the answer's last token had not been computed
