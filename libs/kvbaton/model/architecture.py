@@ -162,6 +162,7 @@ class Architecture:
     sliding: Sliding | None = None
     moe: Moe | None = None
     logits_scale: float = 1.0  # multiplies what the LM head gives
+    soft_cap: float | None = None  # the logits are then soft_cap * tanh(logit / soft_cap)
     mtp_layers: int = 0  # next-token layers that config.json declares beside the model's own
 
     @property

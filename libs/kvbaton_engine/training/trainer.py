@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, linear
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from kvbaton_engine.training.batches import Batch, batches
 from kvbaton_engine.training.corpus import Corpus
@@ -96,7 +96,7 @@ class Trainer:
         lm_head = head.target.lm_head[self._candidates(batch)].to(self._dtype)
         with torch.no_grad():
             final = head.normed(batch.states[batch.rows + 1, -1].float())
-            teacher = linear(final * head.target.norm, lm_head).softmax(-1)  # [row, candidate]
+            teacher = head.target.logits(final, lm_head).softmax(-1)  # [row, candidate]
             wanted = final / head.final_scales
         losses = []
         for place, draft in enumerate(head(batch, drafts)):

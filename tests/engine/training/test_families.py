@@ -17,7 +17,7 @@ from kvbaton_engine.training.target import Chat
 from support.families import write_example
 from support.family_runs import in_one_pass
 
-WAITING = ("deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gpt_oss", "gemma4_text")
+WAITING = ("deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gemma4_text", "gemma4_unified_text")
 PROMPTS = [Prompt((("user", text),)) for text in "ab"]
 
 
@@ -38,7 +38,7 @@ def test_a_head_is_trained_against_the_targets_logits_and_served(tmp_path, name)
     learners = {kind: trainer.Trainer(HEAD_TYPES[kind], weights, corpus, head / kind) for kind in ("eagle3", "dspark")}
     sample = max(corpus.samples, key=lambda sample: len(sample.tokens))
     last_states = learners["eagle3"].head.normed(sample.states()[:, -arch.hidden_size :].float())
-    taught = last_states * weights.norm @ weights.lm_head.float().T
+    taught = weights.logits(last_states, weights.lm_head.float())
     logits = torch.from_numpy(in_one_pass(model, sample.tokens[:-1].tolist()))
     assert ((taught - logits).norm(dim=1) / logits.norm(dim=1)).max() < 0.01
 

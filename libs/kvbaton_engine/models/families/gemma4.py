@@ -56,7 +56,6 @@ class Gemma4(Architecture):
     double_wide_mlp: bool  # in the layers that keep no KV
     per_layer_size: int  # of each layer's own embedding; 0 if there are none
     per_layer_vocab_size: int
-    soft_cap: float | None  # on the logits
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -93,6 +92,8 @@ def read(config: Config) -> Gemma4:
         window=window,
         slides=local_layers.__contains__,
     )
+    if config.get("final_logit_softcapping") is not None:
+        common = replace(common, soft_cap=config.number("final_logit_softcapping"))
     if config.flag("enable_moe_block"):
         moe = read_moe(config, layers, config.count("moe_intermediate_size"), top_k="top_k_experts")
         common = replace(common, moe=moe)
@@ -109,7 +110,6 @@ def read(config: Config) -> Gemma4:
         double_wide_mlp=config.flag("use_double_wide_mlp"),
         per_layer_size=per_layer_size,
         per_layer_vocab_size=per_layer_size and config.count("vocab_size_per_layer_input", 262144, common.vocab_size),
-        soft_cap=None if config.get("final_logit_softcapping") is None else config.number("final_logit_softcapping"),
     )
     if any(group.borrowers and not group.layers for group in (arch.group(True), arch.group(False))):
         raise SetupError("num_kv_shared_layers leaves a type of layer with no KV to share")

@@ -54,6 +54,11 @@ class TargetWeights:
         gain = FAMILIES[arch.family].decoder.norm_offset + read("model.norm").float()
         return TargetWeights(arch, embedding, lm_head, gain * arch.logits_scale)
 
+    def logits(self, normed: Tensor, lm_head: Tensor) -> Tensor:
+        """The target's own, from its last state once that is normalised, by some rows of its LM head."""
+        logits, cap = linear(normed * self.norm, lm_head), self.architecture.soft_cap
+        return cap * (logits / cap).tanh() if cap else logits
+
 
 class Draft(NamedTuple):
     """A head's output for one place in a proposal."""
