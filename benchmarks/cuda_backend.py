@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from native_backend import BLOCKS, PASSES, SAMPLERS, TOKENS_PER_BLOCK, batch, best_seconds, report_sampling
+from native_backend import BLOCKS, PASSES, SAMPLERS, TOKENS_PER_BLOCK, batch, best_seconds, report_sampling, trials
 
 from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.hub import fetch_model
-from kvbaton_engine.backends.base import Draw, Model, Span
+from kvbaton_engine.backends.base import Model, Span
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.device import wait
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
@@ -44,7 +44,7 @@ def load(folder: Path, arch: Architecture, device: str, variant: str) -> Model:
 
 
 def step(model: Model, spans: list[Span]) -> None:
-    model.forward(spans).sample([Draw(row, SAMPLERS["greedy"], 0, 0) for row in range(len(spans))])
+    model.forward(spans).verify(trials(SAMPLERS["greedy"], len(spans)))
 
 
 def report_steps(models: dict[str, Model], vocab_size: int, rounds: int) -> None:

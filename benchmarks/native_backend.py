@@ -15,7 +15,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from kvbaton.v1.job_pb2 import Sampling
-from kvbaton_engine.backends.base import Draw, Model, Span
+from kvbaton_engine.backends.base import Draw, Model, Span, Trial
 from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.models.registry import load_architecture
 
@@ -68,9 +68,13 @@ def report_passes(model: Model, vocab_size: int, rounds: int, clock: Clock) -> N
         print(f"{seconds / best['decode']:8.2f} x decode")
 
 
+def trials(sampling: Sampling, rows: int) -> list[Trial]:
+    return [Trial(row, draws=[Draw(row, sampling, 0, 0)]) for row in range(rows)]
+
+
 def report_sampling(model: Model, vocab_size: int, rounds: int, clock: Clock) -> None:
     logits = model.forward(batch(vocab_size, *PASSES["decode 32"]))
-    cases = {name: partial(logits.sample, [Draw(i, s, 0, 0) for i in range(32)]) for name, s in SAMPLERS.items()}
+    cases = {name: partial(logits.verify, trials(s, 32)) for name, s in SAMPLERS.items()}
     for name, seconds in best_seconds(dict(cases), rounds, clock).items():
         print(f"{name:18}{seconds * 1e3:9.1f} ms for 32 rows")
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.pool import Fence
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.sampling.answer import Answer
@@ -40,6 +41,7 @@ class _Step:
     ran: asyncio.Future[None] = field(init=False)
     drafted: asyncio.Future[None] = field(init=False)  # comes second, so that no first token waits for it
     undrafted: list[Chunk] = field(default_factory=list)  # what is left for that
+    fence: Fence | None = None  # after the drafter's writes, if they are only queued
 
     @property
     def prefills(self) -> bool:
@@ -54,7 +56,7 @@ class Engine:
         self.pacer: Pacer | None = None
         self.prefaulter: PagePrefaulter | None = None
         self._runner = runner
-        self._pipelined = scheduler.limits.stages > 1
+        self._pipelined = runner.reads_drafts = scheduler.limits.stages > 1
         # One step more than a pipeline has stages would only cut its decodes into smaller groups.
         self._depth = max(scheduler.limits.stages, 1 + overlap)
         self._steps: deque[_Step] = deque()  # in flight
@@ -64,6 +66,10 @@ class Engine:
     @property
     def stepping(self) -> bool:
         return bool(self._steps)
+
+    def hand_off_drafts(self) -> None:
+        """From now on, a retired chunk's proposal is in the host's memory, ready to be sent."""
+        self._runner.reads_drafts = True
 
     async def run(self, on_updates: Callable[[list[Update]], None], on_step: Callable[[list[Chunk]], None]) -> None:
         """Steps until cancelled. A request's fault is an Update; whatever is raised here is the engine's own."""
@@ -77,6 +83,8 @@ class Engine:
             await step.ran
             on_updates([update for chunk in step.chunks if (update := chunk.outcome.update)])
             await step.drafted
+            if step.fence:  # the compute thread has gone on to the next step
+                await asyncio.to_thread(step.fence)
             self._steps.popleft()
             on_step(self.scheduler.retire(step.chunks))
             if self.timer:
@@ -120,7 +128,7 @@ class Engine:
         step.ran = step.drafted = loop.run_in_executor(self._thread, self._compute, step)
         step.ran.add_done_callback(lambda _: self._work.set())
         if self._runner.speculation:
-            step.drafted = loop.run_in_executor(self._thread, self._runner.draft, step.undrafted)
+            step.drafted = loop.run_in_executor(self._thread, self._draft, step, step.undrafted)
         return step
 
     def _compute(self, step: _Step) -> None:
@@ -134,9 +142,13 @@ class Engine:
         if self._runner.speculation:
             # Later tokens are sent after the drafting. Sending them beside it would take the GIL from it.
             if all(chunk.answer.output_length > 1 + len(chunk.drafts) for chunk in step.live):
-                self._runner.draft(step.live)
+                self._draft(step, step.live)
             else:
                 step.undrafted += step.live
+
+    def _draft(self, step: _Step, chunks: Sequence[Chunk]) -> None:
+        if chunks:
+            step.fence = self._runner.draft(chunks)
 
     def add(self, answers: Sequence[Answer]) -> None:
         self.scheduler.add(answers)

@@ -1,21 +1,26 @@
-"""Runs the steps that the scheduler plans, on the engine's compute thread."""
+"""Runs the steps that the scheduler plans, on the engine's compute thread.
+
+On a GPU the host reads once in a step, in `verify`. Drafting only queues work: the drafts go into the next pass where
+they lie, and the host first sees them beside that pass's tokens. It reads them sooner only for what cannot do without
+their values: a grammar, a handoff, or the first stage of a pipeline.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from itertools import accumulate, chain
+from itertools import accumulate
 from time import perf_counter
 
-import numpy as np
 from grpc import StatusCode
 
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
-from kvbaton.v1.job_pb2 import Sampling, Token, Update
+from kvbaton.v1.job_pb2 import Sampling, Update
 from kvbaton.v1.worker_pb2 import Counters
-from kvbaton_engine.backends.base import Draw, Logits, Model, Span, States
+from kvbaton_engine.backends.base import DeviceStates, Draw, Logits, Model, Span, Trial, at_hand
 from kvbaton_engine.grammar.hosting import Masks
 from kvbaton_engine.kv_cache.block_table import BlockCopy
-from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.kv_cache.pool import Fence, KvPool
+from kvbaton_engine.sampling.proposal import Proposal, read_proposals
 from kvbaton_engine.sampling.verify import Verdict, call_isolating_failures, verify
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.step_costs import StepCosts
@@ -40,6 +45,7 @@ class Runner:
     ) -> None:
         self.speculation = speculation
         self.costs = costs
+        self.reads_drafts = False  # at once, because they are sent to another worker or stage
         self._model = model
         self._kv = kv
         self._counters = counters
@@ -56,13 +62,13 @@ class Runner:
         self._kv.copy(_copies(chunks))
         step = {Verdict(chunk.answer, chunk.drafts): chunk for chunk in chunks}
         spans = {verdict: _span(chunk) for verdict, chunk in step.items()}
-        masks = _request_masks(step)  # they are computed during the pass
+        masks = self._request_masks(step)  # they are computed during the pass
         logits = self._forward(step, spans)
+        if not all(each.done() for each in masks.values()):
+            self._kv.flush()  # the masks have until the pass has really ended
         _collect_masks(step, masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (perf_counter() - began)))
 
-        sampling = _assign_rows(step, spans, logits)
-        verify(logits, sampling, rejection_sampling=bool(self.speculation and self.speculation.rejection_sampling))
-        scored = _score_tokens(sampling, logits)
+        verify(logits, _assign_rows(step, spans), bool(self.speculation and self.speculation.rejection_sampling))
         if not any(verdict.error for verdict in step):  # a pass that fails takes no typical time
             self.costs.observe(chunks, perf_counter() - began)
         if self.speculation:
@@ -75,14 +81,27 @@ class Runner:
             outcome.computed = min(chunk.end + len(chunk.drafts), len(chunk.answer.tokens) - 1)
             outcome.goes_on = not (verdict.error or chunk.answer.finished)
             if verdict.error or outcome.sampled:
-                outcome.update = self._report(verdict, scored.get(verdict, []))
+                outcome.update = self._report(verdict)
 
-    def draft(self, chunks: Sequence[Chunk]) -> None:
-        """Follows `run`, on a worker that has a drafter."""
+    def draft(self, chunks: Sequence[Chunk]) -> Fence | None:
+        """Follows `run`, on a worker that has a drafter. The step must not retire before the fence has been passed."""
         assert self.speculation
-        if chunks:
-            self.speculation.draft(chunks)
-            self._kv.flush()
+        self.speculation.draft(chunks)
+        if self.reads_drafts:
+            for chunk, proposal in zip(chunks, self._read([c.outcome.proposal for c in chunks]), strict=True):
+                chunk.outcome.proposal = proposal
+        return self._kv.fence()
+
+    def _read(self, proposals: list[Proposal]) -> list[Proposal]:
+        return read_proposals(self._model, proposals, self.speculation.vocab_size) if self.speculation else proposals
+
+    def _request_masks(self, step: Mapping[Verdict, Chunk]) -> dict[Verdict, Future[Masks]]:
+        guided = {v: constraint for v, chunk in step.items() if chunk.samples and (constraint := v.answer.constraint)}
+        if not guided:
+            return {}
+        for verdict, drafts in zip(guided, self._read([verdict.drafts for verdict in guided]), strict=True):
+            verdict.drafts = drafts
+        return {v: constraint.masks(v.answer.tokens, at_hand(v.drafts.tokens)) for v, constraint in guided.items()}
 
     def _forward(self, step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span]) -> Logits:
         if self._tell:  # ranks move in step, so one of them cannot try a pass again without whoever broke it
@@ -104,20 +123,19 @@ class Runner:
         try:
             with self._kv.borrow({group: table[-1] for group, table in tables.items()}):
                 logits = self._model.forward([Span([0], 0, list(tables.values()), 1)])
-                (token,) = logits.sample([Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, 1)])
-                if token is None:
+                draw = Draw(0, Sampling(top_p=1, repetition_penalty=1), 0, 1)
+                if logits.verify([Trial(0, draws=[draw], logprobs=True, top=1)])[0].failed:
                     raise ValueError("the model's logits are not finite")
-                logits.score([0], [token], [1])
         except Exception as error:
             raise SetupError(f"its passes fail, whatever the request: {error}") from error
 
-    def _hidden(self, lengths: Mapping[Chunk, int], layers: Sequence[int]) -> dict[Chunk, States]:
-        states = np.concatenate([self._model.result(f"hidden.{layer}") for layer in layers], axis=1)
+    def _hidden(self, lengths: Mapping[Chunk, int], layers: Sequence[int]) -> dict[Chunk, DeviceStates]:
+        states = self._model.states(*(f"hidden.{layer}" for layer in layers))
         ends = zip(lengths.items(), accumulate(lengths.values()), strict=True)
         return {chunk: states[end - length : end] for (chunk, length), end in ends}
 
-    def _report(self, verdict: Verdict, tokens: list[Token]) -> Update:
-        answer, drafts = verdict.answer, verdict.drafts
+    def _report(self, verdict: Verdict) -> Update:
+        answer, drafts, tokens = verdict.answer, verdict.drafts, verdict.tokens
         if verdict.error:
             return Update(job_id=answer.job.id, choice=answer.index, failure=verdict.error.to_failure())
         self._counters.tokens_generated += len(tokens)
@@ -139,14 +157,6 @@ def _copies(chunks: Sequence[Chunk]) -> list[BlockCopy]:
     return [copy for chunk in chunks for copy in chunk.copies]
 
 
-def _request_masks(step: Mapping[Verdict, Chunk]) -> dict[Verdict, Future[Masks]]:
-    return {
-        verdict: constraint.masks(chunk.answer.tokens, chunk.drafts.tokens)
-        for verdict, chunk in step.items()
-        if chunk.samples and (constraint := chunk.answer.constraint)
-    }
-
-
 def _collect_masks(step: Mapping[Verdict, Chunk], requested: dict[Verdict, Future[Masks]], timeout_s: float) -> None:
     """A chunk whose masks are late is put off whole, with its drafts, so that no token depends on timing."""
     if requested:
@@ -159,41 +169,17 @@ def _collect_masks(step: Mapping[Verdict, Chunk], requested: dict[Verdict, Futur
             outcome.late_masks, outcome.proposal = masks, verdict.drafts
 
 
-def _assign_rows(step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span], logits: Logits) -> list[Verdict]:
-    """Scores the prompts that ask for it. Returns the verdicts that are due a token, each with its row of logits."""
-    row, sampling = 0, []
+def _assign_rows(step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span]) -> list[Verdict]:
+    """Returns the verdicts that were in the pass, each with its rows of logits."""
+    row, ran = 0, []
     for verdict, chunk in step.items():
         chunk.outcome.sampled = chunk.samples and chunk.outcome.late_masks is None
         if verdict.error:
             continue
-        with verdict.isolated():
-            _score_prompt(chunk, logits, row, spans[verdict].logit_rows)
-        row += spans[verdict].logit_rows
+        verdict.rows = range(row, row := row + spans[verdict].logit_rows)
         if chunk.samples and len(chunk.answer.tokens) == chunk.answer.max_length:  # max_tokens is 0
             chunk.answer.finish_reason = FINISH_REASON_LENGTH
-        elif chunk.outcome.sampled and not verdict.error:
-            verdict.row = row - 1 - len(chunk.drafts)
-            sampling.append(verdict)
-    return sampling
-
-
-def _score_prompt(chunk: Chunk, logits: Logits, row: int, rows: int) -> None:
-    if (scores := chunk.answer.prompt_scores) is not None:
-        tokens = chunk.answer.tokens[len(scores) : len(scores) + rows]
-        scores += logits.score(range(row, row + len(tokens)), tokens, [chunk.answer.job.top_logprobs] * len(tokens))
-
-
-def _score_tokens(verdicts: Sequence[Verdict], logits: Logits) -> dict[Verdict, list[Token]]:
-    """Each verdict's tokens, with their logprobs if its job asks for them."""
-
-    def score(asks: list[list[tuple[int, int, int]]]) -> list[Token]:
-        rows = list(chain.from_iterable(asks))
-        return logits.score(*zip(*rows, strict=True)) if rows else []
-
-    wanted = {
-        verdict: [(verdict.row + at, token, job.top_logprobs) for at, token in enumerate(verdict.tokens)]
-        for verdict in verdicts
-        if not verdict.error and (job := verdict.answer.job).HasField("top_logprobs")
-    }
-    scores = iter(call_isolating_failures(score, wanted))
-    return {v: [next(scores) if v in wanted else Token(id=t) for t in v.tokens] for v in verdicts if not v.error}
+        elif chunk.outcome.sampled:
+            verdict.next_row = row - 1 - len(chunk.drafts)
+        ran.append(verdict)
+    return ran

@@ -18,9 +18,11 @@ import torch
 from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import CacheGroup
 from kvbaton.model.sharding import WHOLE
+from kvbaton_engine.backends.base import Trial
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.graphs import GraphSizes, cuda_capture
 from kvbaton_engine.backends.cuda.logits import CudaLogits
+from kvbaton_engine.backends.cuda.pending import read_pending
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.weights.checkpoint import Checkpoint
@@ -75,8 +77,22 @@ def load_model(
     return (on or backend()).load(folder, arch, kv, 320, lambda _: None, **options), kv
 
 
+class ReadLogits(CudaLogits):
+    """Answers single questions on the host, as the native backend's logits do."""
+
+    def sample(self, draws):
+        return [token if token >= 0 else None for token in read_pending(super().sample(draws))]
+
+    def distribution(self, draw):
+        return read_pending(self.distributions([draw]))[0]
+
+    def score(self, rows, tokens, top):
+        trials = [Trial(row, [token], top=count) for row, token, count in zip(rows, tokens, top, strict=True)]
+        return [ruling.prompt[0] for ruling in self.verify(trials)]
+
+
 def given_logits(rows):
-    return CudaLogits(torch.from_numpy(np.atleast_2d(np.array(rows, np.float32))).to(DEVICE))
+    return ReadLogits(torch.from_numpy(np.atleast_2d(np.array(rows, np.float32))).to(DEVICE))
 
 
 @contextmanager

@@ -24,6 +24,10 @@ def draft_target(folder, width=3, **keys):
     return {"speculative_config": {"adaptive": False} | keys}
 
 
+def mtp(width=3, **keys):
+    return ngram(width, decoding_type="MTP", **keys)
+
+
 def suffix_automaton(width=3, **keys):
     return ngram(width, decoding_type="SA", **keys)
 

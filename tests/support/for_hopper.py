@@ -118,6 +118,7 @@ def block_head(ops):
 def sample(draws):
     logits, ids, settings = torch.zeros(draws, 9000), torch.arange(draws), torch.empty(draws, 4, dtype=torch.float64)
     sampling.masked_copy(logits, ids, ids, torch.empty(1, 282, dtype=torch.int32))
+    sampling.penalize(logits, settings, ids.int(), ids[:, None].repeat(1, draws))
     sampling.edit(logits, settings)
     sampling.cut(logits, ids, settings, ids)
     sampling.race(logits, settings, ids, ids)

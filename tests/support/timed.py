@@ -9,10 +9,12 @@ from types import SimpleNamespace
 
 from kvbaton.config import parse_config
 from kvbaton.kv.fingerprint import PROTOCOL
+from kvbaton.v1.job_pb2 import Token
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachResponse
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton_ctx.role import CtxRole
 from kvbaton_ctx.service import CtxServices
+from kvbaton_engine.backends.base import Ruling
 from kvbaton_engine.engine import Engine
 from kvbaton_engine.runner import Runner
 from kvbaton_engine.scheduling.limits import Limits
@@ -81,7 +83,7 @@ class TimedModel:
         products = max(WEIGHTS_S, ROW_S * sum(len(span.tokens) for span in spans))
         attention = sum((KV_READ_S + ATTENTION_S * len(s.tokens)) * (s.start + len(s.tokens) / 2) for s in spans)
         self._loop.spent += (products + attention) * self._rng.uniform(1, 1.1)
-        return SimpleNamespace(sample=lambda draws: [1] * len(draws))
+        return SimpleNamespace(verify=lambda trials: [Ruling(tokens=[Token(id=1)] * len(t.draws)) for t in trials])
 
 
 class TimedSidecar:

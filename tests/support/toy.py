@@ -17,6 +17,7 @@ import numpy as np
 from kvbaton.model.architecture import CacheGroup, LatentGroup, StateGroup
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules, Token
+from kvbaton_engine.backends.host_logits import HostLogits
 from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.demand import Demand
 from kvbaton_engine.kv_cache.groups import drafter_groups, target_groups
@@ -99,13 +100,16 @@ def reference(job, choice=0, windows=DENSE):
     return output
 
 
-class ToyLogits:
+class ToyLogits(HostLogits):
     def __init__(self, states, errs):
         self._states, self._errs = states, errs
 
     def sample(self, draws):
         picks = [_pick(self._states[draw.row], draw.sampling.seed, draw.choice) for draw in draws]
         return [pick ^ (self._errs and pick % 3 == 0) for pick in picks]
+
+    def distribution(self, draw):
+        raise NotImplementedError
 
     def score(self, rows, tokens, top):
         return [Token(id=token, logprob=-self._states[row]) for row, token in zip(rows, tokens, strict=True)]

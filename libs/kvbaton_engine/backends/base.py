@@ -2,13 +2,16 @@
 
 Every result is a function of one sequence's tokens alone. Nothing here may depend on what else is in the batch,
 on how a sequence is cut into spans, on the block size or on the thread count.
+
+A backend may only queue the work that it is given. Hidden states, drafts and their distributions then stay on its
+device, and the engine passes on handles to them. In a step, only `Logits.verify` waits for a result.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,13 +30,39 @@ if TYPE_CHECKING:
 # One cache group's region of the pool: bf16 or FP8 bits, or an fp32 state. `kv_cache.pool` has its axes and strides.
 KvCache = NDArray[np.uint16 | np.uint8 | np.float32]
 States = NDArray[np.float32]  # hidden states, as [token, width]
+DeviceStates = Any  # the same in the backend's own array type. The engine only takes slices of their rows
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Pending:
+    """A draft, or the distribution that it came from, which the host has not read: `array[index]` on the device.
+
+    Any call that takes one guards against its value, which may be no token at all. Such a draft is never accepted.
+    """
+
+    array: Any
+    index: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank is told only that there is a token here. It gets the value from rank 0's device."""
+        return Pending, (None, 0)
+
+
+TokenId = int | Pending
+Distribution = NDArray[np.float32] | Pending  # probabilities by token id
+Value = TypeVar("Value")
+
+
+def at_hand(values: Sequence[Value | Pending]) -> Sequence[Value]:
+    """For values that have been read, or that come from a backend which leaves nothing pending."""
+    return cast("Sequence[Value]", values)
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
     """Consecutive tokens of one sequence. The KV of all before them is in `blocks`, and theirs is written there."""
 
-    tokens: Sequence[int]
+    tokens: Sequence[TokenId]
     start: int  # the position of the first token
     # A block table for each cache group, indexed by position // block size. A block that lies wholly before the
     # first token's window must not be read: it may have been freed, and its entry is then -1.
@@ -55,7 +84,7 @@ class Noise(IntEnum):
     RESIDUAL = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes several times as long to make, and every row has one
 class Draw:
     """How to pick one token from one row of logits.
 
@@ -73,19 +102,59 @@ class Draw:
     seen: NDArray[np.int32] | None = None
     allowed: NDArray[np.int32] | None = None  # a grammar's bitmask: token i is bit i % 32 of word i // 32
     banned: Sequence[int] = ()
+    drafts: Sequence[TokenId] = ()  # those before this row. With `seen`, they count as output
+
+
+@dataclass(eq=False, slots=True)
+class Trial:
+    """All that one sequence asks of a step's logits."""
+
+    first_row: int
+    prompt: Sequence[int] = ()  # tokens to be scored, one in each row from the first on
+    # A token is picked with each in turn, for as long as those picked are the drafts.
+    draws: Sequence[Draw] = ()
+    drafts: Sequence[TokenId] = ()
+    # So many of the first draws use speculative sampling. That keeps the draft with probability p/q, or else draws from
+    # what is left of p. p is the draw's distribution, so a draft that a mask forbids is refused like any other.
+    ratio_tests: int = 0
+    distributions: Sequence[Distribution] = ()  # each draft's q. If there are none, each is a point mass
+    logprobs: bool = False  # whether the picked tokens are scored too
+    top: int = 0  # how many of the likeliest tokens a score lists. Scores are under the model's own distribution
+
+
+@dataclass(slots=True)
+class Ruling:
+    """What came of a trial."""
+
+    prompt: Sequence[Token] = ()
+    tokens: list[Token] = field(default_factory=list)
+    accepted: int = 0  # how many of them are its drafts: all, or all but the last
+    failed: bool = False  # the draw after those gave no token
+
+    def add(self, token: int | None, draft: TokenId | None) -> bool:
+        """Takes the next draw's token. Returns whether that is the draft, so that the row after it is good."""
+        if token is None:
+            self.failed = True
+            return False
+        self.tokens.append(Token(id=token))
+        self.accepted += token == draft
+        return token == draft
 
 
 class Logits(Protocol):
-    """The rows that a forward pass was asked for, in span order. Valid until that model's next pass."""
+    """The rows that a forward pass was asked for, in span order. Valid until that model's next pass.
 
-    def sample(self, draws: Sequence[Draw]) -> list[int | None]:
-        """A token for each draw; None where the row is not finite, or every token is masked."""
+    A draw gives no token if its row is not finite, or if every token is masked.
+    """
 
-    def distribution(self, draw: Draw) -> NDArray[np.float32]:
-        """The probabilities that `sample` draws from, by token id: one-hot if greedy, all 0 where it gives None."""
+    def sample(self, draws: Sequence[Draw]) -> Sequence[TokenId | None]:
+        """A token for each draw; None if it is already known that there is none."""
 
-    def score(self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
-        """Each token's logprob in its row, with the `top` likeliest, under the model's own distribution."""
+    def distributions(self, draws: Sequence[Draw]) -> Sequence[Distribution]:
+        """The probabilities that `sample` draws from: one-hot if greedy, and all 0 if it gives no token."""
+
+    def verify(self, trials: Sequence[Trial]) -> list[Ruling]:
+        """Waits for the device, and reads from it once."""
 
 
 class Links(Protocol):
@@ -114,8 +183,14 @@ class Model(Protocol):
     def run(self, spans: Sequence[Span]) -> None:
         """The same pass, for a rank that has no logits or no use for them."""
 
+    def states(self, *names: str) -> DeviceStates:
+        """A copy of results of the last pass, side by side. `hidden.N` has each token's input to a captured layer N."""
+
     def result(self, name: str) -> States:
-        """A copy of what the last pass kept: `hidden.N` for each captured layer N, with a row for each token."""
+        """One such result, read to the host. It is for checks, and no step calls it."""
+
+    def read(self, results: Sequence[Pending]) -> list[Any]:
+        """Their values, in one read: an int for a token, which is -1 if there was none, or an array."""
 
     def expert_load(self) -> NDArray[np.int64]:
         """The tokens routed so far, as [one of the shard's `moe_layers`, expert]. Any thread may ask."""
@@ -132,13 +207,16 @@ HeadFunction = Callable[[Ops[Any], Any], Mapping[str, Any]]  # a model function 
 class HeadProgram(Protocol):
     """One of a head's functions. Each of its inputs is given as [token, width]."""
 
-    def forward(self, spans: Sequence[Span], **inputs: States) -> Logits:
-        """A pass whose result `logits` stays on the device."""
+    def forward(self, spans: Sequence[Span], **inputs: DeviceStates) -> Logits:
+        """A pass that has the result `logits`."""
 
-    def run(self, spans: Sequence[Span], **inputs: States) -> None: ...
+    def launch(self, spans: Sequence[Span], **inputs: DeviceStates) -> None:
+        """Any other pass."""
 
-    def result(self, name: str) -> States:
-        """A copy of one of the last pass's results. One that has only the logit rows may be padded past them."""
+    def states(self, *names: str) -> DeviceStates:
+        """As in `Model`. A result that has only the logit rows may be padded past them."""
+
+    def result(self, name: str) -> States: ...
 
 
 class HeadModel(Protocol):
@@ -156,6 +234,9 @@ class HeadModel(Protocol):
         The result is valid until the next call.
         """
 
+    def join(self, parts: Sequence[DeviceStates]) -> DeviceStates:
+        """The rows of each, one after another."""
+
 
 class Backend(Protocol):
     @property
@@ -168,6 +249,10 @@ class Backend(Protocol):
     @property
     def device(self) -> str:
         """As torch names it."""
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether its calls only queue their work, so that to read a result is to leave the device idle."""
 
     @property
     def summary(self) -> str:

@@ -1,6 +1,6 @@
 """The KV pool: a rank's memory for blocks, as the arrays that models read and write."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, FP32_BYTES, ow
 #
 # Only the last two are contiguous. A backend takes the strides of the others from the array.
 Region = Any
+Fence = Callable[[], None]  # returns once the writes that were queued before it was made have landed
 
 _DTYPES = {FP8_BYTES: np.uint8, BF16_BYTES: np.uint16, FP32_BYTES: np.float32}
 
@@ -54,6 +55,10 @@ class KvPool:
 
     def flush(self) -> None:
         """Returns once all writes have landed, so that a sidecar may read their blocks, or overwrite them."""
+
+    def fence(self) -> Fence | None:
+        """Lets another thread do the waiting of `flush`. None if there is nothing to wait for."""
+        return None
 
     def _clone(self, block: Region) -> Region:
         return block.copy()

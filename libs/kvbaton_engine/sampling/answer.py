@@ -1,9 +1,12 @@
 """One choice of a job, and the only way for a token to enter it."""
 
+from collections.abc import Sequence
+from itertools import repeat
+
 from kvbaton.text.detokenizer import TextStream
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, Usage
 from kvbaton.v1.job_pb2 import Choice, Token, Update
-from kvbaton_engine.backends.base import Draw, Noise
+from kvbaton_engine.backends.base import Draw, Noise, TokenId
 from kvbaton_engine.grammar.hosting import Constraint
 from kvbaton_engine.grammar.matcher import Mask
 from kvbaton_engine.sampling.prepared_job import PreparedJob, Tokens
@@ -63,17 +66,29 @@ class Answer:
         self.drafts_proposed = usage.draft_tokens_proposed
         self.drafts_accepted = usage.draft_tokens_accepted
 
-    def draw(self, row: int, allowed: Mask | None = None) -> Draw:
-        """How to pick the next token, from those that its grammar has `allowed`."""
-        banned = self._stop_ids if len(self.tokens) < self._min_length else ()
-        if banned and allowed is not None:
-            others = allowed.copy().view("uint32")
-            for token in banned:
-                others[token // 32] &= ~(1 << token % 32) & 0xFFFFFFFF
-            if not others.any():
-                banned = ()  # a grammar that can only end outranks min_tokens
-        seen = self._counts.table() if self._counts else None
-        return Draw(row, self._sampling, self.index, len(self.tokens), Noise.SAMPLE, seen, allowed, banned)
+    def draws(self, row: int, drafts: Sequence[TokenId] = (), masks: Sequence[Mask] | None = None) -> list[Draw]:
+        """How to pick the next token from `row`, and from each later row the token that would follow one more draft.
+
+        The drafts' values may not be known yet. With a grammar, there are no more draws than it has `masks`.
+        """
+        seen, draws = self._counts.table() if self._counts else None, []
+        for ahead, allowed in zip(range(1 + len(drafts)), repeat(None) if masks is None else masks, strict=False):
+            position = len(self.tokens) + ahead
+            banned = self._too_early(allowed) if position < self._min_length else ()
+            after = drafts[:ahead]
+            draws.append(
+                Draw(row + ahead, self._sampling, self.index, position, Noise.SAMPLE, seen, allowed, banned, after)
+            )
+        return draws
+
+    def _too_early(self, allowed: Mask | None) -> Sequence[int]:
+        """The tokens that `min_tokens` bans. A grammar that can only end outranks it."""
+        if allowed is None:
+            return self._stop_ids
+        others = allowed.copy().view("uint32")
+        for token in self._stop_ids:
+            others[token // 32] &= ~(1 << token % 32) & 0xFFFFFFFF
+        return self._stop_ids if others.any() else ()
 
     def draft_draw(self, row: int, ahead: int, noise: int) -> Draw:
         """How a drafter should guess the token that lies `ahead` past the next. The grammar is left to the target."""

@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 from google.protobuf.wrappers_pb2 import BytesValue
-from numpy.typing import NDArray
 
 from kvbaton.v1 import handoff_pb2
+from kvbaton_engine.backends.base import Distribution, Model, Pending, TokenId, at_hand
 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
     """No drafts is an empty proposal: there are no placeholders, and nothing is padded."""
 
-    tokens: Sequence[int] = ()
+    tokens: Sequence[TokenId] = ()
     # What each token was drawn from, by token id. If empty, each is a point mass.
-    distributions: Sequence[NDArray[np.float32]] = ()
+    distributions: Sequence[Distribution] = ()
     # If the drafter can tell: each token's chance of being accepted if all before it are. It must not depend on that
     # token or a later one, since a cut that did would bias rejection sampling. They stay behind in a handoff.
     confidences: Sequence[float] = ()
@@ -31,17 +31,24 @@ class Proposal:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def pending(self) -> bool:
+        """Whether its tokens and distributions are still on the device, so that the host knows only their number."""
+        return len(self.tokens) > 0 and isinstance(self.tokens[0], Pending)
+
     def first(self, count: int) -> "Proposal":
         if count >= len(self):
             return self
         return Proposal(self.tokens[:count], self.distributions[:count], self.confidences[:count])
 
     def checked(self, vocab_size: int) -> "Proposal":
-        """The part that is safe to verify, whatever the drafter did."""
-        tokens = [int(token) for token in takewhile(lambda token: 0 <= token < vocab_size, self.tokens)]
+        """The part that is safe to verify, whatever the drafter did. A device guards against what is pending."""
+        if self.pending:
+            return self
+        tokens = [int(token) for token in takewhile(lambda token: 0 <= token < vocab_size, at_hand(self.tokens))]
         # A draft model may pad its vocabulary to another size than the target does.
         distributions = [
-            np.pad(q, (0, max(0, vocab_size - len(q))))[:vocab_size] for q in self.distributions[: len(tokens)]
+            np.pad(q, (0, max(0, vocab_size - len(q))))[:vocab_size] for q in at_hand(self.distributions)[: len(tokens)]
         ]
         sound = len(distributions) == len(tokens) and all(
             q.ndim == 1 and q[token] > 0 and q.min() >= 0 and abs(q.sum() - 1) < 1e-3
@@ -50,10 +57,11 @@ class Proposal:
         return Proposal(tokens, distributions if sound else (), self.confidences[: len(tokens)])
 
     def to_message(self) -> handoff_pb2.Proposal:
+        assert not self.pending
         # Packed floats and bytes are the same on the wire, and this way no Python float is made for each token id.
-        packed = (BytesValue(value=q.astype("<f4").tobytes()).SerializeToString() for q in self.distributions)
+        packed = (BytesValue(value=q.astype("<f4").tobytes()).SerializeToString() for q in at_hand(self.distributions))
         distributions = map(handoff_pb2.Proposal.Distribution.FromString, packed)
-        return handoff_pb2.Proposal(tokens=self.tokens, distributions=distributions)
+        return handoff_pb2.Proposal(tokens=at_hand(self.tokens), distributions=distributions)
 
     @staticmethod
     def from_message(message: handoff_pb2.Proposal) -> "Proposal":
@@ -62,3 +70,15 @@ class Proposal:
 
 
 NO_DRAFTS = Proposal()
+
+
+def read_proposals(model: Model, proposals: Sequence[Proposal], vocab_size: int) -> list[Proposal]:
+    """Brings those that are pending to the host, in one read."""
+    parts = [part for each in proposals if each.pending for part in (*each.tokens, *each.distributions)]
+    values = iter(model.read([part for part in parts if isinstance(part, Pending)]) if parts else ())
+
+    def fetched(proposal: Proposal) -> Proposal:
+        tokens, distributions = (list(islice(values, len(part))) for part in (proposal.tokens, proposal.distributions))
+        return Proposal(tokens, distributions, proposal.confidences).checked(vocab_size)
+
+    return [fetched(each) if each.pending else each for each in proposals]

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvbaton_engine.backends.base import Logits, Noise, States
+from kvbaton_engine.backends.base import DeviceStates, Distribution, Logits, Noise, TokenId
 from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import Proposal
 
-NO_STATES: States = np.empty((0, 0), np.float32)
+NO_STATES: DeviceStates = np.empty((0, 0), np.float32)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -27,7 +26,7 @@ class Ask:
     end: int  # to here
     width: int  # the most tokens to propose; 0 in the middle of a prompt, and at an answer's end
     # The target's states from `start` to `end`, with those of the layers that the drafter's plan captures side by side.
-    hidden: States = field(default_factory=lambda: NO_STATES)
+    hidden: DeviceStates = field(default_factory=lambda: NO_STATES)
 
 
 class Drafter(Protocol):
@@ -35,6 +34,7 @@ class Drafter(Protocol):
         """A proposal for each ask, made token by token or all at once. It is called after every step.
 
         While speculation is not `active`, work that can be made up later should wait, unless its ask has a width.
+        It should not read from the device: what it samples there can go into its next pass, and into its proposal.
         """
 
 
@@ -43,8 +43,8 @@ class Guesses:
     """A proposal that a draft model is building, a token at a time."""
 
     ask: Ask
-    tokens: list[int] = field(default_factory=list)
-    distributions: list[NDArray[np.float32]] = field(default_factory=list)
+    tokens: list[TokenId] = field(default_factory=list)
+    distributions: list[Distribution] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
 
     def proposal(self) -> Proposal:
@@ -63,13 +63,13 @@ def guess_next(logits: Logits, rows: Sequence[Guesses], rejection_sampling: bool
         ahead = len(guesses.tokens)
         noise = Noise.DRAFT + ahead * len(Noise) if rejection_sampling else Noise.SAMPLE
         draws.append(guesses.ask.answer.draft_draw(row, ahead, noise))
-    going = []
+    drawn = {}
     for guesses, draw, token in zip(rows, draws, logits.sample(draws), strict=True):
-        if token is None:
-            continue
-        guesses.tokens.append(token)
-        if rejection_sampling and draw.sampling.temperature > 0:
-            guesses.distributions.append(logits.distribution(draw))
-        if len(guesses.tokens) < guesses.ask.width:
-            going.append(guesses)
-    return going
+        if token is not None:
+            guesses.tokens.append(token)
+            drawn[guesses] = draw
+    if rejection_sampling:
+        tested = {guesses: draw for guesses, draw in drawn.items() if draw.sampling.temperature > 0}
+        for guesses, distribution in zip(tested, logits.distributions(list(tested.values())), strict=True):
+            guesses.distributions.append(distribution)
+    return [guesses for guesses in drawn if len(guesses.tokens) < guesses.ask.width]

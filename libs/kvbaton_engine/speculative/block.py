@@ -10,7 +10,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton_engine.backends.base import Backend, HeadFunction, Logits, Span, States
+from kvbaton_engine.backends.base import Backend, DeviceStates, HeadFunction, Logits, Span, TokenId
 from kvbaton_engine.kv_cache.pool import Region
 from kvbaton_engine.models.block import backbone, confidence, context, lm_head, markov
 from kvbaton_engine.models.block_head import BlockHead
@@ -31,42 +31,42 @@ class BlockModel:
         self._model = backend.load_head(head, functions(head), kv, self.max_tokens)
         self._programs = self._model.programs
         self._groups = len(kv)
-        self.digest = self._model.digest
+        self.digest, self.join = self._model.digest, self._model.join
 
-    def store_context(self, spans: Sequence[Span], hidden: States) -> None:
+    def store_context(self, spans: Sequence[Span], hidden: DeviceStates) -> None:
         """`hidden` has the target's captured states side by side, with a row for each token of the spans."""
-        self._programs[context].run(spans, hidden=hidden)
+        self._programs[context].launch(spans, hidden=hidden)
 
-    def states(self, blocks: Sequence[Span], widths: Sequence[int]) -> States:
+    def states(self, blocks: Sequence[Span], widths: Sequence[int]) -> DeviceStates:
         """Runs the blocks, and gives a row for each of the first `widths` drafts of each."""
-        self._programs[backbone].run(blocks)
+        self._programs[backbone].launch(blocks)
         starts = accumulate((len(block.tokens) for block in blocks), initial=self.head.block_size - self.head.drafts)
-        rows = [start + place for start, width in zip(starts, widths, strict=False) for place in range(width)]
-        return self._programs[backbone].result("state")[rows]
+        states = self._programs[backbone].states("state")
+        return self.join([states[start : start + width] for start, width in zip(starts, widths, strict=False)])
 
-    def base_logits(self, states: States) -> Logits:
+    def base_logits(self, states: DeviceStates) -> Logits:
         """Over the draft vocabulary, and before the Markov head."""
         return self._programs[lm_head].forward(self._rows([0] * len(states)), state=states)
 
-    def logits(self, base: Logits, rows: Sequence[int], previous: Sequence[int]) -> Logits:
+    def logits(self, base: Logits, rows: Sequence[int], previous: Sequence[TokenId]) -> Logits:
         """Those rows by the target's token ids, each given the token before its draft."""
         bias = self._programs[markov].forward(self._rows(previous)) if self.head.markov_rank else None
         return self._model.spread(base, rows, bias)
 
-    def confidences(self, states: States, previous: Sequence[int]) -> NDArray[np.float32]:
+    def confidences(self, states: DeviceStates, previous: Sequence[TokenId]) -> NDArray[np.float32]:
         """Each draft's chance of being accepted if all before it are. The draft itself has no part in it."""
-        self._programs[confidence].run(self._rows(previous), state=states)
+        self._programs[confidence].launch(self._rows(previous), state=states)
         log_odds = self._programs[confidence].result("log_odds")[:, 0]
         return np.asarray((1 + np.tanh(log_odds / 2)) / 2)  # the sigmoid, in a form that cannot overflow
 
-    def _rows(self, tokens: Sequence[int]) -> list[Span]:
+    def _rows(self, tokens: Sequence[TokenId]) -> list[Span]:
         """For a function that touches no KV, to which positions and blocks mean nothing."""
         return [Span(tokens, 0, [[0] * len(tokens)] * self._groups, len(tokens))]
 
 
 class BlockDrafter:
     def __init__(self, model: BlockModel, tokens_per_block: int, rejection_sampling: bool, confident: bool) -> None:
-        """If `confident`, its proposals carry the confidence head's estimates."""
+        """If `confident`, its proposals carry the confidence head's estimates, which are read from the device."""
         self._model = model
         self._origins = Origins(tokens_per_block)
         self._rejection_sampling = rejection_sampling
@@ -89,7 +89,7 @@ class BlockDrafter:
             start = max(ask.start, origin)
             spans.append(self._origins.span(ask, origin, [0] * (ask.end - start), start))
             hidden.append(ask.hidden[start - ask.start :])
-        self._model.store_context(spans, np.concatenate(hidden))
+        self._model.store_context(spans, self._model.join(hidden))
         self._origins.followed(origins)
 
     def _draft(self, asks: Sequence[Ask], origins: Mapping[Ask, int]) -> dict[Ask, Proposal]:
@@ -111,9 +111,9 @@ class BlockDrafter:
             going = guess_next(self._model.logits(base, rows, previous), going, self._rejection_sampling)
 
         if self._confident:
-            rows = [first + place for g, first in first_rows.items() for place in range(len(g.tokens))]
+            drafted = self._model.join([states[first : first + len(g.tokens)] for g, first in first_rows.items()])
             previous = [token for g in first_rows for token in [anchors[g.ask], *g.tokens][:-1]]
-            chances = iter(self._model.confidences(states[rows], previous).tolist() if rows else ())
+            chances = iter(self._model.confidences(drafted, previous).tolist() if previous else ())
             for g in first_rows:
                 g.confidences += [next(chances) for _ in g.tokens]
         return {g.ask: g.proposal() for g in first_rows}

@@ -1,36 +1,41 @@
-"""Drafts with an EAGLE-3 head. Its KV at position i comes from the target's state at i and token i + 1."""
+"""Drafts with an EAGLE-3 head, or with a checkpoint's next-token layer, which is run in the same way.
+
+The KV at position i comes from the target's state at i and token i + 1.
+"""
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from kvbaton_engine.backends.base import Backend, Logits, Span, States
+from kvbaton_engine.backends.base import Backend, DeviceStates, HeadFunction, Logits, Span
 from kvbaton_engine.kv_cache.pool import Region
 from kvbaton_engine.models.eagle3 import eagle3, fuse
-from kvbaton_engine.models.head import Head
+from kvbaton_engine.models.head_files import HeadFiles
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.speculative.base import Ask, Guesses, guess_next
 from kvbaton_engine.speculative.origins import Origins
 
-FUNCTIONS = (fuse, eagle3)
+# From the target's states to the head's, and from a state and a token to logits and the next state.
+Functions = tuple[HeadFunction, HeadFunction]
+FUNCTIONS: Functions = (fuse, eagle3)
 
 
 class Eagle3Model:
-    def __init__(self, backend: Backend, head: Head, kv: Sequence[Region], max_tokens: int) -> None:
-        self._model = backend.load_head(head, FUNCTIONS, kv, max_tokens)
-        self._fuse, self._layer = (self._model.programs[function] for function in FUNCTIONS)
-        self.digest = self._model.digest
+    def __init__(
+        self, backend: Backend, head: HeadFiles, kv: Sequence[Region], max_tokens: int, functions: Functions = FUNCTIONS
+    ) -> None:
+        self._model = backend.load_head(head, functions, kv, max_tokens)
+        self._fuse, self._layer = (self._model.programs[function] for function in functions)
+        self.digest, self.join = self._model.digest, self._model.join
 
-    def fuse(self, spans: Sequence[Span], hidden: States) -> States:
+    def fuse(self, spans: Sequence[Span], hidden: DeviceStates) -> DeviceStates:
         """The target's captured states, side by side, as the head's. There is a row for each token of the spans."""
-        self._fuse.run(spans, hidden=hidden)
-        return self._fuse.result("state")
+        self._fuse.launch(spans, hidden=hidden)
+        return self._fuse.states("state")
 
-    def forward(self, spans: Sequence[Span], states: States) -> tuple[Logits, States]:
+    def forward(self, spans: Sequence[Span], states: DeviceStates) -> tuple[Logits, DeviceStates]:
         """For each logit row: logits by the target's token ids, and the state that goes with the token drawn."""
         rows = sum(span.logit_rows for span in spans)
         logits = self._model.spread(self._layer.forward(spans, state=states), range(rows))
-        return logits, self._layer.result("state")[:rows]
+        return logits, self._layer.states("state")[:rows]
 
 
 class Eagle3:
@@ -45,17 +50,17 @@ class Eagle3:
             logits, states = self._follow(origins)
             going = [guesses[ask] for ask in origins if ask.width]
             while going and (wanting := guess_next(logits, going, self._rejection_sampling)):
-                rows = {g: row for row, g in enumerate(going)}
+                last_states = {g: states[row : row + 1] for row, g in enumerate(going)}
                 # The KV of drafts is scratch: those that are accepted come round again with the target's states.
                 spans = [
                     self._origins.span(g.ask, origins[g.ask], g.tokens[-1:], g.ask.end + len(g.tokens) - 1, 1)
                     for g in wanting
                 ]
-                logits, states = self._model.forward(spans, states[[rows[g] for g in wanting]])
+                logits, states = self._model.forward(spans, self._model.join([last_states[g] for g in wanting]))
                 going = wanting
         return [guesses[ask].proposal() for ask in asks]
 
-    def _follow(self, origins: dict[Ask, int]) -> tuple[Logits, States]:
+    def _follow(self, origins: dict[Ask, int]) -> tuple[Logits, DeviceStates]:
         """One pass over what the target has just computed. Its last row gives each first draft."""
         spans, hidden = [], []
         for ask, origin in origins.items():
@@ -63,6 +68,6 @@ class Eagle3:
             tokens = ask.answer.tokens[start + 1 : ask.end + 1]
             spans.append(self._origins.span(ask, origin, tokens, start, min(1, ask.width)))
             hidden.append(ask.hidden[start - ask.start :])
-        results = self._model.forward(spans, self._model.fuse(spans, np.concatenate(hidden)))
+        results = self._model.forward(spans, self._model.fuse(spans, self._model.join(hidden)))
         self._origins.followed(origins)
         return results

@@ -8,7 +8,7 @@ the gap. KV made that way lies in the sequence's own blocks, and `drafted` does 
 from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
-from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.base import Span, TokenId
 from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.speculative.base import Ask
 
@@ -33,7 +33,7 @@ class Origins:
             else:
                 ask.allocation.drafted = ask.end
 
-    def span(self, ask: Ask, origin: int, tokens: Sequence[int], start: int, logit_rows: int = 0) -> Span:
+    def span(self, ask: Ask, origin: int, tokens: Sequence[TokenId], start: int, logit_rows: int = 0) -> Span:
         tables = ask.allocation.draft_blocks
         if origin:
             tables = [blocks[origin // self._tokens_per_block :] for blocks in tables]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from kvbaton_engine.backends.base import States
+from kvbaton_engine.backends.base import DeviceStates
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import NO_DRAFTS, Proposal
 from kvbaton_engine.sampling.verify import Verdict
@@ -26,7 +26,7 @@ class Speculation:
     adaptive: AdaptiveWidth | None = None
     captured: Sequence[int] = ()  # the target's layers whose inputs the drafter reads
     # Their rows for each chunk, from the runner's step until `draft`.
-    hidden: dict[Chunk, States] = field(default_factory=dict)
+    hidden: dict[Chunk, DeviceStates] = field(default_factory=dict)
     _failures: int = 0
 
     def observe(self, step: Mapping[Verdict, Chunk]) -> None:
@@ -61,6 +61,7 @@ class Speculation:
                 chunk.outcome.proposal = proposal
 
         widths = [ask.width for ask in asks]
+        # A device that queues its work is still drafting. The rest of that time falls to the next step's rows.
         if self.adaptive and any(widths) and not any(chunk.prefills for chunk in chunks):
             self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
 

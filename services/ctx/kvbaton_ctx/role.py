@@ -22,6 +22,7 @@ class CtxRole(Role):
 
     def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
         super().__init__(core, sidecars, timeout_ms)
+        core.engine.hand_off_drafts()
         # By job id and choice. An ended lease stays until its job goes, so that a late claim is answered at once.
         self._leases: dict[tuple[str, int], Lease] = {}
         self._arrival = asyncio.Event()

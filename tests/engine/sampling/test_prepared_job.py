@@ -29,7 +29,7 @@ def test_a_choice_keeps_no_copy_of_its_prompt():
     answers = [Answer(prepared, Choice(index=index)) for index in range(128)]
     for answer in answers:
         answer.commit(3)
-        assert len(answer.draw(0).seen) == 8000
+        assert len(answer.draws(0)[0].seen) == 8000
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held / len(answers) < 4000

@@ -288,7 +288,7 @@ def test_prompt_scores_survive_chunking_and_a_warm_cache():
     assert scores == [scores[0]] * 4
 
 
-@pytest.mark.parametrize("where", ["forward", "draw", "sample", "commit", "score", "score the prompt"])
+@pytest.mark.parametrize("where", ["forward", "draws", "sample", "commit", "score", "score the prompt"])
 @pytest.mark.parametrize("depth", [1, 2])
 def test_an_answer_that_raises_fails_alone(where, depth, monkeypatch):
     rig = Rig(depth=depth)

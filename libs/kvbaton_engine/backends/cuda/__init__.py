@@ -47,6 +47,7 @@ class CudaBackend:
     On the device "cpu", it runs in Triton's interpreter.
     """
 
+    asynchronous = True
     # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
     numerics = 1
 

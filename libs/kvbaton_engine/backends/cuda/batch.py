@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvbaton.model.architecture import CacheGroup
-from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.base import Pending, Span
 from kvbaton_engine.backends.cuda.device import fill, upload
 
 Integers = NDArray[np.int64]
@@ -110,7 +110,7 @@ class Batch:
             raise ValueError("a span starts before position 0, or wants more rows of logits than it has tokens")
         if any(len(span.blocks) != len(self.groups) for span in spans):
             raise ValueError(f"a span needs a block table for each of {len(self.groups)} cache groups")
-        tokens = np.fromiter(chain.from_iterable(span.tokens for span in spans), np.int64)
+        tokens = np.array([0 if isinstance(t, Pending) else t for span in spans for t in span.tokens], np.int64)
         _require_below(tokens, vocab_size, "token id")
 
         self.row_starts = np.cumsum([0, *lengths], dtype=np.int32)

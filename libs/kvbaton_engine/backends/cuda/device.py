@@ -1,5 +1,6 @@
 """Moving data to the GPU without waiting for it. The same code runs on CPU tensors, in Triton's interpreter."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -22,15 +23,25 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
-def fill(buffer: torch.Tensor, array: NDArray[Any]) -> None:
+def fill(buffer: torch.Tensor, array: NDArray[Any] | torch.Tensor) -> None:
     """Overwrites the first rows of a buffer whose address a graph holds."""
-    buffer[: len(array)].copy_(staged(array, buffer.device), non_blocking=True)
+    source = array if isinstance(array, torch.Tensor) else staged(array, buffer.device)
+    buffer[: len(array)].copy_(source, non_blocking=True)
 
 
 def wait(device: torch.device) -> None:
     """Returns once all queued work is done."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """Gives a call with which any thread can sleep until the work that has been queued so far is done."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    event.record(torch.cuda.current_stream(device))
+    return event.synchronize
 
 
 class Heartbeat:

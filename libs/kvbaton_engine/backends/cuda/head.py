@@ -18,12 +18,18 @@ class CudaHead:
     ) -> None:
         self.programs, self.digest = programs, digest
         self._vocab_size, self._device = head.architecture.vocab_size, device
-        self._token_ids = torch.from_numpy(head.token_ids).to(device)
+        whole = np.array_equal(head.token_ids, np.arange(self._vocab_size))
+        self._token_ids = None if whole else torch.from_numpy(head.token_ids).to(device)
 
     def spread(self, logits: CudaLogits, rows: Sequence[int], bias: CudaLogits | None = None) -> CudaLogits:
         with current(self._device):
             picked = logits.tensor.index_select(0, upload(np.array(rows, np.int64), self._device))
             if bias:
                 picked += bias.tensor
+            if self._token_ids is None:
+                return CudaLogits(picked)
             spread = picked.new_full((len(rows), self._vocab_size), ABSENT)
             return CudaLogits(spread.index_copy_(1, self._token_ids, picked))
+
+    def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(parts))

@@ -1,19 +1,21 @@
 """A model function on the GPU: called anew for a large pass, and replayed from a graph for a small one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvbaton_engine.backends.base import Links, Span, States
+from kvbaton_engine.backends.base import DeviceStates, Links, Pending, Span, States
 from kvbaton_engine.backends.cuda.batch import Batch
 from kvbaton_engine.backends.cuda.device import current, fill, wait
 from kvbaton_engine.backends.cuda.graphs import Action, Capture, GraphSizes
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.moe import ExpertLoad
 from kvbaton_engine.backends.cuda.ops import CudaOps, ModelFunction
+from kvbaton_engine.backends.cuda.pending import read_pending, token_ids
 
 
 class CudaModel:
@@ -48,16 +50,16 @@ class CudaModel:
             self._graphs[rows] = capture(run)
         self._sizes = sizes
 
-    def forward(self, spans: Sequence[Span], **inputs: States) -> CudaLogits:
+    def forward(self, spans: Sequence[Span], **inputs: DeviceStates) -> CudaLogits:
         self.launch(spans, **inputs)
         return CudaLogits(self._results["logits"][: self._logit_rows])
 
-    def run(self, spans: Sequence[Span], **inputs: States) -> None:
+    def run(self, spans: Sequence[Span], **inputs: DeviceStates) -> None:
         """Returns once the KV is written."""
         self.launch(spans, **inputs)
         wait(self._device)
 
-    def launch(self, spans: Sequence[Span], **inputs: States) -> None:
+    def launch(self, spans: Sequence[Span], **inputs: DeviceStates) -> None:
         """Queues one pass. Each of the model's inputs is given as [token, width]."""
         tokens = sum(len(span.tokens) for span in spans)
         shapes = {name: (tokens, buffer.shape[1]) for name, buffer in self._ops.inputs.items()}
@@ -70,6 +72,7 @@ class CudaModel:
             self._results = {name: torch.empty_like(result[:0]) for name, result in self._results.items()}
             if tokens:
                 self._ops.plan()
+                self._load_pending_tokens(spans)
                 for name, rows in inputs.items():
                     fill(self._ops.inputs[name], rows)
                 if size:
@@ -81,6 +84,23 @@ class CudaModel:
     def expert_load(self) -> NDArray[np.int64]:
         return self._expert_load.read()
 
+    def states(self, *names: str) -> Tensor:
+        """A copy of some of the last pass's results, side by side. Those of the logit rows may be padded past them."""
+        return torch.cat([self._results[name][: self._tokens] for name in names], 1).float()
+
     def result(self, name: str) -> States:
-        """A copy of one of the last pass's results. One that has only the logit rows may be padded past them."""
-        return self._results[name][: self._tokens].to("cpu", torch.float32, copy=True).numpy()
+        return self.states(name).cpu().numpy()
+
+    def read(self, results: Sequence[Pending]) -> list[Any]:
+        return read_pending(results)
+
+    def _load_pending_tokens(self, spans: Sequence[Span]) -> None:
+        """The batch has 0 in their places. A draft that is no token id is clamped, since it would end the context."""
+        tokens = [token for span in spans for token in span.tokens]
+        if not any(isinstance(token, Pending) for token in tokens):
+            return
+        ids = token_ids(tokens, self._device).clamp(0, self._ops.vocab_size - 1)
+        if links := self._ops.links:  # only rank 0 drafts
+            links.gather(ids[:, None], by_rank := ids.new_empty(len(ids), links.shard.tensor_size))
+            ids = by_rank[:, 0]
+        fill(self._batch.tokens, ids)

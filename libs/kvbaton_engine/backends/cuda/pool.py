@@ -3,9 +3,9 @@
 import torch
 
 from kvbaton.v1.handoff_pb2 import KvLayout
-from kvbaton_engine.backends.cuda.device import wait
+from kvbaton_engine.backends.cuda.device import fence, wait
 from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, FP32_BYTES
-from kvbaton_engine.kv_cache.pool import KvPool, region_shape
+from kvbaton_engine.kv_cache.pool import Fence, KvPool, region_shape
 
 _DTYPES = {FP8_BYTES: torch.float8_e4m3fn, BF16_BYTES: torch.bfloat16, FP32_BYTES: torch.float32}
 
@@ -18,6 +18,9 @@ class CudaPool(KvPool):
 
     def flush(self) -> None:
         wait(self._device)
+
+    def fence(self) -> Fence:
+        return fence(self._device)
 
     def _clone(self, block: torch.Tensor) -> torch.Tensor:
         return block.clone()

@@ -31,7 +31,7 @@ class NativeBackend:
     divide the cores among themselves.
     """
 
-    name, device = "native", "cpu"
+    name, device, asynchronous = "native", "cpu", False
     # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
     numerics = 1
 

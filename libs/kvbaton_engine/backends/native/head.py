@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import HeadFunction, KvCache
+from kvbaton_engine.backends.base import HeadFunction, KvCache, States
 from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.model import NativeModel
 from kvbaton_engine.models.head_files import ABSENT, HeadFiles
@@ -43,3 +43,6 @@ class NativeHead:
         for row, values in zip(spread, picked, strict=True):  # numpy is quickest at this in one dimension
             row[self._token_ids] = values
         return NativeLogits(self._pool, self._spread, len(rows))
+
+    def join(self, parts: Sequence[States]) -> States:
+        return np.concatenate(parts)

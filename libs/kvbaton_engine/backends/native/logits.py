@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import Draw
+from kvbaton_engine.backends.base import Draw, at_hand
+from kvbaton_engine.backends.host_logits import HostLogits
 
 
-class NativeLogits:
+class NativeLogits(HostLogits):
     def __init__(self, pool: _native.Pool, buffer: _native.Buffer, rows: int) -> None:
         self._sampler = _native.Sampler(pool, buffer, rows)
         self._buffer = buffer
@@ -37,6 +38,15 @@ class NativeLogits:
         ]
 
 
+def _counting(seen: NDArray[np.int32], drafts: Sequence[int]) -> NDArray[np.int32]:
+    """The table with the drafts added to the output."""
+    for token in drafts:
+        found = seen[:, 0] == token
+        seen = seen.copy() if found.any() else np.vstack([seen, np.array([token, 1], np.int32)])
+        seen[: len(found)][found, 1] += 1
+    return seen
+
+
 def _native_draw(draw: Draw) -> _native.Draw:
     sampling = draw.sampling
     return _native.Draw(
@@ -52,7 +62,7 @@ def _native_draw(draw: Draw) -> _native.Draw:
         sampling.repetition_penalty,
         sampling.presence_penalty,
         sampling.frequency_penalty,
-        draw.seen,
+        draw.seen if draw.seen is None else _counting(draw.seen, at_hand(draw.drafts)),
         list(sampling.logit_bias.items()) if sampling.logit_bias else (),
         draw.allowed,
         draw.banned,

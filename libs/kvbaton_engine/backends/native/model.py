@@ -5,13 +5,14 @@ With several ranks, the pass is cut into segments wherever they exchange rows.
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.model.architecture import CacheGroup
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import KvCache, Links, Span
+from kvbaton_engine.backends.base import KvCache, Links, Pending, Span, at_hand
 from kvbaton_engine.backends.native.logits import NativeLogits
 from kvbaton_engine.backends.native.recorder import Recorder
 from kvbaton_engine.backends.native.steps import Exchange, Value, build
@@ -66,7 +67,7 @@ class NativeModel:
             if rows.shape != target.shape:
                 raise ValueError(f"input {name} has shape {rows.shape}, not {target.shape}")
             target[:] = rows
-        batch = [(span.tokens, span.start, span.blocks, span.logit_rows) for span in spans]
+        batch = [(at_hand(span.tokens), span.start, span.blocks, span.logit_rows) for span in spans]
         self._tokens, self._logit_rows = tokens, sum(span.logit_rows for span in spans)
         for segment in self._segments:
             if isinstance(segment, Exchange):
@@ -74,16 +75,25 @@ class NativeModel:
             else:
                 segment.run(batch)
 
+    launch = run
+
     def expert_load(self) -> NDArray[np.int64]:
         """Tokens routed so far, as [this stage's layer of experts, expert]. Any thread may ask."""
         if not self._routings:
             return np.zeros((0, 0), np.int64)
         return np.array([routing.load() for routing in self._routings], np.int64)
 
+    def states(self, *names: str) -> NDArray[np.float32]:
+        """A copy of some of the last pass's results, side by side, as [row, width]."""
+        values = [self._results[name] for name in names]
+        return np.concatenate([self._buffers[value].array()[: self._rows(value)] for value in values], axis=1)
+
     def result(self, name: str) -> NDArray[np.float32]:
-        """A copy of one of the last pass's results, as [row, width]."""
-        value = self._results[name]
-        return self._buffers[value].array()[: self._rows(value)].copy()
+        return self.states(name)
+
+    def read(self, results: Sequence[Pending]) -> list[Any]:
+        assert not results, "this backend leaves nothing pending"
+        return []
 
     def _rows(self, value: Value) -> int:
         return (self._logit_rows if value.selected else self._tokens) * value.rows_per_token

@@ -1,17 +1,35 @@
-"""The real scheduler, runner and drafters on the CUDA backend."""
+"""The real engine and drafters on the CUDA backend: they change no answer, and the host reads once in a step."""
 
+import asyncio
+import pickle
+from concurrent.futures import Executor, Future
+from contextlib import nullcontext
+from itertools import pairwise
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
 import pytest
+import torch
 
+from kvbaton.model.sharding import shards
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
+from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda import CudaBackend
 from kvbaton_engine.backends.cuda.graphs import GraphSizes
+from kvbaton_engine.backends.cuda.model import CudaModel
+from kvbaton_engine.backends.cuda.pending import pending_rows
+from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
 from support.answers import FOUR_LETTERS, ids
-from support.block_heads import dspark, make_block_head
+from support.block_heads import dflash, dspark, make_block_head
 from support.checkpoints import make_checkpoint
-from support.cuda import DEVICE
+from support.cuda import DEVICE, ON_GPU, load_model, on_ranks
+from support.drafts import draft_target, ngram, suffix_automaton
 from support.heads import eagle3, make_head
+from support.native import assert_same_bits
+from support.reads import Timeline, watching_the_host
 from support.stepped import load_core
 
 VOCAB = 203
@@ -28,49 +46,175 @@ def model(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", vocab_size=VOCAB, num_hidden_layers=1)
 
 
-def answers(model, **keys):
-    """Each job's tokens with their logprobs, and the worker's counters."""
+class Inline(Executor):
+    """Runs each step as it is planned, and on the event loop's thread, so that one watch covers both."""
+
+    def submit(self, call, *arguments):
+        (future := Future()).set_result(call(*arguments))
+        return future
+
+
+class AnyToken:
+    """A grammar that allows everything, at once."""
+
+    first_mask = np.full(-(-VOCAB // 32), -1, np.int32)
+
+    def request(self, request):
+        assert all(type(token) is int for token in request.drafts)
+        (masks := Future()).set_result([self.first_mask] * (1 + len(request.drafts)))
+        return masks
+
+
+def serve(model, jobs=JOBS, guide=None, hands_off=False, **keys):
+    """Gives each job's scored `tokens`, the worker's `counters`, and its `steps`, each with its chunks and stalls."""
     cache = {"max_tokens": 64, "tokens_per_block": 4, "dtype": "fp8"} | keys.pop("kv_cache_config", {})
     core = load_core(
         model,
         lambda config: CudaBackend(DEVICE, config, GraphSizes.of(config), "triton"),
         kv_cache_config=cache,
-        quantization="fp8",
-        **keys,
+        **{"quantization": "fp8"} | keys,
     )
-    scheduler, runner, tokens = core.engine.scheduler, core.engine._runner, {job.id: [] for job in JOBS}
-    for job in JOBS:
+    engine, tokens, steps = core.engine, {job.id: [] for job in jobs}, []
+    engine._thread, run, launch = Inline(), engine._runner.run, CudaModel.launch
+    if hands_off:
+        engine.hand_off_drafts()
+    for job in jobs:
         job.stop.CopyFrom(StopRules(max_tokens=5))
-        scheduler.add([Answer(PreparedJob(job, core.vocabulary), Choice())])
-    for chunks in iter(scheduler.schedule, []):
-        runner.run(chunks)
-        if runner.speculation:
-            runner.draft(chunks)
-        for update in filter(None, (chunk.outcome.update for chunk in chunks)):
+        engine.add([Answer(PreparedJob(job, core.vocabulary, guide), Choice())])
+
+    def begin_step(chunks):
+        steps.append(SimpleNamespace(chunks=chunks, start=len(timeline), eager_passes=0))
+        run(chunks)
+
+    def note_pass(model, spans, **inputs):
+        launch(model, spans, **inputs)
+        steps[-1].eager_passes += bool(spans) and model.writes_kv and not model._batch.padded
+
+    def send(updates):
+        for update in updates:
             assert not update.HasField("failure"), update
             tokens[update.job_id] += update.tokens
-        scheduler.retire(chunks)
-    assert scheduler.block_manager.in_use == 0
-    return tokens, core.counters
+
+    async def until_idle():
+        stepping = asyncio.create_task(engine.run(send, lambda chunks: None))
+        while (engine.scheduler.waiting or engine.scheduler.running or engine.stepping) and not stepping.done():
+            await asyncio.sleep(0)
+        assert stepping.cancel(), stepping.exception()
+
+    watch = nullcontext(Timeline()) if ON_GPU else watching_the_host()
+    with watch as timeline, mock.patch.object(CudaModel, "launch", note_pass):
+        engine._runner.run = begin_step
+        asyncio.run(until_idle())
+    assert engine.scheduler.block_manager.in_use == 0
+    for step, (start, end) in zip(steps, pairwise([*(step.start for step in steps), None]), strict=True):
+        step.stalls = Timeline(timeline[start:end]).stalls
+    return SimpleNamespace(tokens=tokens, counters=core.counters, steps=steps)
+
+
+def assert_stalls(served, reads=lambda step: 1):
+    """A step in the middle of a prompt has nothing to read, and only waits for its KV to be written."""
+    for step in () if ON_GPU else served.steps:
+        assert step.stalls == (["read"] * reads(step) if any(c.samples for c in step.chunks) else ["wait"])
+
+
+ALONE = {
+    "max_batch_size": 1,
+    "cuda_graph_config": {"enabled": False},
+    "kv_cache_config": {"enable_block_reuse": False, "tokens_per_block": 32},
+}
+TOGETHER = {"max_num_tokens": 8, "cuda_graph_config": {"batch_sizes": [2]}}
+BLOCK = {"draft_vocab_size": 4, "layer": {"num_hidden_layers": 1}}
+DRAFTERS = {
+    "NGram": lambda folder, model: ngram(2),
+    "SA": lambda folder, model: suffix_automaton(2),
+    "DraftTarget": lambda folder, model: draft_target(model, 2),
+    "Eagle3": lambda folder, model: eagle3(make_head(folder, draft_vocab_size=4, layer={"vocab_size": VOCAB}), 2),
+    "DFlash": lambda folder, model: dflash(make_block_head(folder, model, "z-lab", block_size=3, layer=BLOCK["layer"])),
+    "DSpark": lambda folder, model: dspark(make_block_head(folder, model, "speculators", block_size=2, **BLOCK)),
+}
+
+
+@pytest.fixture(autouse=True)
+def the_drafter_never_fails(caplog):
+    yield
+    assert not caplog.get_records("call")  # its failure is only logged
 
 
 @pytest.fixture(scope="module")
 def plain(model):
-    cache = {"enable_block_reuse": False, "tokens_per_block": 32}
-    return answers(model, max_batch_size=1, cuda_graph_config={"enabled": False}, kv_cache_config=cache)[0]
+    return serve(model, **ALONE)
 
 
-@pytest.mark.parametrize("drafter", ["DraftTarget", "Eagle3", "DSpark"])
-def test_chunks_reuse_graphs_and_drafts_change_no_answer(model, plain, tmp_path, drafter, caplog):
-    if drafter == "DSpark":
-        shape = {"block_size": 2, "draft_vocab_size": 4, "layer": {"num_hidden_layers": 1}}
-        speculation = dspark(make_block_head(tmp_path, model, "speculators", **shape))
-    else:
-        head = make_head(tmp_path, draft_vocab_size=4, layer={"vocab_size": VOCAB})
-        speculation = eagle3(head if drafter == "Eagle3" else model, 2, decoding_type=drafter)
-    tokens, counters = answers(model, max_num_tokens=8, cuda_graph_config={"batch_sizes": [2]}, **speculation)
-    assert tokens == plain
-    assert [len(each) for each in tokens.values()] == [5, 5]
-    assert counters.prompt_tokens_computed <= sum(len(job.prompt) for job in JOBS) - 5
-    assert counters.draft_tokens_accepted > 0
-    assert not caplog.records  # a drafter's failure is only logged
+def test_with_no_drafter_a_step_reads_once(plain):
+    assert [len(each) for each in plain.tokens.values()] == [5, 5]
+    assert_stalls(plain)
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_chunks_reuse_graphs_and_drafts_change_no_answer_and_a_step_reads_once(model, plain, tmp_path, drafter):
+    served = serve(model, **TOGETHER, **DRAFTERS[drafter](tmp_path, model))
+    assert served.tokens == plain.tokens
+    assert served.counters.prompt_tokens_computed <= sum(len(job.prompt) for job in JOBS) - 5
+    assert served.counters.draft_tokens_proposed > 0
+    assert served.counters.draft_tokens_accepted > 0 or drafter in ("NGram", "SA")
+    assert_stalls(served)
+    assert not any(step.eager_passes for step in served.steps if not any(c.prefills for c in step.chunks))
+
+
+def test_rejection_sampling_confidences_and_prompt_logprobs_cost_no_further_read(model, tmp_path):
+    job = Job(id="0", prompt=PROMPT[:5], sampling=Sampling(temperature=3, **SAMPLING), score_prompt=True)
+    drafter = DRAFTERS["DSpark"](tmp_path, model)
+    drafter["speculative_config"] |= {"adaptive": True, "use_rejection_sampling": True}
+    served = serve(model, [job], **drafter, **TOGETHER)
+    assert served.counters.draft_tokens_accepted > 0
+    assert_stalls(served)
+
+
+def test_a_grammar_costs_one_more_read_where_it_meets_pending_drafts(model, plain):
+    served = serve(model, JOBS[1:], AnyToken(), **TOGETHER, **draft_target(model, 2))
+    assert served.tokens["1"] == plain.tokens["1"]
+    assert served.counters.draft_tokens_accepted > 0
+    assert_stalls(served, lambda step: 1 + any(chunk.drafts for chunk in step.chunks))
+
+
+def test_drafts_that_are_handed_off_cost_one_more_read_with_their_distributions(model):
+    served = serve(model, JOBS[1:], hands_off=True, **TOGETHER, **draft_target(model, 2, use_rejection_sampling=True))
+    message = served.steps[0].chunks[0].outcome.proposal.to_message()
+    assert [len(q.probabilities) for q in message.distributions] == [VOCAB] * 2
+    assert_stalls(served, lambda step: 1 + any(chunk.outcome.proposal for chunk in step.chunks))
+
+
+def test_other_ranks_get_pending_drafts_from_rank_0s_device_and_no_bad_id_gets_through(model):
+    whole, _ = load_model(model)
+    expected = whole.forward([Span([7, 9, 0, VOCAB - 1], 0, [[0]], 4)]).values
+    spans = [Span([7, *pending_rows(torch.tensor([9, -1, VOCAB], device=DEVICE))], 0, [[0]], 4)]
+
+    def rank(links):
+        shard, _ = load_model(model, links=links)
+        return shard.forward(pickle.loads(pickle.dumps(spans)) if links.shard.rank else spans).values
+
+    assert_same_bits(on_ranks(shards(load_architecture(model), 2, 1), rank)[0], expected)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it watches the interpreter")
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.cpu().numpy().tolist(),
+        lambda x: x.to("cpu"),
+        lambda x: x.tolist(),
+        lambda x: np.asarray(x),
+        lambda x: 1 if x[0] else 0,
+        lambda x: x[x[0]],
+        lambda x: x[x > 1],
+        lambda x: torch.nonzero(x),
+        lambda x: x.unique(),
+    ],
+)
+def test_the_watch_sees_each_way_of_reading(read):
+    x = torch.arange(4)
+    with watching_the_host() as timeline:
+        x.index_select(0, x[:2]).add(x[x[:2]])
+        assert timeline == []
+        read(x)
+    assert timeline == ["read"]

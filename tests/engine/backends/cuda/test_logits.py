@@ -1,13 +1,18 @@
 """The sampler against the native one, which tests/engine/backends/native/test_sampler.py holds to the definition."""
 
 import math
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from kvbaton_engine.backends.base import Noise
+from kvbaton_engine.backends.base import Noise, Trial
+from kvbaton_engine.backends.cuda.pending import pending_rows
 from support import native
-from support.cuda import given_logits
+from support.cuda import DEVICE, given_logits
+from support.distributions import p_value
 from support.draws import BAD_DRAWS, EXTREME, ROW, SEEN, SETTINGS, TIED, VOCAB, bitmask
 from support.native import assert_same_bits, draw, noise
 
@@ -84,6 +89,82 @@ def test_scores_are_the_native_ones_with_ties_to_the_lower_id(row):
 def test_more_rows_than_are_scored_at_once_keep_their_order():
     scores = given_logits(ROW).score([0] * 130, range(130), [0] * 130)
     np.testing.assert_allclose([t.logprob for t in scores] - ROW[:130], scores[0].logprob - ROW[0], atol=4e-6)
+
+
+def pending(values):
+    return pending_rows(torch.as_tensor(np.array(values)).to(DEVICE))
+
+
+def trial(first, drafts, **keys):
+    """Every row is `first`'s, at the next position, with the drafts before it counted as output."""
+    draws = [replace(first, position=first.position + at, drafts=drafts[:at]) for at in range(1 + len(drafts))]
+    return Trial(first.row, draws=draws, drafts=drafts, **keys)
+
+
+def test_pending_drafts_are_verified_and_penalised_as_on_the_host():
+    """Each run of drafts is right but for one place. Their tokens repeat, and some have not been seen before."""
+    row, ours, theirs = np.where(np.arange(VOCAB) < 3, ROW.max() + 8, ROW), [], []
+    host = native.given_logits(row)
+    for wrong in range(6):
+        penalties = {"repetition_penalty": 1.05, "frequency_penalty": 0.7, "presence_penalty": 0.3}
+        first, output = draw(seen={0: 0, 1: 1, 500: 2}, seed=wrong, temperature=wrong % 2, **penalties), []
+        for at in range(5):
+            counts = Counter({1: 1, 500: 2, 0: 0})
+            counts.update(output)
+            output += host.sample([replace(first, position=at, seen=draw(seen=counts).seen)])
+        assert len(set(output)) in range(2, 5)
+        drafts = [token + 7 * (at == wrong) for at, token in enumerate(output)]
+        ours.append(trial(first, pending(drafts), logprobs=True, top=wrong))
+        theirs.append((trial(first, drafts, logprobs=True, top=wrong), output))
+
+    expected = host.verify([each for each, _ in theirs])
+    for wrong, (ruling, alike) in enumerate(zip(given_logits(row).verify(ours), expected, strict=True)):
+        assert ruling.accepted == alike.accepted == wrong
+        assert [token.id for token in alike.tokens[:5]] == theirs[wrong][1][: wrong + 1]
+        for token, other in zip(ruling.tokens, alike.tokens, strict=True):
+            assert [c.id for c in (token, *token.top)] == [c.id for c in (other, *other.top)]
+            assert token.logprob == pytest.approx(other.logprob, abs=4e-6)
+
+
+P, Q = [0.1, 0.1, 0.2, 0.2, 0.4], [0.35, 0.15, 0.1, 0.3, 0.1]
+SOURCES = {
+    "another distribution": (Q, Q),
+    "a wider vocabulary": ([0.15, 0.15, 0.1, 0.1, 0.1, 0.4],) * 2,
+    "a narrower one": ([0.5, 0.5],) * 2,
+    "a point mass": ([1], None),
+    "no token": ([], [0] * 5),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_ratio_test_keeps_the_targets_distribution_whatever_was_drafted(source):
+    (chances, q), count = SOURCES[source], 50
+    drafts = np.random.default_rng(0).choice(len(chances), count, p=chances) if chances else [-1] * count
+    distributions = [] if q is None else pending(np.float32([q]))
+    trials = [
+        Trial(0, draws=[draw(position=at)], drafts=[draft], ratio_tests=1, distributions=distributions)
+        for at, draft in enumerate(pending(drafts))
+    ]
+    rulings = given_logits(np.log(P)).verify(trials)
+    assert p_value(Counter(ruling.tokens[0].id for ruling in rulings), dict(enumerate(P))) > 0.001
+    assert sum(r.accepted for r in rulings) / count == pytest.approx(sum(map(min, P, chances)), abs=0.15)
+    # A draft that the target likes more than the drafter did is always kept, and only such a token replaces another.
+    liked = {token for token, (p, chance) in enumerate(zip(P, [*chances, *[0] * 5], strict=False)) if p > chance}
+    assert all(ruling.accepted for ruling, draft in zip(rulings, drafts, strict=True) if draft in liked)
+    assert {ruling.tokens[0].id for ruling in rulings if not ruling.accepted} == liked
+
+
+def test_the_ratio_test_refuses_what_a_mask_forbids_and_fails_only_a_broken_row():
+    trials = [
+        Trial(0, draws=[each], drafts=[4], ratio_tests=1, distributions=[np.float32([0, 0, 0, 0, 1])])
+        for each in (draw(0, allowed=bitmask([9])), draw(0, allowed=bitmask([4])), draw(1))
+    ]
+    rulings = given_logits([ROW, ROW * np.nan]).verify(trials)
+    assert [([t.id for t in r.tokens], r.accepted, r.failed) for r in rulings] == [
+        ([9], 0, False),
+        ([4], 1, False),
+        ([], 0, True),
+    ]
 
 
 @pytest.mark.parametrize(("settings", "complaint"), BAD_DRAWS)

@@ -23,8 +23,18 @@ def masked_copy(logits: torch.Tensor, rows: torch.Tensor, mask_rows: torch.Tenso
     return out
 
 
+def penalize(logits: torch.Tensor, rules: torch.Tensor, counts: torch.Tensor, drafts: torch.Tensor) -> None:
+    """A rule is (draw, its table, the repetition, frequency and presence penalties), as fp64.
+
+    `counts` is [table, token id]: 0 for a token that has not been seen, or else 1 more than its count in the output.
+    Each rule also has a row of `drafts`, which count as output too.
+    """
+    grid = (len(rules), _grid(logits)[1])
+    _penalize[grid](logits, rules, counts, drafts, drafts.shape[1], VOCAB=logits.shape[1], **_LAUNCH)
+
+
 def edit(logits: torch.Tensor, edits: torch.Tensor) -> None:
-    """An edit is (flat index, repetition penalty, addend, ceiling), as fp64. No two may differ and share an index."""
+    """An edit is (flat index, addend, ceiling), as fp64. No two may differ and share an index."""
     _edit[(triton.cdiv(len(edits), SLICE),)](logits, edits, len(edits), **_LAUNCH)
 
 
@@ -75,14 +85,30 @@ def _masked_copy(
     tl.store(out + draw * VOCAB + token, tl.where(tl.abs(logit) < float("inf"), allowed, nan), token < VOCAB)
 
 
+@triton.jit(do_not_specialize=["width"])
+def _penalize(
+    logits: tl.tensor, rules: tl.tensor, counts: tl.tensor, drafts: tl.tensor, width: tl.tensor, VOCAB: tl.constexpr
+) -> None:
+    rule, token = rules + 5 * tl.program_id(0), tl.program_id(1) * _SLICE + tl.arange(0, _SLICE)
+    at = logits + tl.load(rule).to(tl.int64) * VOCAB + token
+    seen = tl.load(counts + tl.load(rule + 1).to(tl.int64) * VOCAB + token, token < VOCAB, 0)
+    count = tl.maximum(seen - 1, 0)
+    for place in range(width):
+        count += (token == tl.load(drafts + tl.program_id(0) * width + place).to(tl.int32)).to(tl.int32)
+    live = (token < VOCAB) & (seen + count > 0)
+    logit, repetition = tl.load(at, live, 0.0).to(tl.float64), tl.load(rule + 2)
+    edited = _limited(tl.where(logit > 0, logit / repetition, logit * repetition))
+    edited = _limited(edited - tl.where(count > 0, tl.load(rule + 3) * count.to(tl.float64) + tl.load(rule + 4), 0.0))
+    tl.store(at, _unsigned_zero(edited.to(tl.float32)), live & (tl.abs(logit) < float("inf")))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _edit(logits: tl.tensor, edits: tl.tensor, count: tl.tensor) -> None:
     index = tl.program_id(0) * _SLICE + tl.arange(0, _SLICE)
-    entry, live = edits + 4 * index, index < count
+    entry, live = edits + 3 * index, index < count
     at = logits + tl.load(entry, live, 0.0).to(tl.int64)
-    logit, repetition = tl.load(at, live, 0.0).to(tl.float64), tl.load(entry + 1, live, 1.0)
-    edited = _limited(tl.where(logit > 0, logit / repetition, logit * repetition))
-    edited = tl.minimum(_limited(edited + tl.load(entry + 2, live, 0.0)), tl.load(entry + 3, live, 0.0))
+    logit = tl.load(at, live, 0.0).to(tl.float64)
+    edited = tl.minimum(_limited(logit + tl.load(entry + 1, live, 0.0)), tl.load(entry + 2, live, 0.0))
     tl.store(at, _unsigned_zero(edited.to(tl.float32)), live & (tl.abs(logit) < float("inf")))
 
 

@@ -1,0 +1,207 @@
+"""Queues the sampler's kernels on rows of logits. Every result stays on the GPU."""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvbaton_engine.backends.base import Distribution, Draw, Noise, Pending, TokenId
+from kvbaton_engine.backends.cuda.device import upload
+from kvbaton_engine.backends.cuda.kernels import sampling
+from kvbaton_engine.backends.cuda.pending import token_ids
+
+NO_TOKEN = -1
+
+_TEMPERATURE_LIMIT = 1e30  # temperatures are taken within this factor of 1; below, a draw is greedy
+_SCORED_AT_ONCE = 128  # rows, as sorting one takes several times its memory
+_MASS = 2.0**39  # of a weight of 1. As integers, weights add up to the same in any order
+_WORD = 2**64 - 1
+
+
+class Question(NamedTuple):
+    """Asks for a token's logprob in a row, and for that row's `top` likeliest tokens."""
+
+    row: int
+    token: TokenId
+    top: int
+
+
+class Sampler:
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits  # [row, token id]
+        self._vocab, self._device = logits.shape[1], logits.device
+
+    def sample(self, draws: Sequence[Draw]) -> Tensor:
+        """Each draw's token, or NO_TOKEN."""
+        return self._race(*self._prepare(draws), [_noise_key(draw, draw.noise) for draw in draws])
+
+    def probabilities(self, draws: Sequence[Draw]) -> Tensor:
+        """[draw, token id]."""
+        weights = sampling.weigh(*self._prepare(draws))
+        if any(greedy := [_is_greedy(draw) for draw in draws]):  # of tied tokens, those keep only the first
+            later = torch.arange(self._vocab, device=self._device) > weights.argmax(1, keepdim=True)
+            weights.masked_fill_(later & self._upload(np.array(greedy)[:, None]), 0)
+        totals = (weights * _MASS).long().sum(1, keepdim=True) / _MASS
+        return weights / totals.clamp(min=1)  # the likeliest token weighs 1, unless all weigh 0
+
+    def ratio_test(self, draws: Sequence[Draw], drafts: Tensor, sources: Sequence[Distribution | None]) -> Tensor:
+        """Speculative sampling, as `Trial` describes it. A source of None is a point mass."""
+        p, at = self.probabilities(draws), drafts.clamp(0, self._vocab - 1)[:, None]
+        empty = p.new_zeros(self._vocab)
+        q = torch.stack([empty if source is None else self._as_row(source) for source in sources])
+        q.scatter_add_(1, at, self._upload(np.array([[source is None] for source in sources], np.float32)))
+        p_at, q_at = p.gather(1, at)[:, 0], q.gather(1, at)[:, 0]
+        uniform = self._upload(np.array([(_noise_key(draw, Noise.TEST) >> 11) / 2**53 for draw in draws]))
+        # A drafter that had no token to give has a q of 0, against which any draft would pass.
+        kept = (drafts == at[:, 0]) & (q_at > 0) & (uniform * q_at < p_at)
+
+        residual = (p - q).clamp_(min=0)
+        residual = torch.where(residual.any(1, keepdim=True), residual, p)  # else p and q differ by rounding alone
+        unfiltered = self._upload(np.tile([1.0, self._vocab, 1, 0], (len(draws), 1)))
+        keys = [_noise_key(draw, Noise.RESIDUAL) for draw in draws]
+        return torch.where(kept, drafts, self._race(residual.log(), unfiltered, self._keep_all(len(draws)), keys))
+
+    def score(self, questions: Sequence[Question]) -> list[Tensor]:
+        """In parts, each as [question, its token and then the likeliest, (id, logprob)]."""
+        _require_below([row for row, _, _ in questions], len(self._logits), "row")
+        _require_below([token for _, token, _ in questions if isinstance(token, int)], self._vocab, "token id")
+        _require_below([top for _, _, top in questions], 2**32, "top")
+        starts = range(0, len(questions), _SCORED_AT_ONCE)
+        return [self._score(*zip(*questions[start : start + _SCORED_AT_ONCE], strict=True)) for start in starts]
+
+    def _score(self, rows: Sequence[int], tokens: Sequence[TokenId], top: Sequence[int]) -> Tensor:
+        logits = self._copy(rows, [None] * len(rows))
+        ids = token_ids(tokens, self._device).clamp(min=0)[:, None]
+        if max(top):
+            ids = torch.cat([ids, logits.sort(dim=1, descending=True, stable=True).indices[:, : max(top)]], 1)
+        peak, log_total = sampling.log_totals(logits).chunk(2, dim=1)
+        logprobs = (logits.gather(1, ids).double() - peak - log_total).float()
+        return torch.stack([ids.double(), logprobs.double()], 2)
+
+    def _race(self, logits: Tensor, settings: Tensor, last_kept: Tensor, keys: Sequence[int]) -> Tensor:
+        winners = sampling.race(logits, settings, last_kept, self._upload(np.array(keys, np.uint64).view(np.int64)))
+        speeds, slices = winners[:, :, 0].max(1, keepdim=True)  # the first of equals, which has the lowest id
+        return torch.where(speeds > 0, winners[:, :, 1].gather(1, slices), NO_TOKEN).long().flatten()
+
+    def _as_row(self, q: Distribution) -> Tensor:
+        """A draft model may pad its vocabulary to another size than the target does."""
+        row: Tensor = q.array[q.index] if isinstance(q, Pending) else self._upload(q)
+        missing = self._vocab - len(row)
+        return torch.nn.functional.pad(row, (0, missing)) if missing > 0 else row[: self._vocab]
+
+    def _prepare(self, draws: Sequence[Draw]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each draw's edited row, its settings, and the least likely token that it keeps, or -1."""
+        for draw in draws:
+            self._check(draw)
+        logits = self._copy([draw.row for draw in draws], [draw.allowed for draw in draws])
+        self._penalize(logits, draws)
+        for kind in (_biases, _bans):
+            edits = {index: table for index, draw in enumerate(draws) if (table := kind(draw)) is not None}
+            for index, table in edits.items():
+                table[:, 0] += index * self._vocab
+            if edits:
+                sampling.edit(logits, self._upload(np.concatenate(list(edits.values()))))
+
+        table = np.array([self._settings(draw) for draw in draws], np.float64)
+        settings, last_kept = self._upload(table), self._keep_all(len(draws))
+        scale, top_k, top_p, _ = table.T
+        if len(filtered := np.flatnonzero((scale > 0) & ((top_k < self._vocab) | (top_p < 1)))):
+            sampling.cut(logits, self._upload(filtered), settings, last_kept)
+        return logits, settings, last_kept
+
+    def _penalize(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        """The draws of one sequence share their table of counts, and differ in the drafts that they add to it."""
+        penalized = {index: draw for index, draw in enumerate(draws) if draw.seen is not None}
+        tables = {id(draw.seen): draw.seen for draw in draws if draw.seen is not None}
+        if not tables:
+            return
+        numbers = {key: number for number, key in enumerate(tables)}
+        entries = np.concatenate([seen + np.array([n * self._vocab, 1]) for n, seen in enumerate(tables.values())])
+        places, values = self._upload(entries).unbind(1)
+        counts = logits.new_zeros(len(tables) * self._vocab, dtype=torch.int32).index_copy_(0, places, values.int())
+
+        most = max(1, *(len(draw.drafts) for draw in penalized.values()))
+        drafts = [token for draw in penalized.values() for token in [*draw.drafts, *[NO_TOKEN] * most][:most]]
+        rules = np.array([(index, numbers[id(draw.seen)], *_penalties(draw)) for index, draw in penalized.items()])
+        sampling.penalize(logits, self._upload(rules), counts, token_ids(drafts, self._device).view(-1, most))
+
+    def _keep_all(self, draws: int) -> Tensor:
+        return torch.full((draws,), -1, device=self._device)
+
+    def _copy(self, rows: Sequence[int], allowed: Sequence[NDArray[np.int32] | None]) -> Tensor:
+        given = {index: mask for index, mask in enumerate(allowed) if mask is not None}
+        masks = np.zeros((max(1, len(given)), -(-self._vocab // 32)), np.int32)  # tokens past a mask's end are masked
+        mask_rows = np.full(len(rows), -1, np.int64)
+        for row, (index, mask) in enumerate(given.items()):
+            masks[row, : len(mask)], mask_rows[index] = mask[: masks.shape[1]], row
+        sources = self._upload(np.array(rows, np.int64))
+        return sampling.masked_copy(self._logits, sources, self._upload(mask_rows), self._upload(masks))
+
+    def _settings(self, draw: Draw) -> tuple[float, ...]:
+        s = draw.sampling
+        scale = 0 if _is_greedy(draw) else 1 / min(s.temperature, _TEMPERATURE_LIMIT)
+        return scale, min(s.top_k or self._vocab, self._vocab), s.top_p, s.min_p
+
+    def _check(self, draw: Draw) -> None:
+        """A bad index would end the GPU's context, and every other request with it."""
+        s = draw.sampling
+        _require_below([draw.row], len(self._logits), "row")
+        if draw.seen is not None:
+            _require_below([draw.seen[:, 0].min(), draw.seen[:, 0].max()], self._vocab, "seen token id")
+        _require_below(draw.banned, self._vocab, "banned token id")
+        _require_below(s.logit_bias, self._vocab, "logit_bias token id")
+        for holds, complaint in [
+            (s.temperature >= 0, "temperature must be at least 0"),
+            (0 < s.top_p <= 1, "top_p must be in (0, 1]"),
+            (0 <= s.min_p <= 1, "min_p must be in [0, 1]"),
+            (draw.seen is None or s.repetition_penalty > 0, "repetition_penalty must be above 0"),
+            (not math.isnan(s.presence_penalty) and not math.isnan(s.frequency_penalty), "a penalty is NaN"),
+            (not any(map(math.isnan, s.logit_bias.values())), "a logit_bias is NaN"),
+        ]:
+            if not holds:
+                raise ValueError(complaint)
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return upload(array, self._device)
+
+
+def _require_below(values: Collection[int], limit: int, what: str) -> None:
+    for value in (min(values), max(values)) if len(values) else ():
+        if not 0 <= value < limit:
+            raise ValueError(f"{what} {value} is not in [0, {limit})")
+
+
+def _is_greedy(draw: Draw) -> bool:
+    return draw.sampling.temperature < 1 / _TEMPERATURE_LIMIT
+
+
+def _noise_key(draw: Draw, noise: int) -> int:
+    return reduce(_hash, (draw.sampling.seed, draw.choice, draw.position, int(noise)), 0)
+
+
+def _hash(key: int, value: int) -> int:
+    """SplitMix64's step and finaliser."""
+    x = (key + (value + 1) * 0x9E3779B97F4A7C15) & _WORD
+    x = ((x ^ x >> 30) * 0xBF58476D1CE4E5B9) & _WORD
+    x = ((x ^ x >> 27) * 0x94D049BB133111EB) & _WORD
+    return x ^ x >> 31
+
+
+def _penalties(draw: Draw) -> tuple[float, float, float]:
+    s = draw.sampling
+    frequency, presence = (min(max(penalty, -1e38), 1e38) for penalty in (s.frequency_penalty, s.presence_penalty))
+    return min(max(s.repetition_penalty, 1e-200), 1e200), frequency, presence
+
+
+def _biases(draw: Draw) -> NDArray[np.float64] | None:
+    bias = draw.sampling.logit_bias
+    return np.array([(token, addend, math.inf) for token, addend in bias.items()]) if bias else None
+
+
+def _bans(draw: Draw) -> NDArray[np.float64] | None:
+    return np.array([(token, 0, -math.inf) for token in draw.banned]) if draw.banned else None
