@@ -109,7 +109,16 @@ def test_a_null_cuda_graph_config_turns_graphs_off_where_a_section_does_not_ask_
         ("context_servers.quantization=fp8", "generation_servers.quantization: is unset, but fp8 in context_servers"),
         ("generation_servers.kv_cache_config.dtype=fp8", "kv_cache_config.dtype: is fp8, but auto in context_servers"),
         ("router.type=conversation", "router.type: kvbaton does not support routing by conversation"),
-        ("speculative_config.decoding_type=MTP", "does not support multi-token prediction"),
+        (
+            "speculative_config={decoding_type: MTP, use_relaxed_acceptance_for_thinking: true}",
+            "use_relaxed_acceptance_for_thinking: kvbaton does not support relaxed acceptance, which changes answers",
+        ),
+        ("speculative_config={decoding_type: MTP, relaxed_topk: 10}", "relaxed_topk: kvbaton does not support relaxed"),
+        ("speculative_config={decoding_type: MTP, relaxed_delta: 0.6}", "relaxed_delta: kvbaton does not support"),
+        (
+            "speculative_config={decoding_type: MTP, max_draft_len: 1, num_nextn_predict_layers: 2}",
+            "num_nextn_predict_layers: contradicts speculative_config.max_draft_len",
+        ),
         ("max_bach_size=1", "max_bach_size: unknown key; the nearest known one is max_batch_size"),
         ("tokens_per_block=16", "the nearest known one is kv_cache_config.tokens_per_block"),
         ("generation_server={}", "the nearest known one is generation_servers"),

@@ -57,6 +57,8 @@ def check_models(config: ClusterConfig, fetch: Fetch) -> None:
     for drafter in dict.fromkeys(section.speculative_config for section in _sections(config).values()):
         if drafter and drafter.speculative_model and drafter.decoding_type == "DraftTarget":
             load_architecture(fetch(drafter.speculative_model, None))
+        if drafter and drafter.decoding_type == "MTP" and not (drafter.speculative_model or architecture.mtp_layers):
+            raise SetupError(f"decoding_type MTP needs a next-token layer, and {config.model} declares none")
 
 
 def with_folders(config: ClusterConfig, fetch: Fetch) -> ClusterConfig:

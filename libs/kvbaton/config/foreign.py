@@ -37,6 +37,7 @@ NO_EFFECT = (
     "speculative_config.advanced_sampling_mode",
     "speculative_config.allow_advanced_sampling",
     "speculative_config.attention_backend",
+    "speculative_config.begin_thinking_phase_token",
     "speculative_config.confidence_calibration_path",
     "speculative_config.confidence_cost_table_path",
     "speculative_config.confidence_min_predicted_gain",
@@ -46,15 +47,18 @@ NO_EFFECT = (
     "speculative_config.enable_fused_confidence_scheduler",
     "speculative_config.enable_global_pool",
     "speculative_config.enable_penalty",
+    "speculative_config.end_thinking_phase_token",
     "speculative_config.global_pool_size",
     "speculative_config.is_keep_all",
     "speculative_config.is_public_pool",
     "speculative_config.is_use_oldest",
     "speculative_config.max_concurrency",
     "speculative_config.max_total_draft_tokens",
+    "speculative_config.mtp_eagle_one_model",
     "speculative_config.sa_config",
     "speculative_config.skip_ctx_buffer_budget_check",
     "speculative_config.use_ancestral_draft_sampling",
+    "speculative_config.use_mtp_vanilla",
 )
 
 
@@ -72,6 +76,7 @@ def _one_of(*names: str) -> Callable[[Any], bool]:
     return lambda value: str(value).lower() in names
 
 
+_RELAXED = "relaxed acceptance, which changes answers"
 LACKING = (
     Lacking("context_parallel_size", _above_one, "context parallelism"),
     Lacking("enable_attention_dp", bool, "attention data parallelism"),
@@ -88,9 +93,10 @@ LACKING = (
     Lacking("kv_cache_config.mamba_ssm_cache_dtype", _one_of("float16", "bfloat16"), "a recurrent state in 16 bits"),
     Lacking("kv_cache_config.mamba_ssm_stochastic_rounding", bool, "stochastic rounding of a recurrent state"),
     Lacking("cache_transceiver_config.backend", _one_of("mpi", "mooncake"), "this transport"),
-    Lacking("speculative_config.decoding_type", _one_of("mtp"), "multi-token prediction (MTP)"),
     Lacking("speculative_config.markov_head_type", _one_of("gated", "rnn"), "this kind of Markov head"),
-    Lacking("speculative_config.num_nextn_predict_layers", bool, "multi-token prediction (MTP)"),
+    Lacking("speculative_config.use_relaxed_acceptance_for_thinking", bool, _RELAXED),
+    Lacking("speculative_config.relaxed_topk", _above_one, _RELAXED),
+    Lacking("speculative_config.relaxed_delta", bool, _RELAXED),
 )
 
 

@@ -15,9 +15,11 @@ KeyPath = tuple[str, ...]
 
 SECTIONS = ("context_servers", "generation_servers")
 _GRAPHS_ON = "cuda_graph_config.enabled"
+_MTP_DRAFTS = "speculative_config.num_nextn_predict_layers"
 ALIASES = {
     "cuda_graph_config.padding_enabled": "cuda_graph_config.enable_padding",
     "free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    _MTP_DRAFTS: "speculative_config.max_draft_len",
     "speculative_config.prompt_lookup_num_tokens": "speculative_config.max_draft_len",
     "speculative_config.speculative_model_dir": "speculative_config.speculative_model",
     "use_cuda_graph": _GRAPHS_ON,
@@ -78,6 +80,8 @@ def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
         for key, value in (mapping or {}).items():
             written = (*prefix, str(key))
             path, name = base + written, ".".join(written)
+            if name == _MTP_DRAFTS and not value:  # as in the config of a deployment without MTP
+                continue
             name = ALIASES.get(name, name)
             if name == "cuda_graph_config" and value is None:  # TensorRT-LLM's way to turn them off
                 name, value = _GRAPHS_ON, False

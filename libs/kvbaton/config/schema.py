@@ -99,7 +99,7 @@ class CudaGraphConfig(Section):
 
 
 DEFAULT_DRAFT_LEN = 4  # for a drafter that has no block of its own
-_Drafter = Literal["NGram", "SA", "DraftTarget", "Eagle3", "DFlash", "DSpark"]
+_Drafter = Literal["NGram", "SA", "DraftTarget", "Eagle3", "DFlash", "DSpark", "MTP"]
 BLOCK_DRAFTERS = ("DFlash", "DSpark")
 # The keys that replace those in a block head's config.json, and the drafters that take each.
 BLOCK_HEAD_KEYS = {
@@ -139,7 +139,8 @@ class SpeculativeConfig(Section):
 
     @model_validator(mode="after")
     def _has_its_model(self) -> Self:
-        if self.has_model and self.speculative_model is None:
+        in_the_target = self.decoding_type == "MTP"
+        if self.has_model and self.speculative_model is None and not in_the_target:
             raise ValueError(f"{self.decoding_type} needs speculative_model, a hub name or a folder")
         return self
 

@@ -15,6 +15,7 @@ from kvbaton_engine.backends.base import Backend, HeadFunction
 from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.kv_cache.groups import DRAFT
 from kvbaton_engine.kv_cache.pool import KvPool
+from kvbaton_engine.models import mtp
 from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.head import Head
@@ -76,14 +77,15 @@ def _plan_by_type(
     if config.decoding_type == "SA":
         size = config.max_matching_ngram_size
         return DrafterPlan(lambda *_: (SuffixDrafter(None if size == -1 else size), ""))
-    assert config.speculative_model is not None
-    folder = fetch_model(config.speculative_model)
+    folder = fetch_model(config.speculative_model) if config.speculative_model else target.folder
     files = FolderStamp(folder)
     convert = target.convert if target.convert in CONVERSIONS else ""
     if config.decoding_type == "Eagle3":
         eagle = Head.load(folder, target.folder, config.eagle3_layers_to_capture, max_seq_len)
         eagle.checkpoint.convert = convert
-        plan = _plan_eagle3(config, eagle)
+        plan = _plan_eagle3(config, eagle, eagle3.FUNCTIONS)
+    elif config.decoding_type == "MTP":
+        plan = _plan_eagle3(config, _load_mtp(folder, target, max_seq_len), (mtp.fuse, mtp.next_token_layer))
     elif config.decoding_type == "DraftTarget":
         plan = _plan_draft_target(config, folder, vocabulary, max_seq_len, convert)
     else:
@@ -94,14 +96,28 @@ def _plan_by_type(
     return replace(plan, files=files)
 
 
-def _plan_eagle3(config: SpeculativeConfig, head: Head) -> DrafterPlan:
+def _plan_eagle3(config: SpeculativeConfig, head: Head | mtp.MtpHead, functions: eagle3.Functions) -> DrafterPlan:
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
-        model = eagle3.Eagle3Model(backend, head, kv.regions_of(DRAFT), max_tokens)
+        model = eagle3.Eagle3Model(backend, head, kv.regions_of(DRAFT), max_tokens, functions)
         drafter = eagle3.Eagle3(model, kv.tokens_per_block, config.use_rejection_sampling)
         return drafter, f"{model.digest} {head.constants}"
 
-    _check_head(head, eagle3.FUNCTIONS)
+    _check_head(head, functions)
     return DrafterPlan(load, held_bytes(head.checkpoint), head.architecture, head.captured, lookahead=1)
+
+
+def _load_mtp(folder: Path, target: Checkpoint, max_seq_len: int) -> mtp.MtpHead:
+    """`folder` is the target's own, or that of a model of its shape, such as the one that it was tuned from."""
+    architecture = _architecture_as_loaded(folder, target.convert, max_seq_len)
+    if architecture.digest != load_architecture(target.folder, max_seq_len=max_seq_len).digest:
+        raise SetupError(f"with decoding_type MTP, speculative_model {folder} must have the target's architecture")
+    return mtp.MtpHead.load(folder, architecture)
+
+
+def _architecture_as_loaded(folder: Path, convert: str, max_seq_len: int) -> Architecture:
+    """A checkpoint is converted only if it is not quantised already."""
+    stored = load_architecture(folder, max_seq_len=max_seq_len)
+    return load_architecture(folder, convert, max_seq_len) if convert and not stored.quantization else stored
 
 
 def _load_block_head(config: SpeculativeConfig, target: Path, max_seq_len: int | None = None) -> BlockHead:
@@ -120,7 +136,8 @@ def _plan_block(config: SpeculativeConfig, head: BlockHead) -> DrafterPlan:
 
     def load(backend: Backend, kv: KvPool, max_tokens: int) -> tuple[Drafter, str]:
         model = block.BlockModel(backend, head, kv.regions_of(DRAFT), max_tokens)
-        confident = head.confidence and config.adaptive
+        # To cut a proposal by its confidences, the host would have to wait for them.
+        confident = head.confidence and config.adaptive and not backend.asynchronous
         drafter = block.BlockDrafter(model, kv.tokens_per_block, config.use_rejection_sampling, confident)
         return drafter, f"{model.digest} {head.constants}"
 
@@ -137,9 +154,7 @@ def _check_head(head: HeadFiles, functions: Sequence[HeadFunction]) -> set[str]:
 def _plan_draft_target(
     config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary, max_seq_len: int, convert: str
 ) -> DrafterPlan:
-    architecture = load_architecture(folder, max_seq_len=max_seq_len)
-    if convert and not architecture.quantization:
-        architecture = load_architecture(folder, convert, max_seq_len)
+    architecture = _architecture_as_loaded(folder, convert, max_seq_len)
     # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
     # which otherwise reads as nothing.
     ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes

@@ -82,14 +82,14 @@ def _writing(size: int = 0) -> Iterator[None]:
 def identified(checkpoint: Checkpoint, progress: Callable[[float], None]) -> Iterator[str]:
     """Gives the checkpoint's digest, and makes each later read prove that its bytes are the ones that were digested.
 
-    The digest is worked out once for each version of the checkpoint's files.
+    The digest is worked out once for each version of the checkpoint's files, and each set of tensors taken from them.
     """
 
     def write(file: BinaryIO) -> None:
         file.write(checkpoint.contents(progress).to_bytes())
 
     progress(0.0)  # another worker may be doing the work, and then this one only waits
-    path = entry_path((checkpoint.stamps, PIECE), ".contents")
+    path = entry_path((checkpoint.stamps, sorted(checkpoint.tensors), PIECE), ".contents")
     size = Contents.size(checkpoint)
     with map_entry(path, size, write, _CONTENTS_LIMIT) as memory:
         contents = Contents.from_bytes(memory[:size])

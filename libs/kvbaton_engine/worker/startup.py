@@ -122,7 +122,7 @@ def _lacks_head_kv(cluster: ClusterConfig) -> bool:
     """Whether gen runs a head, and takes its prompts from workers that do not run the same one."""
     ctx, gen = (
         (drafter.speculative_model, drafter.eagle3_layers_to_capture, drafter.target_layer_ids)
-        if (drafter := section.speculative_config) and drafter.decoding_type in ("Eagle3", "DFlash", "DSpark")
+        if (drafter := section.speculative_config) and drafter.decoding_type in ("Eagle3", "DFlash", "DSpark", "MTP")
         else None
         for section in (cluster.context_servers, cluster.generation_servers)
     )
