@@ -17,6 +17,7 @@ _SMALL_FILES = [
     "generation_config.json",
     "hf_quant_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

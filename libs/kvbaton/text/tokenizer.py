@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
+from kvbaton.text.tiktoken import from_tiktoken
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 
@@ -21,29 +22,22 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 _LLAMA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _GEMMA_ROLES = {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")}
 # By model type. TokenizersBackend takes tokenizer.json as it is.
-_IMPOSED_CLASSES = {"qwen2": "Qwen2Tokenizer"} | dict.fromkeys(
-    ("granite", "granitemoe", "mistral", "mistral3", "mixtral", "phi3"), "TokenizersBackend"
-)
-_DEFAULT_CLASSES = {"qwen3": "Qwen2Tokenizer", "qwen3_moe": "Qwen2Tokenizer"}
+_IMPOSED_CLASSES = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("granite", "granitemoe", "mistral", "mistral3", "mixtral", "phi3"), "TokenizersBackend"),
+}
+_DEFAULT_CLASSES = dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 Settings = dict[str, Any]
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        raise SetupError(f"{folder} has no tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise SetupError(f"{path} is not a tokenizer: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-
     settings, config = _settings(folder), read_json(folder / "config.json")
     kind = _class_name(settings, config)
     with _reading_tokens(folder):
+        tokenizer = _as_saved(folder, kind, settings)
         if kind == "LlamaTokenizer" and not is_byte_level(tokenizer):
             settings = _LLAMA_ROLES | settings
             tokenizer = _with_llama_spaces(tokenizer, settings)
@@ -63,6 +57,21 @@ def named_tokens(folder: Path) -> dict[str, str]:
 
 def is_byte_level(tokenizer: Tokenizer) -> bool:
     return tokenizer.decoder is not None and b'"ByteLevel"' in tokenizer.decoder.__getstate__()
+
+
+def _as_saved(folder: Path, kind: str, settings: Settings) -> Tokenizer:
+    path, ranks = folder / "tokenizer.json", folder / "tiktoken.model"
+    if not path.is_file():
+        if kind != "TikTokenTokenizer" or not ranks.is_file():
+            raise SetupError(f"{folder} has no tokenizer.json")
+        return from_tiktoken(ranks, {int(i): _spelling(t) for i, t in settings.get("added_tokens_decoder", {}).items()})
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise SetupError(f"{path} is not a tokenizer: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 @contextmanager

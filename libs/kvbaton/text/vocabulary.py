@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from kvbaton.model.files import read_config, read_json
+from kvbaton.text import byte_level
 from kvbaton.text.tokenizer import SPACE, is_byte_level, load_tokenizer, named_tokens
 
 
@@ -29,13 +30,13 @@ class Vocabulary:
     def load(folder: Path) -> "Vocabulary":
         tokenizer, config = load_tokenizer(folder), read_config(folder)
         added = tokenizer.get_added_tokens_decoder()
-        spell = _byte_level_bytes if is_byte_level(tokenizer) else _sentencepiece_bytes
+        spell = byte_level.to_bytes if is_byte_level(tokenizer) else _sentencepiece_bytes
 
         def bytes_of(i: int) -> bytes:
             if i not in added:
                 return spell(tokenizer.id_to_token(i) or "")
             # An added token is matched as plain text, so in a byte-level vocabulary its "é" is no stand-in for a byte.
-            return added[i].content.encode() if spell is _byte_level_bytes else spell(added[i].content)
+            return added[i].content.encode() if spell is byte_level.to_bytes else spell(added[i].content)
 
         token_bytes = tuple(map(bytes_of, range(config.get("vocab_size") or tokenizer.get_vocab_size())))
         eos_ids = _eos_ids(folder, config, tokenizer)
@@ -57,15 +58,6 @@ def _eos_ids(folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> tupl
     if token := named_tokens(folder).get("eos_token"):
         ids.append(tokenizer.token_to_id(token))
     return tuple(dict.fromkeys(i for i in ids if i is not None))
-
-
-# Byte-level BPE spells a printable byte as itself, and the others, in order, as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = {0x100 + rank: byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))}
-
-
-def _byte_level_bytes(piece: str) -> bytes:
-    return piece.translate(_UNPRINTABLE).encode("latin-1", errors="replace")
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:
