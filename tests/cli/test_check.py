@@ -10,10 +10,13 @@ import pytest
 import yaml
 
 from kvbaton.cli.check import check
-from kvbaton.config import parse_config
+from kvbaton.config import WorkerConfig, parse_config
 from kvbaton.setup_error import SetupError
+from kvbaton_engine.worker.sizes import rank_sizes
 from support.checkpoints import make_checkpoint
 from support.cluster import free_port, run_kvbaton
+from support.families import write_example
+from support.stepped import load_core
 from support.tiny_tokenizer import VOCAB_SIZE
 
 ANY_PORTS = ["--set=port=0", "--set=grpc_port=0"]
@@ -136,3 +139,23 @@ def test_a_taken_port_is_noted_and_one_named_twice_is_refused(tiny):
         assert f"serve cannot listen on 127.0.0.1:{port}: the port is taken" in checked(tiny, port=port)
     with pytest.raises(SetupError, match="both name"):
         checked(tiny, port=(port := free_port()), grpc_port=port)
+
+
+def test_it_prints_what_each_rank_would_hold(tmp_path):
+    model = write_example(tmp_path, "qwen3_5_text")
+    sections = {"context_servers": {"pipeline_parallel_size": 2}, "generation_servers": {"tensor_parallel_size": 2}}
+    _, *sizes = (line for line in checked(model, **sections).splitlines() if line.startswith("#"))
+    # The second of its three layers has two KV heads of 32, and each of the others a state of 5,248 values.
+    assert [re.sub(r"[\d.]+ kB of weights", "weights", line) for line in sizes] == [
+        "# ctx rank 0: weights, 21.0 kB of state for each sequence.",
+        "# ctx rank 1: weights, 256 B of KV for each token, 21.0 kB of state for each sequence.",
+        "# gen ranks 0 to 1, each: weights, 128 B of KV for each token, 21.0 kB of state for each sequence.",
+    ]
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_the_weights_that_it_counts_are_those_that_a_worker_packs(tiny, tmp_path, monkeypatch, quantization):
+    monkeypatch.setenv("KVBATON_CACHE", str(tmp_path))
+    [sizes] = rank_sizes(tiny, WorkerConfig(quantization=quantization))
+    load_core(tiny, quantization=quantization)
+    assert max(path.stat().st_size for path in tmp_path.rglob("*")) == pytest.approx(sizes.weight_bytes, rel=0.05)

@@ -157,11 +157,14 @@ def test_check_says_what_it_could_not_check(hub, tiny, monkeypatch):
     assert "Not checked: the drafter. org/gated is not in the cache" in notes(tiny, **offline)
     files = {name: (tiny / name).read_bytes() for name in ("config.json", "tokenizer.json", "model.safetensors")}
     monkeypatch.setitem(globals(), "FILES", files)
-    assert "Not checked: tensors and memory. The weights of org/open are not downloaded" in notes("org/open")
+    without_weights = notes("org/open")
+    assert "Not checked: tensors and memory. The weights of org/open are not downloaded" in without_weights
 
     fetch(hub.env, "org/open")
     done = run_kvbaton("check", "org/open", env=hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
     assert (done.returncode, "Not checked" in done.stdout) == (0, False)
+    [estimate] = re.findall("# gen rank 0: about (.* of weights, 256 B of KV for each token)", without_weights)
+    assert f"# gen rank 0: {estimate}" in done.stdout
 
 
 def test_ctrl_c_does_not_wait_for_a_download(hub):

@@ -6,6 +6,7 @@ It has no rules of its own. It takes `serve`'s preflight, and then the first ste
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
@@ -18,19 +19,25 @@ from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 
 
+class _Findings(NamedTuple):
+    unchecked: list[str]  # what could not be checked, and why
+    sizes: list[str]  # what the workers' ranks would hold
+
+
 def check(config: ClusterConfig) -> str:
     """Raises what `serve` would. Otherwise describes the config."""
     preflight.check_settings(config)
-    return describe(config, _try_ports(config) + _try_models(config))
+    ports, models = _try_ports(config), _try_models(config)
+    return describe(config, ports + models.unchecked, models.sizes)
 
 
-def describe(config: ClusterConfig, notes: Sequence[str] = ()) -> str:
+def describe(config: ClusterConfig, notes: Sequence[str] = (), sizes: Sequence[str] = ()) -> str:
     """Every setting, defaults included, as a config file that means the same."""
     ctx, gen = config.context_servers.num_instances, config.generation_servers.num_instances
     lines = [f"{'Valid as far as it was checked' if notes else 'Valid'}: a router, {ctx} ctx and {gen} gen.", *notes]
     if config.ignored_keys:
         lines.append(f"These keys have no effect here: {', '.join(config.ignored_keys)}")
-    header = "".join(f"# {' '.join(line.split())}\n" for line in lines)
+    header = "".join(f"# {' '.join(line.split())}\n" for line in (*lines, *sizes))
     return header + yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
 
 
@@ -44,8 +51,7 @@ def _try_ports(config: ClusterConfig) -> list[str]:
     return []
 
 
-def _try_models(config: ClusterConfig) -> list[str]:
-    """Returns what could not be checked."""
+def _try_models(config: ClusterConfig) -> _Findings:
     found: dict[tuple[str, str | None], Path] = {}
 
     def fetch(model: str, revision: str | None) -> Path:
@@ -57,22 +63,24 @@ def _try_models(config: ClusterConfig) -> list[str]:
         fetch(config.model, config.revision)
     except HubOutOfReach as error:
         left = "the architecture, max_seq_len, the split, tokenizer, chat template, drafter, tensors and memory"
-        return [f"Not checked: {left}. {error}."]
+        return _Findings([f"Not checked: {left}. {error}."], [])
 
     try:
         preflight.check_models(config, fetch)
         config = preflight.with_folders(config, fetch)
     except HubOutOfReach as error:
         sections = {name: getattr(config, name).model_copy(update={"speculative_config": None}) for name in SECTIONS}
-        return [f"Not checked: the drafter. {error}.", *_try_models(config.model_copy(update=sections))]
+        unchecked, sizes = _try_models(config.model_copy(update=sections))
+        return _Findings([f"Not checked: the drafter. {error}.", *unchecked], sizes)
 
     hub_names = {folder: model for (model, _), folder in found.items() if not Path(model).expanduser().is_dir()}
     return _try_roles(config, hub_names)
 
 
-def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> list[str]:
-    """Returns what could not be checked. The folders in `hub_names` may lack weights that `serve` would download."""
+def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> _Findings:
+    """The folders in `hub_names` may lack weights that `serve` would download."""
     from kvbaton_engine.worker.preflight import prepare_worker
+    from kvbaton_engine.worker.sizes import describe_ranks
     from kvbaton_router.preflight import plan_router
 
     with _starting("router"):
@@ -81,7 +89,7 @@ def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> list[str
     sections = {role: section for role in ("ctx", "gen") if (section := config.section(role)).num_instances}
     workers = sum(section.num_instances for section in sections.values())
     ranks = sum(section.num_instances * section.ranks for section in sections.values())
-    notes = set()
+    notes, sizes = set(), []
     for role, section in sections.items():
         with _starting(f"{role}-0"):
             try:
@@ -90,7 +98,8 @@ def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> list[str
                 if not (name := hub_names.get(error.folder)):
                     raise
                 notes.add(f"Not checked: tensors and memory. The weights of {name} are not downloaded yet.")
-    return sorted(notes)
+            sizes += [f"{role} {line}." for line in describe_ranks(Path(config.model), section)]
+    return _Findings(sorted(notes), sizes)
 
 
 @contextmanager
