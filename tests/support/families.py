@@ -121,6 +121,13 @@ SETTINGS = {
         "vocab_size_per_layer_input": VOCAB_SIZE,
         "final_logit_softcapping": 4.0,
     },
+    "gemma4_unified_text": {
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": WINDOW,
+        "global_head_dim": 48,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
 }
 
 
@@ -195,13 +202,16 @@ VARIANTS = {
         {"layer_types": None, "full_attention_interval": 3, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3},
         rewrite={"layer_types": None, "full_attention_interval": 3},
     ),
+    "gpt_oss in blocks of 32": Example("gpt_oss", {"hidden_size": 96, "intermediate_size": 64}),
     "gemma4 with experts": Example(
         "gemma4_text",
         GEMMA4_LARGE | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 38},
         rewrite={"per_layer_config": None, "global_head_dim": 48, "num_global_key_value_heads": 1},
     ),
     "gemma4 multimodal": Example(
-        "gemma4_text", GEMMA4_LARGE | {"attention_k_eq_v": False, "attention_bias": True}, multimodal=True
+        "gemma4_text",
+        GEMMA4_LARGE | {"attention_k_eq_v": False, "attention_bias": True, "pad_token_id": 0},
+        multimodal=True,
     ),
 }
 EXAMPLES = {family: Example(family) for family in FAMILIES} | VARIANTS
@@ -246,6 +256,8 @@ def write_example(folder, name) -> Path:
                 parameter.copy_(noise - 3)
             elif key.endswith(("sinks", "router.bias")):  # transformers starts these at random
                 parameter.copy_(noise)
+            elif key.endswith("router.scale"):  # Gemma 4 divides by that root, which would leave the logits near ties
+                parameter.copy_((1 + 0.25 * noise) * len(noise) ** 0.5)
             elif parameter.ndim == 1:  # a norm starts out as the identity, and a bias as 0
                 parameter += 0.25 * noise
             else:  # large enough for attention to be sharp and to outweigh the embedding, so that wrong KV shows

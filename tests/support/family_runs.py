@@ -5,50 +5,89 @@ import signal
 
 import numpy as np
 
-from kvbaton.model.sharding import WHOLE
+from kvbaton.model.architecture import StateGroup
+from kvbaton.model.sharding import WHOLE, shards
 from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.prepared_job import PreparedJob
+from kvbaton_engine.sampling.proposal import Proposal
 from support.answers import ask, assert_handed_off, ids
 from support.cluster import Cluster
 from support.drafts import ngram
 from support.families import write_example
-from support.native import backend, stale_cache
+from support.native import backend, stale_region
 from support.stepped import load_core
+from support.thread_links import on_threads
 from support.traps import Traps
 
 
-def load_model(folder, arch, tokens_per_block=32, blocks=3, threads=1, links=None):
+def load_model(folder, arch, tokens_per_block=32, blocks=3, threads=1, links=None, fp8_kv=False):
     """On the native backend, with so many blocks in each cache group."""
-    shard, tokens = links.shard if links else WHOLE, blocks * tokens_per_block
-    layers = [len({*group.layers} & {*shard.layers(arch)}) for group in arch.cache_groups]
-    kv = [stale_cache(tokens, tokens_per_block, n, len(shard.kv_heads(arch)), arch.head_dim) for n in layers]
-    return backend(threads=threads).load(folder, arch, kv, tokens, lambda _: None, links=links)
+    groups = (links.shard if links else WHOLE).cache_groups(arch)
+    kv = [stale_region(group, blocks, tokens_per_block, fp8_kv) for group in groups]
+    return backend(threads=threads).load(folder, arch, kv, blocks * tokens_per_block, lambda _: None, links=links)
 
 
-def in_one_pass(folder, tokens, arch=None):
+def span_of(arch, tokens, start, logit_rows, blocks=range(3), states=None):
+    """`states` has the blocks of a recurrent state before and after it. The default suits a sequence of two spans."""
+    before, after = states or ((0, 1) if start else (-1, 0))
+    states = [before, *[-1] * (len(tokens) - 1), after]
+    tables = [states if isinstance(group, StateGroup) else blocks for group in arch.cache_groups]
+    return Span(tokens, start, tables, logit_rows)
+
+
+def in_one_pass(folder, tokens, arch=None, **options):
     """The logits of every token."""
     arch = arch or load_architecture(folder)
-    spans = [Span(tokens, 0, [range(3)] * len(arch.cache_groups), len(tokens))]
-    return load_model(folder, arch).forward(spans).values.copy()
+    return load_model(folder, arch, **options).forward([span_of(arch, tokens, 0, len(tokens))]).values.copy()
 
 
-def job(prompt, seed, max_tokens=24):
-    """Greedy for an even seed."""
+def on_ranks(folder, arch, split, tokens, cut, logit_rows):
+    """The last tokens' logits, from two passes that meet at `cut`."""
+
+    def rank(links):
+        model = load_model(folder, arch, links=links)
+        model.run([span_of(arch, tokens[:cut], 0, 0)])
+        model.run([span_of(arch, tokens[cut:], cut, logit_rows)])
+        return model
+
+    return on_threads(rank, shards(arch, *split))[0].result("logits")
+
+
+class NearlyRight:
+    """A drafter for any family. It knows the answers, by job, and gets every fifth position wrong."""
+
+    def __init__(self, answers):
+        self._answers = answers
+
+    def propose(self, asks, active):
+        return [Proposal(self._drafts(ask.answer)[: ask.width]) for ask in asks]
+
+    def _drafts(self, answer):
+        sequence = [*answer.job.prompt, *(token.id for token in self._answers[answer.job.id])]
+        return tuple(token if i % 5 else token ^ 1 for i, token in enumerate(sequence))[len(answer.tokens) :]
+
+
+def job(prompt, seed, max_tokens=24, copy=""):
+    """Greedy for an even seed. `copy` tells apart the ids of jobs that are otherwise the same."""
     sampling = Sampling(seed=seed, temperature=seed % 2, top_p=1, repetition_penalty=1)
-    return Job(id=str(seed), prompt=prompt, sampling=sampling, stop=StopRules(max_tokens=max_tokens), top_logprobs=2)
+    return Job(
+        id=f"{seed}{copy}", prompt=prompt, sampling=sampling, stop=StopRules(max_tokens=max_tokens), top_logprobs=2
+    )
 
 
-def run_jobs(folder, batches, committed=(), **keys):
+def run_jobs(folder, batches, committed=(), drafter=None, **keys):
     """Each job's scored tokens from one worker in this process, and its counters. A batch ends before the next begins.
 
-    `committed` has, for each job, the tokens from which it resumes.
+    `committed` has, for each job, the tokens from which it resumes. `drafter` replaces the configured one.
     """
     keys["kv_cache_config"] = {"max_tokens": 512} | keys.get("kv_cache_config", {})
     core, committed, said = load_core(folder, **keys), iter(committed), {}
     scheduler, runner = core.engine.scheduler, core.engine._runner
+    if drafter:
+        runner.speculation.drafter = drafter
     for batch in batches:
         for each in batch:
             said[each.id] = []

@@ -56,22 +56,25 @@ def spread(scales, shape):
     return scales.double().repeat_interleave(128, 0).repeat_interleave(128, 1)[: shape[0], : shape[1]]
 
 
-def make_fp8_twins(source, folder):
+def make_fp8_twins(source, folder, in_blocks=False):
     """Two copies of a checkpoint in any layout, whose layers' matrices have equal values in FP8 and in bf16.
 
-    Each output has its own scale. They are powers of two, so multiplying by one rounds nothing.
+    Each output has its own scale, or each block of 128 by 128. Scales are powers of two, so they round nothing.
     """
     fp8, bf16 = (Path(shutil.copytree(source, folder / name)) for name in ("fp8", "bf16"))
     tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
     narrow, wide = dict(tensors), dict(tensors)
     for name, weight in tensors.items():
-        if ".layers." in name and weight.ndim > 1:
-            scales = 2.0 ** torch.randint(-8, -4, (*weight.shape[:-1], 1), generator=generator)
-            narrow[name], narrow[f"{name}_scale"] = narrowed(weight / scales), scales
-            wide[name] = (narrow[name].float() * scales).bfloat16()
+        if ".layers." in name and weight.ndim > 1 and not name.endswith(("bias", "conv1d.weight")):
+            shape = [-(-size // 128) for size in weight.shape] if in_blocks else (*weight.shape[:-1], 1)
+            scales = 2.0 ** torch.randint(-8, -4, shape, generator=generator)
+            factors = spread(scales, weight.shape).float() if in_blocks else scales
+            narrow[name], narrow[f"{name}_scale{'_inv' * in_blocks}"] = narrowed(weight / factors), scales
+            wide[name] = (narrow[name].float() * factors).bfloat16()
     save_file(narrow, fp8 / "model.safetensors")
     save_file(wide, bf16 / "model.safetensors")
-    config = json.loads((source / "config.json").read_text()) | {"quantization_config": compressed_tensors("channel")}
+    settings = QWEN if in_blocks else compressed_tensors("channel")
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": settings}
     (fp8 / "config.json").write_text(json.dumps(config))
     return fp8, bf16
 

@@ -139,7 +139,8 @@ def _stacked(modules, shape):
 
 def is_projection(name):
     """Or the output layer. As in published checkpoints, embeddings and routers are left alone."""
-    return not {"embed_tokens", "router", "gate", "vision_tower", "multi_modal_projector"} & set(name.split("."))
+    left_alone = {"embed_tokens", "router", "gate", "conv1d", "vision_tower", "multi_modal_projector"}
+    return not left_alone & set(name.split("."))
 
 
 def make_integer_twins(source, folder, kind, **options):

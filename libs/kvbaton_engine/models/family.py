@@ -17,6 +17,7 @@ _OTHER_ATTENTION = ("attention_chunk_size", "dual_chunk_attention_config")
 _TOWERS = (
     "vision_tower",
     "visual",
+    "vision_embedder",
     "audio_tower",
     "multi_modal_projector",
     "mm_projector",
@@ -42,6 +43,11 @@ class Family:
     decoder: type[Decoder[Any]] = Decoder
     tensors: Callable[[Architecture], Sequence[Rule]] = lambda arch: ()  # from its checkpoints' names to the decoder's
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes where config.json is silent
+
+
+def text_or_multimodal(prefix: str) -> tuple[str, str]:
+    """The `architectures` of a text model, and of the multimodal one that has it inside."""
+    return f"{prefix}ForCausalLM", f"{prefix}ForConditionalGeneration"
 
 
 def read_decoder(

@@ -97,7 +97,8 @@ class Published(Integer):
     def quantized(self, checkpoint: Checkpoint, name: str, outputs: range) -> Quantized:
         module = Module(checkpoint, name)
         inputs, (span, picked) = module.inputs, spanning(module.source.stored_rows(outputs))
-        codes, scales, zeros = (plane[picked] for plane in self.unpack(module, span))
+        spanned = self.unpack(module, span)
+        codes, scales, zeros = spanned.codes[picked], spanned.scales[picked], spanned.zeros[picked]
         if self.symmetric and (zeros != (middle := 1 << self.bits - 1)).any():
             raise SetupError(
                 f"{module.source.stored} in {checkpoint.folder} has zero points other than {middle}, but config.json "

@@ -3,15 +3,13 @@
 import numpy as np
 import pytest
 
-from kvbaton.model.sharding import expert_sizes, shards
-from kvbaton_engine.backends.base import Span
+from kvbaton.model.sharding import expert_sizes
 from kvbaton_engine.models.registry import load_architecture
 from support.answers import ids
 from support.families import write_example
-from support.family_runs import in_one_pass, load_model
+from support.family_runs import in_one_pass, on_ranks
 from support.native import assert_same_bits
 from support.published import KINDS, make_integer_twins
-from support.thread_links import on_threads
 
 TOKENS = ids(30, 0)
 
@@ -27,6 +25,8 @@ TOKENS = ids(30, 0)
         ("mixtral", "gptq 8 with g_idx"),
         ("qwen3_moe", "w4a16 with g_idx"),
         ("granitemoe", "w4a16 asymmetric"),
+        ("deepseek_v3", "w4a16 asymmetric"),
+        ("qwen3_next", "awq"),
         ("gemma3 multimodal", "gptq_v2 8 in groups of 96"),
     ],
 )
@@ -37,12 +37,6 @@ def test_logits_are_near_those_of_the_same_values_in_floats_and_no_split_changes
     errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.median(errors) < 0.06
 
-    def rank(links):
-        model, tables = load_model(packed, arch, links=links), [range(3)] * len(arch.cache_groups)
-        model.run([Span(TOKENS[:17], 0, tables, 0)])
-        model.run([Span(TOKENS[17:], 17, tables, 13)])
-        return model
-
     arch = load_architecture(packed)
     for expert_size in expert_sizes(arch, 2):
-        assert_same_bits(on_threads(rank, shards(arch, 2, 2, expert_size))[0].result("logits"), logits[17:])
+        assert_same_bits(on_ranks(packed, arch, (2, 2, expert_size), TOKENS, 17, 13), logits[17:])

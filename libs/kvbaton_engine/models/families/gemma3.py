@@ -12,7 +12,7 @@ from kvbaton.model.architecture import Architecture, Rope
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.config import Config
 from kvbaton_engine.models.decoder import Decoder
-from kvbaton_engine.models.family import TEXT_MODEL, Family, read_decoder, sliding_layers
+from kvbaton_engine.models.family import TEXT_MODEL, Family, read_decoder, sliding_layers, text_or_multimodal
 from kvbaton_engine.models.ops import Tensor
 from kvbaton_engine.models.rope import read_rope
 
@@ -93,5 +93,4 @@ class Gemma3Decoder(Decoder[Tensor]):
         return self.add_normed(x, branch, f"{name}.post_feedforward_layernorm")
 
 
-ARCHITECTURES = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
-FAMILY = Family("gemma3_text", ARCHITECTURES, read, Gemma3Decoder, lambda arch: TEXT_MODEL, DEFAULTS)
+FAMILY = Family("gemma3_text", text_or_multimodal("Gemma3"), read, Gemma3Decoder, lambda arch: TEXT_MODEL, DEFAULTS)

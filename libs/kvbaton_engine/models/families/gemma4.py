@@ -24,6 +24,7 @@ from kvbaton_engine.models.family import (
     read_moe,
     sliding_layers,
     stacked_experts,
+    text_or_multimodal,
 )
 from kvbaton_engine.models.ops import Experts, HeadNorms, Tensor
 from kvbaton_engine.models.rope import read_rope
@@ -36,6 +37,12 @@ DEFAULTS = {
     "sliding_window": 512,
     "tie_word_embeddings": True,
     "hidden_size_per_layer_input": 256,
+}
+# The 12B model differs from the others in how it takes images and sound, and so has a `model_type` of its own.
+UNIFIED_DEFAULTS = DEFAULTS | {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
 }
 _ROPES: dict[str, dict[str, Any]] = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -234,5 +241,7 @@ class Gemma4Decoder(Decoder[Tensor]):
         return ops.scale(ops.add(projected, ops.scale(embedded, math.sqrt(size))), math.sqrt(0.5))
 
 
-ARCHITECTURES = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
-FAMILY = Family("gemma4_text", ARCHITECTURES, read, Gemma4Decoder, tensors, DEFAULTS)
+FAMILY = Family("gemma4_text", text_or_multimodal("Gemma4"), read, Gemma4Decoder, tensors, DEFAULTS)
+UNIFIED = Family(
+    "gemma4_unified_text", text_or_multimodal("Gemma4Unified"), read, Gemma4Decoder, tensors, UNIFIED_DEFAULTS
+)

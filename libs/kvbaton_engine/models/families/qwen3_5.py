@@ -21,6 +21,7 @@ from kvbaton_engine.models.family import (
     read_moe,
     refuse_window,
     stacked_experts,
+    text_or_multimodal,
 )
 from kvbaton_engine.models.ops import DeltaWeights, Experts, Tensor
 from kvbaton_engine.models.rope import rope_section
@@ -162,10 +163,8 @@ class Qwen35Decoder(Decoder[Tensor]):
         return super().mixture(normed, experts, self.plus(self.ops.gate(shared, gate, "sigmoid"), residual))
 
 
-def _names(prefix: str) -> tuple[str, str]:
-    return f"{prefix}ForCausalLM", f"{prefix}ForConditionalGeneration"
-
-
-DENSE = Family("qwen3_5_text", _names("Qwen3_5"), read, Qwen35Decoder, tensors, DEFAULTS)
-MOE = Family("qwen3_5_moe_text", _names("Qwen3_5Moe"), read_with_experts, Qwen35Decoder, tensors, MOE_DEFAULTS)
+DENSE = Family("qwen3_5_text", text_or_multimodal("Qwen3_5"), read, Qwen35Decoder, tensors, DEFAULTS)
+MOE = Family(
+    "qwen3_5_moe_text", text_or_multimodal("Qwen3_5Moe"), read_with_experts, Qwen35Decoder, tensors, MOE_DEFAULTS
+)
 NEXT = Family("qwen3_next", ("Qwen3NextForCausalLM",), read_next, Qwen35Decoder, tensors, NEXT_DEFAULTS)
