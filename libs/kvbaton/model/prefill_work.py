@@ -5,13 +5,25 @@ A later token costs more, since it attends to all before it. At the model's `dou
 
 import math
 
-from kvbaton.model.architecture import Architecture
+from kvbaton.model.architecture import Architecture, StateGroup
 
 
 def doubling_position(architecture: Architecture) -> int:
-    """With a width of d, a token takes about 24 d² operations in a layer's matrices, and 4 d for each token that it
-    attends to. Attention runs at about half the speed of the matrices."""
-    return 3 * architecture.hidden_size
+    """A token takes two operations for each weight that it meets, and two for each value of a key or a value that each
+    head reads. Attention runs at about half the speed of the matrices. For Llama, that makes about three widths.
+
+    Only the layers that attend to every token count, if there are any: the work of the others soon stops growing.
+    """
+    arch, moe = architecture, architecture.moe
+    layers = [layer for group in arch.cache_groups for layer in group.layers]
+    mlp_sizes = (
+        moe.top_k * moe.intermediate_size if moe and n in moe.layers else arch.intermediate_size for n in layers
+    )
+    weights = sum(arch.hidden_size * (4 * arch.hidden_size + 3 * size) for size in mlp_sizes)
+    attending = [group for group in arch.cache_groups if not isinstance(group, StateGroup)]
+    growing = [group for group in attending if not group.window] or attending
+    read = sum(len(group.layers) * arch.heads * 2 * group.head_dim for group in growing)
+    return max(1, weights // (2 * read)) if read else arch.max_positions
 
 
 def prefill_work(start: int, end: int, doubling: int) -> float:

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from kvbaton.config import WorkerConfig
+from kvbaton.model.prefill_work import doubling_position
 from kvbaton_engine.kv_cache.footprint import Footprint
 from kvbaton_engine.models.families.deepseek_v3 import DeepseekV3Decoder
 from kvbaton_engine.models.registry import load_architecture
@@ -44,6 +45,16 @@ def test_the_split_in_its_example_is_legal(tmp_path, name):
 def test_a_sequence_keeps_no_more_than_its_kind_of_layer_needs(tmp_path, name, expected):
     [sizes] = rank_sizes(write_config(tmp_path, with_few_experts(FLAGSHIPS[name].config)), WorkerConfig())
     assert sizes.cache == expected
+
+
+def test_a_prefills_cost_grows_with_the_share_of_its_work_that_is_attention(tmp_path):
+    def doubling(name):
+        return doubling_position(load_architecture(write_config(tmp_path, FLAGSHIPS[name].config)))
+
+    # DeepSeek has 36 billion active weights in 61 layers, in each of which 128 heads read 576 + 512 values of a token.
+    assert doubling("deepseek-ai/DeepSeek-R1") == pytest.approx(36e9 / (2 * 61 * 128 * 1088), rel=0.15)
+    # Of Qwen's 64 layers and 24 billion weights, only 16 layers attend, with 24 heads of 256.
+    assert doubling("Qwen/Qwen3.5-27B") == pytest.approx(24e9 / (2 * 16 * 24 * 512), rel=0.15)
 
 
 def test_deepseeks_yarn_ramps_between_pairs_10_and_23_and_scales_the_scores(tmp_path):
