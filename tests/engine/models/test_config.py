@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from kvbaton.model.architecture import CacheGroup, Llama3Scaling, Rope
 from kvbaton.model.files import read_config
+from kvbaton.model.sharding import shards
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models.registry import FAMILIES, load_architecture, read_architecture
 from support.families import EXAMPLES, SETTINGS, SHAPE
@@ -24,6 +25,7 @@ CONFIG = {
 }
 SIX = (0, 1, 2, 3, 4, 5)
 QWEN2, GEMMA3, PHI3 = ({"model_type": name} for name in ("qwen2", "gemma3_text", "phi3"))
+DEEPSEEK, QWEN35, GEMMA4 = ({"model_type": name} for name in ("deepseek_v3", "qwen3_5_text", "gemma4_text"))
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 32,
@@ -208,6 +210,17 @@ def test_yarn_lengthens_the_context(load):
         ({"model_type": "qwen3_moe", "mlp_only_layers": ["0"]}, "mlp_only_layers"),
         ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func"),
+        (DEEPSEEK | {"topk_method": "group_limited_greedy"}, "topk_method"),
+        (DEEPSEEK | {"n_group": 3}, "n_group"),
+        (DEEPSEEK | {"n_group": 128, "topk_group": 3}, "topk_group"),
+        (DEEPSEEK | {"architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
+        (QWEN35 | {"linear_num_value_heads": 24}, "linear_num_value_heads"),
+        (QWEN35 | {"attn_output_gate": False}, "attn_output_gate"),
+        (QWEN35 | {"layer_types": ["sliding_attention"] * 6}, "sliding_attention"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA4 | {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"head_dim": 100}, "head_dim 100"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
@@ -220,6 +233,18 @@ def test_yarn_lengthens_the_context(load):
 def test_what_cannot_run_is_refused_by_name(load, changes, named):
     with pytest.raises(SetupError, match=rf"config\.json: .*{named}"):
         load(**changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "split", "problem"),
+    [
+        (QWEN35, (32, 1), "16 linear attention key heads; these sizes can: 1, 2, 4"),
+        (GEMMA4 | {"num_hidden_layers": 12, "num_kv_shared_layers": 6}, (1, 6), "the last 8 share KV .* 1 to 5 works"),
+    ],
+)
+def test_no_split_repeats_a_state_or_parts_layers_that_share_kv(load, changes, split, problem):
+    with pytest.raises(SetupError, match=problem):
+        shards(load(**changes), *split)
 
 
 def test_a_folder_without_a_config_is_refused(tmp_path):

@@ -13,6 +13,7 @@ from kvbaton.config import load_config
 from kvbaton.config.source import as_overrides
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import read_prompts
+from kvbaton.text.tiktoken import from_tiktoken
 from kvbaton_engine.models.block_head import BlockHead
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.models.rope import frequencies
@@ -107,6 +108,13 @@ def safetensors_header(data):
         assert all(len(tensor.read()) == tensor.size for tensor in checkpoint.tensors.values())
         checkpoint.check("a", (2, 2))
         assert checkpoint.bf16("a").shape == checkpoint.fp32("a").shape == (2, 2)
+
+
+@target("YQ== 0\nYg== 1\nYWI= 2\n")
+def tiktoken_list(data):
+    with file_of("tiktoken.model", data) as path:
+        tokenizer = from_tiktoken(path, {})
+        assert sorted(tokenizer.get_vocab().values()) == list(range(tokenizer.get_vocab_size()))
 
 
 @target(
