@@ -17,11 +17,10 @@ from kvbaton_engine.training.target import Chat
 from support.families import write_example
 from support.family_runs import in_one_pass
 
-WAITING = ("deepseek_v3", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "gemma4_text", "gemma4_unified_text")
 PROMPTS = [Prompt((("user", text),)) for text in "ab"]
 
 
-@pytest.mark.parametrize("name", [*(name for name in FAMILIES if name not in WAITING), "gemma3 multimodal"])
+@pytest.mark.parametrize("name", [*FAMILIES, "gemma3 multimodal"])
 @mock.patch.multiple(answering, BATCH=2, ANSWER_TOKENS=48)
 @mock.patch.multiple(acceptance, ANSWER_TOKENS=6)
 @mock.patch.multiple(trainer, ROWS=64)

@@ -28,7 +28,7 @@ def named(binaries, *names):
 def test_every_kernel_compiles_and_fits_in_shared_memory(binaries):
     model = {"_matmul", "_quantize", "_rms_norm", "_angles", "_store_kv", "_attend"}
     experts = {"_route", "_group", "_grouped_matmul", "_combine"}
-    sampler = {"_masked_copy", "_edit", "_cut", "_race", "_weigh", "_log_totals"}
+    sampler = {"_masked_copy", "_penalize", "_edit", "_cut", "_race", "_weigh", "_log_totals"}
     assert {binary["name"] for binary in binaries["at start"]} == model | experts | sampler
     for binary in binaries["at start"]:
         assert ".target sm_90" in binary["ptx"]
