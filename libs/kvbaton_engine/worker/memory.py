@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from kvbaton.config import WorkerConfig
+from kvbaton.config.schema import DEFAULT_DRAFT_LEN
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
@@ -54,6 +55,9 @@ def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weigh
     layer = tokens * 4 * (8 * model.hidden_size + mlp)
     # Scoring a prompt takes logits for every token, and gathering them from several ranks takes copies.
     logits = config.max_num_tokens * 4 * model.vocab_size * (1 if tensor_size == 1 else 4)
+    if (drafter := config.speculative_config) and drafter.use_rejection_sampling:
+        # The distributions of the drafts that were just verified are still held while the next are made.
+        logits += 2 * config.max_batch_size * (drafter.max_draft_len or DEFAULT_DRAFT_LEN) * 4 * model.vocab_size
     return stage // tensor_size + layer + logits + _GPU_OVERHEAD
 
 

@@ -1,7 +1,8 @@
 """Logits that stay on the GPU. Only `verify` waits for it, once, for all that a step has to tell the host."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from kvbaton_engine.backends.cuda.pending import pending_rows, read, token_ids
 from kvbaton_engine.backends.cuda.sampler import NO_TOKEN, Question, Sampler
 
 Place = tuple[Trial, int]  # one of a trial's draws, by its index
+Item = TypeVar("Item")
+
+_ROWS_AT_ONCE = 128  # sorting or testing a row takes several times its memory
 
 
 class CudaLogits:
@@ -48,20 +52,17 @@ class CudaLogits:
             drafts = token_ids([_draft(*place) for place in places], self.tensor.device)
             picks = self._pick(coupled, tested, drafts)
             questions = _questions(trials, places, picks)
-            picked, drafted, *scored = read([picks, drafts, *self._sampler.score(list(questions.values()))])
+            picked, drafted, *scored = read([picks, drafts, *map(self._sampler.score, _parts([*questions.values()]))])
         pairs = dict(zip(places, zip(map(int, picked), map(int, drafted), strict=True), strict=True))
         scores = dict(zip(questions, (row for part in scored for row in part), strict=True))
         return [_ruling(trial, pairs, scores) for trial in trials]
 
     def _pick(self, coupled: Sequence[Place], tested: Sequence[Place], drafts: Tensor) -> Tensor:
-        parts = [drafts[:0]]
-        if coupled:
-            parts.append(self._sampler.sample([trial.draws[at] for trial, at in coupled]))
-        if tested:
-            draws = [trial.draws[at] for trial, at in tested]
-            sources = [trial.distributions[at] if trial.distributions else None for trial, at in tested]
-            parts.append(self._sampler.ratio_test(draws, drafts[len(coupled) :], sources))
-        return torch.cat(parts)
+        picks = [self._sampler.sample([trial.draws[at] for trial, at in part]) for part in _parts(coupled)]
+        for part, own_drafts in zip(_parts(tested), drafts[len(coupled) :].split(_ROWS_AT_ONCE), strict=False):
+            sources = [trial.distributions[at] if trial.distributions else None for trial, at in part]
+            picks.append(self._sampler.ratio_test([trial.draws[at] for trial, at in part], own_drafts, sources))
+        return torch.cat(picks) if picks else drafts
 
 
 def warm_up(vocab_size: int, device: torch.device) -> None:
@@ -70,6 +71,10 @@ def warm_up(vocab_size: int, device: torch.device) -> None:
     draws = [Draw(row, sampling, 0, row, seen=seen, banned=[0]) for row in range(2)]
     trial = Trial(0, draws=draws, drafts=[1], ratio_tests=1, logprobs=True, top=1)
     CudaLogits(torch.zeros(2, vocab_size, device=device)).verify([trial])
+
+
+def _parts(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
+    return (items[start : start + _ROWS_AT_ONCE] for start in range(0, len(items), _ROWS_AT_ONCE))
 
 
 def _draft(trial: Trial, at: int) -> TokenId:

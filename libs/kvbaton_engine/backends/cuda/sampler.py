@@ -18,7 +18,6 @@ from kvbaton_engine.backends.cuda.pending import token_ids
 NO_TOKEN = -1
 
 _TEMPERATURE_LIMIT = 1e30  # temperatures are taken within this factor of 1; below, a draw is greedy
-_SCORED_AT_ONCE = 128  # rows, as sorting one takes several times its memory
 _MASS = 2.0**39  # of a weight of 1. As integers, weights add up to the same in any order
 _WORD = 2**64 - 1
 
@@ -66,15 +65,12 @@ class Sampler:
         keys = [_noise_key(draw, Noise.RESIDUAL) for draw in draws]
         return torch.where(kept, drafts, self._race(residual.log(), unfiltered, self._keep_all(len(draws)), keys))
 
-    def score(self, questions: Sequence[Question]) -> list[Tensor]:
-        """In parts, each as [question, its token and then the likeliest, (id, logprob)]."""
-        _require_below([row for row, _, _ in questions], len(self._logits), "row")
-        _require_below([token for _, token, _ in questions if isinstance(token, int)], self._vocab, "token id")
-        _require_below([top for _, _, top in questions], 2**32, "top")
-        starts = range(0, len(questions), _SCORED_AT_ONCE)
-        return [self._score(*zip(*questions[start : start + _SCORED_AT_ONCE], strict=True)) for start in starts]
-
-    def _score(self, rows: Sequence[int], tokens: Sequence[TokenId], top: Sequence[int]) -> Tensor:
+    def score(self, questions: Sequence[Question]) -> Tensor:
+        """[question, its token and then the likeliest, (id, logprob)]."""
+        rows, tokens, top = zip(*questions, strict=True)
+        _require_below(rows, len(self._logits), "row")
+        _require_below([token for token in tokens if isinstance(token, int)], self._vocab, "token id")
+        _require_below(top, 2**32, "top")
         logits = self._copy(rows, [None] * len(rows))
         ids = token_ids(tokens, self._device).clamp(min=0)[:, None]
         if max(top):

@@ -86,9 +86,17 @@ def test_scores_are_the_native_ones_with_ties_to_the_lower_id(row):
         np.testing.assert_allclose(*([c.logprob for c in (t, *t.top)] for t in (ours, theirs)), atol=4e-6)
 
 
-def test_more_rows_than_are_scored_at_once_keep_their_order():
-    scores = given_logits(ROW).score([0] * 130, range(130), [0] * 130)
-    np.testing.assert_allclose([t.logprob for t in scores] - ROW[:130], scores[0].logprob - ROW[0], atol=4e-6)
+def test_more_rows_than_are_taken_at_once_keep_their_order(monkeypatch):
+    trials = [
+        trial(
+            draw(seed=seed, top_k=2), [int(ROW.argmax())] * 2, ratio_tests=2 * (seed % 2), prompt=[seed], logprobs=True
+        )
+        for seed in range(5)
+    ]
+    at_once = given_logits(ROW).verify(trials)
+    assert len({ruling.accepted for ruling in at_once}) > 1
+    monkeypatch.setattr("kvbaton_engine.backends.cuda.logits._ROWS_AT_ONCE", 3)
+    assert given_logits(ROW).verify(trials) == at_once
 
 
 def pending(values):
