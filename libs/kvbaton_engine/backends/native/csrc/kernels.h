@@ -162,6 +162,8 @@ struct Kernels {
   // One output's weights as a byte for each code, and a scale for each run that is a bf16 value.
   void (*quantize_weights)(const bf16* row, Size inputs, int bits, uint8_t* codes, float* scales);
   void (*multiply)(const PanelProduct&);
+  // The same for the same rows and two panels, of which the second follows the first.
+  void (*multiply_two)(const PanelProduct&, const PanelProduct&);
   void (*attend)(const AttentionTile&, const AttentionScratch&);
   // `room` holds 2 * kDeltaRun + taps rows of channels.
   void (*gated_delta)(const DeltaRun&, float* room);

@@ -169,12 +169,18 @@ void attend_with(const AttentionTile& tile, const AttentionScratch& scratch) {
     const Size per_page = (kPageBytes / Size(sizeof(Element)) + head_dim - 1) / head_dim;
     for (Size i = kLead; i < 2 * whole + kLead; i += per_page) __builtin_prefetch(cache + order[i], 0, 2);
 
-    if constexpr (kDecodeRows && known_head_dim && sizeof(Element) == sizeof(bf16)) {
-      if (t.tokens == 1 && rows <= kDecodeRows) {
-        const DecodeBlock block{cache, keys, values, visible(0)};
-        score_keys<known_head_dim>(rows, block, queries, s.scores);
-        for (Size row = 0; row < rows; ++row) online_softmax(s, row, block.visible, width, scale);
-        weigh_values<known_head_dim>(rows, block, weights, s.out);
+    if constexpr (kDecodeRows && sizeof(Element) == sizeof(bf16)) {
+      if (rows <= kMostDecodeRows && head_dim % kDecodeDims == 0 && value_dim % kDecodeDims == 0) {
+        DecodeBlock block{cache, keys, values, head_dim, value_dim, {visible(first_row).from, visible(end_row - 1).to}};
+        for (Size row = first_row; row < end_row; row += kDecodeRows) {
+          score_keys(end_row - row, block, queries + row * head_dim, s.scores + row * kSoftmaxBlock);
+        }
+        for (Size row = first_row; row < end_row; ++row) online_softmax(s, row, visible(row), width, scale);
+        for (Size row = first_row, heads; row < end_row; row += heads) {
+          heads = lesser(kDecodeRows, t.group - row % t.group);  // of one token, so that they see the same positions
+          block.visible = visible(row);
+          weigh_values(heads, block, weights + row * kSoftmaxBlock, s.out + row * value_dim);
+        }
         continue;
       }
     }

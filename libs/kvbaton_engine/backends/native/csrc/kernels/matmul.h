@@ -137,11 +137,20 @@ KVBATON_INLINE void multiply_integers(const PanelProduct& p) {
   }
 }
 
-void multiply(const PanelProduct& product) {
+__attribute__((noinline)) void multiply(const PanelProduct& product) {
   const PanelProduct p = product;  // a copy, which the stores cannot alias
   if (p.panel.format == WeightFormat::kInt8) return multiply_integers<8>(p);
   if (p.panel.format == WeightFormat::kInt4) return multiply_integers<4>(p);
   multiply_floats(p);
+}
+
+// One row and one panel of MXFP4 are too few sums at once: each addition would wait for the one before.
+void multiply_two(const PanelProduct& first, const PanelProduct& second) {
+  if (first.panel.format != WeightFormat::kMxfp4 || first.rows.count > 1) return multiply(first), multiply(second);
+  alignas(64) float sums[2 * kPanel];
+  multiply_mxfp4<2, 1>(1, static_cast<const Operand*>(first.rows.x), 0, first.panel, sums);
+  finish_row(first, 0, sums);
+  finish_row(second, 0, sums + kPanel);
 }
 
 }  // namespace

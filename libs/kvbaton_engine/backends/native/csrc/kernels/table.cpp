@@ -8,8 +8,8 @@
 
 namespace kvbaton {
 
-const Kernels KVBATON_KERNELS = {
-    sizeof(Operand), prepare_rows, quantize_rows, quantize_weights, multiply, attend,  gated_delta, rms_norm,
-    prepare_head,    narrow,       peak,          exponentiate,     gate,     soft_cap};
+const Kernels KVBATON_KERNELS = {sizeof(Operand), prepare_rows, quantize_rows, quantize_weights, multiply, multiply_two,
+                                 attend,          gated_delta,  rms_norm,      prepare_head,     narrow,   peak,
+                                 exponentiate,    gate,         soft_cap};
 
 }  // namespace kvbaton

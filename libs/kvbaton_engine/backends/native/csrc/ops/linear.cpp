@@ -76,28 +76,35 @@ const Prepared& prepare(const Kernels& kernels, const Buffer& x, const RowBlock&
 }
 
 void multiply(const Pass& pass, const Kernels& kernels, const Product& p, const std::vector<RowBlock>& blocks) {
+  if (blocks.empty()) return;
   const bool gated = p.out->rounded;
   const Size panels = padded(p.out->width) / p.panel_columns();
+  const Size step = blocks[0].matrix->first.format == WeightFormat::kMxfp4 ? 2 : 1, tasks = ceil_div(panels, step);
   const BlockId first_id = new_block_ids(Size(blocks.size()));
-  pass.turn.run(Size(blocks.size()) * panels, [&](Size index) {
-    const RowBlock& block = blocks[index / panels];
+  pass.turn.run(Size(blocks.size()) * tasks, [&](Size index) {
+    const RowBlock& block = blocks[index / tasks];
     const Matrix* matrix = block.matrix;
-    const Size row = block.first, panel = index % panels, column = panel * p.panel_columns();
-    const Prepared& rows = prepare(kernels, *p.x, block, first_id + index / panels);
-    kernels.multiply({.rows = rows.floats,
-                      .integer_rows = rows.integers,
-                      .panel = matrix->panel(panel),
-                      .widened = matrix->needs_widening() ? scratch<bf16>(matrix->panel_elements()) : nullptr,
-                      .bias = block.bias->from(panel * kPanel),
-                      .out = gated ? nullptr : p.out->row<float>(row) + column,
-                      .factor = p.factor,
-                      .residual = p.residual ? p.residual->row<float>(row) + column : nullptr,
-                      .gated = gated ? p.out->row<bf16>(row) + column : nullptr,
-                      .activation = p.activation,
-                      .rounded = nullptr,
-                      .first_column = 0,
-                      .end_column = kPanel,
-                      .out_stride = p.out->stride});
+    const Prepared& rows = prepare(kernels, *p.x, block, first_id + index / tasks);
+    auto product = [&](Size panel) -> PanelProduct {
+      const Size row = block.first, column = panel * p.panel_columns();
+      return {.rows = rows.floats,
+              .integer_rows = rows.integers,
+              .panel = matrix->panel(panel),
+              .widened = matrix->needs_widening() ? scratch<bf16>(matrix->panel_elements()) : nullptr,
+              .bias = block.bias->from(panel * kPanel),
+              .out = gated ? nullptr : p.out->row<float>(row) + column,
+              .factor = p.factor,
+              .residual = p.residual ? p.residual->row<float>(row) + column : nullptr,
+              .gated = gated ? p.out->row<bf16>(row) + column : nullptr,
+              .activation = p.activation,
+              .rounded = nullptr,
+              .first_column = 0,
+              .end_column = kPanel,
+              .out_stride = p.out->stride};
+    };
+    const Size first = index % tasks * step;
+    if (step == 2 && first + 1 < panels) return kernels.multiply_two(product(first), product(first + 1));
+    kernels.multiply(product(first));
   });
 }
 
@@ -139,8 +146,9 @@ void Program::expert_linear(BufferPtr x, RoutingPtr routing, std::vector<Matrix>
     routing->check_covers(pass.count(*x));
     std::vector<RowBlock> blocks;
     const Size* starts = &routing->starts[routing->first_own];
-    for (Size i = 0; i < routing->own; ++i)
+    for (Size i = 0; i < routing->own; ++i) {
       add_row_blocks(*x, matrices[i], biases[i], starts[i], starts[i + 1], blocks);
+    }
     multiply(pass, kernels_, product, blocks);
   });
 }
