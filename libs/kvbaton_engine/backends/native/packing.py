@@ -1,7 +1,7 @@
 """Weights as the kernels read them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from mmap import mmap
 from typing import Any
 
@@ -19,6 +19,8 @@ from kvbaton_engine.weights.registry import joint_format
 
 # Raise it when the same weights would be packed differently.
 VERSION = 1
+# The most weights that are packed at a time, of a matrix that can be cut. One embedding can have billions.
+_RUN = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,16 @@ class Weight:
         for name, outputs in self.parts:
             self.format.check(checkpoint, name, (outputs.total, *inputs))
 
-    def pack(self, checkpoint: Checkpoint) -> list[NDArray[Any]]:
+    def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
         """Arrays whose bytes, one after another, are what `view` reads."""
-        parts = [self._read(checkpoint, name, range(cut.start, cut.stop)) for name, cut in self.parts]
-        return [self._in_panels(plane, arrays) for plane, *arrays in zip(self._planes, *parts, strict=True)]
+        later = []  # each run's other planes, which are small
+        for run in self._runs():
+            parts = [run._read(checkpoint, name, range(cut.start, cut.stop)) for name, cut in run.parts]
+            first, *others = (run._in_panels(plane, arrays) for plane, *arrays in zip(run._planes, *parts, strict=True))
+            yield first
+            later.append(others)
+        for plane in zip(*later, strict=True):
+            yield from plane
 
     def view(self, memory: mmap, offset: int) -> Matrix | NDArray[np.float32]:
         """As a program takes it."""
@@ -74,6 +82,14 @@ class Weight:
     @property
     def _planes(self) -> Sequence[Plane]:
         return [Plane(np.float32, 1)] if self.inputs is None else self.format.planes(self.inputs.width)
+
+    def _runs(self) -> list["Weight"]:
+        """The same weight, cut between panels."""
+        if self.inputs is None or len(self.parts) > 1:
+            return [self]
+        [(name, cut)], step = self.parts, _padded(-(-_RUN // self.inputs.total))
+        runs = (Columns(start, min(start + step, cut.stop), cut.total) for start in range(cut.start, cut.stop, step))
+        return [replace(self, parts=((name, run),)) for run in runs]
 
     def _read(self, checkpoint: Checkpoint, name: str, outputs: range) -> Sequence[NDArray[Any]]:
         if self.inputs is None:
@@ -111,8 +127,8 @@ class Unrounded:
     def check(self, checkpoint: Checkpoint) -> None:
         checkpoint.check(self.vector.name, self.vector.shape)
 
-    def pack(self, checkpoint: Checkpoint) -> list[NDArray[Any]]:
-        return [np.pad(checkpoint.vector(self.vector), (0, -self.vector.size % PANEL))]
+    def pack(self, checkpoint: Checkpoint) -> Iterator[NDArray[Any]]:
+        yield np.pad(checkpoint.vector(self.vector), (0, -self.vector.size % PANEL))
 
     def view(self, memory: mmap, offset: int) -> NDArray[np.float32]:
         return np.ndarray(_padded(self.vector.size), np.float32, memory, offset)

@@ -30,9 +30,9 @@ def load_weights(
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * offset / size)
             for array in weight.pack(checkpoint):
                 pending += array.data.cast("B")
-            whole = len(pending) - len(pending) % HUGE_PAGE
-            file.write(memoryview(pending)[:whole])
-            pending = pending[whole:]
+                whole = len(pending) - len(pending) % HUGE_PAGE
+                file.write(memoryview(pending)[:whole])
+                pending = pending[whole:]
         file.write(pending)
 
     with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest:

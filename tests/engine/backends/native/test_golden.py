@@ -110,8 +110,10 @@ def test_and_those_of_integers(isa, tmp_path):
     assert hashlib.sha256(logits.tobytes()).hexdigest()[:16] == INTEGER_DIGESTS.get(NativeBackend.numerics)
 
 
-def test_packed_bytes_move_only_with_the_packing_version(tmp_path):
+@pytest.mark.parametrize("run", [packing._RUN, 1], ids=["whole", "a panel at a time"])
+def test_packed_bytes_move_only_with_the_packing_version(tmp_path, monkeypatch, run):
     """Or a file that an older build packed would pass for this one's."""
+    monkeypatch.setattr(packing, "_RUN", run)
     save_weights(weights(), tmp_path)
     digests = []
     for checkpoint in (Checkpoint(tmp_path, each) for each in ("", "fp8 at load", "int4 at load")):
