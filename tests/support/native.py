@@ -5,6 +5,7 @@ import math
 import shutil
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -62,11 +63,19 @@ def save_weights(weights, folder):
     (Path(folder) / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
 
 
+def saved(weights):
+    """A checkpoint in a folder that lasts as long as it does. Compiling one again is much quicker than a new one."""
+    folder = tempfile.mkdtemp()
+    save_weights(weights, folder)
+    checkpoint = Checkpoint(Path(folder))
+    weakref.finalize(checkpoint, shutil.rmtree, folder)
+    return checkpoint
+
+
 def compile_function(function, weights, kv=None, max_tokens=640, on=None, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        save_weights(weights, folder)
-        kv = stale_cache(max_tokens) if kv is None else kv
-        return (on or backend()).compile(function, Checkpoint(Path(folder)), kv, max_tokens, lambda _: None, **options)
+    checkpoint = weights if isinstance(weights, Checkpoint) else saved(weights)
+    kv = stale_cache(max_tokens) if kv is None else kv
+    return (on or backend()).compile(function, checkpoint, kv, max_tokens, lambda _: None, **options)
 
 
 def load_model(
@@ -93,3 +102,7 @@ def draw(row=0, choice=0, position=0, noise=0, seen=None, allowed=None, banned=(
 
 def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def digest(*arrays):
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """The gated delta rule gives the oracle's values, and the same state however its tokens are cut into spans."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pytest
@@ -8,9 +9,19 @@ import torch
 
 from kvbaton.model.architecture import StateGroup
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.models.ops import DeltaWeights
 from kvbaton_engine.weights.names import Vector
-from support.native import INSTRUCTION_SETS, assert_same_bits, backend, compile_function, noise, stale_region
+from support.native import (
+    INSTRUCTION_SETS,
+    assert_same_bits,
+    backend,
+    compile_function,
+    digest,
+    noise,
+    saved,
+    stale_region,
+)
 from support.torch_ops import TorchOps
 
 TOKENS, BLOCKS, STRIP = 41, 8, 16
@@ -29,6 +40,14 @@ class Layer:
     @property
     def channels(self):
         return 2 * self.group.kv_heads * self.group.key_dim + self.value_heads * self.group.value_dim
+
+    @cached_property
+    def checkpoint(self):
+        return saved(self.weights())
+
+    @cached_property
+    def plainly(self):
+        return self.run(on=backend(threads=1))
 
     def weights(self):
         return {
@@ -49,7 +68,7 @@ class Layer:
 
     def load(self, on=None):
         states = stale_region(self.group, BLOCKS)
-        return compile_function(self.function, self.weights(), states, 2 * TOKENS, on, group=self.group), states
+        return compile_function(self.function, self.checkpoint, states, 2 * TOKENS, on, group=self.group), states
 
     def run(self, chunk=TOKENS, on=None, mate=None):
         """The result and the last state. `mate` has the inputs of a sequence beside it."""
@@ -85,7 +104,7 @@ each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 def test_values_are_the_oracles(layer):
     group, weights = layer.group, {name: torch.from_numpy(weight) for name, weight in layer.weights().items()}
     oracle = TorchOps(weights, [0] * TOKENS, 0, groups=[group], **layer.inputs())
-    out, state = layer.run()
+    out, state = layer.plainly
     np.testing.assert_allclose(out, layer.function(oracle)["out"].numpy(), rtol=1e-4, atol=1e-6)
 
     matrices, tail = np.split(state, [group.values_per_key * group.key_dim * group.value_dim], axis=1)
@@ -97,12 +116,17 @@ def test_values_are_the_oracles(layer):
 @each_layer
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_bits_depend_on_nothing_but_the_sequence(layer, isa):
-    expected = layer.run(on=backend(threads=1))
+    expected = layer.plainly
     nans = {name: np.full_like(rows, np.nan) for name, rows in layer.inputs().items()}
     for threads, chunk, mate in [(2, 1, None), (3, 2, layer.inputs("mate")), (2, 17, nans)]:
         actual = layer.run(chunk, backend(isa, threads), mate)
         assert_same_bits(actual[0], expected[0])
         assert_same_bits(actual[1], expected[1])
+
+
+def test_bits_move_only_with_numerics():
+    """The state's layout counts too, since one worker reads what another wrote."""
+    assert digest(*LAYERS["Qwen's"].plainly) == {1: "e39e0a059716b375"}.get(NativeBackend.numerics)
 
 
 def test_a_sequence_resumes_from_any_state_that_a_pass_kept():
@@ -115,7 +139,7 @@ def test_a_sequence_resumes_from_any_state_that_a_pass_kept():
         cut = slice(start, TOKENS)
         model.run([span(cut, block, 7)], **SMALL.inputs(tokens=cut))
         assert_same_bits(model.result("out"), whole[cut])
-        assert_same_bits(states[7, 1, 0, :, 0], SMALL.run()[1])
+        assert_same_bits(states[7, 1, 0, :, 0], SMALL.plainly[1])
     assert_same_bits(states[:5], written)
 
 

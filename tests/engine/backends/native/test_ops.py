@@ -1,7 +1,7 @@
 """Each op gives the oracle's values, and the same bits however it is run."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import torch
 from kvbaton.model.architecture import CacheGroup, LatentGroup
 from kvbaton.model.sharding import Columns, Shard
 from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.native import NativeBackend
 from kvbaton_engine.backends.native.recorder import Recorder
 from kvbaton_engine.backends.native.steps import fused
 from kvbaton_engine.models.ops import ClampedSwiglu, Experts, GroupedSigmoid, HeadNorms
@@ -22,7 +23,9 @@ from support.native import (
     assert_same_bits,
     backend,
     compile_function,
+    digest,
     noise,
+    saved,
     stale_cache,
     stale_region,
 )
@@ -55,6 +58,15 @@ class Case:
     def ids(self):
         return [7 * i % 45 for i in range(self.tokens)]
 
+    @cached_property
+    def checkpoint(self):
+        return saved(self.weights)
+
+    @cached_property
+    def plainly(self):
+        """What `run` gives in one pass, on one thread."""
+        return self.run(on=backend(threads=1))
+
     def oracle(self):
         weights = {name: torch.from_numpy(weight) for name, weight in self.weights.items()}
         fp8 = bool(self.kv_scales)
@@ -67,7 +79,7 @@ class Case:
         fp8 = bool(self.kv_scales)
         kv = stale_region(self.group, 2 * each, tokens_per_block, fp8)
         mine, theirs = np.random.default_rng(0).permutation(2 * each).reshape(2, each).tolist()
-        model = compile_function(self.function, self.weights, kv, 2 * self.tokens, on, group=self.group)
+        model = compile_function(self.function, self.checkpoint, kv, 2 * self.tokens, on, group=self.group)
         parts = []
         for start in range(0, self.tokens, chunk):
             ids, rows = self.ids()[start : start + chunk], x[start : start + chunk]
@@ -279,7 +291,7 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @each_case
 def test_values_are_the_oracles(case):
     oracle = case.oracle()
-    out, kv = case.run()
+    out, kv = case.plainly
     np.testing.assert_allclose(out, case.function(oracle)["out"].numpy(), **case.tolerance)
     if oracle.cache:
         np.testing.assert_allclose(kv, oracle.cache[0].numpy(), **ONE_BF16_STEP)
@@ -288,7 +300,7 @@ def test_values_are_the_oracles(case):
 @each_case
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_bits_depend_on_nothing_but_the_sequence(case, isa):
-    expected = case.run(on=backend(threads=1))
+    expected = case.plainly
     for threads, chunk, tokens_per_block, mate in [
         (1, None, 32, None),
         (2, 1, 5, None),
@@ -298,6 +310,14 @@ def test_bits_depend_on_nothing_but_the_sequence(case, isa):
         actual = case.run(None, chunk, tokens_per_block, backend(isa, threads), mate)
         assert_same_bits(actual[0], expected[0])
         assert_same_bits(actual[1], expected[1])
+
+
+def test_bits_move_only_with_numerics():
+    """Of the ops that the models of test_golden.py lack."""
+    names = ["rms_norm by heads", "gate by GELU", "gate by one sigmoid", "soft cap", "linear by heads"]
+    names += ["moe routed by groups", "moe with biases and a clamped SwiGLU", "moe with GELU and scales"]
+    names += ["attention with sinks", "latent attention", "FP8 latent attention"]
+    assert digest(*(CASES[name].plainly[0] for name in names)) == {1: "3b6cd6ae96d0e415"}.get(NativeBackend.numerics)
 
 
 @pytest.mark.parametrize("name", ["linear", "glu", "rms_norm", "attention with small heads"])
@@ -322,16 +342,18 @@ def test_a_nan_touches_no_earlier_token_of_its_own_span(isa, position, name):
     x = case.x()
     x[position] = np.nan
     out, _ = case.run(x, on=backend(isa))
-    assert_same_bits(out[:position], case.run()[0][:position])
+    assert_same_bits(out[:position], case.plainly[0][:position])
     assert np.isnan(out[position:]).all()
 
 
-@pytest.mark.parametrize("position", [40, 41])
-def test_a_nan_touches_no_decode_whose_window_has_passed_it(position):
+@pytest.mark.parametrize("chunk", [1, 5])
+@pytest.mark.parametrize("position", [42, 43, 254])
+def test_a_nan_touches_no_decode_or_draft_outside_its_window(position, chunk):
     case = CASES["attention with usual heads in a window"]
     x = case.x()
     x[position] = np.nan
-    assert_same_bits(case.run(x, 1)[0][position + case.group.window :], case.run()[0][position + case.group.window :])
+    unseen = np.r_[:position, position + case.group.window : case.tokens]
+    assert_same_bits(case.run(x, chunk)[0][unseen], case.plainly[0][unseen])
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
@@ -343,7 +365,7 @@ def test_a_nan_touches_no_token_whose_window_has_passed_it(isa, position, name):
     x[position] = np.nan
     out, _ = case.run(x, on=backend(isa))
     assert np.isnan(out[position : position + case.group.window]).all()
-    assert_same_bits(out[position + case.group.window :], case.run()[0][position + case.group.window :])
+    assert_same_bits(out[position + case.group.window :], case.plainly[0][position + case.group.window :])
 
 
 def test_blocks_that_a_span_does_not_need_may_be_freed():
@@ -353,7 +375,7 @@ def test_blocks_that_a_span_does_not_need_may_be_freed():
     model.run([Span([0] * 394, 0, [[*range(40), -1, -1]], 0)], x=x[:394])
     kv[:26], kv[26, :, :, :, :5] = NAN, NAN  # the next token sees positions 265 to 394
     model.run([Span([0] * 26, 394, [[-1] * 26 + [*range(26, 42)]], 0)], x=x[394:])
-    assert_same_bits(model.result("out"), case.run()[0][394:])
+    assert_same_bits(model.result("out"), case.plainly[0][394:])
     with pytest.raises(ValueError, match="block id -1"):
         model.run([Span([0], 394, [[-1] * 27 + [*range(27, 42)]], 0)], x=x[:1])
 
@@ -420,18 +442,19 @@ def test_a_dense_model_has_no_expert_load():
 @pytest.mark.parametrize(("ranks", "expert_size"), [(2, 1), (2, 2), (4, 2), (3, 3), (6, 2)])
 def test_no_split_of_the_experts_changes_a_bit(name, ranks, expert_size):
     case = CASES[name]
+    checkpoint = case.checkpoint
 
     def run(links):
         def function(ops):
             return {"out": ops.gather(case.op(ops, ops.select(ops.input("x", case.width))), case.width)}
 
-        model = compile_function(function, case.weights, on=backend(threads=1), links=links)
+        model = compile_function(function, checkpoint, on=backend(threads=1), links=links)
         for logit_rows in (0, 1, case.tokens):
             model.run([Span(case.ids(), 0, [[0, 1]], logit_rows)], x=case.x())
         return model.result("out")
 
     for out in on_threads(run, [Shard(ranks, rank=rank, expert_size=expert_size) for rank in range(ranks)]):
-        assert_same_bits(out, case.run()[0])
+        assert_same_bits(out, case.plainly[0])
 
 
 def test_a_span_reads_the_kv_that_a_later_span_of_the_pass_writes():
@@ -439,7 +462,7 @@ def test_a_span_reads_the_kv_that_a_later_span_of_the_pass_writes():
     model = compile_function(case.function, case.weights, stale_cache(64, 16, 1, 2))
     x = case.x()
     model.run([Span([0] * 17, 16, [[3, 1, 2]], 0), Span([0] * 16, 0, [[3]], 0)], x=np.concatenate([x[16:], x[:16]]))
-    assert_same_bits(model.result("out")[:17], case.run()[0][16:])
+    assert_same_bits(model.result("out")[:17], case.plainly[0][16:])
 
 
 def test_a_pass_writes_only_its_own_slots():
