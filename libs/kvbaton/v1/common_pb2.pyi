@@ -86,7 +86,9 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class Grammar(_message.Message):
-    """A constraint on the generated text."""
+    """A constraint on the generated text. Grammars nest: any kind may be a part of a sequence, a one_of or a repeat.
+    Where the text so far can be read in several ways, all are followed.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -108,23 +110,128 @@ class Grammar(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class Parts(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PARTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Grammar]: ...
+        def __init__(
+            self,
+            *,
+            parts: _abc.Iterable[Global___Grammar] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Repeat(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PART_FIELD_NUMBER: _builtins.int
+        MIN_FIELD_NUMBER: _builtins.int
+        MAX_FIELD_NUMBER: _builtins.int
+        min: _builtins.int
+        max: _builtins.int
+        """Unset means no limit."""
+        @_builtins.property
+        def part(self) -> Global___Grammar: ...
+        def __init__(
+            self,
+            *,
+            part: Global___Grammar | None = ...,
+            min: _builtins.int = ...,
+            max: _builtins.int | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_max", b"_max", "max", b"max", "part", b"part"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_max", b"_max", "max", b"max", "min", b"min", "part", b"part"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__max: _TypeAlias = _typing.Literal["max"]  # noqa: Y015
+        _WhichOneofArgType__max: _TypeAlias = _typing.Literal["_max", b"_max"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__max) -> _WhichOneofReturnType__max | None: ...
+
+    @_typing.final
+    class FreeText(_message.Message):
+        """Any tokens, special ones too, or none. It ends only where a trigger begins, or with the answer."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        UNTIL_FIELD_NUMBER: _builtins.int
+        NOT_STARTING_WITH_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def until(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The triggers. The first one to be completed ends the free text, and is read as the start of what follows it in the
+            grammar. One that nothing there starts with cannot be written. A trigger may be spelled with any tokens.
+            """
+
+        @_builtins.property
+        def not_starting_with(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The free text does not start with any of these, even after white space. Another option of a one_of may."""
+
+        def __init__(
+            self,
+            *,
+            until: _abc.Iterable[_builtins.str] | None = ...,
+            not_starting_with: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["not_starting_with", b"not_starting_with", "until", b"until"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int
     EBNF_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    SPECIAL_TOKEN_FIELD_NUMBER: _builtins.int
+    FREE_TEXT_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    ONE_OF_FIELD_NUMBER: _builtins.int
+    REPEAT_FIELD_NUMBER: _builtins.int
     START_AFTER_FIELD_NUMBER: _builtins.int
+    FALLBACK_SCHEMA_FIELD_NUMBER: _builtins.int
+    WRITTEN_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     """A JSON Schema document."""
     regex: _builtins.str
     """A regular expression that the whole text must match."""
     ebnf: _builtins.str
     """An EBNF grammar in the GBNF dialect, whose start rule is `root`."""
+    text: _builtins.str
+    """Exactly this text, in any tokens. A special token whose text is in it may be one of them."""
+    special_token: _builtins.str
+    """A marker such as "<|channel|>": one token if the tokenizer has it, special or not, and otherwise plain text.
+    An end-of-sequence token lets the answer end here.
+    """
     start_after: _builtins.str
     """If set, the text is free up to the end of this marker, such as "</think>", and constrained after it."""
+    fallback_schema: _builtins.str
+    """With json_schema: the schema to use if that one cannot be enforced. If empty, such a grammar is refused."""
+    written: _builtins.str
+    """The start of the text, which is already in the prompt. The answer continues it. Only in the outermost grammar."""
     @_builtins.property
     def choices(self) -> Global___Grammar.Choices:
         """The text is exactly one of these."""
 
+    @_builtins.property
+    def free_text(self) -> Global___Grammar.FreeText: ...
+    @_builtins.property
+    def sequence(self) -> Global___Grammar.Parts:
+        """Each part in turn. With no parts, the empty text."""
+
+    @_builtins.property
+    def one_of(self) -> Global___Grammar.Parts:
+        """Any one of the parts."""
+
+    @_builtins.property
+    def repeat(self) -> Global___Grammar.Repeat: ...
     def __init__(
         self,
         *,
@@ -132,13 +239,21 @@ class Grammar(_message.Message):
         regex: _builtins.str = ...,
         ebnf: _builtins.str = ...,
         choices: Global___Grammar.Choices | None = ...,
+        text: _builtins.str = ...,
+        special_token: _builtins.str = ...,
+        free_text: Global___Grammar.FreeText | None = ...,
+        sequence: Global___Grammar.Parts | None = ...,
+        one_of: Global___Grammar.Parts | None = ...,
+        repeat: Global___Grammar.Repeat | None = ...,
         start_after: _builtins.str = ...,
+        fallback_schema: _builtins.str = ...,
+        written: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "free_text", b"free_text", "json_schema", b"json_schema", "kind", b"kind", "one_of", b"one_of", "regex", b"regex", "repeat", b"repeat", "sequence", b"sequence", "special_token", b"special_token", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex", "start_after", b"start_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "fallback_schema", b"fallback_schema", "free_text", b"free_text", "json_schema", b"json_schema", "kind", b"kind", "one_of", b"one_of", "regex", b"regex", "repeat", b"repeat", "sequence", b"sequence", "special_token", b"special_token", "start_after", b"start_after", "text", b"text", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "ebnf", "choices"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "ebnf", "choices", "text", "special_token", "free_text", "sequence", "one_of", "repeat"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
