@@ -21,7 +21,7 @@ from kvbaton.v1.job_pb2 import Job, Token
 from kvbaton_router.api.buffer import joined
 from kvbaton_router.api.grpc.wire import parse_request
 from kvbaton_router.api.whole import whole_choices
-from kvbaton_router.output.deltas import Delta
+from kvbaton_router.output.deltas import Content, Delta
 from kvbaton_router.request import limits, load_json, parse
 from support.answers import ask, ids
 from support.cluster import wait_until
@@ -184,7 +184,7 @@ async def test_an_answer_that_is_not_streamed_stops_growing_at_the_limit(text, m
         async def __aiter__(self):
             while self.tokens < limits.HELD_TOKENS:
                 self.tokens += 100
-                yield Delta(0, self.tokens == 100, [Token()] * 100, Usage(), 0, text)
+                yield Delta(0, self.tokens == 100, [Token()] * 100, Usage(), 0, [Content(text)])
 
     with pytest.raises(InvalidRequest, match="stream it"):
         await whole_choices(generation := Endless())

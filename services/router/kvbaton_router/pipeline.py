@@ -83,6 +83,7 @@ class Generation:
         self._read_since_yield = 0
         self._readers: dict[int, ChoiceReader] = {}
         self._total = Usage()
+        self._reasoning_tokens: dict[int, int] = {}
         self._added: dict[int, Usage] = {}  # each choice's usage, as far as the total includes it
         self._unadded: dict[int, Usage] = {}  # newer usage, by choice
         self._prompts_added: set[int] = set()
@@ -91,6 +92,11 @@ class Generation:
     @property
     def has_output(self) -> bool:
         return bool(self._readers)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """So far, over all choices."""
+        return sum(self._reasoning_tokens.values())
 
     @cached_property
     def system_fingerprint(self) -> str:
@@ -121,6 +127,7 @@ class Generation:
             delta.echo = plan.echoes[number]
             delta.prompt = self._scored_prompts.setdefault(number, update.prompt)
         self._unadded[index] = delta.usage
+        self._reasoning_tokens[index] = delta.reasoning_tokens
         if delta.finish_reason:
             self._unfinished -= 1
         self._request_log.relayed(delta)

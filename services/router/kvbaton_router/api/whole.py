@@ -6,7 +6,7 @@ from io import StringIO
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_router.output.deltas import Call, Delta
+from kvbaton_router.output.deltas import Call, Content, Delta, Part, Thought
 from kvbaton_router.pipeline import Generation
 from kvbaton_router.request import limits
 
@@ -48,14 +48,17 @@ class _Choice:
         return chars
 
     def folded(self) -> Delta:
+        texts: list[Thought | Content] = [Thought(self._reasoning.getvalue()), Content(self._text.getvalue())]
+        pieces: list[Part] = [piece for piece in texts if piece.text]
+        pieces += [replace(call, arguments=arguments.getvalue()) for call, arguments in self._calls.values()]
         return replace(
             self._first,
             tokens=self._tokens,
             usage=self._last.usage,
             finish_reason=self._last.finish_reason,
-            text=self._text.getvalue(),
-            reasoning=self._reasoning.getvalue(),
-            calls=[replace(call, arguments=arguments.getvalue()) for call, arguments in self._calls.values()],
+            pieces=pieces,
+            stop_string=self._last.stop_string,
+            reasoning_tokens=self._last.reasoning_tokens,
         )
 
 

@@ -9,6 +9,8 @@ from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, 
 from kvbaton.v1.job_pb2 import Token, Update
 from kvbaton_router.output.parsers import CallArguments, CallStart, Content, OutputParser, Piece, Thought
 
+__all__ = ["Call", "ChoiceReader", "Content", "Delta", "Part", "Thought"]
+
 
 @dataclass(slots=True)
 class Call:
@@ -17,7 +19,11 @@ class Call:
     index: int
     id: str = ""
     name: str = ""
-    arguments: str = ""
+    arguments: str = ""  # a JSON object, or a custom tool's text
+    custom: bool = False
+
+
+Part = Content | Thought | Call
 
 
 @dataclass(slots=True)
@@ -29,11 +35,24 @@ class Delta:
     tokens: Sequence[Token]  # may run ahead of the text, part of which can be held back
     usage: Usage  # the choice's own, so far
     finish_reason: FinishReason.ValueType
-    text: str = ""
-    reasoning: str = ""
-    calls: Sequence[Call] = ()
+    # In the order in which the model wrote them. A call's pieces follow each other, with nothing between them.
+    pieces: Sequence[Part] = ()
+    stop_string: str = ""  # the one that ended the choice, if one did
+    reasoning_tokens: int = 0  # the choice's own, so far
     echo: str = ""  # the prompt, if it is asked for
     prompt: Sequence[Token] = ()  # the prompt's logprobs, if they are asked for
+
+    @property
+    def text(self) -> str:
+        return "".join([piece.text for piece in self.pieces if isinstance(piece, Content)])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([piece.text for piece in self.pieces if isinstance(piece, Thought)])
+
+    @property
+    def calls(self) -> list[Call]:
+        return [piece for piece in self.pieces if isinstance(piece, Call)]
 
 
 class ChoiceReader:
@@ -53,8 +72,10 @@ class ChoiceReader:
             text += self._text.flush()
         delta = Delta(self._index, self._first, tokens, update.usage, reason)
         self._first = False
+        if isinstance(self._text.stopped_by, str):
+            delta.stop_string = self._text.stopped_by
         if self._parser is None:
-            delta.text = text
+            delta.pieces = [Content(text)] if text else []
             return delta
         self._add_pieces(self._parser.feed(text) + (self._parser.finish() if reason else []), delta)
         if reason == FINISH_REASON_STOP and self._called:
@@ -63,18 +84,17 @@ class ChoiceReader:
 
     def _add_pieces(self, pieces: list[Piece], delta: Delta) -> None:
         calls = []
+        texts: list[Part] = []
         for piece in pieces:
             match piece:
-                case Content(text):
-                    delta.text += text
-                case Thought(text):
-                    delta.reasoning += text
+                case Content() | Thought():
+                    texts.append(piece)
                 case CallStart(index, name) if self._parallel or index == 0:
                     self._called = True
                     calls.append(Call(index, f"call_{secrets.token_hex(12)}", name))
                 case CallArguments(index, text) if self._parallel or index == 0:
                     calls.append(Call(index, arguments=text))
-        delta.calls = _join_calls(calls)
+        delta.pieces = [*texts, *_join_calls(calls)]
 
 
 def _join_calls(pieces: Iterable[Call]) -> list[Call]:

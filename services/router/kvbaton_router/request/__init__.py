@@ -11,11 +11,13 @@ from kvbaton_router.request.models import (
     TokenizeChatRequest,
     TokenizeRequest,
 )
+from kvbaton_router.request.overflow import ContextOverflow
 from kvbaton_router.request.parse import DocumentBudget, load_json, validate
 
 __all__ = [
     "ChatRequest",
     "CompletionRequest",
+    "ContextOverflow",
     "Conversation",
     "DetokenizeRequest",
     "DocumentBudget",

@@ -1,4 +1,4 @@
-"""Messages and tools."""
+"""Messages."""
 
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -7,6 +7,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from kvbaton.errors import InvalidRequest
 from kvbaton_router.request.parse import Document, List, Shape, load_json
+from kvbaton_router.request.tools import CUSTOM_INPUT
+
+_THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 def _join_parts(content: Any) -> Any:
@@ -25,6 +28,18 @@ def _join_parts(content: Any) -> Any:
     return "\n".join(texts)
 
 
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _THOUGHT_PARTS
+
+
+def _thought_in(part: dict[str, Any]) -> Any:
+    """Clients put it under the part's type or under `text`, and Mistral's as a list of parts. It may be withheld."""
+    thought = _join_parts(part.get(part["type"]) or part.get("text") or "")
+    if not isinstance(thought, str):
+        raise ValueError(f"a {part['type']} part needs a string in `{part['type']}`")
+    return thought
+
+
 def _parse_arguments(arguments: Any) -> Any:
     """Templates expect an object. A call that max_tokens cut short is not JSON, and stays the text that it is."""
     if isinstance(arguments, str):
@@ -38,10 +53,29 @@ class CalledFunction(Shape):
     arguments: Document[Annotated[Any, BeforeValidator(_parse_arguments)]] = Field(default_factory=dict)
 
 
+class CalledCustom(Shape):
+    name: str
+    input: str = ""
+
+
 class ToolCall(Shape):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    type: Literal["function", "custom"] = "function"
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "ToolCall":
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a {self.type} call needs `{self.type}`")
+        return self
+
+    def for_template(self) -> dict[str, Any]:
+        if self.custom and self.type == "custom":
+            function = {"name": self.custom.name, "arguments": {CUSTOM_INPUT: self.custom.input}}
+        else:
+            function = dict(self.function or {})
+        return {"id": self.id, "type": "function", "function": function}
 
 
 class Message(Shape):
@@ -51,51 +85,37 @@ class Message(Shape):
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: List[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
+    is_error: bool = False  # a tool's result says how it failed
     audio: None = None
     function_call: None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_thoughts(cls, value: Any) -> Any:
+        if not (isinstance(value, dict) and value.get("role") == "assistant"):
+            return value
+        if not (isinstance(parts := value.get("content"), list) and any(map(_is_thought, parts))):
+            return value
+        thought = "\n".join(filter(None, map(_thought_in, filter(_is_thought, parts))))
+        rest = [part for part in parts if not _is_thought(part)]
+        return value | {"content": rest} | ({"reasoning_content": thought} if thought else {})
+
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         return self
 
     def for_template(self) -> dict[str, Any]:
         """Templates test for a field by its presence, so empty ones are left out."""
-        fields = {name: value for name, value in self.model_dump().items() if value}
-        return fields | {"role": "system" if self.role == "developer" else self.role, "content": self.content}
-
-
-class Function(Shape):
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-    description: str | None = None
-    parameters: Document[dict[str, Any]] | None = None
-
-
-class Tool(Shape):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def for_template(self) -> dict[str, Any]:
-        fields = {name: value for name, value in self.function if value is not None}
-        return {"type": self.type, "function": fields}
-
-
-class ToolChoice(Shape):
-    """OpenAI's none, auto and required, and its object that names a function, as one type."""
-
-    type: Literal["none", "auto", "required", "function"]
-    function: Function | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_word(cls, value: Any) -> Any:
-        if isinstance(value, str) and value not in ("none", "auto", "required"):
-            raise ValueError("give none, auto, required, or an object that names a function")
-        return {"type": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _names_its_function(self) -> "ToolChoice":
-        if (self.type == "function") != (self.function is not None):
-            raise ValueError('a named choice is {"type": "function", "function": {"name": ...}}')
-        return self
+        fields = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_calls": [call.for_template() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+        }
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": f"Error: {self.content}" if self.is_error else self.content,
+            **{name: value for name, value in fields.items() if value},
+        }

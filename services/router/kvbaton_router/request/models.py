@@ -5,9 +5,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from kvbaton_router.request import limits
-from kvbaton_router.request.chat import Message, Tool, ToolChoice
+from kvbaton_router.request.chat import Message
 from kvbaton_router.request.constraints import Constraints
 from kvbaton_router.request.parse import Document, Int, List, Shape
+from kvbaton_router.request.thinking import ThinkingFields
+from kvbaton_router.request.tools import Tool, ToolChoice
 
 Prompt = str | list[int]
 
@@ -45,7 +47,13 @@ def _stop_strings(value: Any) -> Any:
     return [string for string in strings if string != ""] if isinstance(strings, list) else strings
 
 
+def _unless_unlimited(value: Any) -> Any:
+    """llama.cpp's clients send -1 for no limit."""
+    return None if value == -1 else value
+
+
 _Count = Annotated[Int, Field(ge=0, lt=2**63)]
+_Limit = Annotated[_Count | None, BeforeValidator(_unless_unlimited)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[Int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -79,8 +87,9 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     frequency_penalty: _Penalty = 0
     logit_bias: Annotated[dict[int, float], PlainValidator(_logit_bias)] = Field(default_factory=dict)
 
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+    max_tokens: _Limit = None
+    max_completion_tokens: _Limit = None
+    clamp_max_tokens: bool = False  # lower it to what the context has room for, instead of refusing the request
     min_tokens: _Count = 0
     stop: _StopStrings = Field(default_factory=list)
     stop_token_ids: List[Int] = Field(default_factory=list, max_length=limits.LISTED_TOKENS)
@@ -105,7 +114,7 @@ class CompletionRequest(GenerationRequest):
     logprobs: _TopLogprobs | None = None
 
 
-class Conversation(Shape):
+class Conversation(ThinkingFields):
     """All that a chat template reads."""
 
     messages: Annotated[List[Message], Field(min_length=1, max_length=limits.MESSAGES)]

@@ -23,6 +23,7 @@ from kvbaton.v1.job_pb2 import Job, Sampling, StopRules
 from kvbaton_router.output import parsers
 from kvbaton_router.output.parsers import HERMES, CallParser, Reasoning
 from kvbaton_router.request import ChatRequest, CompletionRequest, GenerationRequest, SamplingFields, limits
+from kvbaton_router.request.overflow import ContextOverflow
 from kvbaton_router.request.prompts import Prompter
 
 log = logging.getLogger(__name__)
@@ -146,8 +147,8 @@ class Planner:
 
         choice, call_parser = request.tool_choice, None
         tags: list[str] = []  # the markup that the parsers look for
-        if choice.type in ("required", "function"):
-            tools = {tool.function.name: tool.function.parameters for tool in request.tools}
+        if choice.forces_a_call:
+            tools = {tool.as_function().name: tool.as_function().parameters for tool in request.tools}
             named = choice.function.name if choice.function else None
             grammar = self._tool_format.grammar(tools, named=named, parallel=request.parallel_tool_calls)
             plan, call_parser = replace(plan, grammar_param="tools"), parsers.parse_forced
@@ -216,7 +217,7 @@ class Planner:
         """Refuses a text that is far too long, without the time and memory that tokenising it would take."""
         fewest = len(text) // self._longest_token
         if fewest > context and request.truncate_prompt_tokens is None:
-            raise _overflow(context, f"your prompt has at least {fewest} tokens", param)
+            raise ContextOverflow(context, fewest, f"your prompt has at least {fewest} tokens", param)
 
 
 def _sampling_defaults(path: Path) -> dict[str, Any]:
@@ -249,6 +250,8 @@ def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: in
     asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     if asked is not None and request.min_tokens > asked:
         raise InvalidRequest(f"min_tokens ({request.min_tokens}) is above max_tokens ({asked})", param="min_tokens")
+    if asked and request.clamp_max_tokens:
+        asked, default = None, asked
     needed = max(1, request.min_tokens) if asked is None else asked
     if (keep := request.truncate_prompt_tokens) == 0:
         raise InvalidRequest("truncate_prompt_tokens must be positive, or -1", param="truncate_prompt_tokens")
@@ -258,16 +261,10 @@ def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: in
         raise InvalidRequest("the prompt is empty", param=param)
     if len(tokens) + needed > context:
         detail = f"you requested {len(tokens) + needed} tokens ({len(tokens)} in the prompt, {needed} to generate)"
-        raise _overflow(context, detail, param)
+        raise ContextOverflow(context, len(tokens), detail, param)
 
     job = Job(prompt=tokens)
     job.MergeFrom(common)
     job.stop.min_tokens = request.min_tokens
     job.stop.max_tokens = min(max(default, needed), context - len(tokens)) if asked is None else asked
     return job
-
-
-def _overflow(context: int, detail: str, param: str) -> InvalidRequest:
-    # LiteLLM and other clients know this error by its opening words.
-    message = f"This model's maximum context length is {context} tokens. However, {detail}."
-    return InvalidRequest(message, param=param, code="context_length_exceeded")

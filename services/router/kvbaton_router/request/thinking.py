@@ -1,0 +1,64 @@
+"""The spellings of whether, how hard and how long a model should think."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from kvbaton_router.request.parse import Int, Shape
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Budget = Annotated[Int, Field(ge=-1, lt=2**32)]  # -1: no limit
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """None leaves a matter to the model and its template."""
+
+    enabled: bool | None
+    effort: Effort | None
+    budget: int | None  # in tokens
+
+
+class OpenAiReasoning(Shape):
+    """With the fields that OpenRouter adds."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: _Budget | None = None
+    exclude: Literal[False] = False
+
+
+class AnthropicThinking(Shape):
+    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    budget_tokens: _Budget | None = None
+
+
+def _reasoning(value: Any) -> Any:
+    return {"enabled": value} if isinstance(value, bool) else value
+
+
+def _thinking(value: Any) -> Any:
+    return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
+
+
+class ThinkingFields(Shape):
+    enable_thinking: bool | None = None
+    thinking: Annotated[AnthropicThinking, BeforeValidator(_thinking)] = AnthropicThinking()
+    reasoning: Annotated[OpenAiReasoning, BeforeValidator(_reasoning)] = OpenAiReasoning()
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: _Budget | None = None
+
+    def wanted_thinking(self) -> Thinking:
+        """A switch outranks an effort or a budget, each of which turns thinking on unless it is none."""
+        effort = self.reasoning_effort or self.reasoning.effort
+        budgets = (self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)
+        budget = min((tokens for tokens in budgets if tokens is not None and tokens >= 0), default=None)
+        switches = (
+            self.enable_thinking,
+            {"enabled": True, "disabled": False}.get(self.thinking.type),
+            self.reasoning.enabled,
+            None if effort is None else effort != "none",
+            None if budget is None else budget > 0,
+        )
+        return Thinking(next((on for on in switches if on is not None), None), effort, budget)
