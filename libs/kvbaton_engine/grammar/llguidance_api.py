@@ -7,6 +7,7 @@ from functools import cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvbaton_engine.grammar.expressions import GrammarError
+from kvbaton_engine.grammar.tokens import BYTES
 
 # With forcing, a mask would allow only the tokenizer's own way to spell a fixed text, special tokens and all.
 _HEADER = '%llguidance {"no_forcing": true}\n'
@@ -38,8 +39,8 @@ class _Spellings:
     bos_token_id = None
 
     def __init__(self, spellings: Sequence[bytes]) -> None:
-        self.tokens = [*spellings, b"<end>"]
-        self.eos_token_id = len(spellings)
+        self.tokens = [*spellings, *BYTES, b"<end>"]
+        self.eos_token_id = len(self.tokens) - 1
         self.special_token_ids = [self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:
@@ -48,6 +49,7 @@ class _Spellings:
 
 
 def tokenizer_of(spellings: Sequence[bytes]) -> LLTokenizer:
+    """After the vocabulary's own tokens come one for each byte, and then the end."""
     return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
 
 
@@ -92,4 +94,4 @@ class Pattern:
 
 @cache
 def _bytes() -> LLTokenizer:
-    return tokenizer_of([bytes([byte]) for byte in range(256)])
+    return tokenizer_of([])

@@ -14,9 +14,9 @@ from llguidance import LLMatcher
 from kvbaton_engine.grammar.expressions import GrammarError, nested_counts
 from kvbaton_engine.grammar.lark import as_lark
 from kvbaton_engine.grammar.llguidance_api import FOR_ANSWERS, check, for_trials, new_matcher, tokenizer_of
-from kvbaton_engine.grammar.matcher import Mask, Tokens
 from kvbaton_engine.grammar.rules import RuleSet
 from kvbaton_engine.grammar.schema.plain import NESTED_COUNTS, UNWRITABLE, Schema
+from kvbaton_engine.grammar.tokens import Mask, Tokens, flags
 
 _JSON_STYLE = {
     "whitespace_flexible": False,
@@ -33,7 +33,7 @@ _FAILED_DEFINITION = re.compile(r"while processing \S*#/\$defs/(s\d+)$", re.MULT
 
 class Compiler:
     def __init__(self, tokens: Tokens) -> None:
-        self._text = tokens.text
+        self._tokens = tokens
         self._tokenizer = tokenizer_of(tokens.spellings)
 
     def rules(self, rules: RuleSet) -> "_Automaton":
@@ -42,62 +42,65 @@ class Compiler:
         # A trial of the whole may never get as far as these.
         for part in islice(filter(rules.is_regular, nested_counts(rules.rules.values())), _TRIAL_PARTS):
             self._try(as_lark(rules.part(part)))
-        return _started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
+        return self._started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
 
-    def json_schema(self, schema: Schema, *, leading_space: bool) -> "_Automaton":
+    def json_schema(self, schema: Schema) -> "_Automaton":
         if UNWRITABLE.search(_strings(schema)):
             raise GrammarError('llguidance cannot write a control character in "enum", "const" or a property\'s name')
-        space = r"/[ \n]{1,4}/? " if leading_space else ""
         definitions = {name: _by_presence(definition) for name, definition in schema["$defs"].items()}
         schema = dict(schema)
         for regex, place in islice(schema.pop(NESTED_COUNTS, {}).items(), _TRIAL_PARTS):
             with _at(place):
                 self._try(f"start: /{regex}/")
-        lark = f"start: {space}value\nvalue: {_json(schema | {'$defs': definitions})}"
+        lark = f"start: {_json(schema | {'$defs': definitions})}"
         for string, place in _costliest_strings(definitions):
             with _at(place):
                 self._try(f"start: {string}")
         matcher = new_matcher(self._tokenizer, lark, FOR_ANSWERS)
         failed = _FAILED_DEFINITION.search(matcher.get_error())
         with _at(definitions[failed[1]]["$comment"] if failed else "#"):
-            return _started(matcher)
+            return self._started(matcher)
 
     def _try(self, lark: str) -> None:
         """Writes a few tokens under a budget, so that a grammar with costly masks is refused before any answer."""
-        automaton = _started(new_matcher(self._tokenizer, lark, for_trials(self._tokenizer)))
-        luck = random.Random(0)
+        automaton = self._started(new_matcher(self._tokenizer, lark, for_trials(self._tokenizer)))
+        luck, text = random.Random(0), self._tokens.text
         for _ in range(_TRIAL_TOKENS):
-            mask = automaton.mask()[: len(self._text)] & self._text
-            allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
+            allowed = np.flatnonzero(flags(automaton.mask()[: len(text)] & text))
             if not len(allowed):
                 return
-            automaton.accept(int(allowed[int(luck.random() * len(allowed))]))
+            automaton.write(self._tokens.spellings[allowed[int(luck.random() * len(allowed))]])
+
+    def _started(self, matcher: LLMatcher) -> "_Automaton":
+        # Until its first mask, a matcher runs on the fuel left from compiling. A replay, with no masks, would run out.
+        automaton = _Automaton(matcher, first_byte=len(self._tokens.spellings))
+        automaton.mask()
+        return automaton
 
 
 class _Automaton:
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, first_byte: int) -> None:
         self._matcher = matcher
+        self._first_byte = first_byte  # the id of the token for byte 0
 
     def fork(self) -> "_Automaton":
-        return _Automaton(self._matcher.deep_copy())
+        return _Automaton(self._matcher.deep_copy(), self._first_byte)
 
     def mask(self) -> Mask:
         mask = self._matcher.compute_bitmask()
         check(self._matcher)
         return np.frombuffer(mask, np.int32)
 
-    def accept(self, token: int) -> bool:
-        return self._matcher.consume_token(token)
+    def peek(self, text: bytes) -> tuple[bool, bool]:
+        fitting = self._matcher.validate_tokens([self._first_byte + byte for byte in (*text, 256)])  # 256 is the end
+        return fitting >= len(text), fitting > len(text)
+
+    def write(self, text: bytes) -> None:
+        self._matcher.consume_tokens([self._first_byte + byte for byte in text])
+        check(self._matcher)
 
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
-
-
-def _started(matcher: LLMatcher) -> _Automaton:
-    # Until its first mask, a matcher runs on the fuel left from compiling. A replay, with no masks, would run out.
-    automaton = _Automaton(matcher)
-    automaton.mask()
-    return automaton
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 
 import numpy as np
 import xgrammar
@@ -25,10 +24,11 @@ from kvbaton_engine.grammar.expressions import (
     nodes,
     quantifier,
 )
-from kvbaton_engine.grammar.matcher import Automaton, Mask, Tokens, has
+from kvbaton_engine.grammar.parts import Automaton
 from kvbaton_engine.grammar.regex import END, START
 from kvbaton_engine.grammar.rules import RuleSet
 from kvbaton_engine.grammar.schema.plain import Schema
+from kvbaton_engine.grammar.tokens import Mask, Tokens
 
 _LONG_COUNT = 128  # from here, xgrammar's masks for a class beyond ASCII allow tokens that it then rejects
 _MAX_OPTIONAL_RUN = 8  # its time to compile grows as the cube of this
@@ -39,30 +39,29 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
 
 
 class Compiler:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, llguidance: llguidance_compiler.Compiler) -> None:
         end = len(tokens.spellings)
         self._words = end // 32 + 1
         self._json_text = _JsonText(tokens)
         info = xgrammar.TokenizerInfo([*tokens.spellings, b"<end>"], stop_token_ids=[end])
         self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
-        self._llguidance = llguidance_compiler.Compiler(tokens)
+        self._llguidance = llguidance
 
     def rules(self, rules: RuleSet) -> Automaton:
         checked = self._llguidance.rules(rules)  # its checks and budgets stand for both engines
         return self._compile(_ebnf(rules)) if _suits_rules(rules) else checked
 
-    def json_schema(self, schema: Schema, *, leading_space: bool) -> Automaton:
+    def json_schema(self, schema: Schema) -> Automaton:
         if not all(map(_suits_schema, schema["$defs"].values())):
-            return self._llguidance.json_schema(schema, leading_space=leading_space)
+            return self._llguidance.json_schema(schema)
         text = json.dumps(schema, ensure_ascii=False)
         with _refusing():
             ebnf = str(xgrammar.Grammar.from_json_schema(text, any_whitespace=False, strict_mode=False))
-        ebnf += r"answer ::= [ \n]{0,4} root"
-        return _JsonAutomaton(self._compile(ebnf, "answer" if leading_space else "root"), self._json_text)
+        return _JsonAutomaton(self._compile(ebnf), self._json_text)
 
-    def _compile(self, ebnf: str, root: str = "root") -> "_Automaton":
+    def _compile(self, ebnf: str) -> "_Automaton":
         with _refusing():
-            compiled = self._compiler.compile_grammar(ebnf, root_rule_name=root)
+            compiled = self._compiler.compile_grammar(ebnf)
         return _Automaton(xgrammar.GrammarMatcher(compiled), self._words)
 
 
@@ -133,43 +132,47 @@ class _Automaton:
         self._matcher.fill_next_token_bitmask(mask)
         return mask
 
-    def accept(self, token: int) -> bool:
-        return bool(self._matcher.accept_token(token))
-
     def may_end(self) -> bool:
         return bool(self._matcher.is_completed())
+
+    def peek(self, text: bytes) -> tuple[bool, bool]:
+        if not self._matcher.accept_string(text):
+            return False, False
+        may_end = self.may_end()
+        self._matcher.rollback(1)
+        return True, may_end
+
+    def write(self, text: bytes) -> None:
+        self._matcher.accept_string(text)
 
 
 class _JsonText:
     """xgrammar's strings admit raw control characters and encoded surrogates. JSON on one line has neither."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self.spellings = spellings = tokens.spellings
-        self.anywhere = tokens.mask(i for i, text in enumerate(spellings) if not _NOT_JSON.search(text))
-        self.at_start = self.anywhere | tokens.mask(i for i, text in enumerate(spellings) if text.isspace())
-        self.after_ed = self.anywhere & tokens.mask(i for i, text in enumerate(spellings) if text < b"\xa0")
+        self.anywhere = tokens.mask(i for i, text in enumerate(tokens.spellings) if not _NOT_JSON.search(text))
+        self.after_ed = self.anywhere & tokens.mask(i for i, text in enumerate(tokens.spellings) if text < b"\xa0")
 
 
 class _JsonAutomaton:
-    def __init__(self, inner: _Automaton, text: _JsonText) -> None:
+    def __init__(self, inner: _Automaton, text: _JsonText, last_byte: bytes = b"") -> None:
         self._inner = inner
         self._text = text
-        self._permitted = text.at_start
+        self._last_byte = last_byte
 
     def fork(self) -> "_JsonAutomaton":
-        fork = copy(self)
-        fork._inner = self._inner.fork()
-        return fork
+        return _JsonAutomaton(self._inner.fork(), self._text, self._last_byte)
 
     def mask(self) -> Mask:
-        return self._inner.mask()[: len(self._permitted)] & self._permitted
-
-    def accept(self, token: int) -> bool:
-        if not (has(self._permitted, token) and self._inner.accept(token)):
-            return False
-        if not (spelling := self._text.spellings[token]).isspace():
-            self._permitted = self._text.after_ed if spelling.endswith(b"\xed") else self._text.anywhere
-        return True
+        permitted = self._text.after_ed if self._last_byte == b"\xed" else self._text.anywhere
+        return self._inner.mask()[: len(permitted)] & permitted
 
     def may_end(self) -> bool:
         return self._inner.may_end()
+
+    def peek(self, text: bytes) -> tuple[bool, bool]:
+        return (False, False) if _NOT_JSON.search(self._last_byte + text) else self._inner.peek(text)
+
+    def write(self, text: bytes) -> None:
+        self._inner.write(text)
+        self._last_byte = text[-1:]

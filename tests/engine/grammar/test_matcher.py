@@ -77,14 +77,21 @@ def test_a_fork_goes_its_own_way(spelled):
     assert (list(spelled.ids(fork)), list(spelled.ids(matcher))) == ([ord("x")], [ord("y")])
 
 
-def test_text_is_free_until_the_marker_but_cannot_end_or_overshoot(spelled):
+def test_text_is_free_until_the_marker_but_cannot_end_or_break_what_follows(spelled):
     compiled = spelled.compile(regex="x", start_after="</think>")
     everything = set(range(264))
     assert set(spelled.ids(compiled.matcher())) == everything - EOS
-    assert set(spelled.ids(after(compiled, b"</thin"))) == everything - EOS - PADDING - {SPECIAL, 258}
-    assert not {257} & set(spelled.ids(after(compiled, b"</think")))
-    for thought in ([THINK_END], b"a<</think>", [*b"</thi", THINK_END], [*OVERSHOOTS, *b"</think>"]):
+    assert set(spelled.ids(after(compiled, b"</thin"))) == everything - EOS
+    assert set(spelled.ids(after(compiled, b"</think"))) == everything - EOS - {257}
+    for thought in (
+        [THINK_END],
+        b"a<</think>",
+        [*b"</thi", THINK_END],
+        [*OVERSHOOTS, *b"</think>"],
+        [*b"</th", SPECIAL, *b"ink>"],
+    ):
         assert list(spelled.ids(after(compiled, thought))) == [ord("x")]
+    assert set(spelled.ids(after(compiled, [*b"</thin", 258]))) == EOS
 
 
 def test_a_little_whitespace_may_part_the_marker_from_json(spelled):
