@@ -131,6 +131,22 @@ def test_http_needs_a_key_for_all_but_health(locked, tls):
                 assert refusal.headers["www-authenticate"] == "Bearer" and "hush" not in refusal.text
 
 
+def test_x_api_key_is_the_same_key_and_the_same_tenant(locked, tls):
+    body = {"messages": [{"role": "user", "content": "Which header? " * 4}], "max_tokens": 1}
+
+    def post(path="/v1/messages", **headers):
+        with https(locked, tls, **{name.replace("_", "-"): value for name, value in headers.items()}) as http:
+            return http.post(path, json=body)
+
+    first, second = KEYS
+    answers = [post(authorization=f"Bearer {first}"), post(x_api_key=second), post(x_api_key=first, authorization="no")]
+    cold, other_key, same_key = [answer.json()["usage"] for answer in answers]
+    assert (other_key["input_tokens"], same_key["input_tokens"]) == (cold["input_tokens"], 1)
+    for refusal in (post(), post(x_api_key="sk-hush-3"), post("/v1/messages/count_tokens", x_api_key="")):
+        assert (refusal.status_code, refusal.json()["error"]["type"]) == (401, "authentication_error")
+        assert "x-api-key" in refusal.text and "hush" not in refusal.text
+
+
 def test_a_server_with_keys_has_any_name_but_refuses_an_unlisted_origin(locked):
     assert locked.http.get("/v1/models", headers={"host": "llm.example"}).status_code == 200
     other = {"origin": f"{LISTED}.other.example", "access-control-request-method": "POST"}

@@ -16,7 +16,7 @@ from kvbaton.net import http_server, port_limits, rpc
 from kvbaton.runtime.launch import split_address
 from kvbaton.telemetry import metrics_port
 from kvbaton_router.api.grpc.service import SERVICE_NAME, InferenceService
-from kvbaton_router.api.openai.routes import http_app
+from kvbaton_router.api.http.routes import http_app
 from support.answers import ask, fold, ids, stream
 from support.cluster import PATIENCE_S, free_port
 from support.traps import grpc_health

@@ -9,6 +9,7 @@ import pytest
 
 from support.answers import FOUR_LETTERS, ask, body, mixed_requests, one_by_one, total
 from support.cluster import PATIENCE_S, Cluster, is_alive, wait_until
+from support.dialects import each_dialect, events_in, user
 from support.drafts import ngram, suffix_automaton
 from support.trap_hooks import DEADLY, ENDLESS
 from support.traps import frozen, grpc_health, under_load
@@ -106,6 +107,44 @@ def test_gen_dies_in_the_middle_of_a_schema_with_drafts_and_several_choices(serv
     reply = finish()
     assert reply == ask(tiny_plain, fresh(20), seed=1, **request)
     assert reply.accepted > 0
+
+
+@once
+@each_dialect
+def test_a_stream_of_any_api_outlives_a_gen_that_is_killed_in_the_middle_of_a_call(served, traps, tiny_plain, dialect):
+    words = {"type": "array", "items": {"enum": ["abab", "abcd", "dada"]}, "minItems": 16, "maxItems": 16}
+    schema = {"type": "object", "properties": {"words": words}, "required": ["words"], "additionalProperties": False}
+    history, fields = (
+        [user("Say it.")],
+        {"tools": [("say", "Says", schema)], "force": "say", "temperature": 1, "seed": 2},
+    )
+    expected = dialect.ask(tiny_plain, history, **fields)
+
+    traps.set("gen", expected.prompt_tokens + expected.output_tokens - 20)
+    with served.http.stream("POST", dialect.path, json=dialect.body(history, **fields, stream=True)) as response:
+        events, early = events_in(response.iter_lines()), []
+        for event in events:
+            early.append(event)
+            if re.search("abab|abcd|dada", str(event)) and "enum" not in str(event):  # the arguments have begun
+                break
+        os.kill(traps.sprung("gen"), signal.SIGKILL)
+        late = list(events)
+    assert re.search("abab|abcd|dada", str(late[0:-3]))
+    assert dialect.answer(dialect.fold([*early, *late])) == expected
+    assert [name for name, _ in expected.calls] == ["say"]
+
+
+@once
+@each_dialect
+def test_a_stream_of_any_api_is_open_while_its_prompt_is_prefilled(served, traps, tiny_plain, dialect):
+    history, fields = [user("Once upon a time. " * 9)], {"max_tokens": 4, "temperature": 0}
+    body = dialect.body(history, **fields, stream=True, cache_salt=dialect.path)
+    traps.set("ctx", 32)
+    with served.http.stream("POST", dialect.path, json=body) as response:  # from its 200 on, it gets keep-alives
+        traps.sprung("ctx")
+        traps.release()
+        response.read()
+    assert dialect.read(response) == dialect.ask(tiny_plain, history, **fields)
 
 
 @once

@@ -47,7 +47,7 @@ class BrowserPolicy:
         headers = {"vary": "Origin"} if self._origins else {}
         if self._is_listed(origin := request.headers.get("origin", "")):
             headers["access-control-allow-origin"] = origin
-            headers["access-control-expose-headers"] = "x-request-id, retry-after, www-authenticate"
+            headers["access-control-expose-headers"] = "x-request-id, request-id, retry-after, www-authenticate"
         if self.is_preflight(request):
             wanted = request.headers.get("access-control-request-headers", "")
             headers["access-control-allow-headers"] = wanted if wanted.isascii() else ""

@@ -17,7 +17,7 @@ from kvbaton.runtime import process
 from kvbaton.runtime.launch import ROUTER_SOCKET_VARIABLE
 from kvbaton.runtime.liveness import race
 from kvbaton_router.api.grpc.service import SERVICE_NAME, InferenceService, log_refusal
-from kvbaton_router.api.openai.routes import http_app
+from kvbaton_router.api.http.routes import http_app
 from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.dispatch.request_log import count_workers
 from kvbaton_router.pipeline import Pipeline

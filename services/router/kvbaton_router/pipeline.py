@@ -109,11 +109,9 @@ class Generation:
     async def __anext__(self) -> Delta:
         if not self._unfinished:
             raise StopAsyncIteration
-        if (
-            self._read_since_yield > _TOKENS_BETWEEN_YIELDS
-        ):  # while updates are waiting, nothing else would let others runner
+        if self._read_since_yield > _TOKENS_BETWEEN_YIELDS:
             self._read_since_yield = 0
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # while updates are waiting, nothing else would let other requests run
         number, update = await anext(self._updates)
         plan = self.plan
         index = number * plan.n + update.choice

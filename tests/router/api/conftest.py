@@ -4,6 +4,9 @@ import secrets
 import pytest
 
 import kvbaton
+from kvbaton.config import ClusterConfig
+from kvbaton.text.vocabulary import Vocabulary
+from kvbaton_router.request.planner import Planner
 
 
 class Api:
@@ -60,6 +63,16 @@ def api_of():
 def client(cluster):
     with kvbaton.Client(cluster.grpc_address) as connected:
         yield connected
+
+
+@pytest.fixture(scope="session")
+def vocabulary(smol):
+    return Vocabulary.load(smol)
+
+
+@pytest.fixture(scope="session")
+def planner(smol, vocabulary):
+    return Planner(ClusterConfig(reasoning_parser="think"), smol, vocabulary)
 
 
 @pytest.fixture

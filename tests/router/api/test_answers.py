@@ -1,27 +1,16 @@
 """What the HTTP API makes of updates that no small model gives on demand. The script stands in for the workers."""
 
-import asyncio
 import json
 import shutil
-from contextlib import asynccontextmanager
 from datetime import date
-from types import SimpleNamespace
 
-import httpx
 import pytest
 from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig, parse_config
 from kvbaton.errors import RequestError
-from kvbaton.net import http_server
-from kvbaton.net.rpc import public_access
-from kvbaton.text.vocabulary import Vocabulary
-from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, Usage
-from kvbaton.v1.job_pb2 import Token, Update
-from kvbaton.v1.worker_pb2 import Fingerprint
-from kvbaton_router.api.openai.routes import http_app
-from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.request.planner import Planner
+from support.script import Script, updates
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "f"}}]}
 ANSWER = (
@@ -29,66 +18,6 @@ ANSWER = (
     '<tool_call>\n{"name": "f", "arguments": {"city": "Tromsø"}}\n</tool_call>\n'
     '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 )
-
-
-class Script:
-    """A dispatcher whose jobs play `steps`: an Update is sent, an exception raised, a number slept."""
-
-    fleet = SimpleNamespace(max_seq_len=512)
-    fingerprint = Fingerprint()
-
-    def __init__(self, planner, steps=(), refusal=None):
-        self.steps, self.refusal, self.jobs = steps, refusal, []
-        self.pipeline = Pipeline(planner, self)
-
-    async def prepare(self, work, tenant, size):
-        return work()
-
-    @asynccontextmanager
-    async def run(self, jobs, n, request_log, tenant):
-        self.jobs += jobs
-        if self.refusal:
-            raise self.refusal
-        yield self
-
-    async def __aiter__(self):
-        for step in self.steps:
-            if isinstance(step, Exception):
-                raise step
-            if isinstance(step, Update):
-                yield 0, step
-            else:
-                await asyncio.sleep(step)
-
-    async def post(self, path="/v1/chat/completions", **body):
-        app, door = http_app(self.pipeline, public_access(), ClusterConfig()), http_server.bind("127.0.0.1", 0)
-        async with (
-            http_server.listen(app, door),
-            httpx.AsyncClient(trust_env=False, timeout=None) as http,
-        ):
-            return await http.post(f"http://127.0.0.1:{door.getsockname()[1]}{path}", json=body)
-
-
-@pytest.fixture(scope="module")
-def vocabulary(smol):
-    return Vocabulary.load(smol)
-
-
-@pytest.fixture(scope="module")
-def planner(smol, vocabulary):
-    return Planner(ClusterConfig(reasoning_parser="think"), smol, vocabulary)
-
-
-def updates(planner, text, width=1):
-    ids = [*planner.prompter.encode(text, False), 2]
-    steps = [
-        Update(
-            tokens=[Token(id=i) for i in ids[at : at + width]], usage=Usage(completion_tokens=len(ids[: at + width]))
-        )
-        for at in range(0, len(ids), width)
-    ]
-    steps[-1].finish_reason = FINISH_REASON_STOP
-    return steps
 
 
 def events(response):
@@ -141,15 +70,15 @@ async def test_a_later_failure_is_an_error_event_or_a_status(planner, prompt, fa
 
 
 async def test_a_silent_stream_gets_comments(planner, monkeypatch):
-    monkeypatch.setattr("kvbaton_router.api.openai.response.COMMENT_EVERY_S", 0.01)
+    monkeypatch.setattr("kvbaton_router.api.http.response.KEEP_ALIVE_S", 0.01)
     script = Script(planner, [0.1, *updates(planner, "Hello")])
     assert (await script.post(**CHAT, stream=True)).text.startswith(": keep-alive\n\n")
     assert (await script.post(**CHAT)).json()["choices"][0]["message"]["content"] == "Hello"
 
 
 async def test_no_comment_comes_between_the_pieces_of_a_large_event(planner, monkeypatch):
-    monkeypatch.setattr("kvbaton_router.api.openai.response.COMMENT_EVERY_S", 0)
-    monkeypatch.setattr("kvbaton_router.api.openai.response._PIECE_BYTES", 16)
+    monkeypatch.setattr("kvbaton_router.api.http.response.KEEP_ALIVE_S", 0)
+    monkeypatch.setattr("kvbaton_router.api.http.response._PIECE_BYTES", 16)
     response = await Script(planner, [0.01, *updates(planner, "Hello there")]).post(**CHAT, stream=True)
     assert ": keep-alive" in response.text
     assert "".join(event["choices"][0]["delta"].get("content", "") for event in events(response)) == "Hello there"

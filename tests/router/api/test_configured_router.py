@@ -67,7 +67,7 @@ def test_a_thought_is_reasoning_content_and_a_grammar_waits_for_its_end(configur
     assert "".join(delta.get("reasoning_content", "") for delta in deltas) == message["reasoning_content"] != ""
 
     direct = configured.whole("chat", guided_choice=["yes"], chat_template_kwargs={"enable_thinking": False})
-    assert direct["choices"][0]["message"] == {"role": "assistant", "content": "yes"}
+    assert direct["choices"][0]["message"] == {"role": "assistant", "content": "yes", "refusal": None}
 
 
 def test_with_no_worker_a_router_says_unavailable_and_stops_cleanly(smol, api_of):

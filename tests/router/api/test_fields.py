@@ -171,7 +171,8 @@ def test_usage_may_come_with_every_chunk(api):
     counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
     assert counts == sorted(counts)
     assert counts[-2:] == [4, 4]
-    assert chunks[-1]["usage"]["completion_tokens_details"] == {"draft_tokens_proposed": 0, "draft_tokens_accepted": 0}
+    details = chunks[-1]["usage"]["completion_tokens_details"]
+    assert details == {"reasoning_tokens": 0, "draft_tokens_proposed": 0, "draft_tokens_accepted": 0}
     assert all("usage" not in chunk for chunk in api.chunks("chat"))
 
 

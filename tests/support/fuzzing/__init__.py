@@ -3,7 +3,7 @@
 `make fuzz` searches for inputs that break these properties, and tests/fuzz tries seeded ones on every run.
 """
 
-from support.fuzzing import answers, files, grammars, requests
+from support.fuzzing import agents, answers, files, grammars, requests
 from support.fuzzing.target import TARGETS
 
-__all__ = ["TARGETS", "answers", "files", "grammars", "requests"]
+__all__ = ["TARGETS", "agents", "answers", "files", "grammars", "requests"]

@@ -5,6 +5,7 @@ import re
 from functools import cache
 from unittest.mock import patch
 
+import orjson
 from google.protobuf.message import DecodeError
 
 from kvbaton.config import ClusterConfig
@@ -13,7 +14,7 @@ from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job
 from kvbaton_router.api.grpc import service, wire
-from kvbaton_router.api.openai.bodies import error_json
+from kvbaton_router.api.openai.errors import error_body
 from kvbaton_router.output.parsers import TOOL_FORMATS
 from kvbaton_router.request import ChatRequest, CompletionRequest, aliases, load_json, parse, validate, windows
 from kvbaton_router.request.planner import Planner
@@ -86,7 +87,7 @@ def is_planned_or_refused(data, read):
         try:
             plan = planner.plan(read(), CONTEXT)
         except RequestError as error:
-            assert len(error_json(error, 400)) < 8000
+            assert len(orjson.dumps(error_body(error, 400))) < 8000
             continue
         for job in plan.jobs:
             assert Job.FromString(job.SerializeToString()) == job

@@ -1,1 +1,1 @@
-"""The two APIs in front of the pipeline: OpenAI's HTTP API and the public gRPC service."""
+"""The APIs in front of the pipeline: OpenAI's and Anthropic's over HTTP, and the public gRPC service."""

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from io import StringIO
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.job_pb2 import Update
-from kvbaton_router.output.deltas import Call, Content, Delta, Part, Thought
+from kvbaton_router.api.blocks import Block
+from kvbaton_router.output.deltas import Call, Delta
 from kvbaton_router.pipeline import Generation
 from kvbaton_router.request import limits
 
@@ -33,30 +33,26 @@ class _Choice:
     def __init__(self, first: Delta) -> None:
         self._first = self._last = first
         self._tokens = Update().tokens
-        self._text, self._reasoning = StringIO(), StringIO()
-        self._calls: dict[int, tuple[Call, StringIO]] = {}  # each one's first piece, and all its arguments
+        self._blocks: list[Block] = []
 
     def add(self, delta: Delta) -> int:
         """Returns how many characters that has added."""
         self._last = delta
         self._tokens.extend(delta.tokens)
-        chars = self._text.write(delta.text) + self._reasoning.write(delta.reasoning)
-        for call in delta.calls:
-            if call.id:
-                self._calls[call.index] = call, StringIO()
-            chars += len(call.name) + self._calls[call.index][1].write(call.arguments)
+        chars = 0
+        for piece in delta.pieces:
+            if not (self._blocks and self._blocks[-1].takes(piece)):
+                self._blocks.append(Block(piece))
+            chars += len(self._blocks[-1].add(piece)) + (len(piece.name) if isinstance(piece, Call) else 0)
         return chars
 
     def folded(self) -> Delta:
-        texts: list[Thought | Content] = [Thought(self._reasoning.getvalue()), Content(self._text.getvalue())]
-        pieces: list[Part] = [piece for piece in texts if piece.text]
-        pieces += [replace(call, arguments=arguments.getvalue()) for call, arguments in self._calls.values()]
         return replace(
             self._first,
             tokens=self._tokens,
             usage=self._last.usage,
             finish_reason=self._last.finish_reason,
-            pieces=pieces,
+            pieces=[block.as_one_piece() for block in self._blocks],
             stop_string=self._last.stop_string,
             reasoning_tokens=self._last.reasoning_tokens,
         )

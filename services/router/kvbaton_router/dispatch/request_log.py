@@ -76,9 +76,10 @@ def count_workers(fleet: Fleet) -> None:
 class RequestLog:
     """A request is in one phase at a time, so the phases add up to its duration. Leaving the `with` reports it."""
 
-    def __init__(self, request_id: str = "", api: str = "", caller: Carrier | None = None) -> None:
+    def __init__(self, request_id: str = "", api: str = "", caller: Carrier | None = None, route: str = "") -> None:
         self.id = request_id
         self._api = api
+        self._route = route  # over HTTP
         self._span = tracing.root("generate", caller or {})
         self._trace_id = _trace_id(self._span.carrier() or caller or {})
         self._began = self._since = monotonic()
@@ -240,6 +241,7 @@ class RequestLog:
                 "gen_ai.provider.name": "kvbaton",
                 "kvbaton.request.id": self.id,
                 "kvbaton.api": self._api,
+                "http.route": self._route or None,
                 "kvbaton.outcome": outcome,
             }
         )
@@ -247,7 +249,7 @@ class RequestLog:
 
     def _fields(self, outcome: str) -> dict[str, Any]:
         fields: dict[str, Any] = {"request_id": self.id, "trace_id": self._trace_id, "api": self._api}
-        fields["outcome"] = outcome
+        fields |= {"route": self._route, "outcome": outcome}
         if error := self._error:
             fields |= {"status": error.status.name, "code": error.code, "param": error.param[:200]}
             fields["error"] = _message(error)

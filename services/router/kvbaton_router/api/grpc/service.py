@@ -11,8 +11,8 @@ from kvbaton.net.credentials import Keys
 from kvbaton.v1 import inference_pb2 as pb
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.api.buffer import ResponseBuffer, batches, joined
+from kvbaton_router.api.errors import internal_error
 from kvbaton_router.api.grpc.wire import field_header, parse_request
-from kvbaton_router.api.openai.errors import internal_error
 from kvbaton_router.api.request_id import request_id
 from kvbaton_router.api.whole import whole_choices
 from kvbaton_router.dispatch.request_log import RequestLog

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API."""
+"""OpenAI's APIs: Completions, Chat Completions and Responses."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection
 from contextlib import nullcontext
 
+import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
@@ -11,7 +12,9 @@ from grpc import StatusCode
 from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.net.browsers import BrowserPolicy
 from kvbaton.net.rpc import Access
-from kvbaton_router.api.openai.errors import error_response, internal_error
+from kvbaton_router.api.anthropic import errors as anthropic
+from kvbaton_router.api.errors import http_status, internal_error
+from kvbaton_router.api.openai import errors as openai
 from kvbaton_router.api.request_id import request_id
 from kvbaton_router.dispatch.request_log import RequestLog
 
@@ -22,6 +25,7 @@ REQUEST_LOG = web.RequestKey("request_log", RequestLog)  # only a request that g
 _ID = web.RequestKey("id", str)
 
 _OPEN_PATHS = ("/health", "/health/live", "/metrics")
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 class Gate:
@@ -34,17 +38,17 @@ class Gate:
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         request[_ID] = name = request_id(request.headers.get("x-request-id"))
         logged = request.method == "POST" and request.path in self._logged_paths
-        with RequestLog(name, "http", request.headers) if logged else nullcontext() as request_log:
+        with RequestLog(name, "http", request.headers, request.path) if logged else nullcontext() as request_log:
             if request_log:
                 request[REQUEST_LOG] = request_log
             try:
                 return await self._admit(request, handler)
             except RequestError as error:
-                return _refuse(request_log, error)
+                return _refuse(request, error)
             except web.HTTPError as error:
                 reason = error.reason if request.match_info.http_exception else error.text
                 response = _refuse(
-                    request_log, InvalidRequest(f"{request.method} {request.path!r:.200}: {reason}"), error.status
+                    request, InvalidRequest(f"{request.method} {request.path!r:.200}: {reason}"), error.status
                 )
                 response.headers.extend(("allow", methods) for methods in error.headers.getall("allow", ()))
                 return response
@@ -52,12 +56,14 @@ class Gate:
                 raise
             except Exception:
                 log.exception("request %s failed", name)
-                return _refuse(request_log, internal_error())
+                return _refuse(request, internal_error())
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         """To every response, just before its headers go out."""
         response.headers.update(self._browsers.cors_headers(request))
         response.headers["x-request-id"] = request.get(_ID) or request_id(None)
+        if _is_anthropic(request):
+            response.headers["request-id"] = response.headers["x-request-id"]
         del response.headers["server"]
 
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -65,14 +71,31 @@ class Gate:
             raise RequestError(StatusCode.PERMISSION_DENIED, refusal)
         if self._browsers.is_preflight(request):
             return web.Response()
-        if (tenant := self._access.keys.identify(request.headers.get("authorization", ""))) is not None:
+        if (tenant := self._tenant(request)) is not None:
             request[TENANT] = tenant
         elif request.path not in _OPEN_PATHS:
-            raise RequestError(StatusCode.UNAUTHENTICATED, self._access.refusal, code="invalid_api_key")
+            refusal = f"{self._access.refusal}, or as `x-api-key: KEY`"
+            raise RequestError(StatusCode.UNAUTHENTICATED, refusal, code="invalid_api_key")
         return await handler(request)
 
+    def _tenant(self, request: web.Request) -> str | None:
+        """Anthropic's clients send the key in a header of their own, and some send both."""
+        keys, headers = self._access.keys, request.headers
+        other = "Bearer " + headers.get("x-api-key", "")
+        return keys.identify(headers.get("authorization", "")) or keys.identify(other)
 
-def _refuse(request_log: RequestLog | None, error: RequestError, status: int | None = None) -> web.Response:
-    if request_log:
+
+def _is_anthropic(request: web.Request) -> bool:
+    return request.path.startswith("/v1/messages")
+
+
+def _refuse(request: web.Request, error: RequestError, status: int | None = None) -> web.Response:
+    if request_log := request.get(REQUEST_LOG):
         request_log.failed(error)
-    return error_response(error, status)
+    status = status or http_status(error)
+    if _is_anthropic(request):
+        body = anthropic.error_body(error, status) | {"request_id": request[_ID]}
+    else:
+        body = openai.error_body(error, status)
+    headers = _ERROR_HEADERS.get(status)
+    return web.Response(body=orjson.dumps(body), status=status, headers=headers, content_type="application/json")

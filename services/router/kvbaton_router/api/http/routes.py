@@ -1,4 +1,4 @@
-"""The routes of the HTTP API."""
+"""The routes of the HTTP APIs."""
 
 import asyncio
 import time
@@ -16,13 +16,16 @@ from kvbaton.net import port_limits
 from kvbaton.net.browsers import BrowserPolicy
 from kvbaton.net.rpc import Access
 from kvbaton.telemetry.scraping import exposition
-from kvbaton_router.api.openai.bodies import Json, spell
-from kvbaton_router.api.openai.gate import REQUEST_LOG, TENANT, Gate
-from kvbaton_router.api.openai.response import Responder
+from kvbaton_router.api.anthropic.messages import MessagesExchange
+from kvbaton_router.api.anthropic.request import read_messages
+from kvbaton_router.api.exchange import Exchange, Json
+from kvbaton_router.api.http.gate import REQUEST_LOG, TENANT, Gate
+from kvbaton_router.api.http.response import Responder
+from kvbaton_router.api.openai.completions import ChatExchange, CompletionExchange, spell
+from kvbaton_router.api.openai.responses import ResponsesExchange
 from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.request import (
-    ChatRequest,
-    CompletionRequest,
+    Conversation,
     DetokenizeRequest,
     TokenizeChatRequest,
     TokenizeRequest,
@@ -31,9 +34,11 @@ from kvbaton_router.request import (
     validate,
 )
 
-_GENERATING: dict[str, type[ChatRequest | CompletionRequest]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
+_GENERATING: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/completions": CompletionExchange,
+    "/v1/messages": MessagesExchange,
+    "/v1/responses": ResponsesExchange,
 }
 
 
@@ -48,7 +53,8 @@ def http_app(pipeline: Pipeline, access: Access, config: ClusterConfig) -> web.A
     app.on_response_prepare.append(gate.add_headers)
     app.add_routes(
         [
-            *(web.post(path, partial(api.generate, shape)) for path, shape in _GENERATING.items()),
+            *(web.post(path, partial(api.generate, kind)) for path, kind in _GENERATING.items()),
+            web.post("/v1/messages/count_tokens", api.count_tokens),
             web.get("/v1/models", api.models),
             web.get("/v1/models/{name:.*}", api.model),
             web.post("/tokenize", api.tokenize),
@@ -71,12 +77,13 @@ class _Api:
         self._dispatcher = pipeline.dispatcher
         self._started = int(time.time())
 
-    async def generate(self, shape: type[ChatRequest | CompletionRequest], http: web.Request) -> web.StreamResponse:
+    async def generate(self, kind: type[Exchange], http: web.Request) -> web.StreamResponse:
         request_log, body = http[REQUEST_LOG], await _read_body(http)
         request_log.size = len(body)
-        request = await self._dispatcher.prepare(partial(_parse, shape, body), http[TENANT], request_log.size)
-        del body  # the answer may take minutes
-        return await Responder(self._pipeline, request, request_log, http[TENANT]).send(http)
+        read = partial(self._read, kind, body, request_log.id)
+        exchange = await self._dispatcher.prepare(read, http[TENANT], request_log.size)
+        del body, read  # the answer may take minutes
+        return await Responder(self._pipeline, exchange, request_log, http[TENANT]).send(http)
 
     async def models(self, http: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._card(name) for name in self._planner.model_names]})
@@ -90,6 +97,10 @@ class _Api:
         body = await _read_body(http)
         work = partial(self._tokenize, body, self._fleet.max_seq_len)
         return await self._dispatcher.compute(work, http[TENANT], len(body))
+
+    async def count_tokens(self, http: web.Request) -> web.Response:
+        body = await _read_body(http)
+        return await self._dispatcher.compute(partial(self._count_tokens, body), http[TENANT], len(body))
 
     async def detokenize(self, http: web.Request) -> web.Response:
         body = await _read_body(http)
@@ -119,12 +130,24 @@ class _Api:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "kvbaton"}
         return card | {"max_model_len": self._fleet.max_seq_len}
 
+    def _read(self, kind: type[Exchange], body: bytes, request_id: str) -> Exchange:
+        return kind(load_json(body), request_id, self._planner.vocabulary)
+
+    def _chat_tokens(self, chat: Conversation) -> list[int]:
+        prompter = self._planner.prompter
+        return prompter.encode_chat(prompter.render(chat), chat.add_special_tokens)
+
+    def _count_tokens(self, body: bytes) -> web.Response:
+        request = read_messages(load_json(body))
+        self._planner.check_model(request.model)
+        return _json({"input_tokens": len(self._chat_tokens(request))})
+
     def _tokenize(self, body: bytes, context: int) -> web.Response:
         fields, prompter = load_json(body), self._planner.prompter
         request: TokenizeRequest | TokenizeChatRequest
         if isinstance(fields, dict) and fields.get("messages") is not None:
             request = validate(TokenizeChatRequest, fields)
-            tokens = prompter.encode_chat(prompter.render(request), request.add_special_tokens)
+            tokens = self._chat_tokens(request)
         else:
             request = validate(TokenizeRequest, fields)
             tokens = prompter.encode(request.prompt, request.add_special_tokens)
@@ -159,10 +182,6 @@ async def _read_body(http: web.Request) -> bytes:
     except (web.RequestPayloadError, ConnectionError):
         raise InvalidRequest("the body was cut short, or is not valid HTTP") from None
     return bytes(body)
-
-
-def _parse(shape: type[ChatRequest | CompletionRequest], body: bytes) -> ChatRequest | CompletionRequest:
-    return validate(shape, load_json(body))
 
 
 def _json(value: Any) -> web.Response:

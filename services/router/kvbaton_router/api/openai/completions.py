@@ -1,8 +1,8 @@
-"""Deltas, usage and errors in OpenAI's shapes. This runs for every token, so it is plain dicts and orjson."""
+"""Answers in the shapes of Completions and Chat Completions. This runs for every token, so it is dicts and orjson."""
 
 import codecs
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from itertools import chain
@@ -11,25 +11,17 @@ from typing import Any
 import orjson
 
 from kvbaton.errors import RequestError
-from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, Usage
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_router.api.buffer import joined, json_pieces
+from kvbaton_router.api.errors import http_status
+from kvbaton_router.api.exchange import DONE, Exchange, Json
+from kvbaton_router.api.openai.errors import error_body
 from kvbaton_router.output.deltas import Call, Delta
 from kvbaton_router.pipeline import Generation
-from kvbaton_router.request import StreamOptions
-
-Json = dict[str, Any]
+from kvbaton_router.request import ChatRequest, CompletionRequest, validate
 
 _REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
-
-
-def error_json(error: RequestError, http_status: int) -> bytes:
-    kind = (
-        "rate_limit_error" if http_status == 429 else "invalid_request_error" if http_status < 500 else "server_error"
-    )
-    fields = {"message": error.message, "type": kind, "param": error.param or None, "code": error.code or None}
-    return orjson.dumps({"error": fields})
 
 
 def spell(token: bytes) -> str:
@@ -40,20 +32,16 @@ def spell(token: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
-class Writer(ABC):
-    """Writes one response, whole or as events."""
-
+class _ChoicesExchange(Exchange):
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request_id: str, generation: Generation, options: StreamOptions, vocabulary: Vocabulary) -> None:
-        self._generation = generation
-        self._options = options
-        self._vocabulary = vocabulary
+    def begin(self, generation: Generation) -> None:
+        super().begin(generation)
+        self._options = self.request.stream_options
         self._scored = generation.plan.jobs[0].HasField("top_logprobs")
-        self._request_id = request_id
-        self._event_end = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+        self._event_end = b'],"usage":null}\n\n' if self._options.include_usage else b"]}\n\n"
 
     @cached_property
     def _head(self) -> Json:
@@ -80,13 +68,12 @@ class Writer(ABC):
         for choice in choices:
             yield b"," if choice.index else b""
             yield from json_pieces(self._choice(choice, whole=True))
-        yield b'],"usage":%b}' % orjson.dumps(_usage(self._generation.usage()))
+        yield b'],"usage":%b}' % self._total_usage()
 
-    async def event(self, delta: Delta) -> bytes:
-        """Empty if the delta has nothing to show yet."""
+    async def events(self, delta: Delta) -> bytes:
         if self._options.continuous_usage_stats:
-            end = b'],"usage":%b}\n\n' % orjson.dumps(_usage(delta.usage))
-        elif delta.text or delta.first or delta.finish_reason or delta.reasoning or delta.calls or self._scored:
+            end = b'],"usage":%b}\n\n' % orjson.dumps(_usage(delta.usage, delta.reasoning_tokens))
+        elif delta.pieces or delta.first or delta.finish_reason or self._scored:
             end = self._event_end
         else:
             return b""
@@ -95,33 +82,45 @@ class Writer(ABC):
             return await joined(chain([self._event_start], json_pieces(choice), [end]))
         return self._event_start + orjson.dumps(choice, default=list) + end
 
-    def usage_event(self) -> bytes:
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def closing(self) -> bytes:
         if not self._options.include_usage:
-            return b""
-        return self._event_start + b'],"usage":%b}\n\n' % orjson.dumps(_usage(self._generation.usage()))
+            return DONE
+        return self._event_start + b'],"usage":%b}\n\n' % self._total_usage() + DONE
+
+    def failure(self, error: RequestError) -> bytes:
+        return b"data: %b\n\n" % orjson.dumps(error_body(error, http_status(error))) + DONE
+
+    def _total_usage(self) -> bytes:
+        return orjson.dumps(_usage(self._generation.usage(), self._generation.reasoning_tokens))
 
     @abstractmethod
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
         """An array that has an entry for each token is an iterator."""
 
 
-class ChatWriter(Writer):
+class ChatExchange(_ChoicesExchange):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def _read(self, body: Any) -> ChatRequest:
+        return validate(ChatRequest, body)
+
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
-        message: Json = {"role": "assistant", "content": ""} if delta.first else {}
-        if delta.text:
-            message["content"] = delta.text
-        if delta.reasoning:
-            message["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            message["tool_calls"] = (_call(call, whole) for call in delta.calls)
+        message: Json = {"role": "assistant", "content": "", "refusal": None} if delta.first else {}
+        if text := delta.text:
+            message["content"] = text
+        if reasoning := delta.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := delta.calls:
+            message["tool_calls"] = (_call(call, whole) for call in calls)
             if whole:
-                message["content"] = delta.text or None
+                message["content"] = text or None
         return {
             "index": delta.index,
             "message" if whole else "delta": message,
-            "logprobs": {"content": map(self._entry, delta.tokens)} if self._scored else None,
+            "logprobs": {"content": map(self._entry, delta.tokens), "refusal": None} if self._scored else None,
             "finish_reason": _REASONS.get(delta.finish_reason),
         }
 
@@ -133,13 +132,17 @@ class ChatWriter(Writer):
         return {"token": spell(spelling), "logprob": token.logprob, "bytes": list(spelling)}
 
 
-class CompletionWriter(Writer):
+class CompletionExchange(_ChoicesExchange):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, request_id: str, generation: Generation, options: StreamOptions, vocabulary: Vocabulary) -> None:
-        super().__init__(request_id, generation, options, vocabulary)
+    def _read(self, body: Any) -> CompletionRequest:
+        return validate(CompletionRequest, body)
+
+    def begin(self, generation: Generation) -> None:
+        super().begin(generation)
         self._offsets: dict[int, _TextOffsets] = {}
-        self._hidden = vocabulary.special_ids if generation.plan.jobs[0].stop.skip_special_tokens else frozenset()
+        skips_special = generation.plan.jobs[0].stop.skip_special_tokens
+        self._hidden = self._vocabulary.special_ids if skips_special else frozenset()
 
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
         return {
@@ -194,19 +197,21 @@ class _TextOffsets:
 
 
 def _call(call: Call, whole: bool) -> Json:
+    kind, text = ("custom", {"input": call.arguments}) if call.custom else ("function", {"arguments": call.arguments})
     if not call.id:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
-    fields = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return {"index": call.index, kind: text}
+    fields = {"id": call.id, "type": kind, kind: {"name": call.name} | text}
     return fields if whole else {"index": call.index, **fields}
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage, reasoning_tokens: int) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": reasoning_tokens,
             "draft_tokens_proposed": usage.draft_tokens_proposed,
             "draft_tokens_accepted": usage.draft_tokens_accepted,
         },

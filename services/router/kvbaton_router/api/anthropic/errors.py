@@ -1,0 +1,28 @@
+"""Failures in Anthropic's shape."""
+
+from kvbaton.errors import RequestError
+from kvbaton_router.api.exchange import Json
+from kvbaton_router.request import ContextOverflow
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def error_body(error: RequestError, status: int) -> Json:
+    return {"type": "error", "error": {"type": _TYPES.get(status, "invalid_request_error"), "message": _message(error)}}
+
+
+def _message(error: RequestError) -> str:
+    """The shape has no code, so clients know an overflow by its opening words. Some also read the two numbers."""
+    if isinstance(error, ContextOverflow) and error.prompt_tokens >= error.context:
+        return f"prompt is too long: {error.prompt_tokens} tokens > {error.context - 1} maximum"
+    return f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message

@@ -1,0 +1,112 @@
+"""What the readers of Responses and Messages share. Each checks a body in its own terms, and spells it as a chat."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, ValidationInfo
+
+from kvbaton.errors import InvalidRequest
+from kvbaton_router.api.exchange import Json
+from kvbaton_router.request import validate
+from kvbaton_router.request.parse import List, Shape
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Shape)
+
+_NOT_TEXT = {
+    "image": "images",
+    "input_image": "images",
+    "image_url": "images",
+    "document": "documents",
+    "input_file": "files",
+    "input_audio": "audio",
+    "input_video": "video",
+}
+
+NO_LOGPROBS = "logprobs are not supported here: ask /v1/chat/completions for them"
+
+
+def refused(reason: str, unless: Any = None) -> AfterValidator:
+    """For a field that asks for something we lack. `unless` is the value at which it asks for nothing."""
+
+    def check(value: Any) -> Any:
+        if value != unless:
+            raise ValueError(reason)
+        return value
+
+    return AfterValidator(check)
+
+
+class OneChoice(Shape):
+    """Fields of a chat for whose results these APIs have no place."""
+
+    n: Annotated[Any, refused("an answer has one choice here: ask /v1/chat/completions for more", unless=1)] = None
+    logprobs: Annotated[Any, refused(NO_LOGPROBS, unless=False)] = None
+    top_logprobs: Annotated[Any, refused(NO_LOGPROBS, unless=0)] = None
+
+
+class Text(Shape):
+    text: str
+
+
+def split_body(shape: type[S], body: Any) -> tuple[S, Json]:
+    """The fields that `shape` has, and the rest, which mean what they do in a chat: sampling, for example."""
+    if not isinstance(body, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    own = validate(shape, {name: body[name] for name in shape.model_fields if name in body})
+    return own, {name: value for name, value in body.items() if name not in shape.model_fields}
+
+
+def by_type(shapes: Mapping[str, type[Shape]], default: str, others: type[Shape] | None = None) -> PlainValidator:
+    """Reads an object as the shape for its `type`. Any other type is read as `others`, or refused by name."""
+
+    def read(value: Any, info: ValidationInfo) -> Shape:
+        if not (isinstance(value, dict) and isinstance(kind := value.get("type") or default, str)):
+            raise ValueError("give an object whose type is a string")
+        if shape := shapes.get(kind, others):
+            return shape.model_validate(value, context=info.context)
+        if kind in _NOT_TEXT:
+            raise ValueError(f"this server reads only text, and cannot take {_NOT_TEXT[kind]}")
+        raise ValueError(f"the type {kind[:40]!r} is not supported here: give {', '.join(shapes)}")
+
+    return PlainValidator(read)
+
+
+def _listed(content: Any) -> Any:
+    return [{"text": content}] if isinstance(content, str) else content
+
+
+Parts = Annotated[List[T], BeforeValidator(_listed)]  # a string stands for one text part
+
+
+def text_parts(parts: list[Text]) -> list[Json]:
+    return [{"type": "text", "text": part.text} for part in parts]
+
+
+class History:
+    """The messages of a chat. What the assistant thought, said and called in a row is one turn, as it was written."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+
+    def add_text(self, role: str, parts: list[Text]) -> None:
+        if role == "assistant":
+            self._assistant()["content"] += text_parts([part for part in parts if part.text])
+        else:
+            self.messages.append({"role": role, "content": text_parts(parts)})
+
+    def add_thought(self, text: str) -> None:
+        if text:
+            self._assistant()["content"].append({"type": "thinking", "thinking": text})
+
+    def add_call(self, call_id: str, kind: Literal["function", "custom"], **call: Any) -> None:
+        self._assistant()["tool_calls"].append({"id": call_id, "type": kind, kind: call})
+
+    def add_result(self, call_id: str, parts: list[Text], is_error: bool = False) -> None:
+        content = text_parts(parts)
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content, "is_error": is_error})
+
+    def _assistant(self) -> Json:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self.messages.append({"role": "assistant", "content": [], "tool_calls": []})
+        return self.messages[-1]
