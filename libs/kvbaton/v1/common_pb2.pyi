@@ -163,6 +163,11 @@ class Grammar(_message.Message):
 
         UNTIL_FIELD_NUMBER: _builtins.int
         NOT_STARTING_WITH_FIELD_NUMBER: _builtins.int
+        MAX_TOKENS_FIELD_NUMBER: _builtins.int
+        max_tokens: _builtins.int
+        """The free text ends after this many tokens, or up to three more that complete a character. The tokens of all free
+        texts that have a limit count together. Unset means no limit.
+        """
         @_builtins.property
         def until(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
             """The triggers. The first one to be completed ends the free text, and is read as the start of what follows it in the
@@ -178,12 +183,15 @@ class Grammar(_message.Message):
             *,
             until: _abc.Iterable[_builtins.str] | None = ...,
             not_starting_with: _abc.Iterable[_builtins.str] | None = ...,
+            max_tokens: _builtins.int | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["not_starting_with", b"not_starting_with", "until", b"until"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "max_tokens", b"max_tokens", "not_starting_with", b"not_starting_with", "until", b"until"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+        _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
 
     JSON_SCHEMA_FIELD_NUMBER: _builtins.int
     REGEX_FIELD_NUMBER: _builtins.int

@@ -131,7 +131,8 @@ class _Graph:
             case "free_text":
                 free = grammar.free_text
                 openings = self._triggers(text.lstrip() for text in free.not_starting_with)
-                return Junction([Free(self._triggers(free.until), openings, then)])
+                most = free.max_tokens if free.HasField("max_tokens") else None
+                return then if most == 0 else Junction([Free(self._triggers(free.until), openings, then, most)])
             case "sequence":
                 for part in reversed(grammar.sequence.parts):
                     then = self._inner(part, then)

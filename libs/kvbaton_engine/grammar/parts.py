@@ -95,6 +95,7 @@ class Free:
     until: list[bytes]
     banned_openings: list[bytes]
     then: Junction
+    max_tokens: int | None = None
 
     first_bytes = range(256)
 
