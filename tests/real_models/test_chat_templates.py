@@ -47,7 +47,7 @@ def test_prompts_equal_those_of_transformers(model, variables, system):
     for messages in (opening, opening + LATER_TURNS):
         for choice in ("none", "auto", "required", NAMED):
             ours = chats.prompt(messages, tools=TOOLS, tool_choice=choice, chat_template_kwargs=variables)
-            assert ours == expected(model, messages, tools=None if choice == "none" else TOOLS, **variables)
+            assert ours == expected(model, messages, tools=TOOLS, **variables)
     unfinished, options = [*opening, turn("assistant", "It is")], {"continue_final_message": True}
     ours = chats.prompt(unfinished, chat_template_kwargs=variables, **options)
     assert ours == expected(model, unfinished, add_generation_prompt=False, **options, **variables)
@@ -72,9 +72,13 @@ def test_calls_are_read_and_then_shown_to_the_model_as_it_wrote_them(model):
         (SMOLLM3, "/think", {"enable_thinking": False}, True),
     ],
 )
-def test_a_forced_call_waits_for_a_thought_just_when_one_will_come(model, system, variables, thinks):
+def test_a_forced_call_allows_a_thought_just_when_one_will_come(model, system, variables, thinks):
     chats, _ = load(model)
     messages = [turn("system", system), QUESTION]
     plan = chats.plan(messages, tools=TOOLS, tool_choice="required", chat_template_kwargs=variables)
-    assert plan.jobs[0].grammar.start_after == "</think>" * thinks
-    assert chats.read(plan, "<think>\nHm.\n</think>" * thinks + LIST + END[model]) == ("Hm." * thinks, "", CALLS)
+    assert chats.allows(plan, "<think>\nHm.\n</think>" + WRITTEN_CALLS[model] + END[model]) == thinks
+    assert chats.read(plan, "<think>\nHm.\n</think>" * thinks + WRITTEN_CALLS[model] + END[model]) == (
+        "Hm." * thinks,
+        "",
+        CALLS,
+    )

@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 from kvbaton.errors import InvalidRequest
 from kvbaton.setup_error import SetupError
 from kvbaton.text.chat_template import ChatTemplate
+from kvbaton.text.markup.formats import TOOL_FORMATS, Formats
 from kvbaton.text.vocabulary import Vocabulary
-from kvbaton_router.output.parsers import TOOL_FORMATS
 from kvbaton_router.request import Conversation, validate
 from kvbaton_router.request.prompts import Prompter
 
@@ -56,7 +56,7 @@ def with_call(arguments):
 
 
 def prompter_of(folder, override=None):
-    return Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, override), {})
+    return Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, override), {}, Formats())
 
 
 def encode(prompter, **fields):
@@ -153,7 +153,9 @@ def test_parallel_calls_become_turns_for_a_template_that_takes_one_at_a_time(fol
     calls = [{"id": name, "function": {"name": name}} for name in "fgh"]
     results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
     messages = [{"role": "assistant", "tool_calls": calls}, *results, {"role": "user", "content": "So"}]
-    prompter = Prompter(Vocabulary.load(folder), ChatTemplate.load(folder, template), {}, TOOL_FORMATS["llama3"])
+    prompter = Prompter(
+        Vocabulary.load(folder), ChatTemplate.load(folder, template), {}, Formats(TOOL_FORMATS["llama3"])
+    )
     assert prompter.render(validate(Conversation, {"messages": messages})) == "Noneg?G.f?F.h?So."
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from kvbaton.text.detokenizer import TextRules, TextStream
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
+from support.fuzzing.answers import said
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +20,10 @@ def vocabulary(smol):
 def read(vocabulary, tokens, **rules):
     stream, text = TextStream(TextRules(vocabulary, StopRules(**rules))), ""
     for token in tokens:
-        text += stream.push(token)
+        text += said(stream.push(token))
         if stream.stopped_by is not None:
             break
-    return text + stream.flush(), stream.stopped_by
+    return text + said(stream.flush()), stream.stopped_by
 
 
 def pieces(*texts):
@@ -59,7 +60,7 @@ def test_a_stop_string_ends_the_text_however_tokens_cut_it(texts, stop, include)
 def test_only_what_may_begin_a_stop_string_is_held_back():
     vocabulary, tokens = pieces("say E", "N", "T", "!")
     stream = TextStream(TextRules(vocabulary, StopRules(strings=["END"])))
-    assert [stream.push(token) for token in tokens] == ["say ", "", "ENT", "!"]
+    assert [said(stream.push(token)) for token in tokens] == ["say ", "", "ENT", "!"]
 
 
 def test_the_earliest_of_two_stop_strings_wins():

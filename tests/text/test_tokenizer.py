@@ -11,6 +11,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from kvbaton.setup_error import SetupError
 from kvbaton.text.chat_template import ChatTemplate
 from kvbaton.text.detokenizer import TextRules, TextStream
+from kvbaton.text.markup.formats import Formats
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.job_pb2 import StopRules
 from kvbaton_router.request import Conversation
@@ -149,14 +150,14 @@ def write(folder, base, settings, others=None):
 
 def streamed(vocabulary, tokens, skip):
     stream = TextStream(TextRules(vocabulary, StopRules(skip_special_tokens=skip)))
-    return "".join(map(stream.push, tokens)) + stream.flush()
+    return "".join(piece.text for pieces in [*map(stream.push, tokens), stream.flush()] for piece in pieces)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_ids_and_text_are_those_of_transformers(tmp_path, layout):
     write(tmp_path, *LAYOUTS[layout])
     vocabulary, reference = Vocabulary.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
-    prompter = Prompter(vocabulary, ChatTemplate.load(tmp_path), {})
+    prompter = Prompter(vocabulary, ChatTemplate.load(tmp_path), {}, Formats())
     assert vocabulary.tokenizer.get_vocab() == reference.get_vocab()
     assert reference.eos_token_id in vocabulary.eos_ids
 

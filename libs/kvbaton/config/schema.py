@@ -219,7 +219,35 @@ class OtlpConfig(Section):
     otlp_traces_endpoint: Annotated[_Name, AfterValidator(_collector)] | None = None
 
 
-ToolParser = Literal["auto", "none", "hermes", "llama3", "granite", "mistral"]
+ToolParser = Literal[
+    "auto",
+    "none",
+    "hermes",
+    "llama3",
+    "granite",
+    "mistral",
+    "mistral_args",
+    "qwen_xml",
+    "pythonic",
+    "harmony",
+    "gemma4",
+    "deepseek_v3",
+    "deepseek_v31",
+    "kimi_k2",
+]
+ReasoningParser = Literal["auto", "none", "think", "gemma4", "mistral"]
+# The names that other servers give them.
+_TOOL_PARSER_ALIASES = {
+    **dict.fromkeys(("qwen", "qwen25", "qwen3", "smollm3"), "hermes"),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "qwen_xml"),
+    **dict.fromkeys(("gpt_oss", "openai"), "harmony"),
+    "llama3_json": "llama3",
+    "llama4_pythonic": "pythonic",
+}
+_REASONING_ALIASES = {
+    **dict.fromkeys(("qwen3", "qwen3_5", "deepseek_r1", "deepseek_v3", "kimi_k2"), "think"),
+    **dict.fromkeys(("harmony", "gpt_oss", "openai_gptoss"), "auto"),  # its thoughts come with its tool format
+}
 
 
 class ClusterConfig(Section):
@@ -243,13 +271,8 @@ class ClusterConfig(Section):
     otlp_config: OtlpConfig = OtlpConfig()
     chat_template: str | None = None  # a path, or the template itself
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    tool_parser: Annotated[
-        ToolParser,
-        _spelled(*get_args(ToolParser), qwen="hermes", qwen25="hermes", qwen3="hermes", llama3_json="llama3"),
-    ] = "auto"
-    reasoning_parser: Annotated[
-        Literal["auto", "none", "think"], _spelled("auto", "none", "think", qwen3="think", deepseek_r1="think")
-    ] = "auto"
+    tool_parser: Annotated[ToolParser, _spelled(*get_args(ToolParser), **_TOOL_PARSER_ALIASES)] = "auto"
+    reasoning_parser: Annotated[ReasoningParser, _spelled(*get_args(ReasoningParser), **_REASONING_ALIASES)] = "auto"
     context_servers: WorkerConfig = WorkerConfig()
     generation_servers: WorkerConfig = WorkerConfig()
     # The keys that were given and have no effect here. Filled in by `parse_config`; not a key itself.

@@ -31,9 +31,13 @@ class ChatTemplate:
         try:
             self._default = environment.from_string(sources["default"]) if "default" in sources else None
             self._with_tools = environment.from_string(self.source) if self.source else None
-            self.shows_tools = "tools" in meta.find_undeclared_variables(environment.parse(self.source))
+            self.variables = meta.find_undeclared_variables(environment.parse(self.source))  # those that it reads
         except TemplateSyntaxError as error:
             raise SetupError(f"the chat template has a mistake on line {error.lineno}: {error.message}") from None
+
+    @property
+    def shows_tools(self) -> bool:
+        return "tools" in self.variables
 
     @staticmethod
     def load(folder: Path, override: str | None = None) -> "ChatTemplate":

@@ -208,6 +208,7 @@ class StopRules(_message.Message):
     STRINGS_FIELD_NUMBER: _builtins.int
     INCLUDE_IN_TEXT_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    MARKUP_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The prompt's length plus this fits the context. 0 generates nothing."""
     min_tokens: _builtins.int
@@ -215,14 +216,18 @@ class StopRules(_message.Message):
     include_in_text: _builtins.bool
     """Keep the stop string or stop token in the text."""
     skip_special_tokens: _builtins.bool
-    """Leave special tokens out of the text, and so out of the matching of stop strings."""
+    """Leave special tokens out of the text, except those that a stop string or the markup spells."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Includes the model's end-of-sequence tokens, unless the request ignores them."""
 
     @_builtins.property
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """None is empty."""
+        """None is empty. They are matched in the content only, and not in a thought or a call."""
+
+    @_builtins.property
+    def markup(self) -> Global___Markup:
+        """Absent: all the text is content."""
 
     def __init__(
         self,
@@ -233,14 +238,63 @@ class StopRules(_message.Message):
         strings: _abc.Iterable[_builtins.str] | None = ...,
         include_in_text: _builtins.bool = ...,
         skip_special_tokens: _builtins.bool = ...,
+        markup: Global___Markup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["markup", b"markup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_in_text", b"include_in_text", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "skip_special_tokens", b"skip_special_tokens", "strings", b"strings", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_in_text", b"include_in_text", "markup", b"markup", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "skip_special_tokens", b"skip_special_tokens", "strings", b"strings", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StopRules: _TypeAlias = StopRules  # noqa: Y015
+
+@_typing.final
+class Markup(_message.Message):
+    """How a chat's answer divides into a thought, content and tool calls."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    THOUGHT_FORMAT_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
+    TOOLS_FIELD_NUMBER: _builtins.int
+    IN_THOUGHT_FIELD_NUMBER: _builtins.int
+    CONTINUED_FIELD_NUMBER: _builtins.int
+    CONSTRAINED_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
+    thought_format: _builtins.str
+    """A name in the registry of formats. Empty: there is no thought."""
+    tool_format: _builtins.str
+    """A name in the registry of formats. Empty: there are no calls."""
+    in_thought: _builtins.bool
+    """The prompt has opened the thought."""
+    continued: _builtins.bool
+    """The prompt has the first words of the thought, if that is open, or else of the content."""
+    constrained: _builtins.bool
+    """The content follows the client's grammar, so calls can only take its place."""
+    exact: _builtins.bool
+    """White space after the thought is part of the content, since the client's grammar has allowed it."""
+    @_builtins.property
+    def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the tools that may be called."""
+
+    def __init__(
+        self,
+        *,
+        thought_format: _builtins.str = ...,
+        tool_format: _builtins.str = ...,
+        tools: _abc.Iterable[_builtins.str] | None = ...,
+        in_thought: _builtins.bool = ...,
+        continued: _builtins.bool = ...,
+        constrained: _builtins.bool = ...,
+        exact: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["constrained", b"constrained", "continued", b"continued", "exact", b"exact", "in_thought", b"in_thought", "thought_format", b"thought_format", "tool_format", b"tool_format", "tools", b"tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Markup: _TypeAlias = Markup  # noqa: Y015
 
 @_typing.final
 class Choice(_message.Message):

@@ -17,7 +17,6 @@ from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.dispatch.request_runner import RequestRunner
 from kvbaton_router.output.deltas import ChoiceReader, Delta
-from kvbaton_router.output.parsers import OutputParser
 from kvbaton_router.request import ChatRequest, CompletionRequest
 from kvbaton_router.request.planner import Plan, Planner
 
@@ -78,7 +77,8 @@ class Generation:
         self._planner = planner
         self._request_log = request_log
         self._unfinished = len(plan.jobs) * plan.n
-        self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop)  # the jobs differ only in max_tokens
+        # The jobs' rules differ only in max_tokens.
+        self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop, plan.tools)
         self._per_token = 1 + plan.jobs[0].top_logprobs
         self._read_since_yield = 0
         self._readers: dict[int, ChoiceReader] = {}
@@ -116,8 +116,7 @@ class Generation:
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
-            parser = OutputParser(plan.call_parser, plan.reasoning) if plan.call_parser or plan.reasoning else None
-            reader = self._readers[index] = ChoiceReader(index, self._text_rules, parser, plan.parallel_tool_calls)
+            reader = self._readers[index] = ChoiceReader(index, self._text_rules, plan.custom_tools)
         delta = reader.read(update)
         self._read_since_yield += 1 + len(delta.tokens) * self._per_token
         if delta.first and plan.echoes:

@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.output.parsers import HERMES
+from kvbaton.text.markup.tool_schema import Tool
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
 
@@ -55,7 +55,7 @@ SCHEMAS = {
         "additionalItems": False,
     },
     "formats": record(a=STRING | {"format": "date"}, b=STRING | {"format": "our-own"}),
-    "tools": json.loads(HERMES.grammar(TOOLS, named=None, parallel=True).json_schema),
+    **{f"tool {name}": json.loads(Tool(name, TOOLS[name], strict=True).json_arguments().json_schema) for name in TOOLS},
 }
 
 

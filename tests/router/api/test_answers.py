@@ -45,11 +45,6 @@ async def test_joined_deltas_equal_the_whole_message_however_many_tokens_each_ha
     assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["tool_calls"]
 
 
-async def test_without_parallel_calls_only_the_first_is_returned(planner):
-    response = await Script(planner, updates(planner, ANSWER)).post(**CHAT, parallel_tool_calls=False)
-    assert len(response.json()["choices"][0]["message"]["tool_calls"]) == 1
-
-
 @pytest.mark.parametrize("prompt", ["a", ["a", "b"]])
 async def test_a_full_queue_is_a_429_even_for_a_stream(planner, prompt):
     script = Script(planner, refusal=RequestError(StatusCode.RESOURCE_EXHAUSTED, "full"))

@@ -53,7 +53,7 @@ BAD = [
     ("chat", {"tool_choice": "required"}, "tool_choice", "no tools"),
     ("chat", {"tool_choice": "any", "tools": [TOOL]}, "tool_choice", "required"),
     ("chat", {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice", "'g'"),
-    ("chat", {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type", "function"),
+    ("chat", {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].custom.name", "required"),
     ("chat", {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "messages"),
     ("chat", {"chat_template_kwargs": nested(limits.JSON_DEPTH)}, "chat_template_kwargs", "nested"),
     ("chat", {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt", "continued"),

@@ -184,10 +184,10 @@ def test_the_generation_prompt_can_be_left_out_or_a_message_continued(api):
     assert answer["choices"][0]["message"]["content"] == " six"
 
 
-def test_tools_reach_the_model_unless_the_choice_is_none(api, weather_tool):
+def test_tools_reach_the_model_whatever_the_choice(api, weather_tool):
     ask = {"messages": [{"role": "user", "content": "Hi"}], "tools": [weather_tool]}
     assert "Cairo" in api.rendered(**ask)
-    assert api.rendered(**ask, tool_choice="none") == api.rendered(messages=ask["messages"])
+    assert api.rendered(**ask, tool_choice="none") == api.rendered(**ask)
 
 
 def test_text_survives_tokenising_and_back(api):

@@ -2,27 +2,21 @@
 
 import json
 import random
-from collections import Counter
-from itertools import pairwise, product
+from itertools import pairwise
 
 from kvbaton.bench.stream import TimedResponse
 from kvbaton.text.detokenizer import TextRules, TextStream
+from kvbaton.text.markup.formats import THOUGHT_FORMATS, TOOL_FORMATS
+from kvbaton.text.markup.parser import OutputParser
+from kvbaton.text.markup.pieces import CallArguments, CallStart, Content, Thought
+from kvbaton.text.markup.tool_format import EarlierCall
+from kvbaton.text.markup.tool_schema import Tool
 from kvbaton.text.vocabulary import Vocabulary
-from kvbaton.v1.job_pb2 import StopRules
-from kvbaton_router.output.parsers import (
-    TOOL_FORMATS,
-    CallArguments,
-    CallStart,
-    Content,
-    OutputParser,
-    Reasoning,
-    Thought,
-    parse_forced,
-)
+from kvbaton.v1.job_pb2 import Markup, StopRules
 from support.fuzzing.target import target
 
-CALL = '{"name": "f", "arguments": {"a": ["\\"}", 1]}, "id": "1"}'
-CALL_PARSERS = [None, parse_forced, *(each.parse for each in TOOL_FORMATS.values())]
+TOOL = Tool("f", {"properties": {"a": {"type": "array"}, "b": {"type": ["string", "null"]}}})
+CALL = EarlierCall("f", {"a": ['"}', 1], "b": "x"}, "functions.f:0")
 
 
 def cut(whole):
@@ -32,19 +26,18 @@ def cut(whole):
     return [whole[start:end] for start, end in pairwise(cuts)]
 
 
-def parse(parts, call_parser=None, reasoning=None):
+def parse(parts, tools=(TOOL,), cut_short=False, **markup):
     """The joined pieces: (thought, content, [(name, arguments)])."""
-    parser = OutputParser(call_parser, reasoning)
+    by_name = {tool.name: tool for tool in tools}
+    parser = OutputParser(Markup(tools=by_name, **markup), by_name)
     thought, content, calls = "", "", []
-    for piece in [piece for part in parts for piece in parser.feed(part)] + parser.finish():
+    for piece in [piece for part in parts for piece in parser.feed(part)] + parser.finish(cut_short):
         match piece:
-            case CallStart(index, name):
-                assert index == len(calls)
+            case CallStart(name):
                 calls.append((name, ""))
                 continue
-            case CallArguments(index, text):
-                assert index == len(calls) - 1
-                calls[index] = (calls[index][0], calls[index][1] + text)
+            case CallArguments(text):
+                calls[-1] = (calls[-1][0], calls[-1][1] + text)
             case Thought(text):
                 thought += text
             case Content(text):
@@ -53,23 +46,25 @@ def parse(parts, call_parser=None, reasoning=None):
     return thought, content, calls
 
 
+def said(pieces):
+    return "".join(piece.text for piece in pieces)
+
+
 @target(
-    f"<think>\nHm</think>\nSo <tool_call>\n{CALL}\n</tool_call> and",
-    '<|python_tag|>{"type": "function", "name": "f", "parameters": "{}"}; {"name": "g", "parameters": {}} done',
-    f"[{CALL}, {CALL}]",
-    *(f"So {each.write([CALL, CALL])} and" for each in TOOL_FORMATS.values()),
+    *(f"{each.start}Hm{each.end}{each.then}So" for each in THOUGHT_FORMATS.values()),
+    *(f"<think>\nHm</think>So {each.write([CALL, CALL])} and" for each in TOOL_FORMATS.values()),
 )
 def model_output(data):
-    """However the text is cut it parses the same, and without a call nothing but a thought's tags is left out."""
-    text = data[:400].decode(errors="replace")
-    for call_parser, reasoning in product(CALL_PARSERS, [None, *Reasoning]):
-        thought, content, calls = whole = parse([text], call_parser, reasoning)
-        assert parse(cut(text), call_parser, reasoning) == whole
+    """Any text parses the same however it is cut, and text with no markup is all content."""
+    text, rng = data[:400].decode(errors="replace"), random.Random(data)
+    for name, tool_format in TOOL_FORMATS.items():
+        flags = {flag: rng.random() < 0.2 for flag in ("in_thought", "continued", "constrained", "exact", "cut_short")}
+        markup = {"tool_format": name, "thought_format": rng.choice(["", *THOUGHT_FORMATS]), **flags}
+        whole = parse([text], **markup)
+        assert parse(cut(text), **markup) == whole
         json.dumps(whole, ensure_ascii=False).encode()
-        if not calls:
-            assert content == text or reasoning is not None
-            lost = Counter("".join(text.split())) - Counter(thought + content)
-            assert lost <= Counter("<think></think>")
+        if not any(tag in text for tag in (*tool_format.tags, *tool_format.untagged_openings("f"), " to=functions.")):
+            assert parse([text], tool_format=name) == ("", text, [])
 
 
 @target("aab,ab,é中\nxaaéé中aab", "abab,bb\nabaabababb", words=[b"\xe4", b"\xb8\xad"])
@@ -83,7 +78,7 @@ def stop_strings(data):
     plain = TextStream(TextRules(vocabulary, StopRules()))
     shown = text = ""
     for token in range(len(tokens)):
-        seen, text, shown = len(text), text + plain.push(token), shown + stream.push(token)
+        seen, text, shown = len(text), text + said(plain.push(token)), shown + said(stream.push(token))
         found = [(at, len(stop)) for stop in stops if (at := text.find(stop, max(0, seen + 1 - len(stop)))) >= 0]
         if found and token + 1 >= min_tokens:
             start, length = min(found)
@@ -91,7 +86,7 @@ def stop_strings(data):
             return
         held = max((n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n])), default=0)
         assert (shown, stream.stopped_by) == (text[: len(text) - held], None)
-    assert shown + stream.flush() == text + plain.flush()
+    assert shown + said(stream.flush()) == text + said(plain.flush())
 
 
 @target(

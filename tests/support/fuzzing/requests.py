@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import InvalidRequest, RequestError
+from kvbaton.text.markup.formats import TOOL_FORMATS
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.job_pb2 import Job
 from kvbaton_router.api.grpc import service, wire
 from kvbaton_router.api.openai.errors import error_body
-from kvbaton_router.output.parsers import TOOL_FORMATS
 from kvbaton_router.request import ChatRequest, CompletionRequest, aliases, load_json, parse, validate, windows
 from kvbaton_router.request.planner import Planner
 from support.checkpoints import smol_folder

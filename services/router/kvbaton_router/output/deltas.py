@@ -1,13 +1,21 @@
 """A choice's tokens as what a client sees: text, reasoning and tool calls."""
 
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from kvbaton.text.detokenizer import TextRules, TextStream
-from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason, Usage
+from kvbaton.text.markup.formats import TOOL_FORMATS
+from kvbaton.text.markup.pieces import CallArguments, CallStart, Content, Piece, Thought
+from kvbaton.v1.common_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FinishReason,
+    Usage,
+)
 from kvbaton.v1.job_pb2 import Token, Update
-from kvbaton_router.output.parsers import CallArguments, CallStart, Content, OutputParser, Piece, Thought
+from kvbaton_router.output.custom_input import CustomInput
 
 __all__ = ["Call", "ChoiceReader", "Content", "Delta", "Part", "Thought"]
 
@@ -56,49 +64,47 @@ class Delta:
 
 
 class ChoiceReader:
-    def __init__(self, index: int, rules: TextRules, parser: OutputParser | None, parallel_calls: bool) -> None:
-        """Without a `parser`, all text is content. Without `parallel_calls`, calls after the first are dropped."""
+    def __init__(self, index: int, rules: TextRules, custom_tools: Container[str] = ()) -> None:
         self._index = index
         self._text = TextStream(rules)
-        self._parser = parser
-        self._parallel = parallel_calls
+        self._format = TOOL_FORMATS.get(rules.markup.tool_format) if rules.markup else None
+        self._custom_tools = custom_tools
         self._first = True
-        self._called = False
+        self._calls = 0
+        self._custom_input: CustomInput | None = None  # of the latest call, if its tool takes text
 
     def read(self, update: Update) -> Delta:
-        tokens, reason = update.tokens[:], update.finish_reason
-        text = "".join([self._text.push(token.id) for token in tokens])
+        tokens, reason, text = update.tokens[:], update.finish_reason, self._text
+        pieces = [piece for token in tokens for piece in text.push(token.id)]
         if reason:
-            text += self._text.flush()
-        delta = Delta(self._index, self._first, tokens, update.usage, reason)
+            pieces += text.flush(cut_short=reason == FINISH_REASON_LENGTH)
+        delta = Delta(self._index, self._first, tokens, update.usage, reason, self._parts(pieces))
+        delta.reasoning_tokens = text.reasoning_tokens
         self._first = False
-        if isinstance(self._text.stopped_by, str):
-            delta.stop_string = self._text.stopped_by
-        if self._parser is None:
-            delta.pieces = [Content(text)] if text else []
-            return delta
-        self._add_pieces(self._parser.feed(text) + (self._parser.finish() if reason else []), delta)
-        if reason == FINISH_REASON_STOP and self._called:
+        if isinstance(text.stopped_by, str):  # perhaps in text that the parser held back until the end
+            delta.stop_string, delta.finish_reason = text.stopped_by, reason and FINISH_REASON_STOP
+        elif reason == FINISH_REASON_STOP and self._calls and not text.in_call:
             delta.finish_reason = FINISH_REASON_TOOL_CALLS
         return delta
 
-    def _add_pieces(self, pieces: list[Piece], delta: Delta) -> None:
-        calls = []
-        texts: list[Part] = []
-        for piece in pieces:
-            match piece:
-                case Content() | Thought():
-                    texts.append(piece)
-                case CallStart(index, name) if self._parallel or index == 0:
-                    self._called = True
-                    calls.append(Call(index, f"call_{secrets.token_hex(12)}", name))
-                case CallArguments(index, text) if self._parallel or index == 0:
-                    calls.append(Call(index, arguments=text))
-        delta.pieces = [*texts, *_join_calls(calls)]
+    def _parts(self, pieces: list[Piece]) -> list[Part]:
+        """One for each run of a kind, so that a step of the model makes few events."""
+        parts: list[Part] = []
+        for kind, run in groupby(pieces, type):
+            if kind is CallStart:
+                parts += [self._start_call(piece.name) for piece in run if isinstance(piece, CallStart)]
+                continue
+            text = "".join([piece.text for piece in run if not isinstance(piece, CallStart)])
+            if kind is not CallArguments:
+                parts.append(Content(text) if kind is Content else Thought(text))
+            elif arguments := (self._custom_input.read(text) if self._custom_input else text):
+                if not (parts and isinstance(call := parts[-1], Call)):
+                    parts.append(call := Call(self._calls - 1, custom=bool(self._custom_input)))
+                call.arguments = arguments
+        return parts
 
-
-def _join_calls(pieces: Iterable[Call]) -> list[Call]:
-    calls: dict[int, list[Call]] = {}
-    for piece in pieces:
-        calls.setdefault(piece.index, []).append(piece)
-    return [Call(i, parts[0].id, parts[0].name, "".join([p.arguments for p in parts])) for i, parts in calls.items()]
+    def _start_call(self, name: str) -> Call:
+        assert self._format is not None
+        self._calls += 1
+        self._custom_input = CustomInput() if name in self._custom_tools else None
+        return Call(self._calls - 1, self._format.new_call_id(), name, custom=bool(self._custom_input))

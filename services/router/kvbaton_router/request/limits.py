@@ -22,6 +22,7 @@ TOP_LOGPROBS = 20
 CACHE_SALT_CHARS = 1024
 TOOLS = 512
 GRAMMAR_BYTES = 256 << 10
+CALL_GRAMMAR_BYTES = 3 << 20  # for all the tools that may be called; some formats have each schema in it twice
 LISTED_TOKEN_BYTES = 64  # what one of them comes to in memory
 COPIED_BYTES = 16 << 20  # the grammar, biases and stops, of which each prompt's job has a copy
 HELD_TOKENS = 1 << 20  # in an answer that is not streamed, with echoes and the likeliest tokens beside each

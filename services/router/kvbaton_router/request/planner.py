@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -17,14 +17,15 @@ from kvbaton.errors import InvalidRequest, RequestError
 from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
 from kvbaton.text.chat_template import ChatTemplate
+from kvbaton.text.markup.formats import pick_formats
+from kvbaton.text.markup.tool_schema import Tool
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton.v1.job_pb2 import Job, Sampling, StopRules
-from kvbaton_router.output import parsers
-from kvbaton_router.output.parsers import HERMES, CallParser, Reasoning
 from kvbaton_router.request import ChatRequest, CompletionRequest, GenerationRequest, SamplingFields, limits
 from kvbaton_router.request.overflow import ContextOverflow
 from kvbaton_router.request.prompts import Prompter
+from kvbaton_router.request.steering import steer
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +42,8 @@ class Plan:
     seed: int  # as the client would send it
     echoes: list[str] | None = None  # for each job, the text that its choices begin with
     grammar_param: str = ""  # the field that a grammar came from
-    call_parser: CallParser | None = None
-    reasoning: Reasoning | None = None
-    parallel_tool_calls: bool = True
+    tools: Sequence[Tool] = ()  # those that may be called
+    custom_tools: Collection[str] = ()  # the names of those that take text
 
 
 class Planner:
@@ -51,12 +51,8 @@ class Planner:
         template = ChatTemplate.load(folder, config.chat_template)
         self.model_names = config.model_names
         self.vocabulary = vocabulary
-        self._formats = parsers.pick_formats(config.tool_parser, config.reasoning_parser, template.source)
-        if config.tool_parser == "auto" and not template.shows_tools:
-            self._formats = replace(self._formats, tools=HERMES)  # the prompt will ask the model for it
-        self._tool_format = self._formats.tools or HERMES  # for forced calls and earlier ones, which any model can have
-        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, self._tool_format)
-        self._tool_format_unknown = config.tool_parser == "auto" and self._formats.tools is None
+        self._formats = pick_formats(config.tool_parser, config.reasoning_parser, template.source, template.shows_tools)
+        self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, self._formats)
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
         drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
@@ -99,6 +95,8 @@ class Planner:
         job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=salt)
         job.always_draft, job.always_split = request.always_draft, request.always_split
         param, grammar = request.constraint() or ("", None)
+        if grammar and (size := grammar.ByteSize()) > limits.GRAMMAR_BYTES:
+            raise InvalidRequest(f"{param} is too large: {size} bytes, of {limits.GRAMMAR_BYTES} allowed", param=param)
         plan = Plan(self.model_names[0], [], request.n, seed, grammar_param=param)
         if isinstance(request, ChatRequest):
             return self._plan_chat(request, context, plan, job, grammar)
@@ -109,7 +107,8 @@ class Planner:
     ) -> Plan:
         if len(request.prompt) * request.n > limits.CHOICES:
             raise InvalidRequest(f"prompts times n may come to {limits.CHOICES} choices at most", param="n")
-        _constrain(common, grammar, plan.grammar_param)
+        if grammar:
+            common.grammar.CopyFrom(grammar)
         if request.logprobs is not None:
             common.top_logprobs, common.score_prompt = request.logprobs, request.echo
         listed = len(request.logit_bias) + len(request.stop_token_ids)
@@ -145,41 +144,20 @@ class Planner:
         elif request.top_logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
 
-        choice, call_parser = request.tool_choice, None
-        tags: list[str] = []  # the markup that the parsers look for
-        if choice.forces_a_call:
-            tools = {tool.as_function().name: tool.as_function().parameters for tool in request.tools}
-            named = choice.function.name if choice.function else None
-            grammar = self._tool_format.grammar(tools, named=named, parallel=request.parallel_tool_calls)
-            plan, call_parser = replace(plan, grammar_param="tools"), parsers.parse_forced
-        elif choice.type == "auto" and request.tools and grammar is None:
-            if self._tool_format_unknown:
-                message = "this model's format for tool calls is unknown: require a call, or configure tool_parser"
-                raise InvalidRequest(message, param="tool_choice")
-            if self._formats.tools:
-                call_parser, tags = self._formats.tools.parse, [*self._formats.tools.tags]
-
         text = self.prompter.render(request)
-        variables = {**self.prompter.variables, **request.chat_template_kwargs}
-        continued = request.messages[-1].content if request.continue_final_message else ""
-        thinking = parsers.thinking_is_on(self._formats, text, variables, continued)
-        if grammar is not None and not grammar.start_after and thinking:
-            grammar.start_after = parsers.THINK_END
-        reasoning = parsers.pick_reasoning(self._formats, text, grammar)
-        if reasoning:
-            tags += [parsers.THINK_START, parsers.THINK_END]
-        if any(self.vocabulary.tokenizer.token_to_id(tag) in self.vocabulary.special_ids for tag in tags):
-            job.stop.skip_special_tokens = False  # or the parser would never see the tag
-        _constrain(job, grammar, plan.grammar_param)
-
         self._check_text_fits(text, request, context, "messages")
+        steering = steer(request, text, grammar, self._formats, self.prompter.thinking_budget(request))
+        if steering.grammar:
+            job.grammar.CopyFrom(steering.grammar)
+        if steering.markup:
+            job.stop.markup.CopyFrom(steering.markup)
         tokens = self.prompter.encode_chat(text, request.add_special_tokens, _last_tokens(request, context))
         return replace(
             plan,
             jobs=[_fit(job, tokens, request, context, "messages", context)],
-            call_parser=call_parser,
-            reasoning=reasoning,
-            parallel_tool_calls=request.parallel_tool_calls,
+            grammar_param="tools" if steering.tools and not job.stop.markup.constrained else plan.grammar_param,
+            tools=steering.tools,
+            custom_tools={tool.custom.name for tool in request.tools if tool.custom and tool.type == "custom"},
         )
 
     def decode(self, tokens: list[int], param: str = "tokens") -> str:
@@ -231,14 +209,6 @@ def _sampling_defaults(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path}: {error['loc'][0]}: {error['msg']}") from None
 
 
-def _constrain(job: Job, grammar: Grammar | None, param: str) -> None:
-    if grammar is None:
-        return
-    if (size := grammar.ByteSize()) > limits.GRAMMAR_BYTES:
-        raise InvalidRequest(f"{param} is too large: {size} bytes, of {limits.GRAMMAR_BYTES} allowed", param=param)
-    job.grammar.CopyFrom(grammar)
-
-
 def _last_tokens(request: GenerationRequest, context: int) -> int | None:
     """How many of a prompt's last tokens `_fit` needs, or None for all. One extra shows that it was truncated."""
     keep = request.truncate_prompt_tokens
@@ -247,7 +217,7 @@ def _last_tokens(request: GenerationRequest, context: int) -> int | None:
 
 def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: int, param: str, default: int) -> Job:
     """The job for one prompt. `default` is the output's length if the request sets none; it yields to the context."""
-    asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    asked: int | None = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     if asked is not None and request.min_tokens > asked:
         raise InvalidRequest(f"min_tokens ({request.min_tokens}) is above max_tokens ({asked})", param="min_tokens")
     if asked and request.clamp_max_tokens:

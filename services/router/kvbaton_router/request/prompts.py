@@ -10,11 +10,14 @@ from tokenizers import Tokenizer
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.text.chat_template import ChatTemplate
+from kvbaton.text.markup.formats import Formats
 from kvbaton.text.vocabulary import Vocabulary
-from kvbaton_router.output.parsers import HERMES, ToolFormat
 from kvbaton_router.request import Conversation, limits
 from kvbaton_router.request.adapter import MessageAdapter
 from kvbaton_router.request.aliases import Aliases
+from kvbaton_router.request.continuation import Continuation, OpenThought
+from kvbaton_router.request.habits import probe
+from kvbaton_router.request.thinking import SWITCHES, Thinking
 from kvbaton_router.request.windows import encode_in_windows
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -22,17 +25,15 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 class Prompter:
     def __init__(
-        self,
-        vocabulary: Vocabulary,
-        template: ChatTemplate,
-        variables: Mapping[str, Any],
-        tool_format: ToolFormat = HERMES,
+        self, vocabulary: Vocabulary, template: ChatTemplate, variables: Mapping[str, Any], formats: Formats
     ) -> None:
-        self.variables = variables  # the config's, which a request's own override
+        self._variables = variables  # the config's, which a request's own override
         self._tokenizer = vocabulary.tokenizer
         self._template = template
-        self._adapter = MessageAdapter(template, variables, tool_format)
-        self._aliases = Aliases(vocabulary)
+        self._thought_format = formats.thought
+        self._adapter = MessageAdapter(probe(template, variables), formats.calls)
+        tags = [*self._adapter.tags, *(formats.thought.tags if formats.thought else ())]
+        self._aliases = Aliases(vocabulary, " ".join([template.source, *tags]))
 
     def encode(self, text: str, add_special_tokens: bool, last: int | None = None) -> list[int]:
         """A raw prompt, in which a special token's spelling is that token. With `last`, only so many from its end."""
@@ -45,18 +46,25 @@ class Prompter:
         """The conversation as `encode_chat` takes it."""
         if taken := [name for name in _OWN_VARIABLES if name in chat.chat_template_kwargs]:
             raise InvalidRequest(f"{taken[0]} is a field of the request, not a variable", param="chat_template_kwargs")
-        messages = [message.for_template() for message in chat.messages]
-        tools = [tool.for_template() for tool in chat.tools if chat.tool_choice.type != "none"]
-        messages, tools, own_variables = self._aliases.disguise([messages, tools, chat.chat_template_kwargs])
-        variables = {**self.variables, **own_variables}
-        variables["add_generation_prompt"] = chat.add_generation_prompt is not False and not chat.continue_final_message
-        messages = self._adapter.adapt(messages, tools)  # after the disguise, since its tags may be special tokens
+        if chat.continue_final_message and chat.add_generation_prompt:
+            raise InvalidRequest("a continued message has no generation prompt", param="add_generation_prompt")
+        thought = Continuation.of(chat, self._thought_format).open_thought
+        messages = [message.for_template() for message in (chat.messages[:-1] if thought else chat.messages)]
+        # The model sees the tools even if it may not call them, so that tool_choice does not change the prompt.
+        tools = [tool.for_template() for tool in chat.tools]
+        trusted = {id(message) for message in messages if message["role"] in ("system", "assistant")}
+        messages, tools, own_variables = self._aliases.disguise(
+            [messages, tools, chat.chat_template_kwargs], lambda value: id(value) in trusted
+        )
+        variables = {**self._variables, **self._thinking(chat).for_template(), **own_variables}
+        opens_turn = chat.add_generation_prompt is not False and not chat.continue_final_message
+        variables["add_generation_prompt"] = opens_turn or bool(thought)
+        messages, tools = self._adapter.adapt(messages, tools)  # after the disguise, since it may write special tokens
         try:
-            if not chat.continue_final_message:
-                return self._template.render(messages, tools or None, variables, limits.PROMPT_CHARS)
-            if chat.add_generation_prompt:
-                raise InvalidRequest("a continued message has no generation prompt", param="add_generation_prompt")
-            return self._render_unfinished(messages, tools, variables)
+            if chat.continue_final_message and not thought:
+                return self._render_unfinished(messages, tools, variables)
+            text = self._template.render(messages, tools or None, variables, limits.PROMPT_CHARS)
+            return self._with_open_thought(text, thought) if thought else text
         except InvalidRequest as error:  # a template may quote its input
             raise InvalidRequest(self._aliases.reveal(error.message), param=error.param, code=error.code) from None
 
@@ -66,6 +74,23 @@ class Prompter:
             return _encode(self._tokenizer, rendered, add_special_tokens, last, "messages")
         ids = _encode(aliases.tokenizer, "".join(aliases.swapped(rendered)), add_special_tokens, last, "messages")
         return [aliases.real_ids.get(i, i) for i in ids]
+
+    def thinking_budget(self, chat: Conversation) -> int | None:
+        """Where the template has no switch, a budget of nothing is what turns thinking off."""
+        thinking = self._thinking(chat)
+        return 0 if thinking.enabled is False and self._template.variables.isdisjoint(SWITCHES) else thinking.budget
+
+    def _thinking(self, chat: Conversation) -> Thinking:
+        return chat.wanted_thinking(chat.chat_template_kwargs, self._variables)
+
+    def _with_open_thought(self, prompt: str, thought: OpenThought) -> str:
+        """No template can leave a thought unfinished. So this takes the place of any that its generation prompt has."""
+        start, end = thought.format.tags
+        head = prompt.rstrip().removesuffix(end).rstrip()
+        if head.endswith(start) or prompt.rstrip().endswith(end):
+            prompt = head.removesuffix(start)
+        before, text = self._aliases.disguise([thought.before, thought.text], lambda value: end not in thought.text)
+        return f"{prompt}{before}{start}{text}"
 
     def _render_unfinished(self, messages: list[Any], tools: list[Any], variables: dict[str, Any]) -> str:
         # The space after the mark shows whether the template trims a message's end.

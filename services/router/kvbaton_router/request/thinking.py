@@ -1,5 +1,6 @@
 """The spellings of whether, how hard and how long a model should think."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,9 @@ from kvbaton_router.request.parse import Int, Shape
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Budget = Annotated[Int, Field(ge=-1, lt=2**32)]  # -1: no limit
 
+SWITCHES = ("enable_thinking", "thinking")  # as chat templates name the variable
+_TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
+
 
 @dataclass(frozen=True)
 class Thinking:
@@ -18,6 +22,12 @@ class Thinking:
     enabled: bool | None
     effort: Effort | None
     budget: int | None  # in tokens
+
+    def for_template(self) -> dict[str, Any]:
+        variables: dict[str, Any] = {} if self.enabled is None else dict.fromkeys(SWITCHES, self.enabled)
+        if effort := "none" if self.enabled is False else self.effort:
+            variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(effort, effort)
+        return variables
 
 
 class OpenAiReasoning(Shape):
@@ -49,16 +59,21 @@ class ThinkingFields(Shape):
     reasoning_effort: Effort | None = None
     thinking_token_budget: _Budget | None = None
 
-    def wanted_thinking(self) -> Thinking:
-        """A switch outranks an effort or a budget, each of which turns thinking on unless it is none."""
+    def wanted_thinking(self, own_variables: Mapping[str, Any], default_variables: Mapping[str, Any]) -> Thinking:
+        """A switch outranks an effort or a budget, each of which turns thinking on unless it is none.
+
+        The request's own template variables outrank all of these, and the config's yield to all.
+        """
         effort = self.reasoning_effort or self.reasoning.effort
         budgets = (self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)
         budget = min((tokens for tokens in budgets if tokens is not None and tokens >= 0), default=None)
         switches = (
+            *map(own_variables.get, SWITCHES),
             self.enable_thinking,
             {"enabled": True, "disabled": False}.get(self.thinking.type),
             self.reasoning.enabled,
             None if effort is None else effort != "none",
             None if budget is None else budget > 0,
+            *map(default_variables.get, SWITCHES),
         )
-        return Thinking(next((on for on in switches if on is not None), None), effort, budget)
+        return Thinking(next((on for on in switches if isinstance(on, bool)), None), effort, budget)

@@ -212,7 +212,7 @@ def _settings(reading: Reading) -> Json:
         "tool_choice": choice.type if isinstance(choice, ChoiceWord) else choice.model_dump(exclude_none=True),
         "parallel_tool_calls": chat.parallel_tool_calls,
         "text": {"format": text_format},
-        "reasoning": {"effort": chat.wanted_thinking().effort, "summary": None},
+        "reasoning": {"effort": chat.wanted_thinking({}, {}).effort, "summary": None},
         "temperature": 1,  # until `begin`, when the model's defaults have been applied
         "top_p": 1,
         "presence_penalty": chat.presence_penalty,

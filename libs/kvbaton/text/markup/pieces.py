@@ -1,4 +1,4 @@
-"""What an answer is made of."""
+"""What an answer is made of. No piece is empty."""
 
 from dataclasses import dataclass
 
@@ -15,15 +15,13 @@ class Thought:
 
 @dataclass(frozen=True, slots=True)
 class CallStart:
-    index: int
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class CallArguments:
-    """More of a call's arguments: a JSON object, as the model spelled it."""
+    """More of the latest call's arguments, which join up to a JSON object."""
 
-    index: int
     text: str
 
 

@@ -1,0 +1,73 @@
+"""What a chat template can show, found out by giving it small conversations."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvbaton.errors import InvalidRequest
+from kvbaton.text.chat_template import ChatTemplate
+from kvbaton_router.request import limits
+
+Message = dict[str, Any]
+
+EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_CALL = "probecall"  # a name, and an id of the nine characters that Mistral's templates need
+_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+@dataclass(frozen=True)
+class Habits:
+    lacks_system_role: bool
+    keeps_later_system: bool  # a system message that is not the first is shown, and where it stands
+    roles_must_alternate: bool
+    shows_tools: bool
+    needs_whole_tools: bool  # it fails on one that has no description or no parameters
+    takes_object_arguments: bool
+    takes_text_arguments: bool
+    shows_results: bool
+    user_may_follow_result: bool  # and the prompt up to there stays the same
+    thought_key: str  # of an assistant's message
+
+    @property
+    def shows_calls(self) -> bool:
+        return self.takes_object_arguments or self.takes_text_arguments
+
+
+def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> Habits:
+    def rendered(*messages: Message, function: Mapping[str, Any] | None = None) -> str:
+        """Empty if the template refuses."""
+        tools = None if function is None else [{"type": "function", "function": {"name": "f", **function}}]
+        try:
+            return template.render(list(messages), tools, variables, limits.PROMPT_CHARS)
+        except InvalidRequest:
+            return ""
+
+    def plain(*roles: str) -> str:
+        return rendered(*({"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)))
+
+    def with_call(arguments: object, *later: Message, **fields: str) -> str:
+        call = {"id": _CALL, "type": "function", "function": {"name": _CALL, "arguments": arguments}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call], **fields}
+        return rendered(user, calling, *later, function=EMPTY_FUNCTION)
+
+    user, result = {"role": "user", "content": "?"}, {"role": "tool", "content": "!", "tool_call_id": _CALL}
+    takes_object, takes_text = _CALL in with_call({"a": 1}), _CALL in with_call('{"a": 1}')
+    arguments: object = "{}" if takes_text and not takes_object else {}
+    shown_keys = (key for key in _THOUGHT_KEYS if "probe" * 2 in with_call(arguments, result, **{key: "probe" * 2}))
+    thought = {next(shown_keys, _THOUGHT_KEYS[0]): "Hm."}
+    longer = with_call(arguments, result, user, **thought)
+    takes_user = "probe0" in plain("user")
+    return Habits(
+        lacks_system_role=takes_user and "probe0" not in plain("system", "user"),
+        keeps_later_system="probe2" in plain("user", "assistant", "system", "user").partition("probe1")[2],
+        roles_must_alternate=takes_user and "probe0" not in plain("user", "user"),
+        shows_tools=template.shows_tools,
+        needs_whole_tools=bool(rendered(user, function=EMPTY_FUNCTION)) and not rendered(user, function={}),
+        takes_object_arguments=takes_object,
+        takes_text_arguments=takes_text,
+        # A template that writes any role's name would write this one too, but its model has never seen it.
+        shows_results=template.shows_tools or bool(re.search(r"""['"]tool['"]""", template.source)),
+        user_may_follow_result=bool(longer) and longer.startswith(with_call(arguments, result, **thought)),
+        thought_key=next(iter(thought)),
+    )
