@@ -76,3 +76,10 @@ def test_a_thought_comes_apart_from_an_answer_that_follows_a_schema(served):
     assert json.loads(message.content) == {"city": "Paris"}
     assert bool(thought(message)) == (served.model == SMOLLM3)
     assert "think>" not in (thought(message) or "")
+
+
+def test_a_budget_ends_the_thought_and_a_call_follows(served):
+    fields = {"tools": TOOLS, "stop": ["a"], "max_tokens": 64, "extra_body": {"thinking_token_budget": 12}}
+    reason, message = chat(served, [QUESTION], tool_choice="required", **fields)
+    assert (reason, json.loads(message.tool_calls[0].function.arguments)) == ("tool_calls", {"city": "Paris"})
+    assert bool(thought(message)) == (served.model == SMOLLM3)

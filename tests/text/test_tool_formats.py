@@ -7,12 +7,15 @@ from itertools import count
 from typing import get_args
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jsonschema import validate
 
 from kvbaton.config.schema import ReasoningParser, ToolParser
 from kvbaton.errors import InvalidRequest
 from kvbaton.text.markup.formats import THOUGHT_FORMATS, TOOL_FORMATS, pick_formats
 from kvbaton.text.markup.tool_format import EarlierCall
+from kvbaton.text.markup.tool_schema import Tool
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from support.chats import QUESTION, Chats, joined, save_spelling_tokenizer
 from support.fuzzing.answers import parse
@@ -262,6 +265,21 @@ def test_gemmas_thought_and_nested_arguments(load):
     )
     call = {"name": "f", "arguments": {"rows": [{"k": None, "z": '"a:'}, {}]}}
     assert chats.read(chats.plan([QUESTION], tools=[tool]), output) == ("Hm.", "So.", [call])
+
+
+KEYWORDS = ["type", "properties", "required", "items", "anyOf", "enum", "const", "$ref", "$defs", "minItems", "a"]
+WORDS = st.sampled_from(["object", "array", "string", "null", "a", "#/$defs/a", "#", 1, True, False, None])
+NONSENSE = st.recursive(
+    WORDS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner)
+)
+
+
+@given(NONSENSE, NONSENSE)
+def test_any_nonsense_in_a_schema_is_left_to_the_grammar_engine(parameter, definition):
+    tool = Tool("f", {"properties": {"a": parameter}, "$defs": {"a": definition}})
+    for name in ("qwen_xml", "gemma4", "pythonic"):
+        assert TOOL_FORMATS[name].calls([tool], parallel=True).ByteSize()
+        assert parse([written(name, F)], [tool], tool_format=name)[2][0][0] == "f"
 
 
 def test_references_that_spell_out_to_a_huge_grammar_are_left_to_json(load):

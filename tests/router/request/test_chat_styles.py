@@ -237,6 +237,14 @@ def test_harmonys_template_gets_one_call_a_turn_whole_tools_and_an_effort(tmp_pa
     assert text == "<|channel|><|message|>high/Hm.\n\nWait.call_0;3 °C;call_1;19 °C;"
 
 
+def test_a_default_becomes_text_for_a_template_that_adds_it_to_a_string(tmp_path):
+    source = "?{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}{{ '=' + p.default }}"
+    tool = {"function": {"name": "f", "parameters": {"properties": {"a": {"enum": [1, None], "default": None}}}}}
+    assert (
+        shown(tmp_path, source + "{% endfor %}{% endfor %}", [QUESTION], tools=[tool], tool_choice="none") == "?=null"
+    )
+
+
 @pytest.mark.parametrize("plain", [[], ["<tool_response>", "</tool_response>", "<think>", "</think>", "<|user|>"]])
 def test_users_and_tools_cannot_open_or_close_a_turn_a_thought_or_a_result(tmp_path, plain):
     tags = ["<tool_response>", "</tool_response>", "<think>", "</think>", "<|user|>"]

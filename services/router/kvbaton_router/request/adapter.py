@@ -26,7 +26,7 @@ class MessageAdapter:
         self.tags = [*tool_format.tags, *(() if habits.shows_results else (_RESULT_START, _RESULT_END))]  # it writes
 
     def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """It may change the `messages` that it is given."""
+        """It may change the `messages` and `tools` that it is given."""
         habits = self._habits
         self._convert_call_ids(messages)
         for message in messages:
@@ -46,6 +46,9 @@ class MessageAdapter:
             messages = _with_instruction(messages, self._describe(tools))
         if habits.needs_whole_tools:
             tools = [tool | {"function": _whole(tool["function"])} for tool in tools]
+        if habits.needs_text_defaults:
+            for tool in tools:
+                _spell_defaults(tool["function"].get("parameters", {}).get("properties"))
         return _system_as_user_text(messages) if habits.lacks_system_role else messages, tools
 
     def _convert_call_ids(self, messages: list[Message]) -> None:
@@ -110,6 +113,13 @@ def _joined(messages: list[Message], shares_turn: Callable[[str, str, str], bool
 
 def _whole(function: dict[str, Any]) -> dict[str, Any]:
     return function | {key: empty for key, empty in EMPTY_FUNCTION.items() if key not in function}
+
+
+def _spell_defaults(properties: Any) -> None:
+    for schema in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if is_choice and not isinstance(schema.get("default", ""), str):
+            schema["default"] = as_json(schema["default"])
 
 
 def _as_user_turn(result: Message) -> Message:

@@ -12,7 +12,8 @@ from kvbaton_router.request import limits
 Message = dict[str, Any]
 
 EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_CALL = "probecall"  # a name, and an id of the nine characters that Mistral's templates need
+_CALL = "probecall"  # a name, an argument, and an id of the nine characters that Mistral's templates need
+_WITH_DEFAULT = {"type": "object", "properties": {"a": {"type": "integer", "enum": [1], "default": 1}}}
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -23,6 +24,7 @@ class Habits:
     roles_must_alternate: bool
     shows_tools: bool
     needs_whole_tools: bool  # it fails on one that has no description or no parameters
+    needs_text_defaults: bool  # it fails on an enum whose default is not a string
     takes_object_arguments: bool
     takes_text_arguments: bool
     shows_results: bool
@@ -52,18 +54,19 @@ def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> Habits:
         return rendered(user, calling, *later, function=EMPTY_FUNCTION)
 
     user, result = {"role": "user", "content": "?"}, {"role": "tool", "content": "!", "tool_call_id": _CALL}
-    takes_object, takes_text = _CALL in with_call({"a": 1}), _CALL in with_call('{"a": 1}')
+    takes_object, takes_text = _CALL in with_call({"a": _CALL}), _CALL in with_call(f'{{"a": "{_CALL}"}}')
     arguments: object = "{}" if takes_text and not takes_object else {}
     shown_keys = (key for key in _THOUGHT_KEYS if "probe" * 2 in with_call(arguments, result, **{key: "probe" * 2}))
     thought = {next(shown_keys, _THOUGHT_KEYS[0]): "Hm."}
     longer = with_call(arguments, result, user, **thought)
-    takes_user = "probe0" in plain("user")
+    takes_user, takes_tool = "probe0" in plain("user"), bool(rendered(user, function=EMPTY_FUNCTION))
     return Habits(
         lacks_system_role=takes_user and "probe0" not in plain("system", "user"),
         keeps_later_system="probe2" in plain("user", "assistant", "system", "user").partition("probe1")[2],
         roles_must_alternate=takes_user and "probe0" not in plain("user", "user"),
         shows_tools=template.shows_tools,
-        needs_whole_tools=bool(rendered(user, function=EMPTY_FUNCTION)) and not rendered(user, function={}),
+        needs_whole_tools=takes_tool and not rendered(user, function={}),
+        needs_text_defaults=takes_tool and not rendered(user, function=EMPTY_FUNCTION | {"parameters": _WITH_DEFAULT}),
         takes_object_arguments=takes_object,
         takes_text_arguments=takes_text,
         # A template that writes any role's name would write this one too, but its model has never seen it.
