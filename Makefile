@@ -22,7 +22,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
-.PHONY: test-gpu test-flashinfer test-block-heads test-packers
+.PHONY: test-gpu test-flashinfer test-block-heads test-packers test-schemas
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -38,6 +38,14 @@ test: .venv/.installed-dev
 ## The tests that need a model over 1 GB, which they download: make test-models [ARGS="-k granite"]
 test-models: .venv/.installed-dev
 	$(BIN)/pytest tests/real_models $(ARGS)
+
+## Walk the masks of every schema in our pydantic and zod sets, on both engines. Needs node and npm.
+test-schemas: .venv/.installed-dev build/zod
+	$(BIN)/pytest -s tests/outside/test_schema_sets.py $(ARGS)
+
+build/zod:
+	npm install --prefix $@.partial zod@4.6.7 zod-4.1@npm:zod@4.1.13
+	mv $@.partial $@
 
 ## Install the chart against a real API server. Needs helm, kube-apiserver and etcd.
 test-chart: .venv/.installed-dev

@@ -11,7 +11,17 @@ from kvbaton.setup_error import SetupError
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.common_pb2 import Grammar
 from kvbaton_engine.grammar import llguidance_compiler, parts
-from kvbaton_engine.grammar.expressions import NO_CHAR, GrammarError, Rules, Text, either, escaped
+from kvbaton_engine.grammar.expressions import (
+    NO_CHAR,
+    Expression,
+    GrammarError,
+    Lookaround,
+    Rules,
+    Text,
+    either,
+    escaped,
+    nodes,
+)
 from kvbaton_engine.grammar.gbnf import parse_gbnf
 from kvbaton_engine.grammar.masks import MaskMaker
 from kvbaton_engine.grammar.matcher import CompiledGrammar, Matcher
@@ -32,13 +42,17 @@ _MAX_PARTS = 100_000  # with repeats written out
 # be refused, since they have a fallback, then wait until an answer enters them.
 _FEW_LEAVES = 8
 _LEAVES = {"json_schema": "JSON schema", "regex": "regex", "ebnf": "EBNF grammar", "choices": "list of choices"}
-_PADDING = Grammar(repeat={"part": {"one_of": {"parts": [{"text": " "}, {"text": "\n"}]}}, "max": 4})
+_PADDING = Grammar(
+    repeat=Grammar.Repeat(part=Grammar(one_of=Grammar.Parts(parts=[Grammar(text=" "), Grammar(text="\n")])), max=4)
+)
 
 
 class Backend(Protocol):
     """One library, with its tables for one vocabulary."""
 
     def rules(self, rules: RuleSet) -> Automaton: ...
+
+    def lookarounds(self, regex: Expression) -> Automaton: ...
 
     def json_schema(self, schema: Schema) -> Automaton: ...
 
@@ -194,7 +208,10 @@ def _compile_leaf(backend: Backend, leaf: Grammar) -> Automaton:
             raise GrammarError(f"it has {size} bytes, over the limit of {_MAX_LEAF_BYTES}")
         if kind == "json_schema":
             return backend.json_schema(plain_schema(leaf.json_schema))
-        return backend.rules(finishable(_rules(leaf)))
+        rules = _rules(leaf)
+        if kind == "regex" and any(isinstance(node, Lookaround) for node in nodes(rules.values())):
+            return backend.lookarounds(rules["root"])
+        return backend.rules(finishable(rules))
     except (GrammarError, RecursionError) as error:
         if kind == "json_schema" and leaf.fallback_schema:
             return _compile_leaf(backend, Grammar(json_schema=leaf.fallback_schema))

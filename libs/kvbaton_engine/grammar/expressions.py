@@ -4,8 +4,10 @@ A literal holds `escaped` text, and a regex node holds one class of characters o
 no text fits.
 """
 
-import re
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from llguidance.gbnf_to_lark import AlternativeNode as Either
 from llguidance.gbnf_to_lark import ASTNode as Expression
@@ -25,11 +27,34 @@ MAX_LITERAL = 10_000  # characters; xgrammar's time grows faster than a literal'
 EMPTY = Text("")
 ANY_CHAR = Chars("[\\x00-\ud7ff\ue000-\U0010ffff]")
 NO_CHAR = Chars("[^\\x00-\U0010ffff]")
-_CLASS = re.compile(r"\[.*]")
+START, END = Chars("^"), Chars("$")
+
+
+@dataclass
+class Lookaround(Expression):
+    body: Expression
+    ahead: bool
+    negated: bool
+
+    def children(self) -> list[Expression]:
+        return [self.body]
+
+    def __str__(self) -> str:
+        return f"(?{'' if self.ahead else '<'}{'!' if self.negated else '='}{self.body})"
 
 
 class GrammarError(Exception):
     """Says why a grammar cannot be used, in words for whoever sent it."""
+
+
+@contextmanager
+def blaming(place: str, keyword: str = "") -> Iterator[None]:
+    """Adds a place in a schema, and the keyword there, to the errors raised inside."""
+    try:
+        yield
+    except GrammarError as error:
+        problem = f'"{keyword}" cannot be used: {error}' if keyword else error
+        raise GrammarError(f"{problem} (at {place})") from None
 
 
 def escaped(text: str) -> str:
@@ -105,17 +130,34 @@ def quantifier(node: Repeat) -> str:
     return str(Repeat(Reference(""), node.min_times, node.max_times))
 
 
-def as_regex(expression: Expression, without: str = "") -> str:
-    """In the syntax of llguidance's regex reader, which is Rust's. The class `without` is taken from each class."""
+def widths(regex: Expression) -> tuple[int, float]:
+    """The fewest and the most characters that a regex matches."""
+    match regex:
+        case Chars() if regex not in (START, END):
+            return 1, 1
+        case Repeat(body, low, high):
+            shortest, longest = widths(body)
+            return low * shortest, math.inf if high is None else high * longest
+        case Series(parts):
+            each = list(map(widths, parts))
+            return sum(shortest for shortest, _ in each), sum(longest for _, longest in each)
+        case Either(options):
+            each = list(map(widths, options))
+            return min(shortest for shortest, _ in each), max(longest for _, longest in each)
+    return 0, 0
+
+
+def as_regex(expression: Expression, spell: Callable[[str], str] = str) -> str:
+    """In the syntax of llguidance's regex reader, which is Rust's. `spell` rewrites each class."""
     match expression:
-        case Chars(regex) if without:
-            return _CLASS.sub(lambda found: f"[{found[0]}--{without}]", regex)
-        case Text(text) | Chars(text):
+        case Chars(regex):
+            return spell(regex)
+        case Text(text):
             return text
         case Series(parts):
-            return "".join(as_regex(part, without) for part in parts)
+            return "".join(as_regex(part, spell) for part in parts)
         case Either(options):
-            return f"({'|'.join(as_regex(option, without) for option in options)})"
+            return f"({'|'.join(as_regex(option, spell) for option in options)})"
         case Repeat(body):
-            return f"({as_regex(body, without)}){quantifier(expression)}"
-    raise ValueError("a regex has no rules")
+            return f"({as_regex(body, spell)}){quantifier(expression)}"
+    raise ValueError("llguidance's regexes have no rules or lookarounds")

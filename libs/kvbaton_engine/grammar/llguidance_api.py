@@ -1,13 +1,14 @@
 """Calls into llguidance: its matchers with their budgets, and the questions about languages that they can answer."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cache
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from kvbaton_engine.grammar.expressions import GrammarError
-from kvbaton_engine.grammar.tokens import BYTES
+from kvbaton_engine.grammar.tokens import BYTES, flags
 
 # With forcing, a mask would allow only the tokenizer's own way to spell a fixed text, special tokens and all.
 _HEADER = '%llguidance {"no_forcing": true}\n'
@@ -15,11 +16,9 @@ _NO_LIMIT = 1 << 60
 # For the errors that would quote a regex as we passed it on, which is not as the user wrote it.
 _REASONS = {
     "lookarounds not supported": "^ and $ are supported only at the start and the end of a regex",
-    "Regex is empty": 'no text of the right length and without control characters can satisfy "pattern"',
-    "Unable to determine if regex is empty": '"pattern" is too costly to combine with other limits on its string',
+    "Unicode property": "it names a Unicode property that does not exist",
     "lexer precomputation failed": "it needs more work than a grammar may take",
     "too many expressions constructed": "it needs more work than one token may take",
-    "patternProperty regexes": '"patternProperties" has patterns that may overlap',
 }
 
 # Compilation always has llguidance's own budgets of fuel and size. Verbose errors would quote the output so far.
@@ -77,19 +76,42 @@ def is_empty(lark: str) -> bool:
     return matcher.get_error().startswith("NoExtensionBias")
 
 
-class Pattern:
-    """A schema's `pattern`. Unlike `re`, it never backtracks."""
+class Recognizer:
+    """Follows a Lark grammar byte by byte. Unlike `re`, it never backtracks."""
 
-    def __init__(self, regex: str) -> None:
-        schema = {"anyOf": [{"type": "string", "pattern": regex}, {"type": "null"}]}  # null, in case no string fits
-        self._matcher = new_matcher(_bytes(), f"start: %json {json.dumps(schema)}", for_trials(_bytes()))
+    def __init__(self, lark: str, *, for_answers: bool = False) -> None:
+        self._matcher = new_matcher(_bytes(), lark, FOR_ANSWERS if for_answers else for_trials(_bytes()))
+        if for_answers:
+            self._matcher.compute_bitmask()  # until then, it runs on the fuel left from compiling
         check(self._matcher)
 
-    def occurs_in(self, text: str) -> bool:
-        quoted = json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f").encode()
-        found = self._matcher.validate_tokens(list(quoted)) == len(quoted)
+    def fork(self) -> "Recognizer":
+        other = copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def accepts(self, text: str) -> bool:
+        """Whether the grammar may end after it."""
+        return self._takes([*text.encode(), len(BYTES)])
+
+    def allows(self, text: bytes) -> bool:
+        return self._takes(list(text))
+
+    def next_bytes(self, text: bytes) -> Iterator[bytes]:
+        """Those that may follow `text`, which it must allow."""
+        self.write(text)
+        mask = self._matcher.compute_bitmask()
+        self._matcher.rollback(len(text))
+        return map(BYTES.__getitem__, np.flatnonzero(flags(np.frombuffer(mask, np.int32))[: len(BYTES)]))
+
+    def write(self, text: bytes) -> None:
+        self._matcher.consume_tokens(list(text))
         check(self._matcher)
-        return found
+
+    def _takes(self, tokens: list[int]) -> bool:
+        taken = self._matcher.validate_tokens(tokens)
+        check(self._matcher)
+        return taken == len(tokens)
 
 
 @cache

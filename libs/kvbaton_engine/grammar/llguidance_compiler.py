@@ -1,40 +1,42 @@
 """llguidance, which can serve every kind of grammar."""
 
 import heapq
-import json
 import random
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import combinations, islice
+from itertools import islice
 
 import numpy as np
 from llguidance import LLMatcher
 
-from kvbaton_engine.grammar.expressions import GrammarError, nested_counts
+from kvbaton_engine.grammar.distinct import Distinct, Punctuation
+from kvbaton_engine.grammar.expressions import Expression, GrammarError, as_regex, blaming, nested_counts
 from kvbaton_engine.grammar.lark import as_lark
-from kvbaton_engine.grammar.llguidance_api import FOR_ANSWERS, check, for_trials, new_matcher, tokenizer_of
+from kvbaton_engine.grammar.llguidance_api import (
+    FOR_ANSWERS,
+    Recognizer,
+    check,
+    for_trials,
+    is_empty,
+    new_matcher,
+    tokenizer_of,
+)
+from kvbaton_engine.grammar.parts import Automaton
+from kvbaton_engine.grammar.regex import parse_regex
 from kvbaton_engine.grammar.rules import RuleSet
-from kvbaton_engine.grammar.schema.plain import NESTED_COUNTS, UNWRITABLE, Schema
+from kvbaton_engine.grammar.schema.json_lark import json_lark, string_lark
+from kvbaton_engine.grammar.schema.plain import Schema
+from kvbaton_engine.grammar.terminals import Terminals, looks_around
 from kvbaton_engine.grammar.tokens import Mask, Tokens, flags
 
-_JSON_STYLE = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    # No \u: spelled with it, a listed name could come again and replace the first value.
-    "json_allowed_escapes": 'nrbtf\\"',
-}
 _TRIAL_TOKENS = 32
 _TRIAL_PARTS = 16
-_MAX_COUNTED_OPTIONAL = 6
-_FAILED_DEFINITION = re.compile(r"while processing \S*#/\$defs/(s\d+)$", re.MULTILINE)
 
 
 class Compiler:
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._tokenizer = tokenizer_of(tokens.spellings)
+        self._punctuation = Punctuation(tokens)
 
     def rules(self, rules: RuleSet) -> "_Automaton":
         lark = as_lark(rules)
@@ -44,22 +46,32 @@ class Compiler:
             self._try(as_lark(rules.part(part)))
         return self._started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
 
-    def json_schema(self, schema: Schema) -> "_Automaton":
-        if UNWRITABLE.search(_strings(schema)):
-            raise GrammarError('llguidance cannot write a control character in "enum", "const" or a property\'s name')
-        definitions = {name: _by_presence(definition) for name, definition in schema["$defs"].items()}
-        schema = dict(schema)
-        for regex, place in islice(schema.pop(NESTED_COUNTS, {}).items(), _TRIAL_PARTS):
-            with _at(place):
-                self._try(f"start: /{regex}/")
-        lark = f"start: {_json(schema | {'$defs': definitions})}"
-        for string, place in _costliest_strings(definitions):
-            with _at(place):
-                self._try(f"start: {string}")
-        matcher = new_matcher(self._tokenizer, lark, FOR_ANSWERS)
-        failed = _FAILED_DEFINITION.search(matcher.get_error())
-        with _at(definitions[failed[1]]["$comment"] if failed else "#"):
-            return self._started(matcher)
+    def lookarounds(self, regex: Expression) -> "_Automaton":
+        """For a regex that has some, and so cannot be written as rules."""
+        terminals = Terminals(in_json=False)
+        lark = f"start: {terminals.matching(regex)}\n{terminals.definitions()}"
+        if is_empty(lark):
+            raise GrammarError("no text can satisfy it")
+        for trial in (lark, *_largest_nested_count(regex)):
+            self._try(trial)
+        return self._started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
+
+    def json_schema(self, schema: Schema) -> Automaton:
+        lark = json_lark(schema)
+        for string, place in heapq.nlargest(_TRIAL_PARTS, lark.patterned, key=lambda item: _complexity(item[0])):
+            with blaming(place, "pattern"):
+                counts = (
+                    trial for source in string["patterns"] for trial in _largest_nested_count(parse_regex(source))
+                )
+                for trial in (*counts, string_lark(string)):
+                    self._try(trial)
+        for number, place in lark.stepped.items():
+            with blaming(place, "multipleOf"):
+                self._try(number)
+        automaton = self._started(new_matcher(self._tokenizer, lark.grammar, FOR_ANSWERS))
+        if not lark.marked:
+            return automaton
+        return Distinct(automaton, Recognizer(lark.marked, for_answers=True), self._punctuation)
 
     def _try(self, lark: str) -> None:
         """Writes a few tokens under a budget, so that a grammar with costly masks is refused before any answer."""
@@ -103,50 +115,13 @@ class _Automaton:
         return self._matcher.is_accepting()
 
 
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except GrammarError as error:
-        raise GrammarError(f"{error} (at {place})") from None
+def _largest_nested_count(regex: Expression) -> Iterator[str]:
+    """Its grammar, if there is one. A trial of the whole regex may never get as far."""
+    plain = (part for part in nested_counts([regex]) if not looks_around(part))
+    return (f"start: /{as_regex(part)}/" for part in islice(plain, 1))
 
 
-def _json(schema: Schema) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE})
-
-
-def _costliest_strings(definitions: dict[str, Schema]) -> list[tuple[str, str]]:
-    """The strings whose patterns have the most counts, or failing that the most text; each with its place."""
-    places = {
-        _json(option | {"$comment": ""}): definition["$comment"]
-        for definition in definitions.values()
-        for option in definition.get("anyOf", [definition])
-        if "allOf" in option
-    }
-    return heapq.nlargest(_TRIAL_PARTS, places.items(), key=lambda item: (item[0].count("){"), len(item[0])))
-
-
-def _by_presence(schema: Schema) -> Schema:
-    """llguidance counts properties only where none is optional. So each choice among a few becomes an option."""
-    if "anyOf" in schema:
-        return schema | {"anyOf": [_by_presence(option) for option in schema["anyOf"]]}
-    if not schema.keys() & {"minProperties", "maxProperties"}:
-        return schema
-    required = schema["required"]
-    optional = [name for name, value in schema["properties"].items() if value and name not in required]
-    if len(optional) > _MAX_COUNTED_OPTIONAL:
-        return schema
-    most = schema.get("maxProperties", len(schema["properties"])) - len(required)
-    options = []
-    for size in range(min(most, len(optional)) + 1):
-        for present in combinations(optional, size):
-            absent = dict.fromkeys((name for name in optional if name not in present), False)
-            options.append(schema | {"properties": schema["properties"] | absent, "required": [*required, *present]})
-    return {"anyOf": options}  # llguidance drops those with too few
-
-
-def _strings(value: object) -> str:
-    """All the keys and strings in a JSON value, joined."""
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return "".join(map(_strings, value)) if isinstance(value, list) else str(value)
+def _complexity(string: Schema) -> tuple[int, int]:
+    """The counts in its patterns, and then their length."""
+    sources = "".join(string["patterns"])
+    return sources.count("){"), len(sources)

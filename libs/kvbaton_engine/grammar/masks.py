@@ -64,10 +64,9 @@ class MaskMaker:
         if marker_of(state):
             yield from tokens.spelled(rest)
             return
-        for length in range(1, len(rest) + 1):
-            if not tokens.starting_with(rest[:length]):
-                return
-            yield from tokens.spelled(rest[:length])
+        yield from tokens.starts_of(rest)
+        if not tokens.starting_with(rest):
+            return  # before `first_bytes`, which would compile the schema that comes next
         spanning = (token for byte in state.part.then.first_bytes for token in tokens.starting_with(rest + BYTES[byte]))
         yield from self._fitting(state, spanning)
 

@@ -53,6 +53,14 @@ class Tokens:
         """The text tokens that are just `text`. A vocabulary with byte fallback has two for some."""
         return self._sorted_ids[bisect_left(self._sorted, text) : bisect_right(self._sorted, text)]
 
+    def starts_of(self, text: bytes) -> Iterator[int]:
+        """The text tokens that `text` starts with, or is."""
+        for length in range(1, len(text) + 1):
+            first = bisect_left(self._sorted, start := text[:length])
+            if first == len(self._sorted) or not self._sorted[first].startswith(start):
+                return
+            yield from self.spelled(start)
+
     def starting_with(self, text: bytes) -> list[int]:
         first = bisect_left(self._sorted, text)
         return self._sorted_ids[first : bisect_right(self._sorted, text, first, key=lambda token: token[: len(text)])]

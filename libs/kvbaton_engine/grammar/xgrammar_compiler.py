@@ -14,6 +14,8 @@ import xgrammar
 
 from kvbaton_engine.grammar import llguidance_compiler
 from kvbaton_engine.grammar.expressions import (
+    END,
+    START,
     Chars,
     Either,
     Expression,
@@ -25,9 +27,9 @@ from kvbaton_engine.grammar.expressions import (
     quantifier,
 )
 from kvbaton_engine.grammar.parts import Automaton
-from kvbaton_engine.grammar.regex import END, START
+from kvbaton_engine.grammar.regex import parse_regex
 from kvbaton_engine.grammar.rules import RuleSet
-from kvbaton_engine.grammar.schema.plain import Schema
+from kvbaton_engine.grammar.schema.plain import ANY_NUMBER, Schema
 from kvbaton_engine.grammar.tokens import Mask, Tokens
 
 _LONG_COUNT = 128  # from here, xgrammar's masks for a class beyond ASCII allow tokens that it then rejects
@@ -35,6 +37,7 @@ _MAX_OPTIONAL_RUN = 8  # its time to compile grows as the cube of this
 _MAX_PARTS = 2_000
 _RUST_ONLY = re.compile(r"\\p|.\[")  # a Unicode category, or a class inside another or inside flags
 _NOT_JSON = re.compile(rb"[\0-\x1f]|\xed[\xa0-\xbf]")
+_ANY_NUMBER_RULE = re.compile(r"^basic_number ::= .*", re.MULTILINE)
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
 
 
@@ -51,13 +54,19 @@ class Compiler:
         checked = self._llguidance.rules(rules)  # its checks and budgets stand for both engines
         return self._compile(_ebnf(rules)) if _suits_rules(rules) else checked
 
+    def lookarounds(self, regex: Expression) -> Automaton:
+        return self._llguidance.lookarounds(regex)
+
     def json_schema(self, schema: Schema) -> Automaton:
         if not all(map(_suits_schema, schema["$defs"].values())):
             return self._llguidance.json_schema(schema)
-        text = json.dumps(schema, ensure_ascii=False)
+        # As an option, a number with no bounds uses xgrammar's shared rule, which we replace.
+        wrapped = {name: {"anyOf": [each]} for name, each in schema["$defs"].items() if each.get("type") == "number"}
+        text = json.dumps(schema | {"$defs": schema["$defs"] | wrapped}, ensure_ascii=False)
         with _refusing():
             ebnf = str(xgrammar.Grammar.from_json_schema(text, any_whitespace=False, strict_mode=False))
-        return _JsonAutomaton(self._compile(ebnf), self._json_text)
+        number = _ebnf(RuleSet({"root": parse_regex(ANY_NUMBER)})).replace("root", "basic_number").strip()
+        return _JsonAutomaton(self._compile(_ANY_NUMBER_RULE.sub(lambda _: number, ebnf)), self._json_text)
 
     def _compile(self, ebnf: str) -> "_Automaton":
         with _refusing():
@@ -69,8 +78,8 @@ def _suits_schema(schema: Schema) -> bool:
     if "anyOf" in schema:
         return all(map(_suits_schema, schema["anyOf"]))
     return not (
-        schema.keys() & {"allOf", "patternProperties", "multipleOf"}
-        or ("format" in schema and schema.keys() & {"minLength", "maxLength"})
+        schema.keys() & {"patterns", "formats", "patternProperties", "propertyNames", "multipleOf", "uniqueItems"}
+        or (schema.get("minProperties", 0) > 1 and schema["additionalProperties"])  # it would count a repeated key
         # It would let a listed name come again, spelled with an escape, and replace the first value.
         or (schema.get("properties") and schema["additionalProperties"])
     )

@@ -107,6 +107,32 @@ def test_a_pattern_finds_just_what_python_finds(spelled):
             assert [w for w in WORDS if spelled.accepts(compiled, f'"{w}"')] == found, schema
 
 
+def random_lookarounds(rng, depth):
+    if depth == 0:
+        return rng.choice(["a", "b", " ", "[ab]", ".", ".*", "a?", "b+"] * 3 + ["^", "$", r"\b", "(?<=a)", "(?<!b)"])
+    left, right = random_lookarounds(rng, depth - 1), random_lookarounds(rng, rng.randrange(depth))
+    count = rng.choice(["*", "?", "{1,2}"])
+    forms = ["{}{}", "{}{}", "({}|{})", "(?={}){}", "(?!{}){}", "{}(?!{})", "({})COUNT{}", "((?!{}).)*{}$"]
+    return rng.choice(forms).format(left, right).replace("COUNT", count)
+
+
+def test_lookarounds_allow_just_what_python_matches(spelled):
+    rng, served = random.Random(0), 0
+    words = [word.replace("c", " ") for word in WORDS if word]
+    for _ in range(60):
+        regex = random_lookarounds(rng, rng.choice([2, 3]))
+        for fields, quote in (({"regex": regex}, ""), ({"schema": {"pattern": f"^(?:{regex})"}}, '"')):
+            found = [word for word in words if (re.match if quote else re.fullmatch)(regex, word)]
+            try:
+                compiled = spelled.compile(**fields)
+            except InvalidRequest as error:
+                assert not (found and "no text" in str(error)), regex
+                continue
+            served += 1
+            assert [word for word in words if spelled.accepts(compiled, quote + word + quote)] == found, fields
+    assert served > 50
+
+
 CHOICES = ['say "hi"', "a\\b/c", "two\nlines", "日本語 🙂", "a|b.*", "<eos>", "nul\0", "a", ""]
 
 

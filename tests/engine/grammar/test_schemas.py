@@ -1,12 +1,14 @@
 import json
 
-import jsonschema
 import pytest
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.text.markup.tool_schema import Tool
+from support.pydantic_types import model_of
+from support.validation import schema_errors
 
 INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
+UUID = "23e4567-e89b-12d3-a456-426614174000"  # but for its first digit
 
 
 def record(**properties):
@@ -54,6 +56,8 @@ SCHEMAS = {
         "items": [INTEGER | {"minimum": 0, "exclusiveMinimum": True, "maximum": 1}],
         "additionalItems": False,
     },
+    "keys by two patterns": {"patternProperties": {"^a": NULL, "b$": INTEGER}, "additionalProperties": STRING},
+    "limited keys": {"properties": {"long": NULL}, "propertyNames": {"maxLength": 1}, "additionalProperties": NULL},
     "formats": record(a=STRING | {"format": "date"}, b=STRING | {"format": "our-own"}),
     **{f"tool {name}": json.loads(Tool(name, TOOLS[name], strict=True).json_arguments().json_schema) for name in TOOLS},
 }
@@ -61,17 +65,37 @@ SCHEMAS = {
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_every_answer_that_ends_validates(real, name):
-    compiled = real.compile(SCHEMAS[name])
-    answers = [tokens for seed in range(8) if (tokens := real.walk(compiled, seed)) is not None]
+    answers = real.answers(SCHEMAS[name], 8)
     assert answers
-    for tokens in answers:
-        jsonschema.validate(json.loads(real.text(tokens)), SCHEMAS[name])
+    assert not [error for answer in answers for error in schema_errors(SCHEMAS[name], answer)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("set[str]", "set[Enum]", "set of few models", "dict[Enum, int]", "counted dict", "Decimal of 2.12", "float"),
+        *("pattern: personal name", "pattern: user name", "Customer", "Invoice", "Meeting", "Service"),
+    ],
+)
+def test_answers_to_what_pydantic_writes_pass_pydantic(real, name):
+    """A few of the set that `make test-schemas` runs."""
+    model = model_of(name)
+    schema = model.model_json_schema()
+    answers = real.answers(schema, 3)
+    assert answers
+    for answer in answers:
+        assert not schema_errors(schema, answer)
+        model.model_validate_json(answer)
 
 
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, ["0.5"], ["0", "1", "0." + "9" * 20]),
+        (
+            {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+            ["0.5", "0.9", "0.99"],
+            ["0", "1", "0." + "9" * 20],
+        ),
         (INTEGER | {"exclusiveMinimum": 0.5, "maximum": 1e300}, ["1", "123456"], ["0", "-1"]),
         (STRING | {"maxLength": 3}, ['"é日a"'], ['"abcd"', '"\t"', b'"\xed\xa0\x80"']),
         (STRING | {"pattern": "^/((a|%b)+(/(a|%b)*)*)?$"}, ['"/a//"'], ['"//"']),
@@ -102,6 +126,29 @@ def test_every_answer_that_ends_validates(real, name):
             ['{"/": null, "a": 1}'],
             ['{"/": null, "\\/": 1}', '{"/": null, "\\u002f": 1}'],
         ),
+        ({"type": "number"}, ["-1.5e-300", "6E+23"], ["1e999", "01"]),
+        ({"multipleOf": 0.01, "exclusiveMinimum": 0}, ["0.07", "19.99", "3", "1.5"], ["0", "0.005", "1.001"]),
+        ({"multipleOf": 3600, "minimum": 0}, ["0", "9007199222400000"], ["3601", "4294970896"]),
+        ({"const": "a\0b"}, ['"a\\u0000b"'], ['"ab"']),
+        ({"prefixItems": [NULL, NULL]}, ["[null, null]"], ["[null]", "[null, null, 1]"]),
+        (
+            {"properties": dict.fromkeys("abcdefghij", NULL), "required": ["c"], "maxProperties": 2},
+            ['{"c": null}', '{"a": null, "c": null}', '{"c": null, "j": null}'],
+            ['{"a": null, "b": null}', '{"a": null, "c": null, "j": null}'],
+        ),
+        (
+            {"propertyNames": {"enum": ["a", "b", 1]}},
+            ["{}", '{"b": 1, "a": 2}'],
+            ['{"c": 1}', '{"1": 1}', '{"a": 1, "a": 2}'],
+        ),
+        ({"minProperties": 2}, ['{"a": {"a": 1}, "ab": "a"}'], ['{"a": 1}', '{"a": 1, "a": 2}']),
+        ({"patternProperties": {"a": NULL, "b": INTEGER}}, ['{"a": null, "b": 1}'], ['{"ab": null}', '{"ab": 1}']),
+        ({"pattern": r"^\p{Lu}[\p{Ll}\u{1F642}]\PL\ud83d\ude00\z"}, ['"É🙂1😀"'], ['"éa1😀"', '"Éaß😀"']),
+        ({"pattern": r"^(?!.*\d)(?!a$)"}, ['"ab"'], ['"b\u0663"', '"b\\r1"', '"a\\n"']),
+        ({"pattern": r"^(?!.*n).*(?<!\\)$"}, [r'"\t\""'], [r'"\\n"', r'"\\"']),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,2}|\d\.\d$)"}, ['"12"', '"1.5"'], ['"123"', '"abc"', '"-"']),
+        ({"format": "uuid", "pattern": "^a"}, [f'"a{UUID}"'], ['"a"', f'"b{UUID}"']),
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, ['"10:30"'], ['"10:30:00Z"']),
         (record(a=NULL) | {"x-guidance": {"whitespace_pattern": "x*"}}, ['{"a": null}'], ['{x"a": null}']),
     ],
 )
@@ -113,21 +160,23 @@ def test_the_edges_of_a_schema_hold(spelled, schema, good, bad):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        (record(a={"type": "array", "uniqueItems": True}), '"uniqueItems" is not supported .at #/properties/a'),
+        (record(a={"prefixItems": [NULL, NULL], "uniqueItems": True}), '"uniqueItems".*tuple .at #/properties/a'),
+        ({"items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3}, '"uniqueItems" ask for 3'),
         ({"not": NULL}, '"not"'),
         ({"if": NULL, "then": False}, '"if"'),
         ({"contains": NULL}, '"contains"'),
         ({"dependentRequired": {"a": ["b"]}}, '"dependentRequired"'),
-        ({"propertyNames": {"maxLength": 1}}, '"propertyNames"'),
+        ({"format": "date", "maxLength": 9}, '"format"'),
         ({"oneOf": [INTEGER, {"type": "number"}]}, '"oneOf"'),
         ({"oneOf": [STRING | {"format": "date"}, STRING | {"format": "uuid"}]}, '"oneOf"'),
-        ({"type": "object", "minProperties": 2}, '"minProperties"'),
-        ({"multipleOf": 0.01}, '"multipleOf"'),
+        ({"propertyNames": {"const": "a"}, "minProperties": 2}, '"minProperties"'),
+        ({"multipleOf": 86_400, "minimum": 1, "maximum": 1e15}, '"multipleOf".*more work'),
+        ({"multipleOf": 1e-9}, '"multipleOf"'),
         ({"const": 2**64 - 1}, '"const"'),
-        ({"pattern": "(?=a)"}, '"pattern".*lookaround'),
+        ({"pattern": "^(a(?!b)|b)*c$"}, '"pattern".*lookaround'),
+        ({"pattern": r"\p{Nonsense}"}, '"pattern".*Unicode property'),
         (record(a={"pattern": "^a\x7fb$"}), '"pattern" .at #/properties/a'),
-        (record(a={"pattern": "a^b"}), '"pattern".*only at the start.*#/properties/a'),
-        (record(a={"patternProperties": {"a": NULL, "b": NULL}}), '"patternProperties".*overlap'),
+        (record(a={"pattern": "a?(?=b)^b+c*(?=d)^"}), '"pattern".*only at the start.*#/properties/a'),
         ({"type": "text"}, '"type"'),
         ({"properties": {"a": 1}}, "object or a boolean"),
         ({"$ref": "other.json"}, "outside this schema"),
@@ -148,20 +197,11 @@ def test_what_cannot_be_enforced_is_refused_by_name(spelled, schema, reason):
         spelled.compile(schema)
 
 
-def test_only_xgrammar_can_write_any_control_character(spelled):
-    if spelled.name == "llguidance":
-        with pytest.raises(InvalidRequest, match='"const"'):
-            spelled.compile({"const": "a\0b"})
-    else:
-        compiled = spelled.compile({"const": "a\0b"})
-        assert spelled.accepts(compiled, '"a\\u0000b"') and not spelled.accepts(compiled, '"ab"')
-
-
 def test_500_optional_properties_beside_others_get_an_answer(real):
     schema = {"type": "object", "properties": {f"p{i}": INTEGER for i in range(500)}, "additionalProperties": True}
     compiled = real.compile(schema)
     assert real.accepts(compiled, '{"p0": 1, "p1": 2, "p499": 3, "other": []}')
-    jsonschema.validate(json.loads(real.text(real.walk(compiled, seed=0))), schema)
+    assert not schema_errors(schema, real.text(real.walk(compiled, seed=0)))
 
 
 def test_a_nested_pattern_beside_an_enum_gets_its_answer(spelled):

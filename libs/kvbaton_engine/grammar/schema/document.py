@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from fractions import Fraction
 from typing import Any, NoReturn
 from urllib.parse import unquote, urljoin
 
@@ -29,8 +28,9 @@ _KEYWORDS: dict[str, Callable[[Any], bool]] = {
     "required": lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
     "multipleOf": lambda value: type(value) in (int, float) and value > 0,
     "const": lambda value: True,
+    "uniqueItems": _is(bool),
     "items": _is(dict, bool, list),
-    **dict.fromkeys(("additionalItems", "additionalProperties"), _is(dict, bool)),
+    **dict.fromkeys(("additionalItems", "additionalProperties", "propertyNames"), _is(dict, bool)),
     **dict.fromkeys(("enum", "allOf", "anyOf", "oneOf", "prefixItems"), _is(list)),
     **dict.fromkeys(("properties", "patternProperties"), _is(dict)),
     **dict.fromkeys(("$ref", "pattern", "format"), _is(str)),
@@ -41,8 +41,6 @@ _KEYWORDS: dict[str, Callable[[Any], bool]] = {
 # The other keywords that a validator enforces, each with the values at which it asks for nothing.
 # Any keyword in neither table is an annotation.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "uniqueItems": (False,),
-    "propertyNames": (True, {}, {"type": "string"}),
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
     **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
     **dict.fromkeys(("not", "if", "contains", "$dynamicRef", "$recursiveRef"), ()),
@@ -170,9 +168,6 @@ def _checked(schema: dict[str, Any], path: str, old_draft: bool) -> Node:
     discriminator = schema.get("discriminator") if "oneOf" in schema else None
     if isinstance(discriminator, dict) and isinstance(tag := discriminator.get("propertyName"), str):
         node.keywords["required"] = list(dict.fromkeys([*schema.get("required", ()), tag]))
-    if Fraction(schema.get("multipleOf", 1)).denominator > 1024:
-        # Validators divide in binary floating point, where 0.07 is no multiple of 0.01.
-        node.refuse('"multipleOf" is supported only for whole numbers and binary fractions, such as 0.25')
     return node
 
 

@@ -1,32 +1,42 @@
 """Writes a schema out again for the engines' readers, with one type to a subschema and only keywords that they enforce.
 
-The plain schema may allow less than the original, and never allows more.
+The plain schema may allow less than the original, and never allows more. It has a few keywords of our own:
+
+- A string's `patterns` and `formats` are lists, all of which must hold.
+- An object's `propertyNames` is a list of string schemas, of which one must hold.
+- `itemValues` lists all that the items of an array with `uniqueItems` can be, where those are few.
 """
 
+import itertools
 import math
-import re
 from decimal import ROUND_CEILING, Context, Decimal
+from fractions import Fraction
 from typing import Any, Literal, NoReturn
 
-from kvbaton_engine.grammar.expressions import MAX_LITERAL, GrammarError, as_regex, nested_counts
-from kvbaton_engine.grammar.schema.document import Document, Node
-from kvbaton_engine.grammar.schema.shapes import Demands, Shape, Solver
+from kvbaton_engine.grammar.expressions import MAX_LITERAL, GrammarError
+from kvbaton_engine.grammar.schema.document import Document
+from kvbaton_engine.grammar.schema.formats import FORMATS
+from kvbaton_engine.grammar.schema.shapes import Demands, Shape, Solver, decimal, identity
 
 Schema = dict[str, Any]
 
-# llguidance has no short escape for these, and would leave them out of a text that has them.
-UNWRITABLE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+# What a number with no bounds may be. With a longer exponent, it could read as infinity.
+ANY_NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE](-[0-9]{1,3}|\+?[0-9]{1,2}))?"
 # An engine unrolls a count. A larger maximum is lowered to this, and a larger minimum is refused.
 MAX_COUNTS = {"Length": 100_000, "Items": 2_000, "Properties": 2_000}
-NESTED_COUNTS = "x-nested-counts"  # our own keyword: the regex of the largest in each pattern, and its place
 _MAX_SUBSCHEMAS = 5_000
 _MAX_LISTED = 500  # properties of one object, or items of one tuple; the engines' work is quadratic in them
 _MAX_EXACT = 2**53 - 1  # the engines hold numbers as doubles
-_FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+# Of a multipleOf. llguidance works out remainders in 32 bits, and has a state for each.
+_MAX_STEP_DECIMALS = 8
+_MAX_STEP = 2**20  # with its point left out
+# How pydantic 2.12's patterns for Decimal start. Some lack a final $, and so allow text that pydantic then rejects.
+_PYDANTIC_DECIMAL = "^(?!^[-+.]*$)[+-]?0*"
 _NUMERIC = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _OWN_KEYWORDS = {
-    "object": {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
-    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties", "patternProperties", "propertyNames"}
+    | {"minProperties", "maxProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems"},
     "string": {"pattern", "format", "minLength", "maxLength"},
     "number": _NUMERIC,
 }
@@ -47,7 +57,6 @@ class _Writer:
         self._solver = solver
         self._names: dict[Demands, str] = {}
         self._queue: list[Demands] = []
-        self._nested_counts: dict[str, str] = {}
 
     def write(self, root: Demands) -> Schema:
         """Each subschema is a definition of its own, so nothing here recurses."""
@@ -57,7 +66,7 @@ class _Writer:
             options = [self._shape(shape) for shape in _intended(self._solver.shapes(demands))]
             place = {"$comment": demands[-1].path if demands else "#"}  # for an engine's errors
             definitions[self._names[demands]] = place | (options[0] if len(options) == 1 else {"anyOf": options})
-        return schema | {"$defs": definitions} | ({NESTED_COUNTS: self._nested_counts} if self._nested_counts else {})
+        return schema | {"$defs": definitions}
 
     def _reference(self, demands: Demands) -> Schema:
         if demands not in self._names:
@@ -98,12 +107,9 @@ class _Writer:
         low, high = _counts(shape, "Properties")
 
         patterned = [(node, source) for node in shape.nodes for source in node.keywords.get("patternProperties", ())]
-        by_pattern = {
-            self._pattern(node, source, "patternProperties"): self._optional(solver.member(shape, None, source))
-            for node, source in patterned
-        }
-        if len(by_pattern) < len({source for _, source in patterned}):
-            _refuse(shape, '"patternProperties" has patterns that overlap')
+        for node, source in patterned:
+            solver.pattern(node, source, "patternProperties")
+        by_pattern = {source: self._optional(solver.member(shape, None, source)) for _, source in patterned}
         # Whoever lists properties and says nothing of others does not want a model to invent some.
         closed = (any(shape.all("properties")) or patterned) and not shape.all("additionalProperties")
         closed = closed and (patterned or low <= len(properties))
@@ -115,43 +121,79 @@ class _Writer:
         schema["additionalProperties"] = others
         if is_open and by_pattern:
             schema["patternProperties"] = by_pattern
+        if is_open and (keys := self._keys(shape)) is not None:
+            schema["propertyNames"] = keys
         if low > len(required):
-            # A grammar cannot stop a model from writing one name twice, which would count once.
-            if low > (len(required) + 1 if is_open else len(properties)):
-                _refuse(shape, '"minProperties" can be met only with properties that the schema does not list')
+            if not is_open and low > len(properties):
+                _refuse(shape, '"minProperties" asks for more properties than the object can have')
             schema["minProperties"] = low
         if high is not None and (is_open or high < len(properties)):
             schema["maxProperties"] = high
         return schema
 
+    def _keys(self, shape: Shape) -> list[Schema] | None:
+        """None if a key may be any string."""
+        keys = [self._shape(key) for key in self._solver.shapes(self._solver.names(shape)) if key.type == "string"]
+        return None if {"type": "string"} in keys else keys
+
     def _array(self, shape: Shape) -> Schema:
         low, high = _counts(shape, "Items")
-        if shape.tuple_length > _MAX_LISTED:
+        length = shape.tuple_length
+        if length > _MAX_LISTED:
             _refuse(shape, f'"prefixItems" lists more than {_MAX_LISTED} items')
+        # Whoever lists a tuple's items, and says nothing of its length or of other items, wants just those.
+        is_bare_tuple = length and not shape.all("minItems") and high is None
+        if is_bare_tuple and not self._solver.item(shape, length):
+            high = length
         items: list[Schema] = []
-        for index in range(shape.tuple_length + 1):
-            if index == high or not (item := self._optional(self._solver.item(shape, index))):
-                return {"type": "array", "prefixItems": items, "items": False, "minItems": low}
+        while len(items) <= length and len(items) != high:
+            if not (item := self._optional(self._solver.item(shape, len(items)))):
+                break
             items.append(item)
-        schema = {"type": "array", "prefixItems": items[:-1], "items": items[-1], "minItems": low}
-        return schema if high is None else schema | {"maxItems": high}
+        if is_bare_tuple:
+            low = min(length, len(items))
+        rest = items.pop() if len(items) > length else False
+        schema = {"type": "array", "prefixItems": items, "items": rest, "minItems": low}
+        if rest and high is not None:
+            schema["maxItems"] = high
+        if any(shape.all("uniqueItems")) and (rest or len(items) > 1):
+            schema |= self._uniqueness(shape, low)
+        return schema
+
+    def _uniqueness(self, shape: Shape, low: int) -> Schema:
+        if shape.tuple_length:
+            _refuse(shape, '"uniqueItems" is not supported in a tuple')
+        options = list(map(_values, _intended(self._solver.shapes(self._solver.item(shape, 0)))))
+        if None in options:
+            return {"uniqueItems": True}
+        values = {identity(value): value for option in options for value in option or ()}
+        if low > len(values):
+            _refuse(shape, f'"minItems" and "uniqueItems" ask for {low} values, of the {len(values)} that there are')
+        return {"uniqueItems": True, "itemValues": list(values.values())}
 
     def _string(self, shape: Shape) -> Schema:
         sources = {node.keywords["pattern"]: node for node in shape.nodes if "pattern" in node.keywords}
+        for source, node in sources.items():
+            self._solver.pattern(node, source, "pattern")
+        patterns = [source + "$" if source.startswith(_PYDANTIC_DECIMAL) else source for source in sources]
+        # To a validator, a format that it does not know is only a note.
+        formats = [name for name in dict.fromkeys(shape.all("format")) if name in FORMATS]
         shortest, longest = _counts(shape, "Length")
-        schema: Schema = {"type": "string", "minLength": shortest or None, "maxLength": longest}
-        if sources:
-            schema["allOf"] = [{"pattern": self._pattern(node, source, "pattern")} for source, node in sources.items()]
-        else:
-            # To a validator a format is only a note, so one that we do not know is too. A pattern says it more exactly.
-            schema["format"] = next((name for name in shape.all("format") if name in _FORMATS), None)
-        return {key: value for key, value in schema.items() if value is not None}
+        limits = {"minLength": shortest, "patterns": patterns, "formats": formats}
+        schema: Schema = {"type": "string"} | {key: value for key, value in limits.items() if value}
+        return schema if longest is None else schema | {"maxLength": longest}
 
-    def _pattern(self, node: Node, source: str, keyword: str) -> str:
-        pattern = self._solver.pattern(node, source, keyword)
-        for part in nested_counts([pattern])[:1]:
-            self._nested_counts[as_regex(part)] = node.path
-        return as_regex(pattern, without=UNWRITABLE.pattern)
+
+def _values(shape: Shape) -> list[Any] | None:
+    """All that have the shape, if they are few and easy to list."""
+    if shape.values is not None:
+        return shape.values
+    if shape.type in ("boolean", "null"):
+        return [True, False] if shape.type == "boolean" else [None]
+    if shape.type == "integer" and (number := _number(shape)).keys() >= {"minimum", "maximum"}:
+        values = range(number["minimum"], number["maximum"] + 1, number.get("multipleOf", 1))
+        return list(values) if len(values) <= MAX_COUNTS["Items"] else None
+    return None
 
 
 def _intended(shapes: list[Shape]) -> list[Shape]:
@@ -175,24 +217,34 @@ def _number(shape: Shape) -> Schema:
     step = shape.step
     whole = step is not None and step.denominator == 1
     schema: Schema = {"type": "integer" if whole else "number"}
+    largest = _MAX_EXACT
     if step is not None and step != 1:
-        if step > 2**31:
-            _refuse(shape, '"multipleOf" is too large')
+        if decimals := _decimals(shape, step):
+            largest = 10 ** (15 - decimals) - 1  # a double holds 15 digits
         schema["multipleOf"] = int(step) if whole else float(step)
     for word, inward in (("minimum", 1), ("maximum", -1)):
         bound, exclusive = shape.bound(word)
-        if math.isinf(bound):
+        if math.isinf(bound) and largest == _MAX_EXACT:
             continue
-        if inward * bound >= _MAX_EXACT:
+        if inward * bound >= largest:
             _refuse(shape, f'"{word}" leaves only numbers that are too large to be exact')
-        if abs(bound) > _MAX_EXACT:
-            bound, exclusive = -inward * _MAX_EXACT, False
-        if whole:
-            bound = inward * (math.floor(inward * bound) + 1 if exclusive else math.ceil(inward * bound))
+        if abs(bound) > largest:
+            bound, exclusive = -inward * largest, False
+        if step is None:
+            schema[word] = inward * _above(inward * bound, exclusive)
         else:
-            bound = inward * _above(inward * bound, exclusive)
-        schema[word] = bound
+            steps = inward * decimal(bound) / step
+            multiple = inward * step * (math.floor(steps) + 1 if exclusive else math.ceil(steps))
+            schema[word] = int(multiple) if whole else float(multiple)
     return schema
+
+
+def _decimals(shape: Shape, step: Fraction) -> int:
+    """How many digits a step has after its point."""
+    decimals = next(count for count in itertools.count() if (step * 10**count).denominator == 1)
+    if decimals > _MAX_STEP_DECIMALS or step * 10**decimals > _MAX_STEP:
+        _refuse(shape, '"multipleOf" has too many digits')
+    return decimals
 
 
 def _above(bound: float, exclusive: bool) -> float:

@@ -11,10 +11,11 @@ from fractions import Fraction
 from itertools import combinations
 from typing import Any
 
-from kvbaton_engine.grammar.expressions import Expression, GrammarError, as_regex
-from kvbaton_engine.grammar.llguidance_api import Pattern
+from kvbaton_engine.grammar.expressions import GrammarError, blaming
+from kvbaton_engine.grammar.llguidance_api import Recognizer
 from kvbaton_engine.grammar.regex import parse_regex
 from kvbaton_engine.grammar.schema.document import TYPES, Document, Node
+from kvbaton_engine.grammar.terminals import Terminals
 
 _MAX_WORK = 200_000  # about a second
 _WORK_OF_A_PATTERN = 20
@@ -25,6 +26,7 @@ _PYTHON_TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", 
 
 # Subschemas that must all hold. With none, any value fits.
 Demands = tuple[Node, ...]
+_NO_VALUE = Node({"enum": []}, "#")
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,14 @@ class Shape:
         value, exclusive = max(bounds)
         return sign * value, exclusive
 
-    def within_bounds(self, number: float | Fraction) -> bool:
+    def within_bounds(self, number: float) -> bool:
         (low, above), (high, below) = self.bound("minimum"), self.bound("maximum")
         return (number > low if above else number >= low) and (number < high if below else number <= high)
 
     @property
     def step(self) -> Fraction | None:
         """What every value is a multiple of."""
-        steps = [Fraction(step) for step in self.all("multipleOf")] + [Fraction(1)] * (self.type == "integer")
+        steps = [decimal(step) for step in self.all("multipleOf")] + [Fraction(1)] * (self.type == "integer")
         if not steps:
             return None
         return Fraction(math.lcm(*(s.numerator for s in steps)), math.gcd(*(s.denominator for s in steps)))
@@ -83,7 +85,7 @@ class Solver:
         self._ways: dict[Node, list[Demands]] = {}
         self._shapes: dict[Demands, list[Shape]] = {}
         self._possible: dict[Demands, bool] = {}
-        self._patterns: dict[str, tuple[Expression, Pattern]] = {}
+        self._patterns: dict[str, Recognizer] = {}
         self._one_ofs: list[Node] = []
 
     def shapes(self, demands: Demands) -> list[Shape]:
@@ -118,18 +120,25 @@ class Solver:
                 if self.possible((context, *pair)):
                     node.refuse('"oneOf" is supported only where no value can fit two options; "anyOf" always is')
 
-    def pattern(self, node: Node, source: str, keyword: str) -> Expression:
+    def pattern(self, node: Node, source: str, keyword: str) -> Recognizer:
+        """Of the texts in which it finds a match."""
         if source not in self._patterns:
             self._spend(_WORK_OF_A_PATTERN + len(source))
-            try:
-                expression = parse_regex(source)
-                self._patterns[source] = expression, Pattern(as_regex(expression))
-            except GrammarError as error:
-                node.refuse(f'"{keyword}" cannot be used: {error}')
-        return self._patterns[source][0]
+            with blaming(node.path, keyword):
+                terminals = Terminals(in_json=False)
+                start = terminals.containing(parse_regex(source))
+                self._patterns[source] = Recognizer(f"start: {start}\n{terminals.definitions()}")
+        return self._patterns[source]
+
+    def names(self, shape: Shape) -> Demands:
+        """What an object asks of its keys."""
+        keyed = (node for node in shape.nodes if "propertyNames" in node.keywords)
+        return _distinct(self._document.child(node, "propertyNames") for node in keyed)
 
     def member(self, shape: Shape, name: str | None, pattern: str | None = None) -> Demands:
         """What an object asks of property `name`. With None, of one that it does not list, matching only `pattern`."""
+        if name is not None and (names := self.names(shape)) and not self._satisfies(name, names):
+            return (_NO_VALUE,)
         demands = []
         for node in shape.nodes:
             own = [
@@ -204,7 +213,7 @@ class Solver:
             for keyword in node.keywords.keys() & {"enum", "const"}:
                 listed = node.keywords["enum"] if keyword == "enum" else [node.keywords["const"]]
                 self._spend(len(listed))
-                keyed = {_identity(value): value for value in listed}
+                keyed = {identity(value): value for value in listed}
                 values = keyed if values is None else {key: values[key] for key in values if key in keyed}
         if "number" in types:
             types.remove("integer")
@@ -217,11 +226,11 @@ class Solver:
 
     def _fits(self, value: Any, shape: Shape) -> bool:
         if shape.values is not None:
-            return _identity(value) in map(_identity, shape.values)
+            return identity(value) in map(identity, shape.values)
         if (name := _PYTHON_TYPES.get(type(value))) is None:
             if shape.type not in ("number", "integer") or not shape.within_bounds(value):
                 return False
-            return (step := shape.step) is None or Fraction(value) % step == 0
+            return (step := shape.step) is None or decimal(value) % step == 0
         if name != shape.type:
             return False
         if noun := _COUNTED.get(name):
@@ -232,6 +241,8 @@ class Solver:
             patterned = (node for node in shape.nodes if "pattern" in node.keywords)
             return all(self._search(node, node.keywords["pattern"], value, "pattern") for node in patterned)
         if name == "array":
+            if any(shape.all("uniqueItems")) and len(set(map(identity, value))) < len(value):
+                return False
             return all(self._satisfies(item, self.item(shape, i)) for i, item in enumerate(value))
         if name == "object":
             members = all(self._satisfies(item, self.member(shape, key)) for key, item in value.items())
@@ -244,13 +255,17 @@ class Solver:
 
     def _search(self, node: Node, source: str, text: str, keyword: str) -> bool:
         self._spend(1 + len(text) // 16)
-        self.pattern(node, source, keyword)
-        return self._patterns[source][1].occurs_in(text)
+        return self.pattern(node, source, keyword).accepts(text)
 
     def _spend(self, work: int) -> None:
         self._work += work
         if self._work > _MAX_WORK:
             raise GrammarError("it is too large, once its references and its anyOf, allOf and oneOf are multiplied out")
+
+
+def decimal(number: float) -> Fraction:
+    """The number as it was written: 0.01 is a hundredth, and not the nearest binary fraction."""
+    return Fraction(repr(number))
 
 
 def _contradictory(shape: Shape) -> bool:
@@ -262,18 +277,18 @@ def _contradictory(shape: Shape) -> bool:
     (lowest, _), (highest, _) = shape.bound("minimum"), shape.bound("maximum")
     if (step := shape.step) is None or math.isinf(lowest):
         return lowest >= highest and not shape.within_bounds(lowest)
-    first = math.ceil(Fraction(lowest) / step) * step
-    return not any(shape.within_bounds(multiple) for multiple in (first, first + step))
+    first = math.ceil(decimal(lowest) / step) * step
+    return not any(shape.within_bounds(float(multiple)) for multiple in (first, first + step))
 
 
 def _distinct(nodes: Iterable[Node]) -> Demands:
     return tuple(dict.fromkeys(node for node in nodes if node.keywords))
 
 
-def _identity(value: Any) -> object:
+def identity(value: Any) -> object:
     """Equal for values that JSON Schema holds equal. To Python, True is 1."""
     if isinstance(value, dict):
-        return frozenset((key, _identity(item)) for key, item in value.items())
+        return frozenset((key, identity(item)) for key, item in value.items())
     if isinstance(value, list):
-        return tuple(map(_identity, value))
+        return tuple(map(identity, value))
     return repr(value).encode() if isinstance(value, bool) else value
