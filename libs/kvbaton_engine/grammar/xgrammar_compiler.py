@@ -8,13 +8,14 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 
 import numpy as np
 import xgrammar
 
 from kvbaton_engine.grammar import llguidance_compiler
 from kvbaton_engine.grammar.expressions import (
+    END,
+    START,
     Chars,
     Either,
     Expression,
@@ -25,44 +26,51 @@ from kvbaton_engine.grammar.expressions import (
     nodes,
     quantifier,
 )
-from kvbaton_engine.grammar.matcher import Automaton, Mask, Tokens, has
-from kvbaton_engine.grammar.regex import END, START
+from kvbaton_engine.grammar.parts import Automaton
+from kvbaton_engine.grammar.regex import parse_regex
 from kvbaton_engine.grammar.rules import RuleSet
-from kvbaton_engine.grammar.schema.plain import Schema
+from kvbaton_engine.grammar.schema.plain import ANY_NUMBER, Schema
+from kvbaton_engine.grammar.tokens import Mask, Tokens
 
 _LONG_COUNT = 128  # from here, xgrammar's masks for a class beyond ASCII allow tokens that it then rejects
 _MAX_OPTIONAL_RUN = 8  # its time to compile grows as the cube of this
 _MAX_PARTS = 2_000
 _RUST_ONLY = re.compile(r"\\p|.\[")  # a Unicode category, or a class inside another or inside flags
 _NOT_JSON = re.compile(rb"[\0-\x1f]|\xed[\xa0-\xbf]")
+_ANY_NUMBER_RULE = re.compile(r"^basic_number ::= .*", re.MULTILINE)
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
 
 
 class Compiler:
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, tokens: Tokens, llguidance: llguidance_compiler.Compiler) -> None:
         end = len(tokens.spellings)
         self._words = end // 32 + 1
         self._json_text = _JsonText(tokens)
         info = xgrammar.TokenizerInfo([*tokens.spellings, b"<end>"], stop_token_ids=[end])
         self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
-        self._llguidance = llguidance_compiler.Compiler(tokens)
+        self._llguidance = llguidance
 
     def rules(self, rules: RuleSet) -> Automaton:
         checked = self._llguidance.rules(rules)  # its checks and budgets stand for both engines
         return self._compile(_ebnf(rules)) if _suits_rules(rules) else checked
 
-    def json_schema(self, schema: Schema, *, leading_space: bool) -> Automaton:
+    def lookarounds(self, regex: Expression) -> Automaton:
+        return self._llguidance.lookarounds(regex)
+
+    def json_schema(self, schema: Schema) -> Automaton:
         if not all(map(_suits_schema, schema["$defs"].values())):
-            return self._llguidance.json_schema(schema, leading_space=leading_space)
-        text = json.dumps(schema, ensure_ascii=False)
+            return self._llguidance.json_schema(schema)
+        # As an option, a number with no bounds uses xgrammar's shared rule, which we replace.
+        wrapped = {name: {"anyOf": [each]} for name, each in schema["$defs"].items() if each.get("type") == "number"}
+        text = json.dumps(schema | {"$defs": schema["$defs"] | wrapped}, ensure_ascii=False)
         with _refusing():
             ebnf = str(xgrammar.Grammar.from_json_schema(text, any_whitespace=False, strict_mode=False))
-        ebnf += r"answer ::= [ \n]{0,4} root"
-        return _JsonAutomaton(self._compile(ebnf, "answer" if leading_space else "root"), self._json_text)
+        number = _ebnf(RuleSet({"root": parse_regex(ANY_NUMBER)})).replace("root", "basic_number").strip()
+        return _JsonAutomaton(self._compile(_ANY_NUMBER_RULE.sub(lambda _: number, ebnf)), self._json_text)
 
-    def _compile(self, ebnf: str, root: str = "root") -> "_Automaton":
+    def _compile(self, ebnf: str) -> "_Automaton":
         with _refusing():
-            compiled = self._compiler.compile_grammar(ebnf, root_rule_name=root)
+            compiled = self._compiler.compile_grammar(ebnf)
         return _Automaton(xgrammar.GrammarMatcher(compiled), self._words)
 
 
@@ -70,8 +78,8 @@ def _suits_schema(schema: Schema) -> bool:
     if "anyOf" in schema:
         return all(map(_suits_schema, schema["anyOf"]))
     return not (
-        schema.keys() & {"allOf", "patternProperties", "multipleOf"}
-        or ("format" in schema and schema.keys() & {"minLength", "maxLength"})
+        schema.keys() & {"patterns", "formats", "patternProperties", "propertyNames", "multipleOf", "uniqueItems"}
+        or (schema.get("minProperties", 0) > 1 and schema["additionalProperties"])  # it would count a repeated key
         # It would let a listed name come again, spelled with an escape, and replace the first value.
         or (schema.get("properties") and schema["additionalProperties"])
     )
@@ -133,43 +141,47 @@ class _Automaton:
         self._matcher.fill_next_token_bitmask(mask)
         return mask
 
-    def accept(self, token: int) -> bool:
-        return bool(self._matcher.accept_token(token))
-
     def may_end(self) -> bool:
         return bool(self._matcher.is_completed())
+
+    def peek(self, text: bytes) -> tuple[bool, bool]:
+        if not self._matcher.accept_string(text):
+            return False, False
+        may_end = self.may_end()
+        self._matcher.rollback(1)
+        return True, may_end
+
+    def write(self, text: bytes) -> None:
+        self._matcher.accept_string(text)
 
 
 class _JsonText:
     """xgrammar's strings admit raw control characters and encoded surrogates. JSON on one line has neither."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self.spellings = spellings = tokens.spellings
-        self.anywhere = tokens.mask(i for i, text in enumerate(spellings) if not _NOT_JSON.search(text))
-        self.at_start = self.anywhere | tokens.mask(i for i, text in enumerate(spellings) if text.isspace())
-        self.after_ed = self.anywhere & tokens.mask(i for i, text in enumerate(spellings) if text < b"\xa0")
+        self.anywhere = tokens.mask(i for i, text in enumerate(tokens.spellings) if not _NOT_JSON.search(text))
+        self.after_ed = self.anywhere & tokens.mask(i for i, text in enumerate(tokens.spellings) if text < b"\xa0")
 
 
 class _JsonAutomaton:
-    def __init__(self, inner: _Automaton, text: _JsonText) -> None:
+    def __init__(self, inner: _Automaton, text: _JsonText, last_byte: bytes = b"") -> None:
         self._inner = inner
         self._text = text
-        self._permitted = text.at_start
+        self._last_byte = last_byte
 
     def fork(self) -> "_JsonAutomaton":
-        fork = copy(self)
-        fork._inner = self._inner.fork()
-        return fork
+        return _JsonAutomaton(self._inner.fork(), self._text, self._last_byte)
 
     def mask(self) -> Mask:
-        return self._inner.mask()[: len(self._permitted)] & self._permitted
-
-    def accept(self, token: int) -> bool:
-        if not (has(self._permitted, token) and self._inner.accept(token)):
-            return False
-        if not (spelling := self._text.spellings[token]).isspace():
-            self._permitted = self._text.after_ed if spelling.endswith(b"\xed") else self._text.anywhere
-        return True
+        permitted = self._text.after_ed if self._last_byte == b"\xed" else self._text.anywhere
+        return self._inner.mask()[: len(permitted)] & permitted
 
     def may_end(self) -> bool:
         return self._inner.may_end()
+
+    def peek(self, text: bytes) -> tuple[bool, bool]:
+        return (False, False) if _NOT_JSON.search(self._last_byte + text) else self._inner.peek(text)
+
+    def write(self, text: bytes) -> None:
+        self._inner.write(text)
+        self._last_byte = text[-1:]

@@ -17,7 +17,6 @@ from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.dispatch.request_runner import RequestRunner
 from kvbaton_router.output.deltas import ChoiceReader, Delta
-from kvbaton_router.output.parsers import OutputParser
 from kvbaton_router.request import ChatRequest, CompletionRequest
 from kvbaton_router.request.planner import Plan, Planner
 
@@ -78,11 +77,13 @@ class Generation:
         self._planner = planner
         self._request_log = request_log
         self._unfinished = len(plan.jobs) * plan.n
-        self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop)  # the jobs differ only in max_tokens
+        # The jobs' rules differ only in max_tokens.
+        self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop, plan.tools)
         self._per_token = 1 + plan.jobs[0].top_logprobs
         self._read_since_yield = 0
         self._readers: dict[int, ChoiceReader] = {}
         self._total = Usage()
+        self._reasoning_tokens: dict[int, int] = {}
         self._added: dict[int, Usage] = {}  # each choice's usage, as far as the total includes it
         self._unadded: dict[int, Usage] = {}  # newer usage, by choice
         self._prompts_added: set[int] = set()
@@ -91,6 +92,11 @@ class Generation:
     @property
     def has_output(self) -> bool:
         return bool(self._readers)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """So far, over all choices."""
+        return sum(self._reasoning_tokens.values())
 
     @cached_property
     def system_fingerprint(self) -> str:
@@ -103,17 +109,14 @@ class Generation:
     async def __anext__(self) -> Delta:
         if not self._unfinished:
             raise StopAsyncIteration
-        if (
-            self._read_since_yield > _TOKENS_BETWEEN_YIELDS
-        ):  # while updates are waiting, nothing else would let others runner
+        if self._read_since_yield > _TOKENS_BETWEEN_YIELDS:
             self._read_since_yield = 0
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # while updates are waiting, nothing else would let other requests run
         number, update = await anext(self._updates)
         plan = self.plan
         index = number * plan.n + update.choice
         if (reader := self._readers.get(index)) is None:
-            parser = OutputParser(plan.call_parser, plan.reasoning) if plan.call_parser or plan.reasoning else None
-            reader = self._readers[index] = ChoiceReader(index, self._text_rules, parser, plan.parallel_tool_calls)
+            reader = self._readers[index] = ChoiceReader(index, self._text_rules, plan.custom_tools)
         delta = reader.read(update)
         self._read_since_yield += 1 + len(delta.tokens) * self._per_token
         if delta.first and plan.echoes:
@@ -121,6 +124,7 @@ class Generation:
             delta.echo = plan.echoes[number]
             delta.prompt = self._scored_prompts.setdefault(number, update.prompt)
         self._unadded[index] = delta.usage
+        self._reasoning_tokens[index] = delta.reasoning_tokens
         if delta.finish_reason:
             self._unfinished -= 1
         self._request_log.relayed(delta)
