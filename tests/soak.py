@@ -1,4 +1,4 @@
-"""`make soak`: mixed traffic on 2 ctx and 2 gen, while their processes are killed and frozen.
+"""`make soak`: mixed traffic on 2 ctx and 2 gen, while their processes are killed, frozen and drained.
 
 Every ordinary answer must have the bits of one plain worker's, while one more client sends only heavy requests.
 The seed fixes the requests and the faults, but not how they interleave.
@@ -24,6 +24,7 @@ from support.checkpoints import smol_folder
 from support.cluster import SELF_TUNING, Cluster, is_alive, wait_until
 from support.drafts import ngram
 from support.heavy import HEAVY
+from support.telemetry import Metrics
 
 CLIENTS = 6
 HANG_UPS = 0.2
@@ -87,6 +88,7 @@ def make_faults(rng):
     victims = [name + part for name in WORKERS for part in ("", " sidecar")]
     faults = [("freeze and wake", victim) for victim in victims]
     faults += [(fault, victim) for fault in ("kill", "freeze") for victim in victims if victim not in ELDERS]
+    faults += [("drain", name) for name in ("ctx-1", "gen-1", "gen-1")]
     faults += [("kill", f"{name} grammars") for name in ELDERS]
     return shuffled_for_ever(rng, faults)
 
@@ -137,6 +139,8 @@ class Soak:
         process = self._cluster.child(victim)
         if fault == "kill":
             process.kill()
+        elif fault == "drain":
+            process.terminate()
         else:
             process.suspend()
         if fault == "freeze and wake":
@@ -199,15 +203,19 @@ def footprint(process: psutil.Process):
     return memory.rss - memory.shared, process.num_fds() - len(process.children(recursive=True))
 
 
-def report(soak, early, late, log):
+def report(soak, early, late, cluster):
     """Prints the figures, and returns whether they pass."""
-    answers = soak.answers
+    answers, log, workers = soak.answers, cluster.log, cluster.workers()
+    moved = Metrics(cluster.url)("prefills_total", reason="drain")
     print(f"\nanswers          {answers['same'] + answers['changed']}, and {answers['hang-ups']} hang-ups")
     print(f"changed answers  {answers['changed']}\nerrors           {answers['errors']}")
     print(f"heavy requests   {soak.heavy.total()}: {', '.join(f'{n} {kind}' for kind, n in soak.heavy.items())}")
     print(f"leaked blocks    {soak.leaked}\ntracebacks       {log.count('Traceback')}")
     print(f"faults           {soak.faults.total()}: {', '.join(f'{n} {kind}' for kind, n in soak.faults.items())}")
     print(f"failed handoffs  {log.count('so its prompt is computed here')}, each recomputed")
+    fetched = sum(worker["tokens_fetched"] for worker in workers)
+    print(f"fetches          {fetched} tokens by the workers that are left, and {log.count('a fetch from')} failed")
+    print(f"answers moved    {moved:.0f} by drains")
     print("\n         private MB, early and late   descriptors, early and late")
     grown = []
     for name, (memory, descriptors) in early.items():
@@ -219,7 +227,7 @@ def report(soak, early, late, log):
     faulty = (
         answers["changed"] or answers["errors"] or soak.heavy["errors"] or soak.leaked or grown or "Traceback" in log
     )
-    return answers["same"] > 0 and not faulty
+    return answers["same"] > 0 and fetched > 0 and not faulty
 
 
 def main():
@@ -239,7 +247,7 @@ def main():
     with Cluster(model, CONFIG, RETURN_FREED_MEMORY) as cluster:
         soak = Soak(cluster, cases, rng)
         early, late = soak.run(first), soak.run(faults - first)
-        passed = report(soak, early, late, cluster.log)
+        passed = report(soak, early, late, cluster)
     print("\npassed" if passed else f"\nThe cluster's log:\n{cluster.log}\nFAILED")
     return 0 if passed else 1
 

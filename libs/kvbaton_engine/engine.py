@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_engine.kv_cache.block_table import Allocation
+from kvbaton_engine.kv_cache.loan import Loan
 from kvbaton_engine.kv_cache.pool import Fence
 from kvbaton_engine.kv_cache.prefault import PagePrefaulter
 from kvbaton_engine.runner import Runner
@@ -158,8 +159,8 @@ class Engine:
         self.scheduler.abort(answer)
         self._work.set()
 
-    async def reserve(self, answer: Answer) -> Incoming:
-        """Waits its turn for blocks to pull an answer's KV into."""
+    async def reserve(self, answer: Answer, prefix: int | None = None) -> Incoming:
+        """Waits its turn for blocks to pull an answer's KV into, or only that of a `prefix` of its tokens."""
         reserved: list[Incoming] = []
         granted = asyncio.Event()
 
@@ -167,7 +168,7 @@ class Engine:
             reserved.append(incoming)
             granted.set()
 
-        self.scheduler.expect(answer, grant)
+        self.scheduler.expect(answer, grant, prefix)
         self._work.set()  # for the prefaulter, which then has the rest of the prefill to work in
         try:
             await granted.wait()
@@ -184,6 +185,14 @@ class Engine:
         self.scheduler.start(incoming, pulled, proposal)
         if self.timer:
             self.timer.start(incoming.answer)
+        self._work.set()
+
+    def publish(self, incoming: Incoming, pulled: Mapping[str, range]) -> None:
+        self.scheduler.publish(incoming, pulled)
+        self._work.set()
+
+    def take_back(self, loan: Loan) -> None:
+        self.scheduler.take_back(loan)
         self._work.set()
 
     def abandon(self, incoming: Incoming) -> None:

@@ -12,7 +12,7 @@ from kvbaton.net.rpc import dial
 from kvbaton.v1.handoff_pb2 import TakeRequest
 from kvbaton.v1.transfer_pb2 import ReadRequest
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
-from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, total
+from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, next_turn, total
 from support.cluster import PATIENCE_S, Cluster, wait_until
 from support.drafts import ngram
 from support.families import WINDOW, write_example
@@ -46,6 +46,13 @@ def alone(model, prompt, max_tokens=8, logit_bias=()):
 
 def assert_same_bits(choice, tokens):
     assert np.float32(choice.logprobs).tolist() == [token.logprob for token in tokens]
+
+
+def assert_ctx_reads_the_answer(cluster, model):
+    turn = next_turn(cluster, ids(20, "next turn"), 30)
+    reply = ask(cluster, turn, ignore_eos=True)
+    assert reply.cached == 20 + 29
+    assert_same_bits(reply.choices[0], alone(model, turn))
 
 
 @asynccontextmanager
@@ -87,6 +94,7 @@ def test_only_the_window_moves(tmp_path, family, full, windowed, style):
             in_window = length - max(0, length + 1 - WINDOW) // B * B  # from the start of the window's first block
             assert size == full * length + windowed * in_window
         assert_same_bits(reply.choices[0], alone(model, ids(400, 400)))
+        assert_ctx_reads_the_answer(cluster, model)
         assert_handed_off(cluster)
 
 
@@ -97,6 +105,7 @@ async def test_the_latent_moves_once_to_each_gen_rank_and_every_ctx_rank_lets_go
         reply, size = moved(cluster, prompt)
         assert size == 2 * len(prompt) * 3 * LATENT
         assert_same_bits(reply.choices[0], alone(model, prompt))
+        assert_ctx_reads_the_answer(cluster, model)
         assert_handed_off(cluster)
 
         async with lease(cluster, prompt) as (peer, offer):
@@ -130,8 +139,8 @@ async def test_one_state_moves_and_the_next_turn_resumes_from_a_snapshot(tmp_pat
             for choice in reply.choices:
                 assert_same_bits(choice, tokens)
 
-        # One template repeats the answer, and another rewrites the two tokens that opened it.
-        for turn, cached in [(prompt + [token.id for token in tokens], 239), (prompt[:-2] + ids(9, "turn"), 232)]:
+        # One template repeats the answer, whose last state is on gen, and another rewrites its opening.
+        for turn, cached in [(prompt + [token.id for token in tokens], 263), (prompt[:-2] + ids(9, "turn"), 232)]:
             reply, _ = moved(cluster, turn)
             assert reply.cached == cached
             assert_same_bits(reply.choices[0], alone(model, turn))

@@ -37,7 +37,7 @@ class Cluster(RuleBasedStateMachine):
     )
     def start(self, seed, style, local, max_retries, windows=DENSE, tpot_ms=None):
         keys = {"schedule_style": style, "conditional_disagg_config": local, "latency_targets": {"tpot_ms": tpot_ms}}
-        self.world = World(seed, windows, max_retries=max_retries, **keys)
+        self.world = World(seed, windows, max_retries=max_retries, peer_reads=("auto", "always")[seed % 2], **keys)
         self.world.start(self.patch)
         self.world.loop.run_for(0.05)
         self.ask(2, 0.01)
@@ -62,6 +62,18 @@ class Cluster(RuleBasedStateMachine):
         self.world.loop.run_for(then)
 
     @rule(then=moments)
+    def ask_next_turn(self, then):
+        """Its start is on a gen, or is being computed."""
+        world = self.world
+        world.loop.run_for(world.rng.choice([0, 0.2]))
+        for client in world.clients[-2:]:
+            job = client.jobs[0]
+            history = [*job.prompt, *client.outputs.get((0, 0), ())][: LONGEST - 3]
+            salt = job.cache_salt and f"another {world.rng.random()}"
+            world.submit([toy_job([*history, 3], 2, cache_salt=salt)])
+        world.loop.run_for(then)
+
+    @rule(then=moments)
     def hang_up(self, then):
         self.world.rng.choice(self.world.clients[-3:]).task.cancel()
         self.world.loop.run_for(then)
@@ -73,7 +85,9 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(worker=workers, then=moments)
     def drain(self, worker, then):
-        self.world.drain(worker)
+        """More often a gen that is decoding, since its answers move."""
+        decoding = [name for name in WORKERS[2:] if self.world.current[name].scheduler.running]
+        self.world.drain(self.world.rng.choice([worker, *decoding * 3]))
         self.world.loop.run_for(then)
 
     @rule(host=hosts, seconds=ages, then=moments)
@@ -115,7 +129,7 @@ class Cluster(RuleBasedStateMachine):
         world = self.world
         world.settle()
         links = (*world.dispatcher.fleet.gens(), *world.dispatcher.fleet.ctxs())
-        assert not any(link.load or link.backlog or link.cache._expected for link in links)
+        assert not any(link.load or link.backlog or link.cache._expected or link.cache._computing for link in links)
         assert world.dispatcher._pending.total == 0
 
         for client in world.clients:
@@ -155,7 +169,7 @@ def simulated(monkeypatch):
 def test_no_schedule_leaks_a_block_or_changes_a_token():
     run_state_machine_as_test(Cluster, settings=settings(max_examples=SCHEDULES, stateful_step_count=5))
     assert seen["schedules"] >= SCHEDULES
-    for event in ("kv_bytes_received", "handoffs_failed", "preemptions", "handoff_draft_tokens"):
+    for event in ("kv_bytes_received", "handoffs_failed", "preemptions", "handoff_draft_tokens", "tokens_fetched"):
         assert seen[event] > SCHEDULES / 40, seen
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import cycle
 
+from kvbaton.client import Client
 from support.tiny_tokenizer import VOCAB_SIZE
 
 # With this bias a random model writes in four letters (a, b, c, d), so its text repeats and can be matched.
@@ -106,6 +107,13 @@ def _said(parts):
     (finish_reason,) = [part["finish_reason"] for part in parts if part["finish_reason"]]
     text = "".join(part["text"] for part in parts)
     return Said(text, joined("tokens"), joined("token_logprobs"), joined("top_logprobs"), finish_reason)
+
+
+def next_turn(router, prompt, answer_tokens, question=5):
+    """Asks for an answer of so many tokens. Returns the prompt, the answer and a new question, as token ids."""
+    with Client(router.grpc_address) as client:
+        answer = client.generate(tokens=prompt, max_tokens=answer_tokens, temperature=0, ignore_eos=True)
+    return [*prompt, *answer.choices[0].token_ids, *ids(question, len(prompt))]
 
 
 def one_by_one(router, requests):

@@ -24,14 +24,15 @@ KVBATON = [sys.executable, "-m", "kvbaton"]
 PATIENCE_S = 240  # for what must happen: it is there to end a test that hangs, and never to time one
 # A busy machine can take longer than the defaults allow over a restart, or over what a test does to a frozen process.
 PATIENT = {"worker_wait_ms": 1000 * PATIENCE_S, "freeze_timeout_ms": 1000 * PATIENCE_S}
-# Left to itself, a cluster places prefills and cuts steps by the times that it measures. A test's cluster splits every
-# request and cuts by rows alone, unless its config has SELF_TUNING or keys of its own.
+# Left to itself, a cluster places prefills, fetches and cuts steps by the times that it measures. A test's cluster
+# splits every request, fetches all that it can and cuts by rows alone, unless its config has SELF_TUNING or such keys.
 PREDICTABLE = {
     "conditional_disagg_config": {"max_local_prefill_length": 0},
     "schedule_style": "context_first",
+    "peer_reads": "always",
     "latency_targets": {"tpot_ms": 1000 * PATIENCE_S},
 }
-SELF_TUNING = dict.fromkeys(PREDICTABLE)
+SELF_TUNING = dict.fromkeys(PREDICTABLE) | {"peer_reads": "auto"}
 
 # What each of these commands comes to, which for a role saves an `exec`.
 _FORKED = {"serve": [*KVBATON, "serve"]} | {role: role_command(role) for role in ("router", "ctx", "gen", "sidecar")}

@@ -163,7 +163,11 @@ class Node:
         self.sidecar = SimulatedSidecar(world, self, memory)
         self.worker = Worker(role, CtxRole if role == "ctx" else GenRole, world.config)
         self.host = world.network.hosts[address] = Host(world.loop, address)
-        self.host.servicers = [(CtxServices if role == "ctx" else GenService)(self.worker), self.worker]
+        self.host.servicers = [
+            (CtxServices if role == "ctx" else GenService)(self.worker),
+            self.worker,
+            self.worker.lender,
+        ]
         self.life = self.host.spawn(self._live(core))
 
     async def _live(self, core):
@@ -191,6 +195,7 @@ class Node:
         for group, allocator in enumerate(self.blocks.allocators):
             tables = [allocation.tables[group] for allocation in allocations]
             held = Counter(block for table in tables for block in table.held)
+            held.update(block for loan in batch.loans for block in loan.runs[group].blocks)
             assert [held[block] for block in range(allocator.size)] == allocator.holders
             idle = [*allocator._empty, *allocator._cached, *allocator._passed]
             assert sorted([*held, *idle]) == list(range(allocator.size))
@@ -242,7 +247,7 @@ class World:
         self.loop.set_exception_handler(lambda loop, context: self.faults.append(context))
 
     def start(self, monkeypatch):
-        for module in ("kvbaton_router.workers.link", "kvbaton_gen.channels"):
+        for module in ("kvbaton_router.workers.link", "kvbaton_engine.worker.channels"):
             monkeypatch.setattr(f"{module}.dial", self.network.dial)
         stopwatch = accumulate(self.rng.random() / 200 for _ in count())  # so that workers measure all sorts of costs
         monkeypatch.setattr("kvbaton_engine.runner.perf_counter", stopwatch.__next__)
@@ -302,7 +307,11 @@ class World:
 
         def busy():
             return not all(client.task.done() for client in self.clients) or any(
-                node.blocks.allocations or node.scheduler.waiting or node.worker._tickets or node.worker._reservations
+                node.blocks.allocations
+                or node.blocks.in_use
+                or node.scheduler.waiting
+                or node.worker._tickets
+                or node.worker._reservations
                 for node in self.living()
             )
 

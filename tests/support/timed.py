@@ -130,7 +130,7 @@ class TimedWorld:
     def __init__(self, monkeypatch, ctx, gen, **keys):
         self.loop, self._rng = TimedLoop(), random.Random(0)
         self._network = QuickNetwork(self.loop, self._rng)
-        for module in ("kvbaton_router.workers.link", "kvbaton_gen.channels"):
+        for module in ("kvbaton_router.workers.link", "kvbaton_engine.worker.channels"):
             monkeypatch.setattr(f"{module}.dial", self._network.dial)
         monkeypatch.setattr("kvbaton_engine.runner.perf_counter", self.loop.thread_time)
         monkeypatch.setattr("kvbaton_engine.scheduling.step_timer.monotonic", self.loop.time)
@@ -175,7 +175,7 @@ class TimedWorld:
         core = Core(engine, VOCABULARY, None, [kv.layout], fingerprint, counters, self.loop.time)
         worker = Worker(role, CtxRole if role == "ctx" else GenRole, self._config)
         host = self._network.hosts[address] = Host(self.loop, address)
-        host.servicers = [(CtxServices if role == "ctx" else GenService)(worker), worker]
+        host.servicers = [(CtxServices if role == "ctx" else GenService)(worker), worker, worker.lender]
         host.spawn(worker.work(core, [TimedSidecar(self.loop)]))
         return counters
 

@@ -142,11 +142,13 @@ class Channel:
         return partial(Call, self._network, self._address, path.rpartition("/")[2])
 
     def unary_unary(self, path, **codecs):
-        async def ask(request, timeout):
+        async def ask(request, timeout=None):
             await asyncio.sleep(self._network.delay())
             if not (host := self._network.hosts[self._address]).alive:
                 raise rpc_error(grpc.StatusCode.UNAVAILABLE, "connection refused")
-            return await _method(host, path.rpartition("/")[2])(request, None)
+            answer = _method(host, path.rpartition("/")[2])(request, None)
+            # With no deadline, a frozen host holds it up.
+            return await (answer if timeout else asyncio.shield(host.spawn(answer)))
 
         return ask
 

@@ -18,7 +18,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from kvbaton.runtime.launch import socket_path
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub
-from support.answers import FOUR_LETTERS, ask, body, fold, ids, stream
+from support.answers import FOUR_LETTERS, ask, body, cold_ids, fold, ids, stream
 from support.cluster import Cluster, Process, free_port, run_kvbaton, wait_until
 from support.telemetry import FILES, PROMPTLY, Apart, Collector, Metrics, dashboard_queries, record, records
 from support.traps import frozen
@@ -104,6 +104,23 @@ def growth(cluster):
         return lambda name, **labels: after(name, **labels) - before(name, **labels)
 
     return since
+
+
+def test_the_metrics_and_the_trace_say_where_a_prompts_kv_came_from(served, collector):
+    served.wait_clean()
+    prompt, fields = cold_ids(20, "origins"), {"max_tokens": 50, "temperature": 0, "ignore_eos": True}
+    (answer,) = generate(served, {"authorization": f"Bearer {KEY}"}, tokens=prompt, **fields)
+    since, name = growth(served), call(served)
+    ask(served, [*prompt, *answer.choices[0].token_ids, *ids(5, "question")])
+    expected = {"local": 20, "peer": 49, "host": 0, "disk": 0, "computed": 6}
+
+    grown = since()
+    assert {origin: grown("prompt_kv_tokens_total", origin=origin) for origin in expected} == expected
+    spans = collector.trace(name, [ROOT, *PARENTS, "kvbaton-ctx: fetch"])
+    by_title = {span.title: span for span in spans}
+    prefill, fetch = (by_title[f"kvbaton-ctx: {each}"].attributes for each in ("prefill", "fetch"))
+    assert {origin: prefill[f"kvbaton.kv_tokens.{origin}"] for origin in expected} == expected
+    assert fetch == {"kvbaton.fetch.origin": "peer", "kvbaton.fetch.tokens": 49}
 
 
 @pytest.mark.parametrize("which", ["served", "apart"])

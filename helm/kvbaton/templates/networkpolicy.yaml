@@ -27,9 +27,11 @@ spec:
     - ports: [{port: 8001}]
       from:
         - {{ include "kvbaton.peer" (list $ "router") }}
-    # On any port: UCX picks its own, and connects in both directions.
+    # Any worker reads KV from any other. On any port: UCX picks its own, and connects in both directions.
     - from:
-        - {{ include "kvbaton.peer" (list $ (ternary "gen" "ctx" (eq $role "ctx"))) }}
+        {{- range include "kvbaton.workers" $ | splitList " " }}
+        - {{ include "kvbaton.peer" (list $ .) }}
+        {{- end }}
     {{- end }}
     - ports:
         {{- range include "kvbaton.sidecars" $pods | atoi | add1 | int | until }}

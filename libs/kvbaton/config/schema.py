@@ -261,6 +261,7 @@ class ClusterConfig(Section):
     allowed_hosts: Annotated[tuple[Annotated[_Name, AfterValidator(_host_pattern)], ...], _ONE_OR_SEVERAL] = ()
     cors_origins: Annotated[tuple[Annotated[_Name, AfterValidator(_origin)], ...], _ONE_OR_SEVERAL] = ()
     schedule_style: Literal["context_first", "generation_first"] | None = None
+    peer_reads: Literal["auto", "always", "never"] = "auto"
     max_retries: _Whole = 2
     max_pending_choices: _Count = 1024
     request_timeout_ms: _Count | None = None

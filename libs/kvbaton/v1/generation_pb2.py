@@ -27,7 +27,7 @@ from kvbaton.v1 import job_pb2 as kvbaton_dot_v1_dot_job__pb2
 from kvbaton.v1 import worker_pb2 as kvbaton_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvbaton/v1/generation.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/cache.proto\x1a\x14kvbaton/v1/job.proto\x1a\x17kvbaton/v1/worker.proto\"\xad\x02\n\rDecodeRequest\x12\x32\n\x06submit\x18\x01 \x01(\x0b\x32 .kvbaton.v1.DecodeRequest.SubmitH\x00\x12$\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.CancelH\x00\x12-\n\x0bwatch_cache\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.WatchCacheH\x00\x12&\n\x07reserve\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ReserveH\x00\x1a`\n\x06Submit\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\x12#\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x12.kvbaton.v1.Choice\x12\x13\n\x0b\x63tx_address\x18\x03 \x01(\tB\t\n\x07\x63ommand\"\xab\x01\n\x0e\x44\x65\x63odeResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Update\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.CacheNews\x12$\n\x07outlook\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Outlook2X\n\x11GenerationService\x12\x43\n\x06\x44\x65\x63ode\x12\x19.kvbaton.v1.DecodeRequest\x1a\x1a.kvbaton.v1.DecodeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvbaton/v1/generation.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/cache.proto\x1a\x14kvbaton/v1/job.proto\x1a\x17kvbaton/v1/worker.proto\"\xd5\x02\n\rDecodeRequest\x12\x32\n\x06submit\x18\x01 \x01(\x0b\x32 .kvbaton.v1.DecodeRequest.SubmitH\x00\x12$\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x12.kvbaton.v1.CancelH\x00\x12-\n\x0bwatch_cache\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.WatchCacheH\x00\x12&\n\x07reserve\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ReserveH\x00\x12&\n\x07suspend\x18\x05 \x01(\x0b\x32\x13.kvbaton.v1.SuspendH\x00\x1a`\n\x06Submit\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.kvbaton.v1.Job\x12#\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x12.kvbaton.v1.Choice\x12\x13\n\x0b\x63tx_address\x18\x03 \x01(\tB\t\n\x07\x63ommand\"\xab\x01\n\x0e\x44\x65\x63odeResponse\x12#\n\x07updates\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Update\x12(\n\x06status\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12$\n\x05\x63\x61\x63he\x18\x03 \x01(\x0b\x32\x15.kvbaton.v1.CacheNews\x12$\n\x07outlook\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.Outlook2X\n\x11GenerationService\x12\x43\n\x06\x44\x65\x63ode\x12\x19.kvbaton.v1.DecodeRequest\x1a\x1a.kvbaton.v1.DecodeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,11 +35,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.generation_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DECODEREQUEST']._serialized_start=115
-  _globals['_DECODEREQUEST']._serialized_end=416
-  _globals['_DECODEREQUEST_SUBMIT']._serialized_start=309
-  _globals['_DECODEREQUEST_SUBMIT']._serialized_end=405
-  _globals['_DECODERESPONSE']._serialized_start=419
-  _globals['_DECODERESPONSE']._serialized_end=590
-  _globals['_GENERATIONSERVICE']._serialized_start=592
-  _globals['_GENERATIONSERVICE']._serialized_end=680
+  _globals['_DECODEREQUEST']._serialized_end=456
+  _globals['_DECODEREQUEST_SUBMIT']._serialized_start=349
+  _globals['_DECODEREQUEST_SUBMIT']._serialized_end=445
+  _globals['_DECODERESPONSE']._serialized_start=459
+  _globals['_DECODERESPONSE']._serialized_end=630
+  _globals['_GENERATIONSERVICE']._serialized_start=632
+  _globals['_GENERATIONSERVICE']._serialized_end=720
 # @@protoc_insertion_point(module_scope)

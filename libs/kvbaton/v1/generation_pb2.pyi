@@ -59,6 +59,7 @@ class DecodeRequest(_message.Message):
     CANCEL_FIELD_NUMBER: _builtins.int
     WATCH_CACHE_FIELD_NUMBER: _builtins.int
     RESERVE_FIELD_NUMBER: _builtins.int
+    SUSPEND_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def submit(self) -> Global___DecodeRequest.Submit: ...
     @_builtins.property
@@ -67,6 +68,8 @@ class DecodeRequest(_message.Message):
     def watch_cache(self) -> _cache_pb2.WatchCache: ...
     @_builtins.property
     def reserve(self) -> _job_pb2.Reserve: ...
+    @_builtins.property
+    def suspend(self) -> _job_pb2.Suspend: ...
     def __init__(
         self,
         *,
@@ -74,12 +77,13 @@ class DecodeRequest(_message.Message):
         cancel: _job_pb2.Cancel | None = ...,
         watch_cache: _cache_pb2.WatchCache | None = ...,
         reserve: _job_pb2.Reserve | None = ...,
+        suspend: _job_pb2.Suspend | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "reserve", b"reserve", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "reserve", b"reserve", "submit", b"submit", "suspend", b"suspend", "watch_cache", b"watch_cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "reserve", b"reserve", "submit", b"submit", "watch_cache", b"watch_cache"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "command", b"command", "reserve", b"reserve", "submit", b"submit", "suspend", b"suspend", "watch_cache", b"watch_cache"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "cancel", "watch_cache", "reserve"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["submit", "cancel", "watch_cache", "reserve", "suspend"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 

@@ -58,6 +58,9 @@ class Job(_message.Message):
     ALWAYS_DRAFT_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     ALWAYS_SPLIT_FIELD_NUMBER: _builtins.int
+    PEERS_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
+    CACHED_BEFORE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Random, and new for each attempt at the job."""
     top_logprobs: _builtins.int
@@ -78,6 +81,12 @@ class Job(_message.Message):
     """
     always_split: _builtins.bool
     """For the router: ctx prefills the prompt, even where gen is predicted to be quicker."""
+    retry: _builtins.bool
+    """This is not the job's first attempt, so another worker or a tier may have KV that the job itself computed."""
+    cached_before: _builtins.int
+    """The most of the prompt that any worker had reported before the first attempt. Where the job may have been computed
+    already, KV that is fetched counts as cached only up to here.
+    """
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """At least one token."""
@@ -93,6 +102,10 @@ class Job(_message.Message):
     @_builtins.property
     def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """W3C's traceparent and tracestate, for the attempt's span. Empty if tracing is off. It changes no bit either."""
+
+    @_builtins.property
+    def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
+        """Workers from which KV may be fetched, the likeliest first. Only a hint, and it changes no bit of the answer."""
 
     def __init__(
         self,
@@ -110,16 +123,49 @@ class Job(_message.Message):
         always_draft: _builtins.bool = ...,
         request: _builtins.str = ...,
         always_split: _builtins.bool = ...,
+        peers: _abc.Iterable[Global___Peer] | None = ...,
+        retry: _builtins.bool = ...,
+        cached_before: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "always_split", b"always_split", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "prompt", b"prompt", "request", b"request", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "always_split", b"always_split", "cache_salt", b"cache_salt", "cached_before", b"cached_before", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "peers", b"peers", "prompt", b"prompt", "request", b"request", "retry", b"retry", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Peer(_message.Message):
+    """A worker that the router believes to have the start of a job's sequences."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """host:port of its PeerService."""
+    incarnation: _builtins.str
+    """As in its WorkerStatus."""
+    tokens: _builtins.int
+    """How many tokens it is believed to have. It may have part of a block more."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        incarnation: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
@@ -399,6 +445,7 @@ class Update(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
+    SUSPENDED_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     choice: _builtins.int
     offset: _builtins.int
@@ -410,6 +457,8 @@ class Update(_message.Message):
     """The whole job has ended here, through no fault, because the worker is reserved for another."""
     reserved: _builtins.bool
     """The answer to a Reserve: the worker is idle, and the job may be submitted."""
+    suspended: _builtins.bool
+    """The answer to a Suspend: every token that the job has made here has been sent."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]: ...
     @_builtins.property
@@ -438,10 +487,11 @@ class Update(_message.Message):
         queue_seconds: _builtins.float = ...,
         evicted: _builtins.bool = ...,
         reserved: _builtins.bool = ...,
+        suspended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "evicted", b"evicted", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "offset", b"offset", "prompt", b"prompt", "queue_seconds", b"queue_seconds", "reserved", b"reserved", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "evicted", b"evicted", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "offset", b"offset", "prompt", b"prompt", "queue_seconds", b"queue_seconds", "reserved", b"reserved", "suspended", b"suspended", "tokens", b"tokens", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -501,6 +551,29 @@ class Reserve(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reserve: _TypeAlias = Reserve  # noqa: Y015
+
+@_typing.final
+class Suspend(_message.Message):
+    """Stops a job's choices between two steps, and leaves all their KV in the prefix cache for another worker to fetch.
+    A draining worker does not exit before the job's Cancel, unless its time runs out. An unknown id is ignored.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Suspend: _TypeAlias = Suspend  # noqa: Y015
 
 @_typing.final
 class Cancel(_message.Message):

@@ -317,17 +317,24 @@ class Counters(_message.Message):
     HANDOFF_DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_PROPOSED_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
+    TOKENS_FETCHED_FIELD_NUMBER: _builtins.int
+    FETCHES_FAILED_FIELD_NUMBER: _builtins.int
     prompt_tokens_computed: _builtins.int
     """The target model's prefill work, recomputation included."""
     tokens_generated: _builtins.int
     preemptions: _builtins.int
     kv_bytes_received: _builtins.int
+    """By handoffs, and from peers."""
     handoffs_failed: _builtins.int
     """Handoffs that failed, so that gen computed the prompt itself."""
     handoff_draft_tokens: _builtins.int
     """Drafts that arrived from ctx."""
     draft_tokens_proposed: _builtins.int
     draft_tokens_accepted: _builtins.int
+    tokens_fetched: _builtins.int
+    """Tokens whose KV came into the prefix cache from a peer or a tier. Handoffs are not among them."""
+    fetches_failed: _builtins.int
+    """Fetches that failed, or were given up for being slow."""
     def __init__(
         self,
         *,
@@ -339,10 +346,12 @@ class Counters(_message.Message):
         handoff_draft_tokens: _builtins.int = ...,
         draft_tokens_proposed: _builtins.int = ...,
         draft_tokens_accepted: _builtins.int = ...,
+        tokens_fetched: _builtins.int = ...,
+        fetches_failed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens_accepted", b"draft_tokens_accepted", "draft_tokens_proposed", b"draft_tokens_proposed", "handoff_draft_tokens", b"handoff_draft_tokens", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "tokens_generated", b"tokens_generated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens_accepted", b"draft_tokens_accepted", "draft_tokens_proposed", b"draft_tokens_proposed", "fetches_failed", b"fetches_failed", "handoff_draft_tokens", b"handoff_draft_tokens", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "tokens_fetched", b"tokens_fetched", "tokens_generated", b"tokens_generated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

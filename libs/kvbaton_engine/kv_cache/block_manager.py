@@ -10,6 +10,7 @@ from kvbaton_engine.kv_cache.claims import BlockRequest, Claim, Lookup, claim
 from kvbaton_engine.kv_cache.demand import Demand
 from kvbaton_engine.kv_cache.groups import KvGroup
 from kvbaton_engine.kv_cache.kinds import CacheKind, Paged
+from kvbaton_engine.kv_cache.loan import Loan, cached_run
 from kvbaton_engine.kv_cache.prefix_index import PrefixIndex
 from kvbaton_engine.kv_cache.prefix_match import PrefixMatcher
 
@@ -60,6 +61,16 @@ class BlockManager:
     def match_pages(self, request: BlockRequest) -> int:
         """How many leading tokens have been computed here and are still cached, whether or not a snapshot follows."""
         return self._matcher(request).paged_prefix
+
+    def find_loan(self, request: BlockRequest, reader_block: int, whole_blocks: bool = False) -> Loan | None:
+        """The longest prefix that a pool with blocks of `reader_block` tokens could cache from this one, and resume."""
+        matcher = self._matcher(request)
+        end = matcher.longest_prefix(self._states)
+        while whole_blocks and end % reader_block:
+            matcher = self._matcher(replace(request, reuse=end - end % reader_block))
+            end = matcher.longest_prefix(self._states)
+        runs = [cached_run(matcher, group, allocator, end, reader_block) for group, allocator in self._groups]
+        return Loan(end, runs) if end and all(run.end == end for run in runs if run.group.required) else None
 
     def can_allocate(self, request: BlockRequest, keep_free: float = 0) -> bool:
         """Whether it fits, and leaves that share of every group's blocks available."""
@@ -115,7 +126,7 @@ class BlockManager:
             table.advance(tokens, computed, tail)
 
     def receive(self, allocation: Allocation, tokens: Sequence[int], pulled: Mapping[str, range]) -> None:
-        """Takes in a handoff, which has brought these positions of each group that it names."""
+        """Takes in a handoff or a fetch, which has brought these positions of each group that it names."""
         for table in allocation.tables:
             if (positions := pulled.get(table.group.name)) is not None:
                 table.receive(positions)

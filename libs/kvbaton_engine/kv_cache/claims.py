@@ -25,7 +25,7 @@ class BlockRequest:
     reuse: int  # the most tokens whose KV may come from the cache
     slots: int = 0  # the tokens to make room for
     partial: bool = False  # reuse may end inside a block, which is then copied
-    # A handoff brings whatever KV is not cached. Nothing is computed, so each group reuses what it can on its own.
+    # A handoff or a fetch brings whatever KV is not cached. Nothing is computed, so each group reuses what it can.
     pulled: bool = False
 
 

@@ -83,9 +83,12 @@ class PrefixMatcher:
         prefix = self._entry(number)[:NAME_BYTES]
         return index.blocks.get(snapshot_entry(prefix, self._tokens[position - within : position]))
 
-    def match(self, index: PrefixIndex, kind: CacheKind, position: int) -> Match:
-        """As much as one group has cached, in one run, of what it needs in order to go on from `position`."""
-        first, blocks = kind.first_needed(position) // self._size, []
+    def match(self, index: PrefixIndex, kind: CacheKind, position: int, align: int = 1) -> Match:
+        """As much as one group has cached, in one run, of what it needs in order to go on from `position`.
+
+        The first token that it needs is rounded down to a multiple of `align`.
+        """
+        first, blocks = kind.first_needed(position) // align * align // self._size, []
         for number in range(first, position // self._size):
             if (block := index.blocks.get(self._whole_entry(number))) is None:
                 break

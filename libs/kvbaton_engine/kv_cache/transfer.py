@@ -10,6 +10,13 @@ from numpy.typing import NDArray
 
 from kvbaton.v1.handoff_pb2 import KvLayout
 
+# For each (source rank, destination rank): rows of (source offset, destination offset, length).
+Transfer = dict[tuple[int, int], NDArray[np.int64]]
+
+
+def transfer_bytes(transfer: Transfer) -> int:
+    return sum(int(ranges[:, 2].sum()) for ranges in transfer.values())
+
 
 def shared_groups(a: KvLayout, b: KvLayout) -> set[str]:
     """The groups whose KV is good in both pools."""
@@ -25,14 +32,11 @@ class Placement:
     blocks: Mapping[str, Sequence[int]]  # a block table for each group, by name
 
 
-def plan_transfer(
-    source: Placement, destination: Placement, slots: Mapping[str, range]
-) -> dict[tuple[int, int], NDArray[np.int64]]:
+def plan_transfer(source: Placement, destination: Placement, slots: Mapping[str, range]) -> Transfer:
     """What copies these slots of each named group, however the two workers are split. A slot is a token, or a state.
 
-    For each (source rank, destination rank) that have KV in common: rows of (source offset, destination offset,
-    length). Ranges that touch on both sides are joined, so a whole block is one range between pools of one
-    block size and one pipeline split, whatever their tensor splits.
+    It has only the pairs of ranks that have KV in common. Ranges that touch on both sides are joined, so a whole block
+    is one range between pools of one block size and one pipeline split, whatever their tensor splits.
     """
     plan = defaultdict(list)
     for name, wanted in slots.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.batch import Batch
 from kvbaton_engine.scheduling.cache_hits import CacheHits
@@ -57,35 +58,33 @@ def admit_prompt(batch: Batch, hits: CacheHits, rival: Running | None, prefillin
     if not isinstance(waiting, Waiting) or (rival and turn(rival) < turn(waiting)):
         return None
     answer = waiting.answer
-    if _would_repeat(batch, answer, prefilling):
+    if would_repeat(batch, batch.lookup(answer), prefilling):
         return None
     if (allocation := batch.block_manager.allocate(batch.block_request(waiting))) is None:
         return None
     if answer.cached_tokens is None:
         answer.cached_tokens = hits.count(answer.job, min(allocation.computed, answer.prompt_length - 1))
     batch.queue.discard(answer)
-    batch.on_move(answer, "prefill")
     batch.running[answer] = Running(answer, waiting.age, allocation, waiting.other_choices, waiting.forked, waiting.due)
+    batch.on_move(answer, "prefill")
     return batch.running[answer]
 
 
-def _would_repeat(batch: Batch, answer: Answer, prefilling: Sequence[Running]) -> bool:
-    """Whether another answer is about to cache the next block that it lacks, or a snapshot that it could start from."""
-    scope, size = batch.scope(answer.job), batch.block_manager.tokens_per_block
+def would_repeat(batch: Batch, lookup: BlockRequest, prefilling: Sequence[Running]) -> bool:
+    """Whether an answer is about to cache the next block that `lookup` lacks, or a snapshot to start it from."""
+    scope, size = lookup.scope, batch.block_manager.tokens_per_block
     alike = [
         other
         for other in prefilling
         if other.allocation.computed // size < len(other.answer.tokens) // size
-        and other.answer.tokens[:size] == answer.tokens[:size]
+        and other.answer.tokens[:size] == lookup.tokens[:size]
         and batch.scope(other.answer.job) == scope
     ]
     if not alike:
         return False
-    lookup = batch.lookup(answer)
     next_block_end, start = size + batch.block_manager.match_pages(lookup), batch.block_manager.match_prefix(lookup)
     return any(
-        max(start, other.allocation.computed) < end <= answer.first_logits
-        and other.answer.tokens[:end] == answer.tokens[:end]
+        max(start, other.allocation.computed) < end <= lookup.reuse and other.answer.tokens[:end] == lookup.tokens[:end]
         for other in alike
         for end in (next_block_end, *other.allocation.snapshots_due)
     )

@@ -9,6 +9,7 @@ from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.kv_cache.claims import BlockRequest
+from kvbaton_engine.kv_cache.loan import Loan
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.fair_shares import Queue, Queued
 from kvbaton_engine.scheduling.limits import Limits
@@ -26,6 +27,7 @@ class Batch:
         self.incoming: set[Incoming] = set()
         self.running: dict[Answer, Running] = {}
         self.detached: dict[Allocation, str] = {}  # to their requests. They have left the batch, and keep their blocks
+        self.loans: set[Loan] = set()  # cached blocks that are being read
         self.ages = count()
         self.rows_planned = 0  # the scheduler's clock
         self.steps_in_flight = 0
@@ -61,6 +63,8 @@ class Batch:
     def block_request(self, queued: Queued) -> BlockRequest:
         answer = queued.answer
         scope, slots = self.scope(answer.job), self.slots(answer, len(answer.tokens))
+        if isinstance(queued, Expected) and queued.prefix:
+            return BlockRequest(answer.tokens[: queued.prefix], scope, queued.prefix, queued.prefix, pulled=True)
         if isinstance(queued, Expected):
             return BlockRequest(answer.tokens, scope, len(answer.tokens), slots, pulled=True)
         return BlockRequest(
@@ -72,8 +76,8 @@ class Batch:
         return BlockRequest(answer.tokens, self.scope(answer.job), answer.first_logits)
 
     def scope(self, job: Job) -> str:
-        """Without reuse, a job has a cache of its own, which still serves its choices and its preemptions."""
-        return job.cache_salt if self.limits.block_reuse else job.id
+        """Without reuse, a job has a cache of its own, which still serves its choices, preemptions and retries."""
+        return job.cache_salt if self.limits.block_reuse else job.lineage or job.id
 
     def slots(self, answer: Answer, end: int) -> int:
         """Tokens to hold blocks for, in a step that goes as far as `end`."""

@@ -2,6 +2,7 @@
 
 Waiting ------------------------> Running --> finished, or detached with its blocks (to be leased)
 Expected --> Incoming (pulling) ---^  '--> Waiting again, if another needs its blocks or its place
+                '--> Waiting, if it pulled only a prefix, which is now in the cache
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +37,7 @@ class Expected:
     age: int
     due: int
     on_reserved: "Callable[[Incoming], None]"
+    prefix: int | None = None  # only so many tokens are, and they are bound for the prefix cache
 
 
 @dataclass(eq=False)
@@ -61,6 +63,7 @@ class Running:
     last: Chunk | None = None  # of those that it has in flight
     rows_in_flight: int = 0
     late_masks: Future[Masks] | None = None  # it is in no new step until they have come
+    leaving: bool = False  # it is in no new step, and leaves the batch when those in flight have retired
 
     @property
     def awaits_masks(self) -> bool:

@@ -9,15 +9,17 @@ the most that it can need, and learns its position and its drafts as it starts (
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from kvbaton.v1.job_pb2 import Job
 from kvbaton.v1.worker_pb2 import Counters
 from kvbaton_engine.kv_cache.block_manager import BlockManager
 from kvbaton_engine.kv_cache.block_table import Allocation
 from kvbaton_engine.kv_cache.claims import BlockRequest
+from kvbaton_engine.kv_cache.loan import Loan
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import Proposal
-from kvbaton_engine.scheduling.admission import admit_handoffs, due_time, next_in_queue
+from kvbaton_engine.scheduling.admission import admit_handoffs, due_time, next_in_queue, would_repeat
 from kvbaton_engine.scheduling.batch import Batch
 from kvbaton_engine.scheduling.cache_hits import CacheHits
 from kvbaton_engine.scheduling.chunk import Chunk
@@ -57,6 +59,19 @@ class Scheduler:
         )
         return self.block_manager.match_prefix(request)
 
+    def cached_prefix(self, answer: Answer) -> int:
+        """The position from which it would be prefilled, if it were admitted now."""
+        return self.block_manager.match_prefix(replace(self.batch.lookup(answer), partial=self.limits.partial_reuse))
+
+    def is_computing(self, lookup: BlockRequest) -> bool:
+        """Whether a prefill that has begun will cache more of these tokens."""
+        prefilling = [running for running in self.batch.running.values() if not running.decoding]
+        return would_repeat(self.batch, replace(lookup, partial=False), prefilling)
+
+    def limit_hits(self, job: Job, tokens: int) -> None:
+        """However much of the job's prompt is later found in the cache, no more than this counts as cached."""
+        self._hits.count(job, tokens)
+
     def add(self, answers: Sequence[Answer]) -> None:
         """Queues choices of one job, to be prefilled here. The prompt is computed once."""
         first, *other_choices = answers
@@ -64,18 +79,26 @@ class Scheduler:
             choice.prompt_scores = None
         self.batch.enqueue(Waiting(first, next(self.batch.ages), due_time(self.batch, first), other_choices))
 
-    def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None]) -> None:
-        """Queues an answer for blocks to pull its KV into. They go to `on_reserved`, then `start` or `abandon`."""
-        self.batch.enqueue(Expected(answer, next(self.batch.ages), self.batch.rows_planned, on_reserved))
+    def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None], prefix: int | None = None) -> None:
+        """Queues an answer for blocks to pull its KV into. They go to `on_reserved`, then `start` or `abandon`.
+
+        Blocks for only a `prefix` of its tokens go to `publish` in place of `start`.
+        """
+        self.batch.enqueue(Expected(answer, next(self.batch.ages), self.batch.rows_planned, on_reserved, prefix))
         admit_handoffs(self.batch)
 
     def start(self, incoming: Incoming, pulled: Mapping[str, range], proposal: Proposal) -> None:
         """The KV of these positions of each group has arrived, and is sound."""
         answer, allocation = incoming.answer, incoming.allocation
         self.batch.incoming.remove(incoming)
-        self._hits.count(answer.job, answer.cached_tokens or 0)  # as ctx counted them
+        self.limit_hits(answer.job, answer.cached_tokens or 0)  # as ctx counted them
         self.block_manager.receive(allocation, answer.tokens, pulled)
         self.batch.running[answer] = Running(answer, incoming.age, allocation, proposal=proposal, decoding=True)
+
+    def publish(self, incoming: Incoming, pulled: Mapping[str, range]) -> None:
+        """A prefix has arrived, and is sound. It goes to the prefix cache, and the answer is forgotten."""
+        self.block_manager.receive(incoming.allocation, incoming.answer.tokens, pulled)
+        self.abandon(incoming)
 
     def abandon(self, incoming: Incoming) -> None:
         """The KV will not be used, and no more of it can land."""
@@ -92,6 +115,32 @@ class Scheduler:
     def free(self, detached: Allocation) -> None:
         del self.batch.detached[detached]
         self.block_manager.free(detached)
+
+    def find_loan(self, lookup: BlockRequest, reader_block: int, whole_blocks: bool) -> Loan | None:
+        """Leaves out a block that a running answer is filling, since the runner's self-test may write over it."""
+        loan = self.block_manager.find_loan(lookup, reader_block, whole_blocks)
+        if loan and any(loan.ends_in_last_block(running.allocation) for running in self.batch.running.values()):
+            return self.block_manager.find_loan(replace(lookup, partial=False), reader_block, whole_blocks)
+        return loan
+
+    def lend(self, loan: Loan) -> bool:
+        """Holds its blocks until `take_back`, unless a running answer might then be preempted for its next one."""
+        if not loan.fits(spare=self.running):
+            return False
+        loan.hold()
+        self.batch.loans.add(loan)
+        return True
+
+    def take_back(self, loan: Loan) -> None:
+        self.batch.loans.remove(loan)
+        loan.free()
+
+    def suspend(self, answer: Answer) -> None:
+        """Like `abort`, but steps in flight are taken in first. So the cache has the KV of every token that is sent."""
+        if (running := self.batch.running.get(answer)) and running.last:
+            running.leaving = True
+        else:
+            self.abort(answer)
 
     def abort(self, answer: Answer) -> None:
         """Forgets an answer, if it is here. Blocks that a step is using are freed when that step retires."""
@@ -133,9 +182,14 @@ class Scheduler:
                 if chunk.outcome.goes_on or not chunk.outcome.failed:
                     self._advance(running, chunk)
                 if chunk.outcome.goes_on:
+                    if running.leaving:
+                        self.suspend(chunk.answer)
                     continue
                 del self.batch.running[chunk.answer]
                 self._last_chunks.add(running.last or chunk)
+            elif (update := chunk.outcome.update) and update.finish_reason:
+                # The router had its last token, and cancelled it, before this step retired. The next turn wants its KV.
+                self.block_manager.advance(chunk.allocation, chunk.answer.tokens, chunk.outcome.computed, tail=True)
             if chunk in self._last_chunks:
                 self._last_chunks.remove(chunk)
                 self.block_manager.free(chunk.allocation)
@@ -156,7 +210,7 @@ class Scheduler:
 
     def _can_go_on(self, running: Running) -> bool:
         """Whether its next chunk can be planned now."""
-        if running.awaits_masks:
+        if running.awaits_masks or running.leaving:
             return False
         if self.limits.stages == 1:
             return running.decoding or not running.awaits_token

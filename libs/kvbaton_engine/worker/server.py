@@ -25,6 +25,7 @@ from kvbaton.v1.cache_pb2 import CacheNews
 from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
+from kvbaton.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvbaton_engine.backends.choice import usable_gpus
 from kvbaton_engine.ranks.leader import Ranks
@@ -33,13 +34,16 @@ from kvbaton_engine.sampling.prepared_job import PreparedJob
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.step_timer import StepTimer
 from kvbaton_engine.worker.core import Core
+from kvbaton_engine.worker.fetch.fetcher import PrefixFetcher
+from kvbaton_engine.worker.fetch.peers import PeerReader
+from kvbaton_engine.worker.lender import Lender
 from kvbaton_engine.worker.outlook import outlook_of
 from kvbaton_engine.worker.reservations import Reservations
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import start_up
-from kvbaton_engine.worker.telemetry import expert_metric, outlook_metrics, read_metrics
+from kvbaton_engine.worker.telemetry import expert_metric, outlook_metrics, read_metrics, start_counts
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +74,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._sessions: list[Session] = []
         self._tickets: dict[str, Ticket] = {}
         self._reservations = Reservations(self._evict_all, self._announce)
+        self._stepped = asyncio.Event()  # wakes its waiters after each step
+        self.lender = Lender(lambda: self.role, self._stepped)
 
     async def serve(self, launch: WorkerLaunch, services: Mapping[str, Callable[[grpc.aio.Server], None]]) -> None:
         """Runs until it is cancelled or has drained.
@@ -82,8 +88,13 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             core, sidecars = await start_up(self._config, self._name, launch, self._ranks, self._report)
             await race(self.work(core, sidecars), self._drain_when_told())
 
-        services = {**services, "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self)}
+        services = {
+            **services,
+            "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self),
+            "kvbaton.v1.PeerService": partial(add_PeerServiceServicer_to_server, self.lender),
+        }
         async with listen(launch.listen, services, health_port=launch.health_port) as listener:
+            start_counts(self._name)
             with collecting(self._metrics):
                 await race(load_and_work(), self._ranks.run(), self.beat(), self._report_health(listener))
             self._end_sessions()
@@ -91,7 +102,9 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
     async def work(self, core: Core, sidecars: Sequence[Sidecar]) -> None:
         timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
-        role = self.role = self._role_type(core, sidecars, timeout_ms)
+        peers = PeerReader(core, sidecars, timeout_ms, always=self._config.peer_reads == "always")
+        fetcher = PrefixFetcher(core, peers.sources, self._freeze_s, timeout_ms / 1000)
+        role = self.role = self._role_type(core, sidecars, timeout_ms, fetcher)
         engine, stages = core.engine, core.engine.scheduler.limits.stages
         timer = engine.timer = StepTimer(self._config.latency_targets, engine.costs, self._name == "gen", stages)
         engine.scheduler.batch.on_move = self._note_move
@@ -99,6 +112,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
 
         def after_step(chunks: list[Chunk]) -> None:
             role.after_step(chunks)
+            self._stepped.set()
+            self._stepped.clear()
             self._load_changed.set()
 
         await race(
@@ -115,7 +130,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 session.beat()
 
     async def drain(self) -> None:
-        """Takes no new jobs, and waits up to `drain_timeout_ms` for the current ones. Routers move the rest."""
+        """Takes no new jobs, and waits up to `drain_timeout_ms` for the current ones to end, or to be moved."""
         self._draining = True
         self._announce()
         with suppress(TimeoutError):
@@ -153,6 +168,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 self._reservations.cancel(request.cancel.job_id)
             elif isinstance(request, DecodeRequest) and request.HasField("reserve"):
                 self._reservations.add(request.reserve.job_id, session)
+            elif isinstance(request, DecodeRequest) and request.HasField("suspend"):
+                if (ticket := self._tickets.get(request.suspend.job_id)) and self.role:
+                    ticket.cancel_tasks()
+                    ticket.spawn(self._suspend(ticket, self.role), 0)
             elif request.HasField("watch_cache") and self.role:
                 scheduler = self.role.core.engine.scheduler
                 session.watch(scheduler if request.watch_cache.on and scheduler.limits.block_reuse else None)
@@ -177,16 +196,31 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         ticket.session.send(Update(job_id=ticket.job.id, choice=answers[0].index))
         self.role.begin(ticket, answers, submit)
 
+    async def _suspend(self, ticket: Ticket, role: Role) -> None:
+        """The ticket stays until its Cancel, which keeps a draining worker alive while its KV is being fetched."""
+        scheduler = role.core.engine.scheduler
+        while True:  # a step that retires may queue the job's other choices
+            for answer in ticket.answers:
+                scheduler.suspend(answer)
+            if not any(answer in scheduler.batch.running for answer in ticket.answers):
+                break
+            await self._stepped.wait()
+        role.end(ticket)
+        ticket.phases.end()
+        ticket.session.send(Update(job_id=ticket.job.id, suspended=True))
+
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
             if ticket := self._tickets.get(update.job_id):
                 ticket.send(update)
 
     def _note_move(self, answer: Answer, phase: str) -> None:
-        if ticket := self._tickets.get(answer.job.id):
+        if self.role and (ticket := self._tickets.get(answer.job.id)):
             ticket.phases.on_move(answer, phase)
-            if self.role and phase == "queue":
+            if phase == "queue":
                 self.role.on_queued(answer)
+            elif phase == "prefill":
+                ticket.phases.on_admitted(answer, self.role.core.engine.scheduler.batch.running[answer].position)
 
     def _end(self, job_id: str) -> None:
         if ticket := self._tickets.pop(job_id, None):

@@ -99,10 +99,13 @@ class Ticket:
         self._tasks.append(task)
         task.add_done_callback(lambda _: self._finish(task, choice))
 
-    def cancel(self) -> None:
-        self.phases.end()
+    def cancel_tasks(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def cancel(self) -> None:
+        self.phases.end()
+        self.cancel_tasks()
         if self.prepared and self.prepared.guide:
             self.prepared.guide.close()
 

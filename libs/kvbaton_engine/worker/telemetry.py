@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic
+from typing import get_args
 
-from prometheus_client import Histogram
+from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kvbaton.config import WorkerConfig
@@ -15,13 +16,16 @@ from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import WORKER_STATE_READY, Outlook, WorkerStatus
 from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.worker.fetch.source import Fetched, Origin
 
 _QUEUE = Histogram("kvbaton_queue_time_seconds", "A job's wait for blocks and a batch.", ["role"], buckets=SECONDS)
+_ORIGINS = Counter("kvbaton_prompt_kv_tokens", "Prompt tokens, by where their KV came from.", ["role", "origin"])
 _COUNTERS = {  # by the field of `Counters`
     "prompt_tokens_computed": ("computed_prompt_tokens", "Prefill work, recomputation included."),
     "tokens_generated": ("generated_tokens", "Tokens sampled, whether or not they reached a client."),
     "preemptions": ("preemptions", "Answers that lost their blocks to an older one."),
     "handoffs_failed": ("handoff_failures", "Handoffs that failed, so that gen computed the prompt itself."),
+    "fetches_failed": ("fetch_failures", "Fetches from a peer or a tier that failed, or were too slow."),
     "handoff_draft_tokens": ("handoff_draft_tokens", "Drafts that arrived from ctx."),
     "draft_tokens_proposed": ("proposed_draft_tokens", "Drafts that were verified."),
     "draft_tokens_accepted": ("accepted_draft_tokens", "Drafts that became part of an answer."),
@@ -38,6 +42,7 @@ class JobPhaseTracer:
         self._answers = answers  # the ticket's own list, which grows as choices arrive
         self._phase, self._since, self._span = "", 0.0, NO_SPAN
         self._queued_s = 0.0  # queue time that has not yet been reported to the router
+        self._fetched: Fetched | None = []  # None once the origins of its prompt's KV have been counted
 
     def on_move(self, answer: Answer, phase: str) -> None:
         """`phase` is "queue", "prefill" or "pull". A pull gets no span here, since the handoff has its own."""
@@ -45,10 +50,29 @@ class JobPhaseTracer:
             self.awaits_token = True
             self._enter(phase, traced=phase != "pull")
 
+    def on_fetched(self, answer: Answer, fetched: Fetched) -> None:
+        if answer is self._answers[0]:
+            self._fetched = fetched
+
+    def on_admitted(self, answer: Answer, start: int) -> None:
+        """Its prefill begins at `start`. Only the first is counted, and not one that follows a preemption."""
+        if answer is not self._answers[0] or self._fetched is None:
+            return
+        tokens: dict[Origin, int] = dict.fromkeys(get_args(Origin), 0)
+        tokens["computed"] = len(answer.tokens) - start
+        for origin, positions in reversed(self._fetched):  # some may have been evicted since
+            count = len(range(positions.start, min(positions.stop, start)))
+            tokens[origin] += count
+            start -= count
+        tokens["local"], self._fetched = start, None
+        for origin, count in tokens.items():
+            _ORIGINS.labels(self._role, origin).inc(count)
+        self._span.note({f"kvbaton.kv_tokens.{origin}": count for origin, count in tokens.items()})
+
     def on_update(self, update: Update) -> None:
         """The first token after a wait begins the decode phase, and its update carries the time spent queued."""
         if self._answers and update.choice == self._answers[0].index and update.HasField("usage"):
-            self.awaits_token = False
+            self.awaits_token, self._fetched = False, None
             self._enter("decode", traced=self._role == "gen")
             update.queue_seconds, self._queued_s = self._queued_s, 0.0
 
@@ -76,6 +100,12 @@ class JobPhaseTracer:
         first = self._answers[0]
         cached = first.cached_tokens if self._phase == "prefill" else None
         return {"kvbaton.prompt_tokens": first.prompt_length, "kvbaton.cached_tokens": cached}
+
+
+def start_counts(role: str) -> None:
+    """Each series starts at 0, since Prometheus sees no increase in one that first appears at 1."""
+    for origin in get_args(Origin):
+        _ORIGINS.labels(role, origin)
 
 
 def read_metrics(role: str, config: WorkerConfig, status: WorkerStatus, queued_tokens: int) -> Iterator[Metric]:

@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from kvbaton.errors import Unavailable
 from kvbaton.v1.handoff_pb2 import ChunkReady, Handoff, Offer
 from kvbaton.v1.job_pb2 import Update
 from kvbaton_ctx.lease import Lease
 from kvbaton_engine.kv_cache.block_table import Allocation
-from kvbaton_engine.kv_cache.layout import block_ranges
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.worker.core import Core
+from kvbaton_engine.worker.fetch.fetcher import PrefixFetcher
+from kvbaton_engine.worker.offers import make_offer, recall_offer
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
@@ -20,8 +22,8 @@ from kvbaton_engine.worker.sidecar import Sidecar
 class CtxRole(Role):
     needs_sidecar = True
 
-    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
-        super().__init__(core, sidecars, timeout_ms)
+    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int, fetcher: PrefixFetcher) -> None:
+        super().__init__(core, sidecars, timeout_ms, fetcher)
         core.engine.hand_off_drafts()
         # By job id and choice. An ended lease stays until its job goes, so that a late claim is answered at once.
         self._leases: dict[tuple[str, int], Lease] = {}
@@ -31,8 +33,9 @@ class CtxRole(Role):
         return min(submit.job.stop.max_tokens, 1 + max(len(choice.output) for choice in submit.choices))
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
+        recall = partial(recall_offer, self.sidecars)
         for answer in answers:
-            lease = Lease(self.timeout_ms / 1000, self.core.engine.free, self._recall, ticket.job.trace)
+            lease = Lease(self.timeout_ms / 1000, self.core.engine.free, recall, ticket.job.trace)
             self._leases[ticket.job.id, answer.index] = lease
         self._arrival.set()
         self._arrival.clear()
@@ -75,20 +78,4 @@ class CtxRole(Role):
     def _offer(self, allocation: Allocation) -> Offer:
         """Only the blocks that last to the prompt's end. Those were all taken as it was admitted."""
         groups = {t.group.name: Offer.Blocks(skipped=t.lasting, ids=t.blocks[t.lasting :]) for t in allocation.tables}
-        ids = {name: blocks.ids for name, blocks in groups.items()}
-        first, *others = (
-            Offer.Rank(sidecar=sidecar.lend(*block_ranges(layout, ids)), layout=layout)
-            for sidecar, layout in zip(self.sidecars, self.core.layouts, strict=True)
-        )
-        return Offer(
-            lease_ms=self.timeout_ms,
-            sidecar=first.sidecar,
-            layout=first.layout,
-            groups=groups,
-            other_ranks=others,
-        )
-
-    def _recall(self, offer: Offer) -> None:
-        lent = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
-        for sidecar, source in zip(self.sidecars, lent, strict=True):
-            sidecar.recall(source)
+        return make_offer(self.sidecars, self.core.layouts, groups, self.timeout_ms)

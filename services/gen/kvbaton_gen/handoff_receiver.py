@@ -10,17 +10,16 @@ from contextlib import suppress
 from typing import Any
 
 import grpc
-import numpy as np
-from numpy.typing import NDArray
 
 from kvbaton.v1.handoff_pb2 import Handoff, Offer, TakeRequest, TakeResponse
 from kvbaton.v1.handoff_pb2_grpc import HandoffServiceStub
 from kvbaton.v1.job_pb2 import Update
-from kvbaton.v1.transfer_pb2 import PullResponse
+from kvbaton_engine.kv_cache.pull_plan import PullPlan
+from kvbaton_engine.kv_cache.transfer import Transfer, transfer_bytes
 from kvbaton_engine.sampling.answer import Answer
 from kvbaton_engine.sampling.proposal import Proposal
+from kvbaton_engine.worker.offers import Pulls, first_error, start_pulls
 from kvbaton_engine.worker.role import Role
-from kvbaton_gen.pull_plan import PullPlan
 
 RENEWALS_PER_LEASE = 3
 _NOT_LEASED = grpc.StatusCode.PERMISSION_DENIED
@@ -41,7 +40,7 @@ class HandoffReceiver:
         self._answer = answer
         self._call = HandoffServiceStub(ctx).Take()
         self._writing = asyncio.Lock()
-        self._pulls: asyncio.Future[list[PullResponse | BaseException]] | None = None  # the latest
+        self._pulls: Pulls | None = None  # the latest
 
     async def run(self, turn: asyncio.Lock) -> Update:
         """Returns the news of the first token. Unless that ends the choice, the engine is now decoding it.
@@ -84,8 +83,8 @@ class HandoffReceiver:
 
     async def _receive(self, offer: Offer, plan: PullPlan) -> Handoff:
         while (message := await self._read("chunk_ready", "handoff")).HasField("chunk_ready"):
-            await self._fetch(offer, plan.advance(message.chunk_ready.tokens, whole_blocks=True))
-        await self._fetch(offer, plan.advance(message.handoff.ready.tokens, whole_blocks=False))
+            await self._pull(offer, plan.advance(message.chunk_ready.tokens, whole_blocks=True))
+        await self._pull(offer, plan.advance(message.handoff.ready.tokens, whole_blocks=False))
         if not plan.completes(len(self._answer.tokens)):
             raise HandoffBroken(f"ctx did not hand over all the KV of {len(self._answer.tokens)} tokens")
 
@@ -94,24 +93,18 @@ class HandoffReceiver:
             await self._read("released")
         return message.handoff
 
-    async def _fetch(self, offer: Offer, plan: dict[tuple[int, int], NDArray[np.int64]]) -> None:
-        """Each rank's sidecar reads straight from those of ctx's ranks, all at once."""
-        if not plan:
+    async def _pull(self, offer: Offer, transfer: Transfer) -> None:
+        if not transfer:
             return
         troubles = [sidecar.trouble for sidecar in self._sidecars]
         _raise_trouble(troubles)
-        sources = [offer.sidecar, *(rank.sidecar for rank in offer.other_ranks)]
-        self._pulls = pulls = asyncio.gather(
-            *(self._sidecars[to].pull(sources[of], ranges, self._timeout_ms) for (of, to), ranges in plan.items()),
-            return_exceptions=True,
-        )
-        # Giving up on a pull must not cancel it: only its end says that no more bytes can land.
+        self._pulls = pulls = start_pulls(self._sidecars, offer, transfer, self._timeout_ms)
         either: list[asyncio.Future[Any]] = [pulls, *troubles]
         await asyncio.wait(either, timeout=self._timeout_ms / 1000, return_when=asyncio.FIRST_COMPLETED)
         if not pulls.done():
             _raise_trouble(troubles)
             raise HandoffBroken("the transfer timed out")
-        error = next((each for each in pulls.result() if isinstance(each, BaseException)), None)
+        error = first_error(pulls)
         if isinstance(error, grpc.aio.AioRpcError) and error.code() is _NOT_LEASED:
             # The lease has ended, and the stream is about to say why: the choice may simply be over.
             async with asyncio.timeout(self._timeout_ms / 1000):
@@ -119,7 +112,7 @@ class HandoffReceiver:
                     await self._read("chunk_ready", "handoff")
         if error:
             raise error
-        self._core.counters.kv_bytes_received += sum(int(ranges[:, 2].sum()) for ranges in plan.values())
+        self._core.counters.kv_bytes_received += transfer_bytes(transfer)
 
     def _after_transfers_end(self, action: Callable[[], None]) -> None:
         """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""

@@ -8,19 +8,20 @@ import grpc
 from kvbaton.telemetry import tracing
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton_engine.sampling.answer import Answer
+from kvbaton_engine.worker.channels import ChannelCache
 from kvbaton_engine.worker.core import Core
+from kvbaton_engine.worker.fetch.fetcher import PrefixFetcher
 from kvbaton_engine.worker.role import Role, Submit
 from kvbaton_engine.worker.session import Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
-from kvbaton_gen.channels import ChannelCache
 from kvbaton_gen.handoff_receiver import HandoffBroken, HandoffReceiver
 
 log = logging.getLogger(__name__)
 
 
 class GenRole(Role):
-    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int) -> None:
-        super().__init__(core, sidecars, timeout_ms)
+    def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int, fetcher: PrefixFetcher) -> None:
+        super().__init__(core, sidecars, timeout_ms, fetcher)
         self._ctx_channels = ChannelCache()
 
     def begin(self, ticket: Ticket, answers: Sequence[Answer], submit: Submit) -> None:
@@ -40,6 +41,5 @@ class GenRole(Role):
             reason = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error) or "it timed out"
             log.warning("a handoff from %s failed, so its prompt is computed here: %s", address, reason)
             self.core.counters.handoffs_failed += 1
-            # A channel that has failed backs off, and would fail the first claims on that worker's successor.
             self._ctx_channels.forget(address)
-            self.core.engine.add([answer])
+            self.prefill(ticket, [answer], retry=True)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kvbaton.setup_error import SetupError
 from kvbaton_engine import runner
+from kvbaton_engine.kv_cache.claims import BlockRequest
 from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.scheduling.admission import PATIENCE
 from support.rig import Rig, SlowGuide
@@ -274,6 +275,26 @@ def test_an_answer_that_waits_for_its_kv_is_in_no_step_and_starts_with_the_draft
     waiting.commit(7)
     rig.scheduler.start(reserved[0], {"target.0": range(6)}, Proposal([9, 8]))
     assert {chunk.answer: chunk.drafts for chunk in rig.step()}[waiting] == Proposal([9, 8])
+
+
+def test_the_block_that_an_answer_is_filling_is_lent_only_once_it_has_left():
+    rig = Rig()
+    (answer,) = rig.add(toy_job([5] * 6, 9, eos=False))
+    rig.step()
+    lookup = BlockRequest([5] * 7, "", 6, partial=True)
+    assert rig.scheduler.find_loan(lookup, 4, whole_blocks=False).end == 4
+    rig.scheduler.abort(answer)
+    assert rig.scheduler.find_loan(lookup, 4, whole_blocks=False).end == 6
+
+
+def test_an_answer_that_is_cancelled_between_its_last_token_and_the_end_of_that_step_is_cached_whole():
+    rig = Rig()
+    (answer,) = rig.add(toy_job([5] * 6, 1))
+    rig.plan()
+    rig.run_ahead()
+    rig.scheduler.abort(answer)
+    rig.drain()
+    assert rig.scheduler.count_cached(toy_job([5] * 9, 1)) == 6
 
 
 def test_prompt_scores_survive_chunking_and_a_warm_cache():

@@ -17,6 +17,7 @@ from kvbaton_router.workers.routing import CHOICE_LOAD, LeastLoaded
 async def test_a_prompt_weighs_until_its_first_token_and_a_choice_until_it_ends():
     gen = GenLink(0, "127.0.0.1:1", 5, lambda: None)  # never opened
     fleet = SimpleNamespace(open_gens=lambda _: [gen], ctxs=lambda _: [], gen_policy=LeastLoaded(), culprits=Culprits())
+    fleet.holders = lambda *_: []
     owner = SimpleNamespace(id="request", request_log=RequestLog(), on_update=lambda *_: None)
     config = ClusterConfig()
     job_runner = JobRunner(owner, fleet, Trials(config, lambda: None), config, Job(prompt=[1] * 5), n=3)

@@ -1,4 +1,4 @@
-"""Two real ctx workers, with blocks of different sizes."""
+"""Two real ctx workers, with blocks of different sizes. Neither reads the other's, so only routing makes a hit."""
 
 import pytest
 
@@ -32,7 +32,7 @@ def prefiller(router, prompt, **fields):
 
 @pytest.fixture(scope="module")
 def fleet(tiny):
-    with ByHand(tiny, ctx=2) as fleet:
+    with ByHand(tiny, {"peer_reads": "never"}, ctx=2) as fleet:
         fleet.start("gen-0")
         for name in BLOCK_SIZES:
             fleet.start(name, **pool(name))

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from kvbaton_router.workers.cache_index import CacheIndex
+from kvbaton_router.workers.holders import find_holders, peers_for
 from kvbaton_router.workers.routing import CHOICE_LOAD, PATIENCE, PULLED_TOKEN_LOAD, CacheAware
 from support.answers import ids
 from support.caches import catch_up, cut_prompt, feed_of, store
@@ -51,6 +52,22 @@ def test_a_match_is_weighed_against_load(load, token_cost, picked):
     assert send(CacheAware(), [Worker(), Worker(PREFIX, load)], PREFIX + ids(8, 0), token_cost) == picked
 
 
+def test_a_job_names_the_few_workers_that_have_the_most_and_more_than_its_own():
+    workers = [
+        Worker(PREFIX[:length], load) for length, load in [(64, 0), (0, 0), (512, 9), (512, 1), (96, 0), (128, 0)]
+    ]
+    prompt = cut_prompt(PREFIX, workers[0].cache)
+
+    def peers(worker):
+        return [workers.index(peer) for peer, _ in peers_for(workers[worker], find_holders(workers, prompt), prompt)]
+
+    assert [peers(0), peers(5), peers(2)] == [[3, 2, 5], [3, 2], []]
+    computing = workers[1].cache.begin_computing(prompt, 0)
+    assert peers(5) == [1, 3, 2]
+    workers[1].cache.end_computing(computing)
+    assert peers(5) == [3, 2]
+
+
 def test_new_prompts_take_turns_even_between_repeats():
     policy, workers = CacheAware(), [Worker(), Worker()]
     assert [send(policy, workers, ids(100, i // 2)) for i in range(8)] == [0, 0, 1, 1, 0, 0, 1, 1]
@@ -95,3 +112,5 @@ async def test_a_replay_hits_nearly_as_often_as_one_shared_cache_and_stays_even(
     shared = await replay(trace, "round_robin", 1, 800, busy)
     assert aware.hit_rate > 0.9 * shared.hit_rate > 1.5 * turns.hit_rate
     assert aware.imbalance < 1.15
+    fetching = await replay(trace, "kv_cache_aware", 4, 200, busy, peer_reads=True)
+    assert fetching.hit_rate > 0.97 * shared.hit_rate

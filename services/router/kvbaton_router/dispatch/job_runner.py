@@ -9,23 +9,23 @@ import math
 import secrets
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError, Unavailable
-from kvbaton.kv.block_hash import Name
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
 from kvbaton.v1.job_pb2 import Choice, Job, Update
 from kvbaton.v1.worker_pb2 import Fingerprint
+from kvbaton_router.dispatch.attempt import Attempt, SuspendedJob
 from kvbaton_router.dispatch.blame import Suspicion, Trials
 from kvbaton_router.dispatch.request_log import FailoverCause, RequestLog
 from kvbaton_router.workers.cache_index import HashedPrompt
 from kvbaton_router.workers.fleet import Fleet
+from kvbaton_router.workers.holders import Holder
 from kvbaton_router.workers.link import CtxLink, GenLink, Link
-from kvbaton_router.workers.placement import Placement, place_by_time, work_for
+from kvbaton_router.workers.placement import Placement, place_by_time
 from kvbaton_router.workers.routing import CHOICE_LOAD, PULLED_TOKEN_LOAD
 
 log = logging.getLogger(__name__)
@@ -48,63 +48,6 @@ class JobOwner(Protocol):
     def on_failed(self, error: RequestError) -> None: ...
 
 
-class Prefill(NamedTuple):
-    """What a prompt adds to the load and the backlog of the worker that computes it."""
-
-    link: Link
-    tokens: int
-    work: int
-
-
-@dataclass
-class Attempt:
-    """One try at the unfinished choices, under a new job id, so that late updates of an earlier try are ignored."""
-
-    job: Job
-    choices: dict[int, Choice]  # a copy of the journal, from the start of the attempt
-    fingerprint: Fingerprint
-    ctx: CtxLink | None = None
-    gen: GenLink | None = None
-    sent_to_gen: set[int] = field(default_factory=set)
-    needing_ctx: set[int] = field(default_factory=set)  # choices that gen has not yet sent tokens for
-    decode_load: int = 0  # what its choices add to gen's load
-    prefill: Prefill | None = None  # until its first token
-    expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # the blocks that each worker will cache
-    gen_updates: int = 0  # that had tokens, over all choices
-    alone: bool = False  # its gen has granted it a reservation
-
-    @property
-    def gen_steps(self) -> float:
-        return self.gen_updates / len(self.choices)
-
-    @property
-    def length(self) -> int:
-        """Of the longest sequence that it starts from."""
-        return len(self.job.prompt) + max(len(choice.output) for choice in self.choices.values())
-
-    def set_decode_load(self, load: int) -> None:
-        if self.gen:
-            self.gen.load += load - self.decode_load
-            self.decode_load = load
-
-    def begin_prefill(self, link: Link, uncached: int) -> None:
-        """`uncached` counts tokens of the prompt. Any output so far is computed too."""
-        self.prefill = Prefill(link, uncached, work_for(link, len(self.job.prompt) - uncached, self.length))
-        link.load += self.prefill.tokens
-        link.backlog += self.prefill.work
-
-    def end_prefill(self) -> None:
-        if prefill := self.prefill:
-            self.prefill = None
-            prefill.link.load -= prefill.tokens
-            prefill.link.backlog -= prefill.work
-
-    def release(self, link: Link | None) -> None:
-        if link:
-            link.cancel(self.job.id)
-            link.cache.stop_expecting(self.expected.pop(link, ()))
-
-
 class JobRunner:
     def __init__(self, owner: JobOwner, fleet: Fleet, trials: Trials, config: ClusterConfig, job: Job, n: int) -> None:
         self.job = job
@@ -118,6 +61,9 @@ class JobRunner:
         self._config = config
         self._attempt: Attempt | None = None
         self._cached_tokens: int | None = None  # as the first prefill to finish counted them
+        self._cached_before: int | None = None  # what any worker had of the prompt as the first attempt began
+        self._last_gen: GenLink | None = None  # which decoded the journal's tokens, and so may still have their KV
+        self._left_behind: SuspendedJob | None = None
 
     def launch(self, fingerprint: Fingerprint, within_limit: Sequence[GenLink] = ()) -> None:
         """Begins an attempt. `within_limit` has the gens that `max_local_prefill_length` lets prefill the prompt."""
@@ -126,10 +72,8 @@ class JobRunner:
                 self._refuse(ban.seconds_left)
                 return
             self.suspicion.alone = True
-        job = copy(self.job)
-        job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
-        self._owner.request_log.attempt_started(job)
-        self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
+        attempt = self._begin_attempt(fingerprint)
+        job = attempt.job
         if self.suspicion.alone:
             self._owner.request_log.placed(job, "gen", Placement("trial"))
             self._reserve_gen(attempt)
@@ -155,7 +99,21 @@ class JobRunner:
     def stop(self) -> None:
         """Ends the job for good."""
         self._end_attempt()
+        self._release_left_behind()
         self._trials.dismiss(self.suspicion)
+
+    def leave_draining_gen(self) -> None:
+        """Asks a draining gen to suspend the job, if it is decoding there and another gen could go on with it.
+
+        A gen whose sidecar is in trouble, as its `detail` says, has no way to hand KV over.
+        """
+        if (attempt := self._attempt) is None or attempt.gen is None or not attempt.gen.draining:
+            return
+        decoding = attempt.gen_updates and not attempt.needing_ctx
+        stays = attempt.moving or attempt.alone or attempt.gen.status.detail or self._config.peer_reads == "never"
+        if decoding and not stays and self._successors(attempt.gen):
+            attempt.moving = True
+            attempt.gen.suspend(attempt.job.id)
 
     def suspend(self) -> None:
         self._end_attempt()
@@ -168,6 +126,8 @@ class JobRunner:
         if update.reserved:
             attempt.alone = True
             self._send_to_gen(attempt, list(attempt.choices))
+        elif update.suspended and attempt.gen:
+            self._move(attempt, attempt.gen)
         elif update.evicted:
             self._fail_over("trial")
         elif (choice := self.journal.get(update.choice)) is None:
@@ -182,10 +142,13 @@ class JobRunner:
             self._advance(attempt, link, choice, update)
             attempt.gen_updates += link is attempt.gen
             self._clear_if_proven(attempt)
+            self.leave_draining_gen()
 
     def on_lost(self, link: Link, planned: bool) -> None:
         if (attempt := self._attempt) is None:  # the same loss has already failed its request
             return
+        if link is self._last_gen:
+            self._last_gen = None
         if planned:
             self._fail_over("drain")
             return
@@ -197,12 +160,50 @@ class JobRunner:
             )
         self._retry(attempt, link, Unavailable(f"{link.id} was lost"))
 
-    def _end_attempt(self) -> None:
+    def _begin_attempt(self, fingerprint: Fingerprint) -> Attempt:
+        job = copy(self.job)
+        job.id, job.lineage, job.request = secrets.token_hex(16), self._lineage, self._owner.id
+        self._owner.request_log.attempt_started(job)
+        self._attempt = attempt = Attempt(job, {i: copy(choice) for i, choice in self.journal.items()}, fingerprint)
+        attempt.holders = self._fleet.holders(self.prompt, fingerprint)
+        job.retry = self._cached_before is not None
+        if self._cached_before is None:
+            self._cached_before = attempt.held
+        job.cached_before = self._cached_before
+        # Only the prompt is hashed, so the index cannot say who has the output.
+        if (gen := self._last_gen) and (gen.ready or gen.draining) and self._config.peer_reads != "never":
+            others = (holder for holder in attempt.holders if holder.worker is not gen)
+            attempt.holders = [Holder(gen, attempt.length - 1), *others]
+        return attempt
+
+    def _successors(self, gen: GenLink) -> list[GenLink]:
+        """The other gens on which the answer could grow as long as on this one."""
+        longest = min(len(self.job.prompt) + self.job.stop.max_tokens, gen.status.max_seq_len)
+        return [link for link in self._fleet.open_gens(gen.status.fingerprint) if link.status.max_seq_len >= longest]
+
+    def _move(self, old: Attempt, gen: GenLink) -> None:
+        """Goes on from the KV that `gen` has kept: on a successor, or if those have all gone meanwhile, on `gen`."""
+        self._owner.request_log.failed_over(old.job, "drain")
+        self._left_behind = SuspendedJob(gen, old.job.id)
+        gen.redirect(old.job.id, self._left_behind)
+        self._end_attempt(stays_on_gen=True)
+        attempt = self._begin_attempt(old.fingerprint)
+        self._owner.request_log.placed(attempt.job, "gen", Placement("drain"))
+        attempt.gen = self._pick_gen(attempt, self._successors(gen) or [gen])
+        self._send_to_gen(attempt, list(attempt.choices))
+
+    def _release_left_behind(self) -> None:
+        if self._left_behind:
+            self._left_behind.release()
+            self._left_behind = None
+
+    def _end_attempt(self, stays_on_gen: bool = False) -> None:
         if attempt := self._attempt:
             self._attempt = None
             attempt.end_prefill()
             attempt.set_decode_load(0)
-            attempt.release(attempt.gen)  # gen first, or it could take the end of its lease on ctx for a fault
+            # gen first, or it could take the end of its lease on ctx for a fault.
+            attempt.release(attempt.gen, cancel=not stays_on_gen)
             attempt.release(attempt.ctx)
             self._owner.request_log.attempt_ended(attempt.job, attempt.ctx, attempt.gen)
 
@@ -229,7 +230,7 @@ class JobRunner:
     def _send_to_ctx(self, attempt: Attempt, ctxs: list[CtxLink]) -> None:
         ctx = attempt.ctx = self._fleet.ctx_policy.pick(ctxs, self.prompt)
         attempt.needing_ctx.update(attempt.choices)
-        attempt.begin_prefill(ctx, ctx.cache.match(self.prompt).uncached)
+        attempt.begin_prefill(ctx, self.prompt)
         attempt.expected[ctx] = ctx.cache.expect(self.prompt)
         ctx.prefill(self, attempt.job, list(attempt.choices.values()))
 
@@ -260,7 +261,10 @@ class JobRunner:
         if update.prompt:
             attempt.job.score_prompt = False
         attempt.end_prefill()
-        if link is attempt.ctx:
+        self._release_left_behind()
+        if link is attempt.gen:
+            self._last_gen = attempt.gen
+        else:
             goes_on = not update.finish_reason and choice.index not in attempt.sent_to_gen
             if goes_on and not self._send_to_gen(attempt, [choice.index]):
                 return  # the token is not passed on, so the request is still free to change its fingerprint
@@ -290,7 +294,7 @@ class JobRunner:
     def _pick_gen(self, attempt: Attempt, gens: list[GenLink]) -> GenLink:
         gen = self._fleet.gen_policy.pick(self._with_room(gens), self.prompt, PULLED_TOKEN_LOAD if attempt.ctx else 1)
         if not attempt.ctx:
-            attempt.begin_prefill(gen, gen.cache.match(self.prompt).uncached)
+            attempt.begin_prefill(gen, self.prompt)
         attempt.expected[gen] = gen.cache.expect(self.prompt)
         return gen
 

@@ -60,7 +60,9 @@ class RequestRunner:
             job_runner.stop()
 
     def reconsider(self) -> None:
-        """The workers or the trials have changed, so a suspended job may now be able to run."""
+        """Workers or trials have changed, so a suspended job may now be able to run, or a running one to move."""
+        for job_runner in self._job_numbers:
+            job_runner.leave_draining_gen()
         if self._suspended:
             self._wake.set()
             if not self._every_gen_is_reserved():

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -47,6 +47,7 @@ class CacheIndex:
         self.stored: set[Name] = set()
         self._blocks_needed = 0  # the last ones of a prefix, for it to be reused; 0 for all
         self._expected: Counter[Name] = Counter()
+        self._computing: Counter[Name] = Counter()
 
     def apply(self, news: CacheNews) -> None:
         if news.HasField("start"):
@@ -67,19 +68,42 @@ class CacheIndex:
         return names
 
     def stop_expecting(self, names: Sequence[Name]) -> None:
-        for name in names:
-            if others := self._expected.pop(name) - 1:
-                self._expected[name] = others
+        _subtract(self._expected, names)
+
+    def begin_computing(self, prompt: HashedPrompt, start: int) -> Sequence[Name]:
+        """The worker will compute the prompt from `start` on, so others can soon fetch those blocks from it.
+
+        Pass the result to `end_computing` at the first token.
+        """
+        names = prompt.names(self.blocking)[start // self.blocking.tokens_per_block :] if self.blocking else ()
+        self._computing.update(names)
+        return names
+
+    def end_computing(self, names: Sequence[Name]) -> None:
+        _subtract(self._computing, names)
 
     def match(self, prompt: HashedPrompt, expected: bool = True) -> Match:
         """Without `expected`, only the blocks that the worker has reported count."""
+        tokens, last = self._longest_prefix(prompt, self._expected if expected else ())
+        return Match(max(1, prompt.length - tokens), last)
+
+    def lendable(self, prompt: HashedPrompt, computing: bool = True) -> int:
+        """How many leading tokens another worker could fetch from this one, now or once it has done `computing`."""
+        return self._longest_prefix(prompt, self._computing if computing else ())[0]
+
+    def _longest_prefix(self, prompt: HashedPrompt, coming: Container[Name]) -> tuple[int, Name]:
         blocks, last, missing = 0, b"", 0
         for count, name in enumerate(prompt.names(self.blocking), 1):
-            if name not in self.stored and not (expected and name in self._expected):
+            if name not in self.stored and name not in coming:
                 if not self._blocks_needed:
                     break
                 missing = count
             elif not missing or count - missing >= self._blocks_needed:
                 blocks, last = count, name
-        cached = blocks * self.blocking.tokens_per_block if self.blocking else 0
-        return Match(max(1, prompt.length - cached), last)
+        return blocks * self.blocking.tokens_per_block if self.blocking else 0, last
+
+
+def _subtract(counts: Counter[Name], names: Sequence[Name]) -> None:
+    for name in names:
+        if others := counts.pop(name) - 1:
+            counts[name] = others

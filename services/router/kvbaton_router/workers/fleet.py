@@ -14,7 +14,9 @@ from kvbaton.setup_error import SetupError
 from kvbaton.text.vocabulary import Vocabulary
 from kvbaton.v1.transfer_pb2 import Transport
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint, WorkerState, WorkerStatus
+from kvbaton_router.workers.cache_index import HashedPrompt
 from kvbaton_router.workers.culprits import Culprits
+from kvbaton_router.workers.holders import Holder, find_holders
 from kvbaton_router.workers.link import CtxLink, GenLink, Link
 from kvbaton_router.workers.routing import POLICIES
 
@@ -78,6 +80,13 @@ class Fleet:
     def ctxs(self, fingerprint: Fingerprint | None = None) -> list[CtxLink]:
         return [link for link in self._ctx if self._serves(link, fingerprint)]
 
+    def holders(self, prompt: HashedPrompt, fingerprint: Fingerprint) -> list[Holder[Link]]:
+        """The workers of either role from which the start of a prompt could be fetched."""
+        if self._config.peer_reads == "never":
+            return []
+        holders: list[Holder[Link]] = find_holders((*self._ctx, *self._gen), prompt)
+        return [holder for holder in holders if self._serves(holder.worker, fingerprint)]
+
     def blockings(self) -> set[Blocking]:
         """The blockings by which a prompt must be hashed, to be looked up in every cache that is watched."""
         return {link.cache.blocking for link in (*self._ctx, *self._gen) if link.cache.blocking}
@@ -139,9 +148,10 @@ class Fleet:
                     log.error("%s at %s is refused: %s", link.id, link.address, reason)
         self._max_seq_len = min((link.status.max_seq_len for link in self.gens()), default=self._max_seq_len)
         placing = self._config.places_by_time and bool(self._ctx)
+        fetching = self._config.peer_reads != "never" and len(self._ctx) + len(self._gen) > 1
         for links, policy in ((self._ctx, self.ctx_policy), (self._gen, self.gen_policy)):
             for link in links:
-                link.watch_cache(placing or (policy.reads_caches and len(links) > 1))
+                link.watch_cache(fetching or placing or (policy.reads_caches and len(links) > 1))
         self._change.set()
         self._change.clear()
         for callback in self._callbacks:

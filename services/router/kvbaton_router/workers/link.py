@@ -15,7 +15,7 @@ from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.context_pb2_grpc import ContextServiceStub
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.generation_pb2_grpc import GenerationServiceStub
-from kvbaton.v1.job_pb2 import Cancel, Choice, Job, Reserve, Update
+from kvbaton.v1.job_pb2 import Cancel, Choice, Job, Peer, Reserve, Suspend, Update
 from kvbaton.v1.worker_pb2 import (
     WORKER_STATE_DOWN,
     WORKER_STATE_DRAINING,
@@ -69,6 +69,13 @@ class Link:
     @property
     def ready(self) -> bool:
         return self.listed and self.status.state == WORKER_STATE_READY
+
+    @property
+    def draining(self) -> bool:
+        return self.status.state == WORKER_STATE_DRAINING
+
+    def as_peer(self, tokens: int) -> Peer:
+        return Peer(address=self.address, incarnation=self.status.incarnation, tokens=tokens)
 
     def cancel(self, job_id: str) -> None:
         if self._listeners.pop(job_id, None):
@@ -154,7 +161,7 @@ class Link:
             await call.write(await self._outbox.get())
 
     def _on_stream_lost(self, reason: str) -> None:
-        planned = self.status.state == WORKER_STATE_DRAINING or not self.listed
+        planned = self.draining or not self.listed
         if self.status.pids:
             log.log(logging.INFO if planned else logging.WARNING, "lost %s at %s: %s", self.id, self.address, reason)
             self.status = WorkerStatus(state=WORKER_STATE_DOWN, detail=reason)
@@ -188,6 +195,12 @@ class GenLink(Link):
     def reserve(self, listener: JobListener, job_id: str) -> None:
         self._listeners[job_id] = listener
         self._outbox.put_nowait(DecodeRequest(reserve=Reserve(job_id=job_id)))
+
+    def suspend(self, job_id: str) -> None:
+        self._outbox.put_nowait(DecodeRequest(suspend=Suspend(job_id=job_id)))
+
+    def redirect(self, job_id: str, listener: JobListener) -> None:
+        self._listeners[job_id] = listener
 
     def decode(self, listener: JobListener, job: Job, choices: Sequence[Choice], ctx_address: str) -> None:
         self._listeners[job.id] = listener

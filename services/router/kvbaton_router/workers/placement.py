@@ -9,7 +9,8 @@ from kvbaton.model.prefill_work import prefill_work
 from kvbaton.v1.worker_pb2 import Outlook
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 
-GenReason = Literal["cached", "short", "crowd", "spill", "configured", "no_ctx", "trial"]  # strongest first
+# The strongest first.
+GenReason = Literal["cached", "short", "crowd", "spill", "configured", "no_ctx", "trial", "drain"]
 CtxReason = Literal["long", "cached", "gen_busy", "unmeasured", "configured", "requested"]
 REASONS = {"gen": get_args(GenReason), "ctx": get_args(CtxReason)}
 

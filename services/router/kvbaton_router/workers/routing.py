@@ -10,7 +10,7 @@ from kvbaton.kv.block_hash import Name
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 
 # Load is counted in prompt tokens to compute.
-PULLED_TOKEN_LOAD = 1 / 16  # of a token whose KV comes from ctx
+PULLED_TOKEN_LOAD = 1 / 16  # of a token whose KV comes from another worker
 CHOICE_LOAD = 256  # of a choice that is being decoded
 # Work that is done twice delays every later job too, so to avoid it a job will wait for this many times as much.
 PATIENCE = 8

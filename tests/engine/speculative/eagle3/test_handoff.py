@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.answers import FOUR_LETTERS, assert_handed_off, ids, mixed_requests, one_by_one, together, total
+from support.answers import FOUR_LETTERS, assert_handed_off, ids, mixed_requests, next_turn, one_by_one, together, total
 from support.cluster import Cluster, run_kvbaton
 from support.drafts import ngram
 from support.heads import eagle3, make_head
@@ -28,6 +28,8 @@ def test_acceptance_on_gen_equals_acceptance_on_one_worker(tiny, tiny_plain, hea
     drafter = eagle3(head, use_rejection_sampling=rejection_sampling)
     with Cluster(tiny, drafter | {"context_servers": {"num_instances": 0}}) as single:
         alone = one_by_one(single, REQUESTS)
+        later = [REQUESTS[0] | {"prompt": next_turn(single, ids(20, "turn"), 30)}]
+        alone_later = one_by_one(single, later)
     assert 0 < sum(reply.accepted for reply in alone) < sum(reply.proposed for reply in alone)
     exact = [i for i, request in enumerate(REQUESTS) if not (rejection_sampling and request.get("temperature"))]
     assert [alone[i] for i in exact] == one_by_one(tiny_plain, [REQUESTS[i] for i in exact])
@@ -42,6 +44,9 @@ def test_acceptance_on_gen_equals_acceptance_on_one_worker(tiny, tiny_plain, hea
             replies = run(cluster, REQUESTS)
             assert replies == alone
             assert acceptance(replies) == acceptance(alone)
+        next_turn(cluster, ids(20, "turn"), 30)
+        (reply,) = one_by_one(cluster, later)  # ctx reads the answer from gen, with the head's KV
+        assert ([reply], reply.cached, acceptance([reply])) == (alone_later, 20 + 29, acceptance(alone_later))
         assert total(cluster, "handoff_draft_tokens") > 0
         assert "does not run this drafter's head" not in cluster.log
         assert_handed_off(cluster)

@@ -1,7 +1,7 @@
-from kvbaton_gen.channels import MOST_CHANNELS, ChannelCache
+from kvbaton_engine.worker.channels import MOST_CHANNELS, ChannelCache
 
 
-async def test_gen_keeps_channels_to_the_ctx_workers_in_use_and_to_a_bounded_number_of_others():
+async def test_a_worker_keeps_channels_to_the_workers_in_use_and_to_a_bounded_number_of_others():
     """A channel connects at its first call, so none of these does."""
     cache, addresses = ChannelCache(), [f"127.0.0.1:{port}" for port in range(2, 2 + 2 * MOST_CHANNELS)]
     steady, others = cache.get("127.0.0.1:1"), {}

@@ -1,10 +1,10 @@
-"""gen's channels to ctx workers."""
+"""A worker's channels to other workers."""
 
 import grpc
 
 from kvbaton.net.rpc import dial
 
-MOST_CHANNELS = 256  # ctx workers come and go, each at a new address, and none says that it has left
+MOST_CHANNELS = 256  # workers come and go, each at a new address, and none says that it has left
 
 
 class ChannelCache:
@@ -21,4 +21,5 @@ class ChannelCache:
         return channel
 
     def forget(self, address: str) -> None:
+        """A channel that has failed backs off, and would fail the first calls to that worker's successor."""
         self._channels.pop(address, None)

@@ -1,13 +1,10 @@
-"""Which bytes of an offer gen lacks, and how far it has got with them. It moves none itself."""
+"""Which bytes of an offer this worker lacks, and how far it has got with them. It moves none itself."""
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvbaton.v1.handoff_pb2 import KvLayout, Offer
 from kvbaton_engine.kv_cache.block_table import NO_BLOCK, Allocation
-from kvbaton_engine.kv_cache.transfer import Placement, plan_transfer, shared_groups
+from kvbaton_engine.kv_cache.transfer import Placement, Transfer, plan_transfer, shared_groups
 
 
 class PullPlan:
@@ -19,7 +16,7 @@ class PullPlan:
         self._destination = Placement(layouts, {name: table.blocks for name, table in self._tables.items()})
 
         # For each group that both workers have: the positions that have been asked for so far. They begin past the
-        # cached blocks, which are shared and so must not be written, and no earlier than what ctx offers.
+        # cached blocks, which are shared and so must not be written, and no earlier than what is on offer.
         self.pulled: dict[str, range] = {}
         shared = shared_groups(offer.layout, layouts[0])
         for name, table in self._tables.items():
@@ -27,7 +24,7 @@ class PullPlan:
                 start = max(table.computed, offer.groups[name].skipped * offer.layout.tokens_per_block)
                 self.pulled[name] = range(start, start)
 
-    def advance(self, ready: Mapping[str, int], whole_blocks: bool) -> dict[tuple[int, int], NDArray[np.int64]]:
+    def advance(self, ready: Mapping[str, int], whole_blocks: bool) -> Transfer:
         """The copies that bring each group as far as is `ready`, as `plan_transfer` gives them.
 
         A whole block is one range and a part of one is hundreds, so with `whole_blocks` a part waits for its rest.
