@@ -4,11 +4,10 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, aclosing, closing, suppress
 from functools import partial
 from mmap import mmap
 from pathlib import Path
-from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -21,29 +20,33 @@ from kvbaton.net.rpc import Listener, join_address, listen
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 from kvbaton.v1 import transfer_pb2 as pb
+from kvbaton.v1.tier_pb2_grpc import add_TierServiceServicer_to_server
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server
 from kvbaton_sidecar import nixl_transport
+from kvbaton_sidecar.answering import Context, answering
 from kvbaton_sidecar.interfaces import advertised
 from kvbaton_sidecar.link import GRACE_SECONDS
 from kvbaton_sidecar.memory import HostMemory, Memory, Vram
 from kvbaton_sidecar.pool import Pool, open_pool
 from kvbaton_sidecar.telemetry import measured
+from kvbaton_sidecar.tiers.service import TierService, open_stores
 
 logger = logging.getLogger(__name__)
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 async def serve(socket: Path, host: str, port: int, health_port: int | None = None) -> None:
     """Runs until it is cancelled. Workers attach at `socket`; pulls and other sidecars arrive at `host`:`port`."""
-    service = TransferService()
-    services = {"kvbaton.v1.TransferService": partial(add_TransferServiceServicer_to_server, service)}
+    service, tiers = TransferService(), TierService()
+    services = {
+        "kvbaton.v1.TransferService": partial(add_TransferServiceServicer_to_server, service),
+        "kvbaton.v1.TierService": partial(add_TierServiceServicer_to_server, tiers),
+    }
     with listen_for_workers(socket) as door:
         listening = listen(join_address(host, port), services, health_port=health_port)
         async with listening as listener:
             own_host = advertised(host)
             nixl_transport.set_defaults(own_host)
-            workers = _Workers(service, listener, join_address(own_host, listener.port))
+            workers = _Workers(service, tiers, listener, join_address(own_host, listener.port))
             async with asyncio.TaskGroup() as tasks:
                 while True:
                     accepted, _ = await asyncio.get_running_loop().sock_accept(door)
@@ -55,29 +58,29 @@ class TransferService(TransferServiceServicer):
         self.pool: Pool | None = None
 
     async def Pull(self, request: pb.PullRequest, context: Context) -> pb.PullResponse:
-        async with _answering(context):
+        async with answering(context):
             return await measured(self._pool().pull, request)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        async with _answering(context):
+        async with answering(context):
             return self._pool(request.incarnation).describe(request)
 
     async def Read(self, request: pb.ReadRequest, context: Context) -> AsyncIterator[pb.ReadResponse]:
-        async with _answering(context):
+        async with answering(context):
             for message in self._pool(request.incarnation).read(request):
                 yield message
 
     async def Stage(
         self, requests: AsyncIterator[pb.StageRequest], context: Context
     ) -> AsyncIterator[pb.StageResponse]:
-        async with _answering(context):
+        async with answering(context):
             first = await anext(requests, pb.StageRequest())
             async with aclosing(self._pool(first.batch.incarnation).stage(first, requests)) as responses:
                 async for response in responses:
                     yield response
 
     async def EndLease(self, request: pb.EndLeaseRequest, context: Context) -> pb.EndLeaseResponse:
-        async with _answering(context):
+        async with answering(context):
             self._pool(request.incarnation).leases.end(request.lease)
             return pb.EndLeaseResponse()
 
@@ -89,19 +92,12 @@ class TransferService(TransferServiceServicer):
         return self.pool
 
 
-@asynccontextmanager
-async def _answering(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await context.abort(error.status, error.message)
-
-
 class _Workers:
     """Gives the service a pool for as long as a worker is attached."""
 
-    def __init__(self, service: TransferService, listener: Listener, address: str) -> None:
+    def __init__(self, service: TransferService, tiers: TierService, listener: Listener, address: str) -> None:
         self._service = service
+        self._tiers = tiers
         self._listener = listener
         self._address = address
         self._turn = asyncio.Lock()
@@ -127,6 +123,8 @@ class _Workers:
             if (size := os.fstat(adopted).st_size) != request.pool_bytes:
                 raise SetupError(f"the pool to adopt has {size} bytes, not {request.pool_bytes}")
         tracing.send_to(request.otlp_traces_endpoint)
+        # A worker that offers its pool is serving already, and a bad disk must not end it.
+        stores = await asyncio.to_thread(open_stores, request.tiers, check=adopted is None)
         await self._take_turn()
         stack.callback(self._turn.release)
         response, fd, where = pb.AttachResponse(pid=os.getpid()), None, ""
@@ -148,6 +146,7 @@ class _Workers:
         except (OSError, OverflowError, ValueError, GpuError) as error:
             raise SetupError(f"cannot map a pool of {request.pool_bytes} bytes: {error}") from None
         pool = await stack.enter_async_context(open_pool(memory, request.transport))
+        stack.enter_context(self._tiers.serving(pool.incarnation, stores, memory))
         stack.push_async_callback(self._offer, None)
         await self._offer(pool)
         sidecar = pb.SidecarAddress(address=self._address, incarnation=pool.incarnation)

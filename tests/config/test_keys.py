@@ -212,3 +212,17 @@ def test_any_keys_give_a_config_or_one_line(files):
             assert len(str(error).splitlines()) == 1
         else:
             assert config.generation_servers.num_instances >= 1
+
+
+def test_tiers_are_off_unless_set_and_a_disk_needs_both_of_its_keys():
+    def sizes(keys):
+        return config_of(f"kv_cache_config={{{keys}}}").generation_servers.kv_cache_config.tier_sizes
+
+    assert sizes("") == sizes("host_cache_size: 0, disk_cache_size: 0, disk_cache_path: kv") == {}
+    assert sizes("host_cache_size: 1e9, enable_block_reuse: false") == {}
+    both = sizes("disk_cache_size: 50e9, disk_cache_path: kv, host_cache_size: 8589934592")
+    assert list(both.items()) == [("host", 2**33), ("disk", 50 * 10**9)]
+    assert "needs disk_cache_path" in refusal("kv_cache_config.disk_cache_size=1e9")
+    assert "needs disk_cache_size" in refusal("kv_cache_config.disk_cache_path=kv")
+    for bad in ("10GB", "true", "-1", "inf", "0.5"):
+        assert "kv_cache_config.host_cache_size: should" in refusal(f"kv_cache_config.host_cache_size={bad}")

@@ -40,9 +40,9 @@ class Sidecar:
             command = [sys.executable, "-c", self.prelude + MAIN, self.socket, str(port)]
             self.process = subprocess.Popen(command, env=os.environ | self.env, stdout=log, stderr=log)
 
-    async def attach(self, size, transport=pb.TRANSPORT_NIXL, *, adopt=False):
+    async def attach(self, size, transport=pb.TRANSPORT_NIXL, *, adopt=False, tiers=None):
         await self.detach(keep_pool=adopt)
-        request = pb.AttachRequest(pool_bytes=size, transport=transport, gpu=self.gpu)
+        request = pb.AttachRequest(pool_bytes=size, transport=transport, gpu=self.gpu, tiers=tiers)
         self.attachment = await attach(self.socket, request, self.fd)
         self.fd = self.attachment.pool_fd
         self.source = self.lend(1, (0, size))

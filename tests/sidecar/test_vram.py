@@ -16,6 +16,8 @@ from grpc.aio import AioRpcError
 
 from kvbaton.setup_error import SetupError
 from kvbaton.v1 import transfer_pb2 as pb
+from kvbaton.v1.tier_pb2 import LoadRequest, SaveRequest, TierAddress
+from kvbaton.v1.tier_pb2_grpc import TierServiceStub
 from kvbaton_sidecar.staging import SLOT_BYTES, SLOTS
 from support import stand_in_gpu
 from support.stand_in_gpu import GPUS, NIXL_READS_VRAM, NIXL_TAKES_VRAM
@@ -249,3 +251,22 @@ async def test_a_fault_of_the_gpu_ends_the_sidecar(on_gpu):
     assert await status(sidecar.pull(sidecar.source, WHOLE)) == StatusCode.UNAVAILABLE
     assert sidecar.process.wait() == 1
     assert "cuMemcpyHtoDAsync failed with CUDA_ERROR_ECC_UNCORRECTABLE" in sidecar.log
+
+
+async def test_blocks_go_from_vram_to_each_tier_and_back(on_gpu, folder):
+    tiers = pb.TierConfig(host_bytes=2 * SIZE, disk_bytes=2 * SIZE, disk_path=str(folder))
+    sidecar, half = await on_gpu().attach(SIZE, GRPC, tiers=tiers), SIZE // 2
+    stub = TierServiceStub(sidecar.channel)
+    for name in ("host", "disk"):
+        tier = TierAddress(incarnation=sidecar.source.incarnation, name=name, fingerprint=bytes(32))
+        saved = sidecar.fill().bytes[half:].copy()
+        blocks = [{"key": b"kept", "offset": half, "length": half}, {"key": b"stale", "length": 9}]
+        call = stub.Save([SaveRequest(tier=tier, blocks=blocks), SaveRequest(stale=[1])])
+        assert [response.done.written_bytes async for response in call] == [0, half]
+
+        sidecar.bytes[:] = 0
+        whole = {"source_offsets": [0], "destination_offsets": [0], "lengths": [half]}
+        loads = [{"key": b"kept", **whole}, {"key": b"stale", **whole}]
+        response = await stub.Load(LoadRequest(tier=tier, blocks=loads, timeout_ms=20_000))
+        assert response.problem.startswith("1 of 2")
+        assert np.array_equal(sidecar.bytes[:half], saved) and not sidecar.bytes[half:].any()

@@ -99,7 +99,6 @@ LACKING = (
     Lacking("custom_tokenizer", bool, "a tokenizer other than the model's own"),
     Lacking("sparse_attention_config", bool, "sparse attention"),
     Lacking("router.type", _one_of("conversation"), "routing by conversation"),
-    Lacking("kv_cache_config.host_cache_size", bool, "a second tier of KV cache"),
     Lacking("kv_cache_config.dtype", _one_of("nvfp4"), "a 4-bit KV cache"),
     Lacking("kv_cache_config.mamba_ssm_cache_dtype", _one_of("float16", "bfloat16"), "a recurrent state in 16 bits"),
     Lacking("kv_cache_config.mamba_ssm_stochastic_rounding", bool, "stochastic rounding of a recurrent state"),

@@ -1,6 +1,7 @@
 """The resolved settings. docs/configuration.md explains each key."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -24,6 +25,13 @@ def _not_a_switch(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _bytes(value: object) -> object:
+    """YAML reads 50e9 as text, and Helm writes large numbers in that way."""
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else _not_a_switch(value)
+    raise ValueError("should be a number of bytes, such as 50e9")
 
 
 def _address(url: str) -> str:
@@ -57,6 +65,7 @@ _Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
 _Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
 _Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # of a split
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
+_Bytes = Annotated[int, BeforeValidator(_bytes), Field(ge=0, lt=2**62)]
 _Milliseconds = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
 _UNSET_IF_OFF = BeforeValidator(lambda value: value or None)
@@ -81,6 +90,23 @@ class KvCacheConfig(Section):
     )
     max_tokens: _Count | None = None
     free_gpu_memory_fraction: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, le=1)] | None = None
+    host_cache_size: _Bytes | None = None
+    disk_cache_size: _Bytes | None = None
+    disk_cache_path: _Name | None = None
+
+    @property
+    def tier_sizes(self) -> dict[Literal["host", "disk"], int]:
+        """The bytes of each tier that is on, the quickest first."""
+        sizes: dict[Literal["host", "disk"], int | None] = {"host": self.host_cache_size, "disk": self.disk_cache_size}
+        return {name: size for name, size in sizes.items() if size and self.enable_block_reuse}
+
+    @model_validator(mode="after")
+    def _disk_has_size_and_path(self) -> Self:
+        if self.disk_cache_size and not self.disk_cache_path:
+            raise ValueError("disk_cache_size needs disk_cache_path, the folder for the blocks")
+        if self.disk_cache_path and self.disk_cache_size is None:
+            raise ValueError("disk_cache_path needs disk_cache_size, in bytes; 0 turns the tier off")
+        return self
 
 
 class CacheTransceiverConfig(Section):

@@ -425,6 +425,7 @@ class AttachRequest(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     OTLP_TRACES_ENDPOINT_FIELD_NUMBER: _builtins.int
     pool_bytes: _builtins.int
     transport: Global___Transport.ValueType
@@ -433,21 +434,54 @@ class AttachRequest(_message.Message):
     """The UUID of the GPU that the pool is to be on. Empty for host memory."""
     otlp_traces_endpoint: _builtins.str
     """That of the worker's `otlp_config`, if it has one: a sidecar reads no config."""
+    @_builtins.property
+    def tiers(self) -> Global___TierConfig: ...
     def __init__(
         self,
         *,
         pool_bytes: _builtins.int = ...,
         transport: Global___Transport.ValueType = ...,
         gpu: _builtins.str = ...,
+        tiers: Global___TierConfig | None = ...,
         otlp_traces_endpoint: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tiers", b"tiers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "otlp_traces_endpoint", b"otlp_traces_endpoint", "pool_bytes", b"pool_bytes", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "otlp_traces_endpoint", b"otlp_traces_endpoint", "pool_bytes", b"pool_bytes", "tiers", b"tiers", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class TierConfig(_message.Message):
+    """The most bytes in each tier. 0 turns it off."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_BYTES_FIELD_NUMBER: _builtins.int
+    DISK_PATH_FIELD_NUMBER: _builtins.int
+    host_bytes: _builtins.int
+    """For this rank alone."""
+    disk_bytes: _builtins.int
+    """For all that share the folder."""
+    disk_path: _builtins.str
+    """Absolute, on the sidecar's host."""
+    def __init__(
+        self,
+        *,
+        host_bytes: _builtins.int = ...,
+        disk_bytes: _builtins.int = ...,
+        disk_path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_bytes", b"disk_bytes", "disk_path", b"disk_path", "host_bytes", b"host_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierConfig: _TypeAlias = TierConfig  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):

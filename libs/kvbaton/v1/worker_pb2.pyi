@@ -319,6 +319,8 @@ class Counters(_message.Message):
     DRAFT_TOKENS_ACCEPTED_FIELD_NUMBER: _builtins.int
     TOKENS_FETCHED_FIELD_NUMBER: _builtins.int
     FETCHES_FAILED_FIELD_NUMBER: _builtins.int
+    TIER_BYTES_WRITTEN_FIELD_NUMBER: _builtins.int
+    TIER_WRITES_FAILED_FIELD_NUMBER: _builtins.int
     prompt_tokens_computed: _builtins.int
     """The target model's prefill work, recomputation included."""
     tokens_generated: _builtins.int
@@ -335,6 +337,10 @@ class Counters(_message.Message):
     """Tokens whose KV came into the prefix cache from a peer or a tier. Handoffs are not among them."""
     fetches_failed: _builtins.int
     """Fetches that failed, or were given up for being slow."""
+    tier_bytes_written: _builtins.int
+    """To the host's and the disk's tier together, by all ranks."""
+    tier_writes_failed: _builtins.int
+    """Batches of blocks that a tier did not take in full, as when its disk is full."""
     def __init__(
         self,
         *,
@@ -348,10 +354,12 @@ class Counters(_message.Message):
         draft_tokens_accepted: _builtins.int = ...,
         tokens_fetched: _builtins.int = ...,
         fetches_failed: _builtins.int = ...,
+        tier_bytes_written: _builtins.int = ...,
+        tier_writes_failed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens_accepted", b"draft_tokens_accepted", "draft_tokens_proposed", b"draft_tokens_proposed", "fetches_failed", b"fetches_failed", "handoff_draft_tokens", b"handoff_draft_tokens", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "tokens_fetched", b"tokens_fetched", "tokens_generated", b"tokens_generated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_tokens_accepted", b"draft_tokens_accepted", "draft_tokens_proposed", b"draft_tokens_proposed", "fetches_failed", b"fetches_failed", "handoff_draft_tokens", b"handoff_draft_tokens", "handoffs_failed", b"handoffs_failed", "kv_bytes_received", b"kv_bytes_received", "preemptions", b"preemptions", "prompt_tokens_computed", b"prompt_tokens_computed", "tier_bytes_written", b"tier_bytes_written", "tier_writes_failed", b"tier_writes_failed", "tokens_fetched", b"tokens_fetched", "tokens_generated", b"tokens_generated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,7 @@
 """One cache group's blocks: which are held, which are only cached, and which are empty."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvbaton.kv.block_hash import Name
 from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixIndex
@@ -25,6 +25,7 @@ class BlockAllocator:
         self.quotas = 0  # their sum
         self.charged: set[int] = set()
         self.holders = [0] * size  # by block
+        self.watchers: list[Callable[[int], None]] = []  # told of a block as it is cached, and whenever it is dropped
         self._empty = list(reversed(range(size)))
         # In the index and not held, the least recently used first.
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -65,6 +66,7 @@ class BlockAllocator:
                 (self._passed if passed else self._cached)[block] = None
             else:
                 self._empty.append(block)
+        self._tell(block)
 
     def cache(self, block: int, entry: Entry, name: Name | None) -> None:
         """Offers a held block to the index. It replaces an idle one with the same tokens, which would leave sooner."""
@@ -73,6 +75,11 @@ class BlockAllocator:
             self.index.remove(twin)
             self._empty.append(twin)
         self.index.add(block, entry, name)
+        self._tell(block)
+
+    def _tell(self, block: int) -> None:
+        for watcher in self.watchers:
+            watcher(block)
 
     def _leave_line(self, block: int) -> None:
         self._cached.pop(block, None)

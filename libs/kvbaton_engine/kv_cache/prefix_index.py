@@ -37,7 +37,7 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self.blocks: dict[Entry, int] = {}
-        self.names: Counter[Name] = Counter()  # by which routers know its blocks; snapshots may share one
+        self.names: Counter[Name] = Counter()  # by which routers know its blocks, in the pool and in its tiers
         self.watchers: list[Callable[[Name, bool], None]] = []  # told as a name is stored (True) or removed
         self._sorted: SortedList[Entry] = SortedList()
         self._entries: dict[int, Entry] = {}  # by block
@@ -45,6 +45,12 @@ class PrefixIndex:
 
     def __contains__(self, block: int) -> bool:
         return block in self._entries
+
+    def entry_of(self, block: int) -> Entry | None:
+        return self._entries.get(block)
+
+    def name_of(self, block: int) -> Name | None:
+        return self._names.get(block)
 
     def nearest(self, entry: Entry) -> tuple[int, int]:
         """How many leading tokens the best block with the same prefix shares with `entry`, and that block."""
@@ -71,19 +77,26 @@ class PrefixIndex:
         self._sorted.add(entry)
         if name:
             self._names[block] = name
-            self.names[name] += 1
-            if self.names[name] == 1:
-                self._tell(name, True)
+            self.announce(name)
 
     def remove(self, block: int) -> None:
         if entry := self._entries.pop(block, None):
             del self.blocks[entry]
             self._sorted.remove(entry)
             if name := self._names.pop(block, None):
-                if others := self.names.pop(name) - 1:
-                    self.names[name] = others
-                else:
-                    self._tell(name, False)
+                self.retract(name)
+
+    def announce(self, name: Name) -> None:
+        """Routers know of a name until it has been retracted as often as it was announced."""
+        self.names[name] += 1
+        if self.names[name] == 1:
+            self._tell(name, True)
+
+    def retract(self, name: Name) -> None:
+        if others := self.names.pop(name) - 1:
+            self.names[name] = others
+        else:
+            self._tell(name, False)
 
     def _tell(self, name: Name, stored: bool) -> None:
         for watcher in self.watchers:

@@ -11,7 +11,7 @@ NAMES_PER_MESSAGE = 2048  # so that no token waits long behind the contents of a
 
 class CacheFeed:
     """It begins with all that is cached. A change that is undone before it is sent is never sent, so however slowly
-    the router reads, the backlog stays within twice the pool.
+    the router reads, the backlog stays within twice the pool and what its tiers announce.
 
     It tells of one cache group only, which is the one that decides what can be reused.
     """

@@ -1,5 +1,6 @@
 """How large a KV pool may be."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import psutil
 
 from kvbaton.config import WorkerConfig
-from kvbaton.config.schema import DEFAULT_DRAFT_LEN
+from kvbaton.config.schema import DEFAULT_DRAFT_LEN, KvCacheConfig
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
+from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.kv_cache.sizing import PoolSizer
 
 HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is
@@ -38,6 +40,25 @@ def free_memory() -> int:
         used = dict(line.split() for line in (CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
     return int(free)
+
+
+def free_beside_tiers(cache: KvCacheConfig, workers_on_host: int) -> int:
+    """What will be free of the host's memory, once each worker has filled a host tier like this one's."""
+    free, tiers = free_memory(), cache.tier_sizes.get("host", 0) * workers_on_host
+    if tiers > free:
+        raise SetupError(
+            f"too little memory: the workers' host tiers take {tiers / 1e9:.2f} GB, but {free / 1e9:.2f} GB is free; "
+            "lower kv_cache_config.host_cache_size"
+        )
+    return free - tiers
+
+
+def check_tier_sizes(cache: KvCacheConfig, layouts: Sequence[KvLayout]) -> None:
+    """Refuses a tier that could never serve a prompt, as when its size was meant in gigabytes."""
+    least = 2 * sum(region.block_bytes for layout in layouts for region in layout.regions)
+    for name, size in cache.tier_sizes.items():
+        if size < least:
+            raise SetupError(f"kv_cache_config.{name}_cache_size is in bytes, and should be {least} or more")
 
 
 def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weight_bytes: int) -> int:

@@ -22,7 +22,15 @@ from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
 from kvbaton_engine.weights.kv_scales import kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
-from kvbaton_engine.worker.memory import GPU_FRACTION, HOST_FRACTION, Memory, free_memory, gpu_needs, pool_blocks
+from kvbaton_engine.worker.memory import (
+    GPU_FRACTION,
+    HOST_FRACTION,
+    Memory,
+    check_tier_sizes,
+    free_beside_tiers,
+    gpu_needs,
+    pool_blocks,
+)
 
 
 @dataclass(frozen=True)
@@ -92,8 +100,10 @@ def plan_worker(
         sizes = [pool_bytes(layout) for layout in lay_out_ranks(blocks)]
         return sum(sizes) if gpu_share is None else max(sizes)
 
+    check_tier_sizes(cache, lay_out_ranks([1] * len(groups)))
+    free = free_beside_tiers(cache, workers_on_host)
     if gpu_share is None:
-        memory = Memory(free_memory(), weights + drafter_weights, HOST_FRACTION, workers_on_host)
+        memory = Memory(free, weights + drafter_weights, HOST_FRACTION, workers_on_host)
     else:
         taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
         memory = Memory(gpu_share, taken, GPU_FRACTION, alone=gpu_alone)

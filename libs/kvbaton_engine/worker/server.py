@@ -44,6 +44,7 @@ from kvbaton_engine.worker.session import Session, Ticket
 from kvbaton_engine.worker.sidecar import Sidecar
 from kvbaton_engine.worker.startup import start_up
 from kvbaton_engine.worker.telemetry import expert_metric, outlook_metrics, read_metrics, start_counts
+from kvbaton_engine.worker.tiers.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._changed = asyncio.Event()
         self._load_changed = asyncio.Event()
         self._outlook: pb.Outlook | None = None  # the latest
+        self._tiers: Tiers | None = None
         self._sessions: list[Session] = []
         self._tickets: dict[str, Ticket] = {}
         self._reservations = Reservations(self._evict_all, self._announce)
@@ -104,6 +106,9 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         timeout_ms = self._config.section(self._name).cache_transceiver_config.kv_transfer_timeout_ms
         peers = PeerReader(core, sidecars, timeout_ms, always=self._config.peer_reads == "always")
         fetcher = PrefixFetcher(core, peers.sources, self._freeze_s, timeout_ms / 1000)
+        cache = self._config.section(self._name).kv_cache_config
+        tiers = self._tiers = Tiers(cache, core, sidecars, peers.always, self._freeze_s)
+        fetcher.tiers += tiers.readers
         role = self.role = self._role_type(core, sidecars, timeout_ms, fetcher)
         engine, stages = core.engine, core.engine.scheduler.limits.stages
         timer = engine.timer = StepTimer(self._config.latency_targets, engine.costs, self._name == "gen", stages)
@@ -121,6 +126,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             self._report_outlook(lambda: outlook_of(engine, timer.targets)),
             *(sidecar.stay_attached(self._freeze_s, self._announce) for sidecar in sidecars),
             self._watch_steps(core),
+            *tiers.loops(),
         )
 
     async def beat(self) -> None:
@@ -138,6 +144,8 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
                 await asyncio.sleep(0.1)  # for jobs that were sent before the routers heard
                 while self._tickets:
                     await asyncio.sleep(0.05)
+                if self._tiers:
+                    await self._tiers.flush()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: object) -> pb.GetStatusResponse:
         return pb.GetStatusResponse(status=self._status())

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from mmap import mmap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 import numpy as np
@@ -23,6 +24,7 @@ from kvbaton.net.rpc import LIVENESS, dial
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
+from kvbaton.v1.tier_pb2_grpc import TierServiceStub
 from kvbaton.v1.transfer_pb2 import (
     TRANSPORT_GRPC,
     TRANSPORT_NIXL,
@@ -32,9 +34,13 @@ from kvbaton.v1.transfer_pb2 import (
     PullRequest,
     PullResponse,
     SidecarAddress,
+    TierConfig,
     Transport,
 )
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
+
+if TYPE_CHECKING:
+    from kvbaton.v1.tier_pb2_grpc import TierServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +60,16 @@ class Sidecar:
         self._adopt(attachment)
 
     @staticmethod
-    async def connect(socket: Path, pool_bytes: int, transport: Transport.ValueType, gpu: str = "") -> "Sidecar":
+    async def connect(
+        socket: Path, pool_bytes: int, transport: Transport.ValueType, gpu: str = "", tiers: TierConfig | None = None
+    ) -> "Sidecar":
         """`gpu` is the UUID of the GPU that the pool is to be on, if any."""
         request = AttachRequest(
-            pool_bytes=pool_bytes, transport=transport, gpu=gpu, otlp_traces_endpoint=tracing.configured_endpoint
+            pool_bytes=pool_bytes,
+            transport=transport,
+            gpu=gpu,
+            tiers=tiers,
+            otlp_traces_endpoint=tracing.configured_endpoint,
         )
         return Sidecar(socket, request, await attach(socket, request))
 
@@ -68,6 +80,10 @@ class Sidecar:
     @property
     def identity(self) -> AttachResponse:
         return self._attachment.response
+
+    @property
+    def tiers(self) -> "TierServiceAsyncStub":
+        return TierServiceStub(self._channel)
 
     async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
         """A pool in host memory is the worker's to keep, so a sidecar can be replaced under running requests.

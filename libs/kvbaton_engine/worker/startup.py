@@ -21,6 +21,7 @@ from kvbaton_engine.worker.core import Core, Report, build
 from kvbaton_engine.worker.plan import WorkerPlan
 from kvbaton_engine.worker.preflight import prepare_worker
 from kvbaton_engine.worker.sidecar import Sidecar, transport_of
+from kvbaton_engine.worker.tiers.tiers import tier_config
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,13 @@ async def start_up(
     transport = transport_of(config)
     sidecars = await asyncio.gather(
         *(
-            Sidecar.connect(rank_socket(launch.sidecar_socket, rank), pool_bytes(layout), transport, backend.gpu(rank))
+            Sidecar.connect(
+                rank_socket(launch.sidecar_socket, rank),
+                pool_bytes(layout),
+                transport,
+                backend.gpu(rank),
+                tier_config(config.kv_cache_config, plan.layouts, rank),
+            )
             for rank, layout in enumerate(plan.layouts)
         )
     )
@@ -76,6 +83,10 @@ async def start_up(
         sum(map(pool_bytes, plan.layouts)) / 1e9,
         plan.limits.max_seq_len,
     )
+    if (cache := config.kv_cache_config).tier_sizes:
+        log.info("tiers: %s", ", ".join(f"{size / 1e9:.3g} GB of {name}" for name, size in cache.tier_sizes.items()))
+    elif cache.host_cache_size or cache.disk_cache_size:
+        log.warning("it uses no tier, since its kv_cache_config.enable_block_reuse is false")
     if role == "gen" and _lacks_head_kv(cluster):
         log.warning(
             "ctx does not run this drafter's head, so its KV for prompts does not arrive. Answers are the same, but "

@@ -26,6 +26,8 @@ _COUNTERS = {  # by the field of `Counters`
     "preemptions": ("preemptions", "Answers that lost their blocks to an older one."),
     "handoffs_failed": ("handoff_failures", "Handoffs that failed, so that gen computed the prompt itself."),
     "fetches_failed": ("fetch_failures", "Fetches from a peer or a tier that failed, or were too slow."),
+    "tier_bytes_written": ("tier_written_bytes", "KV that was copied to the host's or the disk's tier."),
+    "tier_writes_failed": ("tier_write_failures", "Batches of blocks that a tier did not take in full."),
     "handoff_draft_tokens": ("handoff_draft_tokens", "Drafts that arrived from ctx."),
     "draft_tokens_proposed": ("proposed_draft_tokens", "Drafts that were verified."),
     "draft_tokens_accepted": ("accepted_draft_tokens", "Drafts that became part of an answer."),
