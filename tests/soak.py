@@ -1,4 +1,4 @@
-"""`make soak`: mixed traffic on 2 ctx and 2 gen, while their processes are killed, frozen and drained.
+"""`make soak`: mixed traffic on 2 ctx and 2 gen, while they are killed, frozen and drained, and their disk is damaged.
 
 Every ordinary answer must have the bits of one plain worker's, while one more client sends only heavy requests.
 The seed fixes the requests and the faults, but not how they interleave.
@@ -15,6 +15,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import psutil
@@ -46,6 +48,8 @@ CONFIG = SELF_TUNING | {
     # Too small to keep every prompt, so that prefills and transfers never die down.
     "kv_cache_config": {"max_tokens": 1024, "tokens_per_block": 16},
 }
+# Each is too small for all the prompts too, so that both keep evicting.
+TIERS = {"host_cache_size": 16_000_000, "disk_cache_size": 48_000_000}
 
 PREFIXES = [
     "",
@@ -90,6 +94,7 @@ def make_faults(rng):
     faults += [(fault, victim) for fault in ("kill", "freeze") for victim in victims if victim not in ELDERS]
     faults += [("drain", name) for name in ("ctx-1", "gen-1", "gen-1")]
     faults += [("kill", f"{name} grammars") for name in ELDERS]
+    faults += [("damage", "the disk")] * 2
     return shuffled_for_ever(rng, faults)
 
 
@@ -100,7 +105,8 @@ def shuffled_for_ever(rng, items):
 
 
 class Soak:
-    def __init__(self, cluster, cases, rng):
+    def __init__(self, cluster, cases, rng, disk):
+        self.disk = disk
         self.answers, self.heavy, self.faults, self.leaked = Counter(), Counter(), Counter(), 0
         self._cluster, self._cases, self._rng = cluster, cases, rng
         self._plan = make_faults(random.Random(rng.random()))
@@ -131,6 +137,12 @@ class Soak:
     def _strike(self, fault, victim):
         print(f"{time.strftime('%H:%M:%S')} {fault} {victim}; so far {dict(self.answers)}", flush=True)
         self.faults[fault] += 1
+        if victim == "the disk":
+            for block in list(self.disk.glob("*/*.kv"))[::3]:
+                with suppress(FileNotFoundError), block.open("r+b") as file:
+                    file.seek(100)
+                    file.write(b"not what was stored")
+            return
         if victim.endswith(" grammars"):
             for process in self._cluster.child(victim.split()[0]).children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
@@ -215,6 +227,11 @@ def report(soak, early, late, cluster):
     print(f"failed handoffs  {log.count('so its prompt is computed here')}, each recomputed")
     fetched = sum(worker["tokens_fetched"] for worker in workers)
     print(f"fetches          {fetched} tokens by the workers that are left, and {log.count('a fetch from')} failed")
+    host, disk = (Metrics(cluster.url)("prompt_kv_tokens_total", origin=tier) for tier in ("host", "disk"))
+    stored = sum(file.stat().st_size for file in soak.disk.glob("*/*"))
+    print(
+        f"tiers            {host:.0f} of those from the host and {disk:.0f} from disk, which has {stored / 1e6:.0f} MB"
+    )
     print(f"answers moved    {moved:.0f} by drains")
     print("\n         private MB, early and late   descriptors, early and late")
     grown = []
@@ -227,7 +244,7 @@ def report(soak, early, late, cluster):
     faulty = (
         answers["changed"] or answers["errors"] or soak.heavy["errors"] or soak.leaked or grown or "Traceback" in log
     )
-    return answers["same"] > 0 and fetched > 0 and not faulty
+    return answers["same"] > 0 and fetched > 0 and disk > 0 and stored <= TIERS["disk_cache_size"] and not faulty
 
 
 def main():
@@ -244,8 +261,10 @@ def main():
     faults = max(2, round(options.minutes * 60 / FAULT_EVERY_S))
     first = max(1, faults // 5)
     print(f"seed {options.seed}: {len(cases)} requests from {CLIENTS} clients, {faults} faults", flush=True)
-    with Cluster(model, CONFIG, RETURN_FREED_MEMORY) as cluster:
-        soak = Soak(cluster, cases, rng)
+    disk = TemporaryDirectory(prefix="kvbaton-soak-")
+    config = CONFIG | {"kv_cache_config": CONFIG["kv_cache_config"] | TIERS | {"disk_cache_path": disk.name}}
+    with disk, Cluster(model, config, RETURN_FREED_MEMORY) as cluster:
+        soak = Soak(cluster, cases, rng, Path(disk.name))
         early, late = soak.run(first), soak.run(faults - first)
         passed = report(soak, early, late, cluster)
     print("\npassed" if passed else f"\nThe cluster's log:\n{cluster.log}\nFAILED")

@@ -8,12 +8,21 @@ from collections import Counter
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from support.simulated import LONGEST, WORKERS, World
+from support.simulated_tiers import tier_keys
 from support.toy import DENSE, HYBRID, LATENT, STATE, reference, toy_job
 
 SCHEDULES = 2000
+TIERS = [(0, 0)] * 7 + [(6_000, 0), (0, 12_000), (3_000, 10**6)]  # bytes of the host and of the disk
 
 workers = st.sampled_from(WORKERS)
 hosts = st.sampled_from((*WORKERS, "router"))
@@ -37,6 +46,7 @@ class Cluster(RuleBasedStateMachine):
     )
     def start(self, seed, style, local, max_retries, windows=DENSE, tpot_ms=None):
         keys = {"schedule_style": style, "conditional_disagg_config": local, "latency_targets": {"tpot_ms": tpot_ms}}
+        keys["kv_cache_config"] = tier_keys(*TIERS[seed // 2 % len(TIERS)])
         self.world = World(seed, windows, max_retries=max_retries, peer_reads=("auto", "always")[seed % 2], **keys)
         self.world.start(self.patch)
         self.world.loop.run_for(0.05)
@@ -109,6 +119,15 @@ class Cluster(RuleBasedStateMachine):
         self.world.bad_transfers = True
         self.ask(2, then)
 
+    @precondition(lambda self: self.world.config.generation_servers.kv_cache_config.tier_sizes)
+    @rule(fault=st.sampled_from([None, "damage", "full", "hang"]), then=moments)
+    def restart_on_the_same_disk(self, fault, then):
+        self.world.loop.run_for(0.2)
+        self.world.disk.suffer(fault, self.world.rng)
+        for worker in self.world.rng.sample(WORKERS, 3):
+            self.world.crash(worker, 0.01)
+        self.ask_next_turn(then)
+
     @rule(then=moments)
     def replace_router(self, then):
         self.world.crash_router()
@@ -137,6 +156,7 @@ class Cluster(RuleBasedStateMachine):
         for node in world.nodes:
             seen.update({field.name: value for field, value in node.counters.ListFields()})
         seen["schedules"] += 1
+        seen["disk_reads"] += world.disk.reads
 
     def check(self, client):
         expected = {
@@ -171,6 +191,7 @@ def test_no_schedule_leaks_a_block_or_changes_a_token():
     assert seen["schedules"] >= SCHEDULES
     for event in ("kv_bytes_received", "handoffs_failed", "preemptions", "handoff_draft_tokens", "tokens_fetched"):
         assert seen[event] > SCHEDULES / 40, seen
+    assert seen["disk_reads"] > SCHEDULES / 40, seen
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, count
 
@@ -12,6 +13,7 @@ from kvbaton.config import parse_config
 from kvbaton.errors import RequestError
 from kvbaton.kv.fingerprint import PROTOCOL
 from kvbaton.runtime.liveness import race
+from kvbaton.v1.tier_pb2_grpc import TierServiceStub
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachResponse, SidecarAddress
 from kvbaton.v1.worker_pb2 import Counters, Fingerprint
 from kvbaton_ctx.role import CtxRole
@@ -32,6 +34,7 @@ from kvbaton_gen.role import GenRole
 from kvbaton_gen.service import GenService
 from kvbaton_router.dispatch.dispatcher import Dispatcher
 from kvbaton_router.workers.fleet import Fleet
+from support.simulated_tiers import SimulatedDisk, serve_tiers
 from support.toy import DENSE, VOCABULARY, ToyModel, toy_groups, toy_pool
 from support.virtual import Hang, Host, Network, VirtualLoop, rpc_error
 
@@ -102,7 +105,9 @@ class SimulatedSidecar:
     def __init__(self, world, node, memory):
         self.memory, self._world, self._node = memory, world, node
         self.trouble = world.loop.create_future()
-        self.identity = AttachResponse(sidecar=SidecarAddress(address=str(len(world.nodes))))
+        number = str(len(world.nodes))
+        self.identity = AttachResponse(sidecar=SidecarAddress(address=number, incarnation=number))
+        self.tiers = TierServiceStub(world.network.dial(number))
 
     async def stay_attached(self, freeze_s, on_change):
         await asyncio.Event().wait()
@@ -147,7 +152,8 @@ class Node:
         )
         limits, spare = replace(limits, **world.limits), world.spare_blocks or spare
         groups, demand = toy_groups(world.windows, drafts), limits.demand(size)
-        self.blocks = WatchedBlockManager(groups, [g.kind.peak(demand, LONGEST) + spare for g in groups], demand)
+        sizes = [group.kind.peak(demand, LONGEST) + spare for group in groups]
+        self.blocks = WatchedBlockManager(groups, sizes, demand, world.lookahead)
         self.kv, memory = toy_pool(self.blocks)
         self.counters = Counters()
         model, draft_model = (ToyModel(self.kv.regions_of(o), world.windows, errs=o == DRAFT) for o in (TARGET, DRAFT))
@@ -159,7 +165,7 @@ class Node:
         fingerprint = Fingerprint(tokenizer=VOCABULARY.digest, protocol=PROTOCOL)
         core = Core(engine, VOCABULARY, None, [self.kv.layout], fingerprint, self.counters, world.loop.time)
 
-        self._world = world
+        self._world, self._exit = world, ExitStack()
         self.sidecar = SimulatedSidecar(world, self, memory)
         self.worker = Worker(role, CtxRole if role == "ctx" else GenRole, world.config)
         self.host = world.network.hosts[address] = Host(world.loop, address)
@@ -167,7 +173,9 @@ class Node:
             (CtxServices if role == "ctx" else GenService)(self.worker),
             self.worker,
             self.worker.lender,
+            serve_tiers(self, world.config.section(role).kv_cache_config, world.disk, self._exit),
         ]
+        world.network.hosts[self.sidecar.identity.sidecar.address] = self.host
         self.life = self.host.spawn(self._live(core))
 
     async def _live(self, core):
@@ -241,6 +249,8 @@ class World:
         self.outside = Host(self.loop, "outside")  # never frozen, never killed
         self.nodes, self.clients, self.trace, self.faults = [], [], [], []
         self.bad_transfers = False
+        self.lookahead = 0  # of the workers that start from now on
+        self.disk = SimulatedDisk(self.config.generation_servers.kv_cache_config.disk_cache_size or 0)
         self.harmful = lambda role, chunk: False
         self.harm, self.downtime, self.harmed = "crash", 1, []
         self.routers = []

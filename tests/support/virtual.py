@@ -95,11 +95,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
             if executor in self._hung:
                 return
             try:
-                function(*args)
+                result = function(*args)
             except Hang:
                 self._hung.add(executor)
             else:
-                self.call_at(ends, lambda: done.done() or done.set_result(None))
+                self.call_at(ends, lambda: done.done() or done.set_result(result))
 
         self.call_at(begins, compute)
         return done
