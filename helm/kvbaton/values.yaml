@@ -53,6 +53,11 @@ cache:
     # Empty for the cluster's default class.
     storageClassName: ""
 
+# The disk tier of the KV cache, at /kv-cache. Turn it on with config.kv_cache_config.disk_cache_size.
+diskCache:
+  # Any volume source. Pods that share one share their KV, and its size bound. By default each pod has an emptyDir.
+  volume: {}
+
 # Models that you already have, read-only at /models. Set config.model to a folder in it.
 models:
   # Any volume source, such as {persistentVolumeClaim: {claimName: models, readOnly: true}}.

@@ -282,3 +282,18 @@ def test_bad_values_are_refused_by_name(values, problem):
 
 def test_helm_lint_is_content():
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART)
+
+
+def test_a_disk_tier_gets_its_volume_where_sidecars_run():
+    volume = {"persistentVolumeClaim": {"claimName": "kv"}}
+    off = {"kv_cache_config": {"disk_cache_size": 0}}
+    config = {"kv_cache_config": {"disk_cache_size": 200 * 10**9}, "generation_servers": off}
+    objects = render({"config": config, "diskCache": {"volume": volume}})
+    parsed = parse_config(yaml.safe_load(objects["ConfigMap"]["kvbaton"]["data"]["config.yaml"]))
+    ctx, gen = parsed.context_servers.kv_cache_config, parsed.generation_servers.kv_cache_config
+    assert (ctx.tier_sizes, ctx.disk_cache_path, gen.tier_sizes) == ({"disk": 200 * 10**9}, "/kv-cache", {})
+    pods = {name: each["spec"]["template"]["spec"] for name, each in objects["Deployment"].items()}
+    assert [name for name, pod in pods.items() if {"name": "kv-cache", **volume} in pod["volumes"]] == ["kvbaton-ctx"]
+    assert {"name": "kv-cache", "mountPath": "/kv-cache"} in pods["kvbaton-ctx"]["initContainers"][0]["volumeMounts"]
+    with pytest.raises(HelmError, match="disk_cache_size"):
+        render({"diskCache": {"volume": volume}})

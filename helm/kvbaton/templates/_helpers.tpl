@@ -52,6 +52,13 @@ labels:
 {{- $count -}}
 {{- end }}
 
+{{/* Not empty if a role has a disk tier whose folder is the chart's to provide. */}}
+{{- define "kvbaton.hasDiskCache" -}}
+{{- $section := get .Values.config (include "kvbaton.section" .) | default dict -}}
+{{- $cache := mustMergeOverwrite (.Values.config.kv_cache_config | default dict | deepCopy) ($section.kv_cache_config | default dict) -}}
+{{- if and (has .role (list "ctx" "gen")) $cache.disk_cache_size (not $cache.disk_cache_path) }}yes{{ end -}}
+{{- end }}
+
 {{/* The name of the Secret with the API's keys. Empty if clients need none. */}}
 {{- define "kvbaton.apiKeySecret" -}}
 {{- if .Values.secrets.apiKey.name -}}
@@ -73,6 +80,7 @@ http{{ if .Values.tls.api.secretName }}s{{ end }}://{{ include "kvbaton.name" . 
 {{/* The config file: the user's, with where the workers are. Their number is not in it, so scaling rolls no pod. */}}
 {{- define "kvbaton.config" -}}
 {{- $config := deepCopy .Values.config -}}
+{{- $hasDiskCache := false -}}
 {{- range $key := list "hostname" "port" "grpc_port" -}}
 {{- if hasKey $config $key }}{{ fail (printf "config.%s is the chart's to set: remove it, and see `service`" $key) }}{{ end -}}
 {{- end -}}
@@ -88,7 +96,14 @@ http{{ if .Values.tls.api.secretName }}s{{ end }}://{{ include "kvbaton.name" . 
 {{- else -}}
 {{- $_ := set $section "num_instances" 0 -}}
 {{- end -}}
+{{- if include "kvbaton.hasDiskCache" (dict "Values" $.Values "role" $role) -}}
+{{- $_ := set $section "kv_cache_config" (set ($section.kv_cache_config | default dict) "disk_cache_path" "/kv-cache") -}}
+{{- $hasDiskCache = true -}}
+{{- end -}}
 {{- $_ := set $config $name $section -}}
+{{- end -}}
+{{- if and .Values.diskCache.volume (not $hasDiskCache) -}}
+{{- fail "diskCache.volume needs config.kv_cache_config.disk_cache_size, and no disk_cache_path" -}}
 {{- end -}}
 {{- /* A router with no key answers only to the names that it is given. */ -}}
 {{- if .Values.allowAnonymous -}}

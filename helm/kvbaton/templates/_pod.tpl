@@ -48,6 +48,9 @@ volumes:
   - {name: config, configMap: {name: {{ $name }}}}
   {{- $claim := ternary (dict "persistentVolumeClaim" (dict "claimName" (print $name "-cache"))) (dict "emptyDir" dict) .Values.cache.claim.create }}
   - {{ merge (dict "name" "cache") (.Values.cache.volume | default $claim) | toJson }}
+  {{- if include "kvbaton.hasDiskCache" . }}
+  - {{ merge (dict "name" "kv-cache") (.Values.diskCache.volume | default (dict "emptyDir" dict)) | toJson }}
+  {{- end }}
   {{- with .Values.models.volume }}
   - {{ merge (dict "name" "models") . | toJson }}
   {{- end }}
@@ -88,6 +91,9 @@ volumeMounts:
   {{- if .Values.models.volume }}
   - {name: models, mountPath: /models, readOnly: true}
   {{- end }}
+  {{- end }}
+  {{- if include "kvbaton.hasDiskCache" . }}
+  - {name: kv-cache, mountPath: /kv-cache}
   {{- end }}
   {{- if and (ne .name "test") .Values.tls.cluster.secretName }}
   - {name: cluster-tls, mountPath: /etc/kvbaton/cluster-tls, readOnly: true}
