@@ -95,7 +95,8 @@ def _overlap(a: range, b: range) -> range:
 def _ranges(source: _Part, destination: _Part, layers: range, heads: range, slots: range) -> NDArray[np.int64]:
     sizes = source.region.slots, destination.region.slots
     edges = [np.arange(slots.start // size * size, slots.stop, size) for size in sizes]
-    cuts = np.unique(np.concatenate(edges).clip(slots.start))
+    cuts = np.sort(np.concatenate(edges).clip(slots.start))
+    cuts = cuts[np.diff(cuts, prepend=-1) > 0]  # the first call of np.unique would add 8 ms to a first token
     sources, destinations = source.offsets(cuts, layers, heads), destination.offsets(cuts, layers, heads)
     lengths = (np.diff(cuts, append=slots.stop) * source.region.head_bytes).repeat(len(sources) // len(cuts))
 
