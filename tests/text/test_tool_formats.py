@@ -292,6 +292,7 @@ def test_references_that_spell_out_to_a_huge_grammar_are_left_to_json(load):
     ("template", "calls", "thought"),
     [
         ("<tool_call> </think>", "hermes", "think"),
+        ("<tool_call> <think>", "hermes", "think"),
         ("<tool_call><function=f><parameter=a>", "qwen_xml", None),
         ("<|start_header_id|>ipython", "llama3", None),
         ("<|start_header_id|>ipython [func_name1(", "pythonic", None),

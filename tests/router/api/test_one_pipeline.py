@@ -8,6 +8,8 @@ from grpc import StatusCode
 
 from kvbaton.config import ClusterConfig
 from kvbaton.errors import RequestError
+from kvbaton.text.markup.formats import THINK, TOOL_FORMATS
+from kvbaton.text.markup.tool_format import EarlierCall
 from kvbaton_router.request.planner import Planner
 from support.dialects import CHAT, DIALECTS, MESSAGES, RESPONSES, each_dialect, events_in, user
 from support.script import Script, updates
@@ -48,6 +50,18 @@ async def test_a_stream_comes_to_the_whole_answer_however_its_tokens_are_grouped
     assert streamed == whole
     assert (whole.reasoning, whole.text, whole.calls) == ("Two cities 🙂.", "Looking.", CALLS)
     assert len(set(streamed.call_ids)) == 2
+
+
+@pytest.mark.parametrize("name", ["harmony", "gemma4", "qwen_xml", "deepseek_v3", "kimi_k2"])
+async def test_a_models_own_format_reads_the_same_through_each_api(smol, vocabulary, name):
+    tool_format = TOOL_FORMATS[name]
+    planner = Planner(ClusterConfig(tool_parser=name, chat_template="{{ tools }} </think>?"), smol, vocabulary)
+    thought = tool_format.thought or THINK
+    call = tool_format.write([EarlierCall("weather", {"city": "Tromsø"}, "functions.weather:0")])
+    script = Script(planner, updates(planner, f"{thought.start}Hm.{thought.end}{thought.then}{call}"))
+    for dialect in DIALECTS:
+        answer = dialect.read(await script.post(dialect.path, **dialect.body([user("Hi")], tools=TOOLS, stream=True)))
+        assert (answer.reasoning, answer.text, answer.calls, answer.cut_short) == ("Hm.", "", CALLS[:1], False)
 
 
 async def test_an_answer_that_is_sent_back_gives_the_same_job_through_each_api(showing):

@@ -71,6 +71,12 @@ def test_where_the_template_has_no_switch_the_thought_is_left_empty(load, style,
         assert not chats.allows(plan, f"{start}Hm</think>No.<end>")
 
 
+def test_with_thinking_off_a_constrained_answer_begins_at_once(load):
+    chats = load("may open")
+    plan = chats.plan([QUESTION], enable_thinking=False, **JSON_OBJECT)
+    assert (chats.allows(plan, "{}<end>"), chats.allows(plan, "<think></think>{}<end>")) == (True, False)
+
+
 def test_on_a_model_that_does_not_think_the_switches_change_nothing(load):
     chats = load("never thinks")
     assert all(chats.plan([QUESTION], seed=1, **fields) == chats.plan([QUESTION], seed=1) for fields in ON + OFF)

@@ -22,7 +22,7 @@ class ThoughtFormat:
         return self.start, self.end
 
     def is_used_by(self, template: str) -> bool:
-        return self.end in template
+        return self.start in template or self.end in template
 
     def grammar(self, markup: Markup, budget: int | None, before_free_text: bool) -> Grammar:
         """Unless the thought is open, it is optional: models that never think have templates that name the tags too."""

@@ -8,6 +8,7 @@ from typing import Any
 from kvbaton.errors import InvalidRequest
 from kvbaton.text.chat_template import ChatTemplate
 from kvbaton_router.request import limits
+from kvbaton_router.request.thinking import SWITCHES
 
 Message = dict[str, Any]
 
@@ -30,6 +31,7 @@ class Habits:
     shows_results: bool
     user_may_follow_result: bool  # and the prompt up to there stays the same
     thought_key: str  # of an assistant's message
+    unthinking_prompt: str  # for an answer with thinking turned off, without its last whitespace
 
     @property
     def shows_calls(self) -> bool:
@@ -37,11 +39,11 @@ class Habits:
 
 
 def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> Habits:
-    def rendered(*messages: Message, function: Mapping[str, Any] | None = None) -> str:
+    def rendered(*messages: Message, function: Mapping[str, Any] | None = None, **more: bool) -> str:
         """Empty if the template refuses."""
         tools = None if function is None else [{"type": "function", "function": {"name": "f", **function}}]
         try:
-            return template.render(list(messages), tools, variables, limits.PROMPT_CHARS)
+            return template.render(list(messages), tools, {**variables, **more}, limits.PROMPT_CHARS)
         except InvalidRequest:
             return ""
 
@@ -73,4 +75,7 @@ def probe(template: ChatTemplate, variables: Mapping[str, Any]) -> Habits:
         shows_results=template.shows_tools or bool(re.search(r"""['"]tool['"]""", template.source)),
         user_may_follow_result=bool(longer) and longer.startswith(with_call(arguments, result, **thought)),
         thought_key=next(iter(thought)),
+        unthinking_prompt=rendered(
+            user, function=None, add_generation_prompt=True, **dict.fromkeys(SWITCHES, False)
+        ).rstrip(),
     )

@@ -17,7 +17,7 @@ from kvbaton_router.request.adapter import MessageAdapter
 from kvbaton_router.request.aliases import Aliases
 from kvbaton_router.request.continuation import Continuation, OpenThought
 from kvbaton_router.request.habits import probe
-from kvbaton_router.request.thinking import SWITCHES, Thinking
+from kvbaton_router.request.thinking import Thinking
 from kvbaton_router.request.windows import encode_in_windows
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
@@ -31,7 +31,9 @@ class Prompter:
         self._tokenizer = vocabulary.tokenizer
         self._template = template
         self._thought_format = formats.thought
-        self._adapter = MessageAdapter(probe(template, variables), formats.calls)
+        habits = probe(template, variables)
+        self._template_closes_thought = bool(formats.thought and habits.unthinking_prompt.endswith(formats.thought.end))
+        self._adapter = MessageAdapter(habits, formats.calls)
         tags = [*self._adapter.tags, *(formats.thought.tags if formats.thought else ())]
         self._aliases = Aliases(vocabulary, " ".join([template.source, *tags]))
 
@@ -76,9 +78,9 @@ class Prompter:
         return [aliases.real_ids.get(i, i) for i in ids]
 
     def thinking_budget(self, chat: Conversation) -> int | None:
-        """Where the template has no switch, a budget of nothing is what turns thinking off."""
+        """A budget of nothing turns thinking off, unless the template does so itself and may have its reasons not to."""
         thinking = self._thinking(chat)
-        return 0 if thinking.enabled is False and self._template.variables.isdisjoint(SWITCHES) else thinking.budget
+        return 0 if thinking.enabled is False and not self._template_closes_thought else thinking.budget
 
     def _thinking(self, chat: Conversation) -> Thinking:
         return chat.wanted_thinking(chat.chat_template_kwargs, self._variables)

@@ -37,8 +37,9 @@ def steer(chat: ChatRequest, prompt: str, constraint: Grammar | None, formats: F
         markup.in_thought = bool(thought)
     else:
         thought = _coming_thought(prompt, formats, continuation, chat.continue_final_message, markup)
-        if thought and formats.always_thinks and (forced or constraint) and budget != 0:
-            markup.in_thought = True
+        if thought and (forced or constraint) and not markup.in_thought:
+            thought = None if budget == 0 else thought
+            markup.in_thought = bool(thought) and formats.always_thinks
 
     guards_calls = bool(chat.tools) and formats.reads_calls
     if not (forced or constraint or guards_calls or (thought and budget is not None)):
