@@ -114,8 +114,10 @@ def test_batching_chunking_and_freed_blocks_change_no_bit(example, name, fp8_kv)
 
 
 def assert_no_split_changes_a_bit(folder, arch):
-    expected = in_one_pass(folder, TOKENS, arch)
-    for split in [(2, 3, expert_sizes(arch, 2)[-1]), *((4, 1, size) for size in expert_sizes(arch, 4))]:
+    expected, sizes = in_one_pass(folder, TOKENS, arch), expert_sizes(arch, 4)
+    if arch.quantization and arch.moe:  # a format only cares how a matrix is cut, and this size cuts experts both ways
+        sizes = [2]
+    for split in [(2, 3, expert_sizes(arch, 2)[-1]), *((4, 1, size) for size in sizes)]:
         assert_same_bits(on_ranks(folder, arch, split, TOKENS, 40, 3), expected[-3:])
 
 
