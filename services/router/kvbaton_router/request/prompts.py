@@ -78,7 +78,7 @@ class Prompter:
         return [aliases.real_ids.get(i, i) for i in ids]
 
     def thinking_budget(self, chat: Conversation) -> int | None:
-        """A budget of nothing turns thinking off, unless the template does so itself and may have its reasons not to."""
+        """Off is a budget of nothing, unless the template closes the thought itself. Then it has the last word."""
         thinking = self._thinking(chat)
         return 0 if thinking.enabled is False and not self._template_closes_thought else thinking.budget
 
