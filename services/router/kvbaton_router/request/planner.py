@@ -217,11 +217,12 @@ def _last_tokens(request: GenerationRequest, context: int) -> int | None:
 
 def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: int, param: str, default: int) -> Job:
     """The job for one prompt. `default` is the output's length if the request sets none; it yields to the context."""
-    asked: int | None = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     if asked is not None and request.min_tokens > asked:
         raise InvalidRequest(f"min_tokens ({request.min_tokens}) is above max_tokens ({asked})", param="min_tokens")
     if asked and request.clamp_max_tokens:
-        asked, default = None, asked
+        default = asked
+        asked = None
     needed = max(1, request.min_tokens) if asked is None else asked
     if (keep := request.truncate_prompt_tokens) == 0:
         raise InvalidRequest("truncate_prompt_tokens must be positive, or -1", param="truncate_prompt_tokens")
