@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
+    reasoning_effort: str
+    thinking_token_budget: int
 
     n: int
     seed: int
@@ -86,6 +88,7 @@ class Result:
     seed: int
     choices: Sequence[pb.Output]
     usage: Usage  # in a stream, the totals so far
+    reasoning_tokens: int = 0  # among usage's completion_tokens
 
     @property
     def text(self) -> str:
@@ -252,8 +255,12 @@ def _message(message: Mapping[str, Any]) -> pb.ChatMessage:
 
 
 def _tool(function: Mapping[str, Any]) -> pb.Tool:
-    parameters = _json(function.get("parameters") or "")
-    return pb.Tool(name=function["name"], description=function.get("description") or "", parameters=parameters)
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description") or "",
+        parameters=_json(function.get("parameters") or ""),
+        strict=bool(function.get("strict")),
+    )
 
 
 def _tool_choice(choice: str | Mapping[str, Any]) -> pb.ToolChoice:
@@ -268,7 +275,13 @@ def _json(value: Any) -> str:
 
 def _result(response: pb.GenerateResponse) -> Result:
     return Result(
-        response.id, response.model, response.system_fingerprint, response.seed, response.choices, response.usage
+        response.id,
+        response.model,
+        response.system_fingerprint,
+        response.seed,
+        response.choices,
+        response.usage,
+        response.reasoning_tokens,
     )
 
 

@@ -22,7 +22,7 @@ def configured(cluster, smol, api_of):
         "model": smol,
         "served_model_name": ["team/first", "second"],
         "port": free_port(),
-        "grpc_port": 0,
+        "grpc_port": free_port(),
         "allowed_hosts": ["llm.example"],
         "chat_template": TEMPLATE,
         "chat_template_kwargs": {"greeting": "Hello. "},
@@ -32,7 +32,9 @@ def configured(cluster, smol, api_of):
     with Process("router", config=config):
         router = Router(f"http://127.0.0.1:{config['port']}")
         router.wait_ready()
-        yield api_of(router)
+        api = api_of(router)
+        api.grpc_address = f"127.0.0.1:{config['grpc_port']}"
+        yield api
 
 
 def test_each_served_name_is_listed_and_answers(configured):
@@ -68,6 +70,16 @@ def test_a_thought_is_reasoning_content_and_a_grammar_waits_for_its_end(configur
 
     direct = configured.whole("chat", guided_choice=["yes"], chat_template_kwargs={"enable_thinking": False})
     assert direct["choices"][0]["message"] == {"role": "assistant", "content": "yes", "refusal": None}
+
+
+def test_grpc_sets_thinking_and_counts_it_as_http_does(configured):
+    ask = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 8, "temperature": 0, "logit_bias": {81: 100}}
+    with kvbaton.Client(configured.grpc_address) as client:
+        for thinking in ({"thinking_token_budget": 2}, {"reasoning_effort": "none"}):
+            result, answer = client.generate(**ask, **thinking), configured.whole("chat", **ask, **thinking)
+            assert result.text == answer["choices"][0]["message"]["content"]
+            assert result.reasoning_tokens == answer["usage"]["completion_tokens_details"]["reasoning_tokens"] < 8
+            assert bool(result.reasoning_tokens) == ("thinking_token_budget" in thinking)
 
 
 def test_with_no_worker_a_router_says_unavailable_and_stops_cleanly(smol, api_of):

@@ -65,6 +65,14 @@ def test_each_grammar_constrains_the_answer(client, grammar):
     assert (result.text.strip(), result.finish_reason) == ("42", "stop")
 
 
+def test_a_strict_tool_is_refused_if_its_schema_cannot_be_enforced(client):
+    function = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"$ref": "#/missing"}}}}
+    ask = {"messages": QUESTION, "tool_choice": "f", "max_tokens": 1}
+    assert client.generate(tools=[{"function": function}], **ask).finish_reason == "length"
+    with pytest.raises(kvbaton.RequestError, match="missing"):
+        client.generate(tools=[{"function": function | {"strict": True}}], **ask)
+
+
 def test_a_tool_call_makes_the_round_trip(api, client, weather_tool):
     ask = {"tools": [weather_tool], "temperature": 0}
     result = client.generate(messages=QUESTION, tool_choice="weather", **ask)

@@ -84,6 +84,7 @@ class InferenceService:
             system_fingerprint=generation.system_fingerprint,
             seed=plan.seed,
             usage=generation.usage(),
+            reasoning_tokens=generation.reasoning_tokens,
         )
         await buffer.add([head.SerializeToString()])
         for delta in deltas:
@@ -168,4 +169,5 @@ def _message(turn: pb.ChatMessage) -> dict[str, Any]:
 
 def _tool(tool: pb.Tool, param: str, documents: DocumentBudget) -> dict[str, Any]:
     parameters = documents.spend(load_json(tool.parameters, param), param) if tool.parameters else None
-    return {"function": {"name": tool.name, "description": tool.description or None, "parameters": parameters}}
+    function = {"name": tool.name, "description": tool.description or None, "parameters": parameters}
+    return {"function": function | {"strict": tool.strict}}
