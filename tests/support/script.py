@@ -29,6 +29,8 @@ class Script:
     async def prepare(self, work, tenant, size):
         return work()
 
+    compute = prepare
+
     @asynccontextmanager
     async def run(self, jobs, n, request_log, tenant):
         self.jobs += jobs

@@ -207,6 +207,7 @@ def test_the_router_under_serve_counts_for_the_whole_cluster(served):
     assert grew("leases") == grew("kv_blocks_in_use") == grew("transfer_failures_total") == 0
 
     said = record(served, name)
+    assert (said["api"], said["route"]) == ("http", "/v1/completions")
     assert (said["outcome"], said["workers"], said["finish_reasons"]) == ("completed", ["ctx-0", "gen-0"], ["length"])
     assert (said["prompt_tokens"], said["cached_tokens"], said["completion_tokens"]) == (70, 20, 40)
     assert sum(said[f"{phase}_ms"] for phase in PHASES[:-1]) == pytest.approx(said["total_ms"], abs=0.5)

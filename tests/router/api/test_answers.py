@@ -6,6 +6,7 @@ from datetime import date
 
 import pytest
 from grpc import StatusCode
+from openai.types.chat import ChatCompletion
 
 from kvbaton.config import ClusterConfig, parse_config
 from kvbaton.errors import RequestError
@@ -43,6 +44,20 @@ async def test_joined_deltas_equal_the_whole_message_however_many_tokens_each_ha
             assert "".join(call["function"].get(field, "") for call in calls if call["index"] == index) == value
     assert len({call["id"] for call in calls if "id" in call}) == 2
     assert [choice["finish_reason"] for choice in choices if choice["finish_reason"]] == ["tool_calls"]
+
+
+async def test_a_custom_call_has_text_for_its_input_and_the_answer_fits_openais_type(planner):
+    text = '<think>Hm</think><tool_call>\n{"name": "sh", "arguments": {"input": "echo \\"é\\""}}\n</tool_call>'
+    script = Script(planner, updates(planner, text))
+    body = CHAT | {"tools": [{"type": "custom", "custom": {"name": "sh"}}]}
+    whole = (await script.post(**body)).json()
+    [call] = ChatCompletion.model_validate(whole).choices[0].message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "sh", 'echo "é"')
+    assert whole["choices"][0]["message"]["refusal"] is None
+    assert 0 < whole["usage"]["completion_tokens_details"]["reasoning_tokens"] < whole["usage"]["completion_tokens"]
+
+    deltas = [event["choices"][0]["delta"] for event in events(await script.post(**body, stream=True))]
+    assert "".join(piece["custom"]["input"] for delta in deltas for piece in delta.get("tool_calls", [])) == 'echo "é"'
 
 
 @pytest.mark.parametrize("prompt", ["a", ["a", "b"]])

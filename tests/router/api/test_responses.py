@@ -6,7 +6,7 @@ import openai
 import pytest
 from pydantic import TypeAdapter
 
-from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH
+from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from support.dialects import RESPONSES, events_in, user
 from support.script import Script, updates
 
@@ -38,6 +38,28 @@ async def test_every_event_fits_openais_own_type_for_it(planner, reasoning):
         adapter.validate_python(event, strict=True)
 
 
+async def test_namespaced_and_custom_calls_come_in_the_clients_terms_and_go_back_in_the_models(planner):
+    script = Script(planner, updates(planner, ANSWER))
+    response = RESPONSES.fold(await streamed(script, input="Hi", tools=TOOLS))
+    *_, search, patch = output = response["output"]
+    assert (search["namespace"], search["name"], search["arguments"]) == ("mcp__docs__", "search", '{"for": "tea"}')
+    assert (patch["type"], patch["name"], patch["input"]) == ("custom_tool_call", "patch", '- a\n+ "b"')
+    assert [tool["type"] for tool in response["tools"]] == ["namespace", "custom"]
+
+    results = [
+        {
+            "type": "function_call_output",
+            "call_id": search["call_id"],
+            "output": [{"type": "input_text", "text": "X1"}],
+        },
+        {"type": "custom_tool_call_output", "call_id": patch["call_id"], "output": "X2"},
+    ]
+    await script.post(PATH, input=[user("Hi"), *output, *results], tools=TOOLS)
+    prompt = planner.decode(list(script.jobs[-1].prompt))
+    assert ANSWER[ANSWER.index("Looking") :] in prompt
+    assert all(words in prompt for words in ("The manual.", "X1", "X2"))
+
+
 @pytest.mark.parametrize(
     ("reasoning", "events"),
     [(None, "reasoning_summary_text"), ({"summary": "auto"}, "reasoning_summary_text"), ({}, "reasoning_text")],
@@ -60,6 +82,14 @@ async def test_the_limit_leaves_the_response_and_its_last_item_incomplete(planne
     response = RESPONSES.fold(await streamed(Script(planner, steps), input="Hi", tools=TOOLS))
     assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})
     assert [item["status"] for item in response["output"]] == ["completed", "completed", "incomplete"]
+
+
+@pytest.mark.parametrize(("end", "status"), [("tea", "incomplete"), ("END", "completed")])
+async def test_a_stop_leaves_a_call_incomplete_only_if_it_comes_inside_it(planner, end, status):
+    text = ANSWER + "END"
+    steps = updates(planner, text[: text.index(end) + 3], ending=FINISH_REASON_STOP if end == "END" else None)
+    response = await Script(planner, steps).post(PATH, input="Hi", tools=TOOLS, stop="END")
+    assert response.json()["output"][-1]["status"] == status
 
 
 async def test_what_codex_adds_is_accepted_and_settings_are_echoed(planner):
@@ -103,7 +133,9 @@ async def test_an_overflow_is_a_400_or_in_a_stream_a_failed_response(planner):
     whole = await script.post(PATH, input=long)
     assert whole.status_code == 400
     assert (whole.json()["error"]["code"], whole.json()["error"]["param"]) == ("context_length_exceeded", "input")
-    created, *_, failed = await streamed(script, input=long)
+    assert "prompt is too long" in whole.text
+    created, *_, error, failed = await streamed(script, input=long)
+    assert "exceeds the context window" in error["error"]["message"]
     assert (created["type"], failed["type"]) == ("response.created", "response.failed")
     assert failed["response"]["error"]["code"] == "context_length_exceeded"
 

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from kvbaton.text.vocabulary import Vocabulary
-from kvbaton.v1.common_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
+from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from kvbaton_router.api.buffer import joined
 from kvbaton_router.api.exchange import Exchange, Json
 from kvbaton_router.output.deltas import Call, Delta, Part
@@ -67,9 +67,13 @@ class BlockExchange(Exchange):
             if text := self._blocks[-1].add(piece):
                 yield self._block_grew(self._blocks[-1], text)
         if delta.finish_reason:
-            in_call = bool(self._blocks) and isinstance(self._blocks[-1].first, Call)
-            natural_end = FINISH_REASON_TOOL_CALLS if in_call else FINISH_REASON_STOP
-            yield self._close(cut_short=delta.finish_reason != natural_end)
+            yield self._close(cut_short=self._cuts_short(delta))
+
+    def _cuts_short(self, last: Delta) -> bool:
+        """The limit can cut any block, and a stop token can cut a call. A stop string is never matched inside one."""
+        if last.finish_reason == FINISH_REASON_STOP and not last.stop_string:
+            return bool(self._blocks) and isinstance(self._blocks[-1].first, Call)
+        return last.finish_reason == FINISH_REASON_LENGTH
 
     def _close(self, cut_short: bool) -> bytes:
         if not self._blocks:

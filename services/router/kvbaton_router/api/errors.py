@@ -19,5 +19,10 @@ def http_status(error: RequestError) -> int:
     return _HTTP_STATUS.get(error.status, 500)
 
 
+def is_overflow(error: RequestError) -> bool:
+    """Agents recover from this one by shortening their history, if it comes in the form that they know."""
+    return error.code == "context_length_exceeded"
+
+
 def internal_error() -> RequestError:
     return RequestError(StatusCode.INTERNAL, "the router failed on this request; its log says why")

@@ -1,6 +1,7 @@
 """Failures in Anthropic's shape."""
 
 from kvbaton.errors import RequestError
+from kvbaton_router.api.errors import is_overflow
 from kvbaton_router.api.exchange import Json
 from kvbaton_router.request import ContextOverflow
 
@@ -25,4 +26,4 @@ def _message(error: RequestError) -> str:
     """The shape has no code, so clients know an overflow by its opening words. Some also read the two numbers."""
     if isinstance(error, ContextOverflow) and error.prompt_tokens >= error.context:
         return f"prompt is too long: {error.prompt_tokens} tokens > {error.context - 1} maximum"
-    return f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message
+    return f"prompt is too long: {error.message}" if is_overflow(error) else error.message

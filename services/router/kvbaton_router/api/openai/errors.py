@@ -1,9 +1,14 @@
 """Failures in OpenAI's shape."""
 
 from kvbaton.errors import RequestError
+from kvbaton_router.api.errors import is_overflow
 from kvbaton_router.api.exchange import Json
+
+# LangChain knows an overflow only by its words: the first phrase in an HTTP error, and the second in a stream.
+_OVERFLOW_WORDS = "The prompt is too long: with its answer, it exceeds the context window."
 
 
 def error_body(error: RequestError, status: int) -> Json:
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param or None, "code": error.code or None}}
+    message = f"{error.message.removesuffix('.')}. {_OVERFLOW_WORDS}" if is_overflow(error) else error.message
+    return {"error": {"message": message, "type": kind, "param": error.param or None, "code": error.code or None}}

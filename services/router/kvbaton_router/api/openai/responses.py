@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from kvbaton.errors import RequestError
 from kvbaton.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from kvbaton_router.api.blocks import Block, BlockExchange
-from kvbaton_router.api.errors import http_status
+from kvbaton_router.api.errors import http_status, is_overflow
 from kvbaton_router.api.exchange import DONE, Json, named_event
 from kvbaton_router.api.openai.errors import error_body
 from kvbaton_router.api.openai.responses_request import FIELD_NAMES, Reading, read_responses
@@ -21,8 +21,6 @@ from kvbaton_router.api.openai.responses_tools import ChoiceWord
 from kvbaton_router.output.deltas import Call, Content, Delta, Thought
 from kvbaton_router.pipeline import Generation
 from kvbaton_router.request import ChatRequest
-
-_OVERFLOW = "context_length_exceeded"
 
 
 @dataclass(frozen=True)
@@ -86,14 +84,12 @@ class ResponsesExchange(BlockExchange):
 
     def refuses_in_stream(self, error: RequestError) -> bool:
         """Codex takes an overflow for what it is only from `response.failed`."""
-        return error.code == _OVERFLOW
+        return is_overflow(error)
 
     def failure(self, error: RequestError) -> bytes:
         """The open item gets no `done` event, on which an agent would run half a call."""
         fields = error_body(error, http_status(error))["error"]
         fields["code"] = error.code or ("invalid_prompt" if http_status(error) == 400 else "server_error")
-        if error.code == _OVERFLOW:  # in a stream, LangChain knows it by these words
-            fields["message"] = f"The input exceeds the context window. {error.message}"
         events = b"" if self._opened else self.opening()
         # OpenAI's types have the fields in the event itself, and its clients raise only if they are under `error`.
         flat = {name: fields[name] for name in ("code", "message", "param")}
