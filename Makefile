@@ -22,7 +22,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
-.PHONY: test-gpu gpu-bundle test-extras test-flashinfer test-block-heads test-packers test-schemas
+.PHONY: test-gpu gpu-bundle test-extras test-flashinfer test-block-heads test-packers test-schemas test-clients
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -46,6 +46,16 @@ test-schemas: .venv/.installed-dev build/zod
 build/zod:
 	npm install --prefix $@.partial zod@4.6.7 zod-4.1@npm:zod@4.1.13
 	mv $@.partial $@
+
+## Run real agents through a tool loop on SmolLM3-3B, which it downloads: make test-clients [ARGS="-k codex"]
+test-clients: .venv/.installed-dev .venv/clients/.installed
+	$(BIN)/pytest tests/outside/test_clients.py $(ARGS)
+
+# Kept apart, so that their dependencies change nothing that the server runs with.
+.venv/clients/.installed: tests/outside/clients/requirements.txt | .venv/.created
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --requirement $<
+	@touch $@
 
 ## Install the chart against a real API server. Needs helm, kube-apiserver and etcd.
 test-chart: .venv/.installed-dev

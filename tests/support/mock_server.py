@@ -22,7 +22,7 @@ def mock_server(answer):
             if self.command != "HEAD":
                 self.wfile.write(content)
 
-        do_GET = do_HEAD = do_POST = respond
+        do_CONNECT = do_GET = do_HEAD = do_POST = respond
 
         def log_message(self, *_):
             pass
