@@ -7,7 +7,6 @@ keep no KV: they read that of the last layer of their kind below them. Experts, 
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from kvbaton.model.architecture import Architecture, CacheGroup, Rope
@@ -158,6 +157,7 @@ def tensors(arch: Architecture) -> list[Rule]:
 class Gemma4Decoder(Decoder[Tensor]):
     arch: Gemma4
     activation = "gelu_tanh"
+    _per_layer_inputs: Tensor | None = None
 
     def embed(self) -> Tensor:
         return self.ops.scale(super().embed(), math.sqrt(self.arch.hidden_size))
@@ -220,6 +220,8 @@ class Gemma4Decoder(Decoder[Tensor]):
 
     def _per_layer_branch(self, name: str, layer: int, x: Tensor) -> Tensor:
         ops, layers, own = self.ops, self.shard.layers(self.arch), self.shard.columns(self.arch.per_layer_size)
+        if self._per_layer_inputs is None:
+            self._per_layer_inputs = self._make_per_layer_inputs()
         start = layers.index(layer) * own.total
         given = ops.columns(
             self._per_layer_inputs, Columns(start + own.start, start + own.stop, len(layers) * own.total)
@@ -228,8 +230,7 @@ class Gemma4Decoder(Decoder[Tensor]):
         gated = ops.gather(ops.gate(self.live_rows(given), gate, self.activation), own.total)
         return ops.linear(gated, {f"{name}.per_layer_projection": self.own})
 
-    @cached_property
-    def _per_layer_inputs(self) -> Tensor:
+    def _make_per_layer_inputs(self) -> Tensor:
         """Of this stage's layers, side by side. They depend on the token alone, so each stage makes its own."""
         ops, arch, layers, size = self.ops, self.arch, self.shard.layers(self.arch), self.arch.per_layer_size
         share, first = self.shard.columns(len(layers) * size), layers.start * size
