@@ -3,8 +3,14 @@
 import hashlib
 import math
 
+import numpy as np
+
+from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.checkpoint import Checkpoint
+
+# From here on, FP8's values are 4 apart, whatever the scale. Tokens' keys differ by less than that.
+_LARGEST_KEY_BIAS = 32
 
 
 def kv_scales(checkpoint: Checkpoint, layer: int) -> tuple[float, float]:
@@ -26,6 +32,18 @@ def kv_scales(checkpoint: Checkpoint, layer: int) -> tuple[float, float]:
         return value
 
     return scale("k"), scale("v")
+
+
+def check_fp8_keys(checkpoint: Checkpoint, architecture: Architecture) -> None:
+    """Refuses a model whose keys carry a bias so large that FP8 would round away what tells one token from another."""
+    for layer in () if architecture.qk_norm else range(architecture.layers):
+        if (name := f"model.layers.{layer}.self_attn.k_proj.bias") in checkpoint:
+            checkpoint.check(name, checkpoint.source(name).shape)
+            if (largest := np.abs(checkpoint.fp32(name)).max()) >= _LARGEST_KEY_BIAS:
+                raise SetupError(
+                    f"kv_cache_config.dtype fp8 would ruin this model's answers: {name} reaches {largest:.0f}, and FP8 "
+                    "has too few digits to tell keys apart beside that; set kv_cache_config.dtype to auto"
+                )
 
 
 def kv_scales_name(checkpoint: Checkpoint, layers: int) -> str:

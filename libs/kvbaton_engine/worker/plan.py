@@ -19,7 +19,7 @@ from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
-from kvbaton_engine.weights.kv_scales import kv_scales_name
+from kvbaton_engine.weights.kv_scales import check_fp8_keys, kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 from kvbaton_engine.worker.memory import GPU_FRACTION, HOST_FRACTION, Memory, free_memory, gpu_needs, pool_blocks
@@ -81,6 +81,8 @@ def plan_worker(
     if drafter and drafter.model:
         groups += drafter_groups(drafter.model, element_bytes)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
+    if cache.dtype == "fp8":
+        check_fp8_keys(checkpoint, architecture)
     weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
     limits = _limits(config, max_seq_len, drafter)
 
