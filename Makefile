@@ -22,7 +22,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
-.PHONY: test-gpu gpu-bundle test-extras test-flashinfer test-block-heads test-packers test-schemas test-clients
+.PHONY: test-gpu gpu-bundle test-extras test-kernels test-flashinfer test-block-heads test-packers test-schemas test-clients
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -95,6 +95,10 @@ gpu-bundle: .venv/.installed-dev
 ## Check with a dry run that every extra resolves, and that the CUDA image agrees with its own.
 test-extras: .venv/.installed-dev
 	$(BIN)/pytest tests/outside/test_extras.py $(ARGS)
+
+## Compile the CUDA kernels for sm_80, sm_89, sm_90 and sm_100. Needs no GPU.
+test-kernels: .venv/.installed-dev
+	$(BIN)/pytest tests/outside/test_compiled_kernels.py $(ARGS)
 
 ## Check our FlashInfer calls against the source of the pinned release. Needs no GPU.
 test-flashinfer: .venv/.installed-dev build/flashinfer

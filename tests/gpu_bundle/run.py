@@ -54,6 +54,7 @@ class Host:
             "KVBATON_CACHE": str(work / "cache"),
             "DEVICE": "cpu" if cpu else "cuda",
             "MODEL": str(self.model),
+            "TRITON_INTERPRET": "1" if cpu else "0",
             "JOBS": "2" if cpu else "6",
             "HF_HUB_OFFLINE": "1",
             "PYTHONUNBUFFERED": "1",

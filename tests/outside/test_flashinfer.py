@@ -2,17 +2,20 @@
 
 import ast
 import inspect
-import sys
+import re
 from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
 
-from kvbaton_engine.backends.cuda.flashinfer_attention import FlashInferAttention
-from kvbaton_engine.backends.cuda.self_check import fault
-from support.cuda import FP8, stale_cache
-from support.flashinfer_contract import stand_in
+from kvbaton.model.architecture import CacheGroup
+from kvbaton_engine.backends.cuda.attention import AttentionSpec
+from kvbaton_engine.backends.cuda.checks.attention import AttentionTrial
+from kvbaton_engine.backends.cuda.flashinfer_attention import HEAD_DIMS, FlashInferAttention
+from support.cuda import stale_region
+from support.flashinfer_contract import install_stand_in
 
+MODE = "attention/batch_invariant/wrappers.py"
 WRAPPER = "BatchPrefillWithPagedKVCacheWrapper"
 
 
@@ -27,9 +30,10 @@ def source():
 @pytest.fixture(scope="module")
 def calls():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "flashinfer", module := stand_in())
-        assert fault(FlashInferAttention, stale_cache(32, head_dim=64, dtype=FP8), 2) is None
-    return module.calls
+        calls, group = install_stand_in(patch), CacheGroup((0,), None, 1, 64)
+        trial = AttentionTrial(group, stale_region(group, 1), AttentionSpec(0, 2, 1.0))
+        assert not trial.fault(FlashInferAttention, like=FlashInferAttention)
+    return calls
 
 
 def signature(method):
@@ -53,19 +57,20 @@ def test_each_call_binds_to_named_parameters(source, calls):
         assert not {"args", "kwargs"} & set(bound.arguments)
 
 
-def test_the_planner_picks_its_query_tile_as_we_rely_on(source, calls):
-    assert "self._max_total_num_rows or total_num_rows," in source("prefill.py")
-    assert "max_seq_len = total_num_rows - batch_size + 1;" in source("data/include/flashinfer/attention/scheduler.cuh")
-    assert "if (avg_packed_qo_len > 64 && head_dim < 256) {" in source("data/include/flashinfer/utils.cuh")
-    for made in (keywords for name, _, keywords in calls if name == "__init__"):
-        assert made["max_total_num_rows"] - len(made["paged_kv_last_page_len_buf"]) + 1 > 64
+def test_the_mode_has_the_chips_and_heads_that_we_say(source):
+    assert "ATTENTION_ARCHS = ((10, 0), (10, 3), (10, 7))" in source(MODE)
+    listed = re.search(r"^HEAD_DIMS = (\(.*?\))", source("attention/batch_invariant/spec.py"), re.M | re.S)
+    assert ast.literal_eval(listed[1]) == HEAD_DIMS
 
 
-def test_a_window_starts_its_softmax_by_the_query_tile_which_is_why_triton_serves_windows(source):
-    kernel = " ".join(source("data/include/flashinfer/attention/prefill.cuh").split())
-    assert "kv_start_idx = sub_if_greater_or_zero( kv_len + (qo_tile_idx * CTA_TILE_Q) / group_size," in kernel
+@pytest.mark.parametrize(
+    "refused",
+    ["use_cuda_graph=True with batch_invariant=True", "a scaled (fp8 / fp4) KV cache", "attention sinks", "non-causal"],
+)
+def test_the_mode_still_refuses_what_we_keep_from_it(source, refused):
+    assert f'"{refused}' in source(MODE)
 
 
-def test_spare_thread_blocks_are_masked_even_when_kv_is_not_split(source):
-    planner = " ".join(source("data/include/flashinfer/attention/scheduler.cuh").split())
-    assert "if (enable_cuda_graph) { plan_info.block_valid_mask_offset =" in planner
+def test_its_kernels_are_compiled_by_the_package_that_the_fingerprint_names(source):
+    assert "import cutlass" in source("attention/batch_invariant/fixup.py")
+    assert "is_cute_dsl_available()" in source("batch_invariant/support.py")

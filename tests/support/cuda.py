@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 from kvbaton.config import WorkerConfig
-from kvbaton.model.architecture import CacheGroup
+from kvbaton.model.architecture import CacheGroup, StateGroup
 from kvbaton.model.sharding import WHOLE
 from kvbaton_engine.backends.base import Trial
 from kvbaton_engine.backends.cuda import CudaBackend
-from kvbaton_engine.backends.cuda.graphs import GraphSizes, cuda_capture
+from kvbaton_engine.backends.cuda.graphs import GraphSizes, graph_capture
 from kvbaton_engine.backends.cuda.logits import CudaLogits
 from kvbaton_engine.backends.cuda.pending import read_pending
 from kvbaton_engine.backends.cuda.weights import Weights
@@ -36,33 +36,44 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     import support.interpreter  # noqa: F401
 
 
-def backend(graphs=(), attention=None, **keys):
+def backend(graphs=(), attention="auto", checks=False, **keys):
     """Its graphs are of these sizes. The interpreter has their padding and buffers, but reruns the Python."""
-    return CudaBackend(DEVICE, WorkerConfig(**keys), GraphSizes(graphs), attention or ("auto" if ON_GPU else "triton"))
+    made = CudaBackend(DEVICE, WorkerConfig(**keys), GraphSizes(graphs), attention)
+    made.checks_itself = checks
+    return made
+
+
+def stale_region(group, blocks, tokens_per_block=32, dtype=torch.bfloat16):
+    """For any kind of cache group. It is full of NaN, and has a gap after each block, as if others' KV lay there."""
+    if isinstance(group, StateGroup):
+        tokens_per_block, dtype = 1, torch.float32
+    shape = (group.kv_heads, len(group.layers), group.vectors, tokens_per_block, group.head_dim)
+    pool = torch.full((blocks, math.prod(shape) + 32), torch.nan).to(dtype).to(DEVICE)
+    return pool[:, : math.prod(shape)].unflatten(1, shape).permute(0, 2, 3, 1, 4, 5)
 
 
 def stale_cache(tokens, tokens_per_block=32, layers=1, kv_heads=1, head_dim=16, dtype=torch.bfloat16):
-    """Full of NaN, and with a gap after each block, as where the pool also holds a drafter's KV."""
-    shape = (layers, 2, kv_heads, tokens_per_block, head_dim)
-    pool = torch.full((math.ceil(tokens / tokens_per_block), math.prod(shape) + 32), torch.nan).to(dtype).to(DEVICE)
-    return pool[:, : math.prod(shape)].unflatten(1, shape)
+    group = CacheGroup(tuple(range(layers)), None, kv_heads, head_dim)
+    return stale_region(group, math.ceil(tokens / tokens_per_block), tokens_per_block, dtype)
 
 
-def compile_function(function, weights, kv=None, max_tokens=320, window=None, links=None, graphs=()):
+def compile_function(
+    function, weights, kv=None, max_tokens=320, window=None, links=None, graphs=(), group=None, rules=(), choices=None
+):
     with tempfile.TemporaryDirectory() as folder:
         save_weights(weights, folder)
         kv = stale_cache(max_tokens) if kv is None else kv
-        loaded, caches = Weights(Checkpoint(Path(folder)), kv.device), [(CacheGroup((0,), window), kv)]
-        model = backend().compile(function, loaded, caches, max_tokens, links=links)
+        loaded, group = Weights(Checkpoint(Path(folder), rules=rules), kv.device), group or CacheGroup((0,), window)
+        model = backend().compile(function, loaded, [(group, kv)], max_tokens, links=links, choices=choices)
     if graphs:
-        model.capture(GraphSizes(graphs), cuda_capture() if ON_GPU else lambda action: action)
+        model.capture(GraphSizes(graphs), graph_capture(kv.device))
     return model
 
 
 def stale_caches(arch, tokens, tokens_per_block=32, dtype=torch.bfloat16, shard=WHOLE):
     """One for each cache group."""
-    counts = (len(set(group.layers) & set(shard.layers(arch))) for group in arch.cache_groups)
-    return [stale_cache(tokens, tokens_per_block, n, len(shard.kv_heads(arch)), arch.head_dim, dtype) for n in counts]
+    blocks = math.ceil(tokens / tokens_per_block)
+    return [stale_region(group, blocks, tokens_per_block, dtype) for group in shard.cache_groups(arch)]
 
 
 def load_model(

@@ -1,8 +1,9 @@
 """Brings Triton's interpreter in line with the hardware, where the two differ.
 
 It truncates when it narrows a float, mangles FP8's subnormals and NaN, and multiplies bf16 matrices as if their bits
-were integers. Here conversions round to nearest even, FP8 saturates, and a product is summed in fp64. So the order
-inside one `tl.dot` is not modelled; the order in which a kernel chains its dots and sums is.
+were integers. Here conversions round to nearest even, and FP8 saturates. A product is a chain of instructions, as on
+the tensor cores: each sums 16 inputs (32 in FP8) in fp64, and rounds once. So the order inside one instruction is not
+modelled; the order in which a kernel chains its instructions and sums is.
 """
 
 from dataclasses import replace
@@ -25,9 +26,12 @@ def _convert(data, source, target, rounding_mode=None):
 def _dot(builder, a, b, total, *precision):
     if a.dtype == b.dtype == tl.int8:
         return interpreter.TensorHandle(a.data.astype(np.int32) @ b.data.astype(np.int32) + total.data, tl.int32)
-    assert a.dtype == b.dtype == tl.bfloat16
-    left, right = (_convert(x.data, tl.bfloat16, tl.float32).view(np.float32).astype(np.float64) for x in (a, b))
-    return interpreter.TensorHandle((left @ right + total.data).astype(np.float32), tl.float32)
+    assert a.dtype == b.dtype
+    step, result = {tl.bfloat16: 16, tl.float8e4nv: 32}[a.dtype], total.data
+    left, right = (_convert(x.data, x.dtype, tl.float32).view(np.float32).astype(np.float64) for x in (a, b))
+    for part in left.reshape(len(left), -1, step).swapaxes(0, 1) @ right.reshape(-1, step, right.shape[1]):
+        result = (result + part).astype(np.float32)
+    return interpreter.TensorHandle(result, tl.float32)
 
 
 def _splat(builder, shaped, scalar):

@@ -15,7 +15,7 @@ from kvbaton.runtime.liveness import race
 from kvbaton.runtime.supervisor import Supervisor
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.check import Check
-from kvbaton_engine.backends.choice import choose, usable_gpus
+from kvbaton_engine.backends.choice import choose, usable_gpus, wanted_attention
 from kvbaton_engine.doctor import cpu
 from kvbaton_engine.doctor.transfer import check_transfer
 from kvbaton_engine.models.registry import load_architecture
@@ -67,4 +67,5 @@ async def _check_kernels(config: ClusterConfig) -> list[Check]:
 
     folder = fetch_model(config.model, config.revision)
     architecture = load_architecture(folder, gen.quantization, gen.max_seq_len)
-    return check_model(folder, architecture, gen, shard=shards(architecture, *gen.parallel_sizes)[0])
+    shard = shards(architecture, *gen.parallel_sizes)[0]
+    return check_model(folder, architecture, gen, shard=shard, attention=wanted_attention())

@@ -24,8 +24,11 @@ def choose(config: WorkerConfig, gpu: int = 0, cores_fd: int | None = None) -> B
 
     if config.ranks > gpus:
         raise SetupError(f"a worker of {config.ranks} ranks needs a GPU for each, but this host shows {gpus}")
-    attention = _setting("KVBATON_ATTENTION", "auto", "flashinfer", "triton")
-    return CudaBackend(f"cuda:{gpu % gpus}", config, GraphSizes.of(config), attention)
+    return CudaBackend(f"cuda:{gpu % gpus}", config, GraphSizes.of(config), wanted_attention())
+
+
+def wanted_attention() -> str:
+    return _setting("KVBATON_ATTENTION", "auto", "flashinfer", "triton")
 
 
 @cache

@@ -35,7 +35,7 @@ _CONTENTS_LIMIT = 16 << 20  # bytes, for all the `.contents` entries; a checkpoi
 _CHECKSUM_BYTES = 16
 _THREAD_BYTES = 32 << 20  # bytes that one thread verifies at a time
 # The folder may hold other people's files too, so only names of these two forms are ever removed.
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(weights|contents)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(weights|contents|checks)")
 # What a killed writer leaves, and the entries of version 0.1, which have no checksum.
 _LEFTOVER = re.compile(r"[0-9a-f]{32}(\.(lock|partial|digest)|-[0-9a-f]{16}-v1\.(lock|partial|weights))")
 

@@ -2,8 +2,9 @@
 
 FP8 is e4m3, as `torch.float8_e4m3fn`: no infinities, and 448 at most. Each value is also a bf16 value.
 
-A matrix product stays one of bf16 activations. For each block of inputs in turn, the products with the widened
+On a CPU, a product stays one of bf16 activations. For each block of inputs in turn, the products with the widened
 weights are summed from zero in fp32; that sum is multiplied by the block's scale, and added to the output.
+A GPU narrows the activations to FP8 too, for its tensor cores.
 """
 
 import math

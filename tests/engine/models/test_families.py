@@ -26,7 +26,6 @@ from support.truth import assert_as_close_as_bf16, truth_and_rival, without_near
 TOKENS = ids(70, "families")  # past every window, and past the original context of each scaled rope
 JOBS = [job(TOKENS[:50], seed=0), job(TOKENS[:50] + ids(9, 1), seed=1), job(ids(5, 2), seed=2)]
 OTHER_LAYOUTS = [name for name, each in EXAMPLES.items() if each.multimodal or not each.published_layout]
-WAITING = ("deepseek", "qwen3_5", "qwen3_next", "gpt_oss", "gemma4")  # for the CUDA backend to have their ops
 every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
@@ -48,7 +47,7 @@ def test_logprobs_are_as_close_to_transformers_in_fp32_as_its_own_bf16(example, 
     assert_as_close_as_bf16(in_one_pass(example(name), tokens), truth, rival)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if not name.startswith(WAITING)])
+@every_family
 def test_so_are_those_of_the_cuda_backend(example, references, name):
     tokens, truth, rival = (each[:64] for each in references(name))  # one tile of rows, as the interpreter is slow
     assert_as_close_as_bf16(on_cuda(example(name), tokens), truth, rival)
@@ -68,9 +67,11 @@ def test_so_do_scales_by_block_where_a_matrix_is_cut_or_reordered_by_head(exampl
     assert_same_bits(in_one_pass(fp8, TOKENS), in_one_pass(bf16, TOKENS))
 
 
-def test_so_do_stacked_experts_on_the_cuda_backend(example, tmp_path):
+def test_stacked_fp8_experts_on_the_cuda_backend_are_off_only_by_the_rounding_of_activations(example, tmp_path):
     fp8, bf16 = make_fp8_twins(example("qwen3_moe stacked, renormalised"), tmp_path)
-    assert_same_bits(on_cuda(fp8, TOKENS[:3]), on_cuda(bf16, TOKENS[:3]))
+    tokens = without_near_ties(bf16, TOKENS[:3], margin=0.3)
+    actual, expected = on_cuda(fp8, tokens), in_one_pass(bf16, tokens)
+    assert (np.linalg.norm(actual - expected, axis=1) < 0.15 * np.linalg.norm(expected, axis=1)).all()
 
 
 def test_longrope_takes_the_short_factors_if_no_sequence_can_pass_the_original_length(example):

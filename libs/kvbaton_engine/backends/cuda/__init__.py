@@ -1,34 +1,35 @@
-"""The GPU backend: Triton kernels that sum in a fixed order, and FlashInfer's attention where it proves exact."""
+"""The GPU backend: Triton kernels that sum in a fixed order, which each GPU proves at start."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from kvbaton.config import WorkerConfig
-from kvbaton.model.architecture import Architecture
+from kvbaton.model.architecture import Architecture, CacheGroup, StateGroup
 from kvbaton.model.sharding import WHOLE, Shard
 from kvbaton.setup_error import SetupError
 from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import HeadFunction, Links
-from kvbaton_engine.backends.cuda.attention import MakeAttention, TritonAttention
-from kvbaton_engine.backends.cuda.batch import Batch, BatchLimits, Caches
+from kvbaton_engine.backends.check import Check
+from kvbaton_engine.backends.cuda.batch import Batch, Caches
+from kvbaton_engine.backends.cuda.checks import Verdict, examine, try_flashinfer
+from kvbaton_engine.backends.cuda.checks.cache import passing_verdict
+from kvbaton_engine.backends.cuda.checks.rig import Subject
+from kvbaton_engine.backends.cuda.chip import Chip, driver_release
 from kvbaton_engine.backends.cuda.device import Heartbeat, current, wait
-from kvbaton_engine.backends.cuda.flashinfer_attention import FlashInferAttention
-from kvbaton_engine.backends.cuda.graphs import Capture, GraphSizes, cuda_capture
+from kvbaton_engine.backends.cuda.flashinfer_attention import flashinfer_release
+from kvbaton_engine.backends.cuda.graphs import GraphSizes, graph_capture
 from kvbaton_engine.backends.cuda.head import CudaHead
+from kvbaton_engine.backends.cuda.launcher import Choices, Launcher, batch_sizes
 from kvbaton_engine.backends.cuda.logits import warm_up
 from kvbaton_engine.backends.cuda.model import CudaModel
 from kvbaton_engine.backends.cuda.ops import CudaOps, ModelFunction
 from kvbaton_engine.backends.cuda.pool import CudaPool
-from kvbaton_engine.backends.cuda.self_check import fault
+from kvbaton_engine.backends.cuda.tables import BatchLimits
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.head_files import HeadFiles
@@ -42,38 +43,46 @@ _HASHING_SHARE = 0.5  # of a load's time
 
 
 class CudaBackend:
-    """The first model that it loads is the target. Drafters change no answer, so they always use Triton's attention.
+    """The first model that it loads is the target. Drafters always use Triton's attention.
 
     On the device "cpu", it runs in Triton's interpreter.
     """
 
     asynchronous = True
     # Raise it with any change that moves a bit of any result: workers that differ in it refuse to pair.
-    numerics = 1
+    numerics = 2
 
     def __init__(self, device: str, config: WorkerConfig, graphs: GraphSizes, attention: str = "auto") -> None:
-        """`attention` is "flashinfer", "triton", or "auto" for the first of them that proves exact."""
+        """`attention` is "flashinfer", or "triton", which "auto" also means.
+
+        The two give different bits, so no timing may choose between them: workers that differed could not pair.
+        """
         self.device, self._device = device, torch.device(device)
-        self._config, self._wanted, self._sizes = config, attention, graphs
-        self._attention = ""  # the target's, once it is chosen
-        self._capture: Capture = lambda action: action
-        self._on_gpu, self._card, self._chip = self._device.type == "cuda", "Triton's interpreter", "interpreter"
+        self._config, self._flashinfer, self._sizes = config, attention == "flashinfer", graphs
+        self._has_target = False
+        self._on_gpu, self._card, self._chip = (
+            self._device.type == "cuda",
+            "Triton's interpreter",
+            Chip.of(self._device),
+        )
+        self.checks_itself = self._on_gpu  # the checks would take the interpreter minutes
         if self._on_gpu:
-            card = torch.cuda.get_device_properties(self._device)
-            self._card, self._chip = f"{device} ({card.name})", f"sm_{card.major}{card.minor}"
-            _check_capability((card.major, card.minor), config.kv_cache_config.dtype == "fp8", self._card)
+            self._card = f"{device} ({torch.cuda.get_device_name(self._device)})"
+            self._check_capability(config.kv_cache_config.dtype == "fp8")
             torch.cuda.set_device(self._device)
-            self._capture = cuda_capture()
-        self._heartbeat = Heartbeat(self._device)
+        self._capture, self._heartbeat = graph_capture(self._device), Heartbeat(self._device)
+        self._attention = flashinfer_release() if self._flashinfer else "triton"
 
     @property
     def name(self) -> str:
         """Another chip or compiler may order a sum otherwise, so they are part of it."""
-        return f"cuda {self._chip}, triton {version('triton')}, {self._attention} attention"
+        chip = f"sm_{self._chip.capability}" if self._on_gpu else "interpreter"
+        return f"cuda {chip}, {self._chip.compilers}, {self._attention} attention"
 
     @property
     def summary(self) -> str:
-        graphs = f"graphs for up to {self._sizes.rows[-1]} tokens" if self._sizes.rows else "no graphs"
+        sizes = () if self._flashinfer else self._sizes.rows
+        graphs = f"graphs for up to {sizes[-1]} tokens" if sizes else "no graphs"
         return f"CUDA kernels on {self._card}, with {self._attention} attention and {graphs}"
 
     def progress(self) -> int:
@@ -113,10 +122,7 @@ class CudaBackend:
         """The input of each layer N in `capture` is kept, as the model's result `hidden.N`."""
         shard = links.shard if links else WHOLE
         caches = _caches(architecture, shard, kv)
-        if self._on_gpu:
-            _check_capability(
-                torch.cuda.get_device_capability(self._device), "fp8" in architecture.quantization, self._card
-            )
+        self._check_capability("fp8" in architecture.quantization)
         checkpoint = open_checkpoint(folder, architecture)
         expected = held_bytes(checkpoint) / (shard.tensor_size * shard.stages)
 
@@ -126,10 +132,13 @@ class CudaBackend:
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
         with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, current(self._device):
             weights = Weights(checkpoint, self._device, on_read)
-            heads = architecture.heads // shard.tensor_size
-            attention = TritonAttention if self._attention else self._choose_attention(caches, heads)
-            model = self.compile(function, weights, caches, max_tokens, digest, links, attention)
-            if shard.stages == 1:  # a stage's sends wait on its neighbour, which a capture cannot do
+            flashinfer, self._has_target = self._flashinfer and not self._has_target, True
+            # A stage's sends wait on its neighbour, which a capture cannot do.
+            graphs = bool(self._sizes.rows) and shard.stages == 1 and not flashinfer
+            subject = Subject(function, weights, caches, shard, max_tokens, self._chip, graphs)
+            choices = self._choose(subject, (digest, architecture, capture), flashinfer)
+            model = self.compile(function, weights, caches, max_tokens, digest, links, choices)
+            if graphs:
                 model.capture(self._sizes, self._capture)
             if shard.rank == 0:
                 warm_up(architecture.vocab_size, self._device)
@@ -142,7 +151,12 @@ class CudaBackend:
     ) -> CudaHead:
         weights, caches = Weights(head.checkpoint, self._device), _caches(head.architecture, WHOLE, kv)
         with identified(head.checkpoint, lambda _: None) as digest, current(self._device):
-            programs = {f: self.compile(head.bind(f), weights, caches, max_tokens, digest) for f in functions}
+            programs = {}
+            for function in functions:
+                bound, graphs = head.bind(function), bool(self._sizes.rows)
+                subject = Subject(bound, weights, caches, WHOLE, max_tokens, self._chip, graphs)
+                choices = self._choose(subject, (digest, head.architecture, function.__module__, function.__name__))
+                programs[function] = self.compile(bound, weights, caches, max_tokens, digest, choices=choices)
             for program in programs.values():
                 if program.writes_kv:  # the others are a kernel or two, which a graph would not speed up
                     program.capture(self._sizes, self._capture)
@@ -157,72 +171,94 @@ class CudaBackend:
         max_tokens: int,
         digest: str = "",
         links: Links | None = None,
-        full_attention: MakeAttention = TritonAttention,
+        choices: Choices | None = None,
     ) -> CudaModel:
         """Loads any model that is written in `Ops`."""
         batch = Batch(caches, BatchLimits(max_tokens, self._config.max_batch_size, self._config.max_seq_len))
-        ops = CudaOps(batch, weights, links.shard if links else WHOLE, full_attention, self._heartbeat)
+        launcher = Launcher(self._chip, choices or Choices())
+        ops = CudaOps(batch, weights, links.shard if links else WHOLE, launcher, self._heartbeat)
+        if self.checks_itself:
+            for rows in batch_sizes(max_tokens):  # so that no request waits for a kernel to be compiled or loaded
+                batch.rehearse(rows)
+                ops.plan()
+                ops.run(function)
         return CudaModel(function, ops, batch, digest, links)
 
-    def _choose_attention(self, caches: Caches, heads: int) -> MakeAttention:
-        """Checks the kernel of each of the target's cache groups, and returns the one for full attention.
+    def check(self, folder: Path, architecture: Architecture, shard: Shard) -> list[Check]:
+        """What a rank would find at start, found anew. It also tries FlashInfer if that was not asked for."""
+        self._check_capability("fp8" in architecture.quantization)
+        cache = self._config.kv_cache_config
 
-        Groups of which this rank has no layer count too, so that the name is the same under any split.
-        """
-        kv, windowed = caches[0][1], {group.window is not None for group, _ in caches}
-        flashinfer = self._wanted != "triton" and self._accept_flashinfer(kv, heads, False in windowed)
-        if self._on_gpu:
-            for kind in sorted(windowed - {False} if flashinfer else windowed):
-                if problem := fault(TritonAttention, kv, heads, windowed=kind):
-                    raise SetupError(
-                        f"Triton's attention is not exact on {self._card}: {problem}; set KVBATON_BACKEND=native"
-                    )
-        if not flashinfer:
-            self._attention = "triton"
-            return TritonAttention
-        self._attention = f"flashinfer {import_module('flashinfer').__version__}"
-        if True in windowed:
-            self._attention += " full and triton sliding-window"
-        return FlashInferAttention
+        def no_blocks(group: CacheGroup) -> torch.Tensor:
+            tokens, dtype = cache.tokens_per_block, torch.float8_e4m3fn if cache.dtype == "fp8" else torch.bfloat16
+            if isinstance(group, StateGroup):
+                tokens, dtype = 1, torch.float32
+            shape = (0, len(group.layers), group.vectors, group.kv_heads, tokens, group.head_dim)
+            return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _accept_flashinfer(self, kv: torch.Tensor, heads: int, any_full_attention: bool) -> bool:
-        problem = _flashinfer_fault(kv, heads) if any_full_attention else "it is not exact with a sliding window"
-        if problem and self._wanted == "flashinfer":
-            raise SetupError(f"KVBATON_ATTENTION is flashinfer, but {problem}")
-        if problem:
-            log.warning("using Triton's attention instead of FlashInfer's: %s", problem)
-        return not problem
+        caches = [(group, no_blocks(group)) for group in shard.cache_groups(architecture)]
+        weights = Weights(open_checkpoint(folder, architecture), self._device)
+        graphs = bool(self._sizes.rows) and shard.stages == 1 and not self._flashinfer
+        function = partial(forward, arch=architecture, shard=shard)
+        subject = Subject(function, weights, caches, shard, self._config.max_num_tokens, self._chip, graphs)
+        with current(self._device):
+            checks = examine(subject, self._flashinfer).checks
+            return checks if self._flashinfer else [*checks, try_flashinfer(subject)]
+
+    def _choose(self, subject: Subject, model: object, flashinfer: bool = False) -> Choices:
+        """The kernels that have passed their checks on this GPU. The `repr` of `model` names the function."""
+        if not self.checks_itself:
+            return Choices(flashinfer=flashinfer)
+
+        def examine_now() -> Verdict:
+            log.info("checking and tuning the kernels on %s, once for this model and build", self._card)
+            return examine(subject, flashinfer)
+
+        shapes = [(group, kv.shape[1:], kv.dtype) for group, kv in subject.caches]
+        key = (
+            self.gpu(0),
+            driver_release(),
+            self.name,
+            model,
+            shapes,
+            subject.shard,
+            subject.max_tokens,
+            subject.graphs,
+        )
+        verdict = passing_verdict((key, flashinfer), examine_now, self._card)
+        for check in verdict.checks:
+            if not check.passed:
+                log.warning("using slower kernels, since this check failed: %s: %s", check.name, check.detail)
+        return verdict.choices
+
+    def _check_capability(self, fp8: bool) -> None:
+        needs, least = ("FP8", 89) if fp8 else ("bf16", 80)
+        if self._chip.capability < least:
+            raise SetupError(
+                f"{needs} needs compute capability {least / 10}, but {self._card} has {self._chip.capability / 10}; "
+                "set KVBATON_BACKEND=native to use the CPU"
+            )
+
+
+def check_model(
+    folder: Path,
+    architecture: Architecture,
+    config: WorkerConfig,
+    *,
+    shard: Shard = WHOLE,
+    device: str = "cuda:0",
+    attention: str = "auto",
+) -> list[Check]:
+    """For `kvbaton doctor`: the checks that a worker makes at start, with no cache of their results."""
+    return CudaBackend(device, config, GraphSizes.of(config), attention).check(folder, architecture, shard)
 
 
 def _caches(architecture: Architecture, shard: Shard, kv: Sequence[torch.Tensor]) -> Caches:
-    stage, caches = shard.layers(architecture), []
-    if len(kv) != len(architecture.cache_groups):
-        raise ValueError(f"the model has {len(architecture.cache_groups)} cache groups, not {len(kv)}")
-    for group, region in zip(architecture.cache_groups, kv, strict=True):
-        layers = tuple(layer for layer in group.layers if layer in stage)
-        fit = (len(layers), 2, len(shard.kv_heads(architecture)), architecture.head_dim)
+    groups = shard.cache_groups(architecture)
+    if len(kv) != len(groups):
+        raise ValueError(f"the model has {len(groups)} cache groups, not {len(kv)}")
+    for group, region in zip(groups, kv, strict=True):
+        fit = (len(group.layers), group.vectors, group.kv_heads, group.head_dim)
         if region.shape[1:4] + region.shape[5:] != fit:
-            raise ValueError(f"a KV cache of shape {region.shape} does not fit (layers, 2, KV heads, head_dim) = {fit}")
-        caches.append((replace(group, layers=layers), region))
-    return caches
-
-
-def _flashinfer_fault(kv: torch.Tensor, heads: int) -> str | None:
-    if not find_spec("flashinfer"):
-        return "it is not installed"
-    if kv.shape[5] not in (64, 128, 256):
-        return f"it has no kernel for head_dim {kv.shape[5]}"
-    log.info("checking FlashInfer's attention; its first use on a host compiles it, which takes minutes")
-    try:
-        return fault(FlashInferAttention, kv, heads)
-    except Exception as error:  # it builds its kernels here, with a compiler that may be missing
-        return f"it failed to run ({type(error).__name__}: {error})"
-
-
-def _check_capability(capability: tuple[int, int], fp8: bool, card: str) -> None:
-    needs, least = ("FP8", (8, 9)) if fp8 else ("bf16", (8, 0))
-    if capability < least:
-        raise SetupError(
-            f"{needs} needs compute capability {least[0]}.{least[1]}, but {card} has {capability[0]}.{capability[1]}; "
-            "set KVBATON_BACKEND=native to use the CPU"
-        )
+            raise ValueError(f"a cache of shape {region.shape} does not fit (layers, vectors, heads, head_dim) = {fit}")
+    return list(zip(groups, kv, strict=True))

@@ -1,64 +1,17 @@
 """A pass's spans, as the arrays that the kernels read. They stay in place, so that a graph can replay on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from kvbaton.model.architecture import CacheGroup
+from kvbaton.model.architecture import CacheGroup, StateGroup
 from kvbaton_engine.backends.base import Pending, Span
-from kvbaton_engine.backends.cuda.device import fill, upload
+from kvbaton_engine.backends.cuda.device import upload
+from kvbaton_engine.backends.cuda.tables import BatchLimits, BlockTables, StateTables, require_below
 
-Integers = NDArray[np.int64]
 # Each cache group, with only the layers that this rank has, and the region of the pool that holds their KV.
 Caches = Sequence[tuple[CacheGroup, torch.Tensor]]
-
-
-@dataclass(frozen=True)
-class BatchLimits:
-    """The most that a pass may hold."""
-
-    tokens: int
-    spans: int
-    positions: int | None = None  # in one sequence; None for as many as the pool allows
-
-
-class BlockTables:
-    """The spans' blocks in one cache group. Those before a span's window are left out, so no kernel can read them."""
-
-    def __init__(self, group: CacheGroup, kv: torch.Tensor, limits: BatchLimits) -> None:
-        self.layers, self.window, self.kv = group.layers, group.window, kv
-        self._tokens_per_block = kv.shape[4]
-        each = min(self.blocks_for(limits.positions), len(kv)) if limits.positions else len(kv)
-        size = limits.spans * each + self.blocks_for(limits.tokens)  # the second term is for a rehearsal
-        self.entries = torch.zeros(size, dtype=torch.int32, device=kv.device)  # each span's blocks, in turn
-        self.starts = np.zeros(1, np.int32)  # of each span's entries, and then their end
-        self.origins: NDArray[np.signedinteger] = np.zeros(0, np.int64)  # a span's block i is `entries[origin + i]`
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._tokens_per_block)
-
-    def load(self, spans: Sequence[Span], group: int, row_spans: Integers, positions: Integers) -> Integers:
-        """Given each row's span and position, returns the block that its KV goes to."""
-        firsts = [max(0, s.start - self.window + 1) // self._tokens_per_block if self.window else 0 for s in spans]
-        tables = []
-        for span, first in zip(spans, firsts, strict=True):
-            table, stop = span.blocks[group], self.blocks_for(span.start + len(span.tokens))
-            if len(table) < stop:
-                raise ValueError("a span lies outside its blocks")
-            tables.append(table[first:stop])
-        entries = np.fromiter(chain.from_iterable(tables), np.int64)
-        if len(entries) > len(self.entries):
-            raise ValueError(f"a pass over {len(entries)} blocks does not fit tables of {len(self.entries)}")
-        _require_below(entries, len(self.kv), "block")
-
-        self.starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
-        self.origins = self.starts[:-1] - np.array(firsts, np.int64)
-        fill(self.entries, entries.astype(np.int32))
-        return np.asarray(entries[self.origins[row_spans] + positions // self._tokens_per_block])
 
 
 class Batch:
@@ -69,7 +22,9 @@ class Batch:
 
     def __init__(self, caches: Caches, limits: BatchLimits) -> None:
         self.limits, self.device = limits, caches[0][1].device
-        self.groups = [BlockTables(group, kv, limits) for group, kv in caches]
+        self.groups = [
+            (StateTables if isinstance(group, StateGroup) else BlockTables)(group, kv, limits) for group, kv in caches
+        ]
         # Each field starts on a multiple of 16 bytes, since Triton compiles anew for an array that does not.
         shape = (self._BLOCK + len(caches), -(-limits.tokens // 4) * 4)
         self._fields = torch.zeros(shape, dtype=torch.int32, device=self.device)
@@ -96,7 +51,7 @@ class Batch:
         return self._fields[self._REAL_SELECTED if selected else self._REAL]
 
     def blocks(self, group: int) -> torch.Tensor:
-        """Where each row's KV goes in that cache group; -1 for nowhere."""
+        """Where each row's KV or state goes in that cache group; -1 for nowhere."""
         return self._fields[self._BLOCK + group, : self.rows]
 
     def load(self, spans: Sequence[Span], vocab_size: int, padded_to: int = 0) -> None:
@@ -111,7 +66,7 @@ class Batch:
         if any(len(span.blocks) != len(self.groups) for span in spans):
             raise ValueError(f"a span needs a block table for each of {len(self.groups)} cache groups")
         tokens = np.array([0 if isinstance(t, Pending) else t for span in spans for t in span.tokens], np.int64)
-        _require_below(tokens, vocab_size, "token id")
+        require_below(tokens, vocab_size, "token id")
 
         self.row_starts = np.cumsum([0, *lengths], dtype=np.int32)
         row_spans = np.arange(len(spans)).repeat(lengths)
@@ -131,12 +86,7 @@ class Batch:
 
     def rehearse(self, rows: int) -> None:
         """Loads a pass of this size that is all padding, and so changes nothing."""
-        tables = [[0] * group.blocks_for(rows) for group in self.groups]
+        tables = [group.blank(rows) for group in self.groups]
         self.load([Span([0] * rows, 0, tables, 0)], vocab_size=1, padded_to=rows)
         self._fields[self._REAL] = 0
         self._fields[self._BLOCK :] = -1
-
-
-def _require_below(values: Integers, limit: int, what: str) -> None:
-    if len(bad := values[(values < 0) | (values >= limit)]):
-        raise ValueError(f"{what} {bad[0]} is not in [0, {limit})")

@@ -40,8 +40,13 @@ class GraphSizes:
         return self.rows[at] if fits else 0
 
 
-def cuda_capture() -> Capture:
-    """Its graphs share their scratch memory, so they must run one at a time and keep nothing there."""
+def graph_capture(device: torch.device) -> Capture:
+    """Its graphs share their scratch memory, so they must run one at a time and keep nothing there.
+
+    Triton's interpreter has no graphs, and runs the action again.
+    """
+    if device.type != "cuda":
+        return lambda action: action
     pool = torch.cuda.graph_pool_handle()
 
     def capture(action: Action) -> Action:

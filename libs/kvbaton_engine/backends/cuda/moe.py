@@ -13,7 +13,10 @@ from torch import Tensor
 
 from kvbaton.model.sharding import Columns, Shard
 from kvbaton_engine.backends.cuda.kernels.matmul import matmul
-from kvbaton_engine.backends.cuda.kernels.moe import Routing, combine, grouped_matmul, route
+from kvbaton_engine.backends.cuda.kernels.matrix import Matrix
+from kvbaton_engine.backends.cuda.kernels.moe import combine, grouped_matmul
+from kvbaton_engine.backends.cuda.kernels.routing import Router, Routing, route
+from kvbaton_engine.backends.cuda.launcher import Launcher
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.ops import Experts
 
@@ -23,31 +26,46 @@ _GATHERED_PICKS = 2048  # at a time, since a gather brings a row from every grou
 
 
 class MoeLayer:
-    def __init__(self, experts: Experts, hidden_size: int, weights: Weights, shard: Shard, gather: Gather) -> None:
-        self._experts, self._shard, self._gather = experts, shard, gather
+    def __init__(
+        self, experts: Experts, hidden_size: int, weights: Weights, shard: Shard, gather: Gather, launcher: Launcher
+    ) -> None:
+        self._experts, self._weights, self._shard = experts, weights, shard
+        self._gather, self._launcher = gather, launcher
         self._held = held = shard.experts(experts.count)
         name, inner, outer = experts.name, shard.expert_columns(experts.width), shard.expert_columns(hidden_size)
-        self._router = weights.matrix(((f"{name}.router", Columns.of(experts.count)),), hidden_size, False, False)
-        self._gate_up = weights.experts(name, held, (("gate_proj", inner), ("up_proj", inner)), hidden_size, True)
-        self._down = weights.experts(name, held, (("down_proj", outer),), experts.width, False)
+        gate_up = (("gate_proj", inner), ("up_proj", inner))
+        self._gate_up = weights.experts(name, held, gate_up, hidden_size, experts.bias, experts.activation)
+        self._down = weights.experts(name, held, (("down_proj", outer),), experts.width, experts.bias, None)
+        scales = weights.vector(experts.scales) if experts.scales else None
+        self._router = Router(experts.top_k, experts.renormalise, scales)
+        if rule := experts.routing:
+            bias = weights.vector(rule.bias)
+            self._router = self._router._replace(bias=bias, groups=rule.groups, top_groups=rule.top_groups)
 
         firsts = range(0, shard.tensor_size, shard.expert_tensor_size)  # a rank of each group
         runs = [Shard(shard.tensor_size, 1, rank, shard.expert_size).experts(experts.count) for rank in firsts]
         owners = [group for group, run in enumerate(runs) for _ in run]
-        self._owners = torch.tensor(owners, device=self._router.weight.device)  # each expert's group of ranks
+        self._owners = torch.tensor(owners, device=self._down.weight.device)  # each expert's group of ranks
         self.load = torch.zeros_like(self._owners)  # tokens routed to each expert so far
 
-    def __call__(self, x: Tensor, real: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, logits: Tensor | None, real: Tensor) -> Tensor:
         """From bf16 [token, hidden] to fp32 [token, this rank's columns]. `real` is 0 for each row of padding."""
-        experts, shard = self._experts, self._shard
-        routing = route(matmul(x, self._router), experts.top_k, experts.renormalise, real, self.load)
-        gated = grouped_matmul(x, self._gate_up, routing, self._held.start)  # [pick, own columns of the width]
+        experts, shard, launcher = self._experts, self._shard, self._launcher
+        if logits is None:
+            router = self._weights.matrix(((f"{experts.name}.router", Columns.of(experts.count)),), x.shape[1])
+            logits = launcher.multiply(matmul, len(x), x, router, None)
+        routing = launcher.run(route, logits.float(), self._router, real, self.load)
+        gated = self._multiply(x, self._gate_up, routing)  # [pick, own columns of the width]
         if shard.expert_tensor_size > 1:
             gated = self._from_owners(gated, routing, Columns.of(experts.width))
-        results = grouped_matmul(gated, self._down, routing, self._held.start)  # [pick, own columns of hidden]
+        results = self._multiply(gated, self._down, routing)  # [pick, own columns of hidden]
         if shard.expert_size > 1:
             results = self._from_owners(results, routing, shard.columns(x.shape[1]))
-        return combine(results, routing.weights)
+        return launcher.run(combine, results, routing.weights)
+
+    def _multiply(self, x: Tensor, stack: Matrix, routing: Routing) -> Tensor:
+        each = -(-routing.experts.numel() // self._experts.count)  # picks of an expert, on average
+        return self._launcher.multiply(grouped_matmul, each, x, stack, routing, self._held.start)
 
     def _from_owners(self, part: Tensor, routing: Routing, wanted: Columns) -> Tensor:
         """Each pick's `wanted` columns, from the ranks that hold its expert. `part` is this rank's own columns."""

@@ -11,16 +11,20 @@ from numpy.typing import NDArray
 
 from kvbaton.model.sharding import Columns
 from kvbaton.setup_error import SetupError
-from kvbaton_engine.backends.cuda.kernels.matmul import Matrix
+from kvbaton_engine.backends.cuda.kernels.matrix import Matrix
+from kvbaton_engine.models.ops import Activation, ClampedSwiglu
 from kvbaton_engine.weights.base import Format
 from kvbaton_engine.weights.bf16 import BF16
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.integer import Integer
 from kvbaton_engine.weights.kv_scales import kv_scales
+from kvbaton_engine.weights.names import Vector
 from kvbaton_engine.weights.registry import joint_format
 
 Parts = tuple[tuple[str, Columns], ...]  # each projection's name, and which of its outputs are taken
-_DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "integer": torch.uint8}  # of each format's values
+Gating = Activation | ClampedSwiglu | None  # if it is set, the first of two projections gates the second
+# The type of each format's plane of values, and the bits of one weight.
+_HELD = {"bf16": (torch.bfloat16, 16), "fp8": (torch.float8_e4m3fn, 8), "mxfp4": (torch.uint8, 4)}
 
 
 class Weights:
@@ -31,26 +35,40 @@ class Weights:
         self._checkpoint, self._device, self._on_read = checkpoint, device, on_read
         self._loaded = 0
         self.matrix, self.table, self.gain = cache(self._matrix), cache(self._table), cache(self._gain)
-        self.experts = cache(self._experts)
+        self.experts, self.heads, self.vector = cache(self._experts), cache(self._heads), cache(self._vector)
         self.kv_scales = cache(lambda layer: kv_scales(checkpoint, layer))
 
-    def _matrix(self, parts: Parts, inputs: int, bias: bool, gated: bool) -> Matrix:
+    def _matrix(self, parts: Parts, inputs: int, bias: bool = False, gating: Gating = None) -> Matrix:
         held_as = self._format(parts, inputs)
-        biases = self._bf16(_joined([self._read(f"{n}.bias", cut) for n, cut in parts], gated)) if bias else None
         if held_as == BF16 and len(parts) == 1:  # it may be the embeddings too
-            return Matrix(self.table(*parts[0], Columns.of(inputs)), None, biases)
-        matrix = self._on_device(held_as, self._planes(held_as, parts, gated), _order(held_as))
-        return replace(matrix, bias=biases, gated=gated)
+            matrix = Matrix(self.table(*parts[0], Columns.of(inputs)))
+        else:
+            matrix = self._on_device(held_as, self._planes(held_as, parts, bool(gating)), _order(held_as))
+        biases = self._bf16(self._biases(parts, bool(gating))) if bias else None
+        return replace(matrix, bias=biases, activation=gating, unsharded_outputs=sum(cut.total for _, cut in parts))
 
-    def _experts(self, name: str, experts: range, parts: Parts, inputs: int, gated: bool) -> Matrix:
+    def _heads(self, name: str, heads: Columns, outputs: int, inputs: int) -> Matrix:
+        """A matrix for each head, stacked."""
+        rows = Columns(heads.start * outputs, heads.stop * outputs, heads.total * outputs)
+        matrix = self.matrix(((name, rows),), inputs)
+        if matrix.format != "bf16":
+            raise SetupError(f"{name} in {self._checkpoint.folder} must be held in bf16, not in {matrix.format}")
+        return matrix.as_stack(heads.width)
+
+    def _experts(self, name: str, experts: range, parts: Parts, inputs: int, bias: bool, gating: Gating) -> Matrix:
         """The same projections of each expert, stacked: [expert, output, input], and scales [expert, block, output]."""
         each = [tuple((f"{name}.experts.{expert}.{part}", cut) for part, cut in parts) for expert in experts]
         formats = [self._format(own, inputs) for own in each]
         if len({replace(own, order=()) if isinstance(own, Integer) else own for own in formats}) > 1:
             raise SetupError(f"the experts of {name} in {self._checkpoint.folder} must be quantised alike")
-        planes = zip(*map(partial(self._planes, gated=gated), formats, each), strict=True)
+        planes = zip(*map(partial(self._planes, gated=bool(gating)), formats, each), strict=True)
         orders = [_order(own) or range(inputs) for own in formats] if any(map(_order, formats)) else ()
-        return replace(self._on_device(formats[0], [np.stack(plane) for plane in planes], orders), gated=gated)
+        stack = self._on_device(formats[0], [np.stack(plane) for plane in planes], orders)
+        biases = self._bf16(np.stack([self._biases(own, bool(gating)) for own in each])) if bias else None
+        return replace(stack, bias=biases, activation=gating)
+
+    def _biases(self, parts: Parts, gated: bool) -> NDArray[np.uint16]:
+        return _joined([self._read(f"{name}.bias", cut) for name, cut in parts], gated)
 
     def _format(self, parts: Parts, inputs: int) -> Format:
         return joint_format(self._checkpoint, {f"{name}.weight": cut.total for name, cut in parts}, inputs)
@@ -60,20 +78,26 @@ class Weights:
         return [_joined(plane, gated) for plane in zip(*read, strict=True)]
 
     def _on_device(self, held_as: Format, planes: Sequence[NDArray[Any]], order: Sequence[object]) -> Matrix:
-        values = self._moved(planes[0].view(np.uint8)).view(_DTYPES[held_as.name])
+        values = self._moved(planes[0].view(np.uint8))
         scales, zeros = (self._moved(planes[n].swapaxes(-1, -2)) if n < len(planes) else None for n in (1, 2))
         if not isinstance(held_as, Integer):
-            return Matrix(values, scales)
+            dtype, bits = _HELD[held_as.name]
+            return Matrix(values.view(dtype), scales, format=held_as.name, bits=bits)
         if scales is not None and scales.dtype == torch.uint16:
             scales = scales.view(torch.bfloat16)
         columns = self._moved(np.array(order, np.int32)) if order else None
-        return Matrix(values, scales, bits=held_as.bits, block=held_as.block, zeros=zeros, order=columns)
+        return Matrix(
+            values, scales, format="integer", bits=held_as.bits, block=held_as.block, zeros=zeros, order=columns
+        )
 
     def _table(self, name: str, rows: Columns, columns: Columns) -> torch.Tensor:
         return self._bf16(self._read(f"{name}.weight", rows, columns.total)[:, columns.start : columns.stop])
 
     def _gain(self, name: str, width: int) -> torch.Tensor:
         return self._bf16(self._read(f"{name}.weight", Columns.of(width)))
+
+    def _vector(self, vector: Vector) -> torch.Tensor:
+        return self._moved(self._checkpoint.vector(vector))
 
     def _read(self, name: str, rows: Columns, *columns: int) -> NDArray[np.uint16]:
         self._checkpoint.check(name, (rows.total, *columns))

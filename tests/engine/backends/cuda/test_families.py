@@ -8,6 +8,8 @@ import pytest
 from support.cuda_family_runs import assert_ranks_change_no_bit
 
 
-@pytest.mark.parametrize(("name", "quantize"), [("granitemoe", "fp8"), ("gemma3_text", None), ("qwen2", "int4")])
+@pytest.mark.parametrize(
+    ("name", "quantize"), [("deepseek_v3", "fp8"), ("gemma4_text", None), ("qwen3_5_text", "int4")]
+)
 def test_ranks_chunks_freed_blocks_and_padding_change_no_bit(tmp_path, name, quantize):
     assert_ranks_change_no_bit(tmp_path, name, quantize=quantize)

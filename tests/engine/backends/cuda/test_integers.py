@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from kvbaton.model.sharding import Columns, Shard
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.backends.cuda.kernels.matmul import Matrix, matmul
+from kvbaton_engine.backends.cuda.kernels.matmul import matmul
+from kvbaton_engine.backends.cuda.kernels.matrix import PLAIN_TILE, Matrix
 from kvbaton_engine.models.ops import Experts
 from kvbaton_engine.weights.checkpoint import Checkpoint
 from support import native
@@ -86,7 +87,8 @@ def test_a_block_need_not_be_a_power_of_two():
 
     def product(inputs, blocks):
         weight = codes[:, inputs].contiguous().to(DEVICE)
-        return matmul(x[:, inputs].contiguous().to(DEVICE), Matrix(weight, scales[blocks].to(DEVICE), bits=8, block=96))
+        matrix = Matrix(weight, scales[blocks].to(DEVICE), format="integer", bits=8, block=96)
+        return matmul(PLAIN_TILE, x[:, inputs].contiguous().to(DEVICE), matrix)
 
     assert torch.equal(product(slice(192), [0, 1]), product(slice(96), [0]) + product(slice(96, 192), [1]))
 

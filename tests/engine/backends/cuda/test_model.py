@@ -1,17 +1,15 @@
 """Whole passes of tiny models: their values, and that nothing but a sequence's tokens decides its bits."""
 
-import logging
-import sys
+import shutil
 from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from kvbaton.model.architecture import CacheGroup
+from kvbaton.model.architecture import Sliding
 from kvbaton.model.sharding import shards
-from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.models.head import Head
 from kvbaton_engine.models.head_files import ABSENT
@@ -20,7 +18,7 @@ from kvbaton_engine.speculative.eagle3 import Eagle3Model
 from support import native
 from support.checkpoints import make_checkpoint
 from support.cuda import FP8, ON_GPU, backend, load_model, noted_launches, on_ranks, stale_cache
-from support.flashinfer_contract import stand_in
+from support.cuda_ops import CudaOracle
 from support.fp8 import make_fp8_checkpoint
 from support.heads import make_head
 from support.native import assert_same_bits, noise
@@ -29,8 +27,8 @@ from support.torch_ops import TorchOps
 VOCAB = 203
 A, B = (np.random.default_rng(seed).integers(VOCAB, size=size).tolist() for seed, size in enumerate([21, 6]))
 WIDE = {"hidden_size": 144, "num_hidden_layers": 1}  # more than one block of FP8 scales
-ONE_LAYER = {"head_dim": 64, "num_hidden_layers": 1}  # with a head that FlashInfer has
-SLIDING = CacheGroup((0,), window=4)
+ONE_LAYER = {"head_dim": 64, "num_hidden_layers": 1}
+SLIDING = Sliding((0,), window=4)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +51,7 @@ def plain(hybrid):
     return model.forward([Span(A, 0, [[0], [0]], len(A))]).values, model.result("hidden.1")
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, slack=1):
     """As near as two orders of summation come, where each layer rounds to bf16.
 
     Every value is held to the size of its own row, so one wrong value or one wrong row cannot hide in a mean.
@@ -62,9 +60,9 @@ def assert_close(actual, expected):
     present = expected != np.float32(ABSENT)
     np.testing.assert_array_equal(actual[~present], expected[~present])
     errors, sizes = np.abs(actual - expected), np.sqrt(np.square(expected * present).mean(1, where=present))
-    np.testing.assert_array_less(errors.max(1), 0.06 * sizes)
-    np.testing.assert_array_less(errors.mean(1, where=present), 0.015 * sizes)
-    assert errors.mean(where=present) < 0.02
+    np.testing.assert_array_less(errors.max(1), slack * 0.06 * sizes)
+    np.testing.assert_array_less(errors.mean(1, where=present), slack * 0.015 * sizes)
+    assert errors.mean(where=present) < slack * 0.02
 
 
 @pytest.mark.parametrize(("family", "sliding"), [("llama", None), ("qwen2", None), ("qwen3", SLIDING)])
@@ -80,14 +78,25 @@ def test_a_pass_matches_the_oracle(small, family, sliding):
 
 
 @pytest.mark.parametrize("kind", ["qwen", "compressed tensor", "at load"])
-def test_fp8_weights_and_kv_give_what_the_native_backend_does(small, tmp_path, kind):
+def test_fp8_weights_give_what_the_native_backend_does_but_for_the_rounding_of_activations(small, tmp_path, kind):
     folder, quantize = small("qwen3", **WIDE), "fp8" if kind == "at load" else None
-    folder = folder if quantize else make_fp8_checkpoint(folder, tmp_path, kind, kv_scales=True)
-    arch, spans = load_architecture(folder, quantize), [Span(B, 0, [[0]], len(B))]
-    kv = np.zeros((1, arch.layers, 2, arch.kv_heads, 32, arch.head_dim), np.uint8)
-    expected = native.backend().load(folder, arch, [kv], 32, lambda _: None).forward(spans).values
-    model, (ours,) = load_model(folder, dtype=FP8, quantize=quantize)
-    assert_close(model.forward(spans).values, expected)
+    folder = folder if quantize else make_fp8_checkpoint(folder, tmp_path, kind)
+    spans = [Span(B, 0, [[0]], len(B))]
+    actual = load_model(folder, quantize=quantize)[0].forward(spans).values
+    assert_close(actual, native.load_model(folder, quantize=quantize)[0].forward(spans).values, slack=8)
+    if not quantize and not ON_GPU:  # whose coarser sums of FP8 move the next roundings
+        arch = load_architecture(folder)
+        ops = CudaOracle(load_file(folder / "model.safetensors"), B, len(B), groups=arch.cache_groups)
+        # Only the first token attends exactly. In the others, FP8 magnifies any rounding of attention's weights.
+        assert_close(actual[:1], forward(ops, arch)["logits"].numpy()[:1])
+
+
+def test_fp8_kv_under_a_checkpoints_scales_is_what_the_native_backend_stores(small, tmp_path):
+    folder, spans = shutil.copytree(small("qwen3", **WIDE), tmp_path / "model"), [Span(B, 0, [[0]], len(B))]
+    scales = {f"model.layers.0.self_attn.{kind}_scale": torch.tensor(s) for kind, s in (("k", 0.03), ("v", 0.2))}
+    save_file(load_file(small("qwen3", **WIDE) / "model.safetensors") | scales, folder / "model.safetensors")
+    (model, (ours,)), (other, kv) = load_model(folder, dtype=FP8), native.load_model(folder, fp8_kv=True)
+    assert_close(model.forward(spans).values, other.forward(spans).values)
     assert (ours.view(torch.uint8)[0, ..., : len(B), :].cpu().numpy() == kv[0, ..., : len(B), :]).mean() > 0.99
 
 
@@ -172,64 +181,9 @@ def test_an_eagle3_head_gives_what_the_native_backend_does(small, tmp_path, sett
 
     def drafted(model):
         logits, states = model.forward(spans, model.fuse(spans, hidden))
-        return logits.values, states
+        return logits.values, torch.as_tensor(states).cpu().numpy()
 
     ours = drafted(Eagle3Model(backend((8,)), head, [stale_cache(64, kv_heads=2)], 16))
     theirs = drafted(Eagle3Model(native.backend(), head, [native.stale_cache(64, kv_heads=2)], 16))
     for actual, expected in zip(ours, theirs, strict=True):
         assert_close(actual, expected)
-
-
-@pytest.mark.skipif(ON_GPU, reason="there FlashInfer itself runs")
-class TestChoiceOfAttention:
-    @pytest.fixture
-    def load(self, small, monkeypatch):
-        def load(module, attention="auto", graphs=(), layers=1, sliding=None):
-            monkeypatch.setitem(sys.modules, "flashinfer", module)
-            chosen = backend(graphs, attention)
-            folder = small("llama", **ONE_LAYER | {"num_hidden_layers": layers})
-            return chosen, load_model(folder, 4, on=chosen, sliding=sliding)[0]
-
-        return load
-
-    def test_flashinfer_serves_if_it_proves_exact_and_is_in_the_fingerprint(self, load):
-        (chosen, model), (plain, reference) = load(stand_in(), graphs=(4,)), load(None, "triton")
-        assert chosen.name.endswith("flashinfer stand-in attention")
-        assert plain.name.endswith("triton attention")
-        for spans in (
-            [Span(B, 0, [[4, 2]], 6), Span(A[:4], 0, [[1]], 1)],
-            [Span([7], 4, [[1, 0]], 1), Span([8], 6, [[4, 2]], 1)],
-        ):
-            assert_close(model.forward(spans).values, reference.forward(spans).values)
-
-    @pytest.mark.parametrize(
-        ("module", "reason"),
-        [
-            (None, "it is not installed"),
-            (stand_in(lambda out, rows: out * (1 + 2**-12 * (rows == 1))), "have other bits than in one prefill"),
-            (stand_in(lambda out, rows: out * (1 + 2**-12 * (out.shape[1] == 1))), "depend on the block size or"),
-            (stand_in(lambda out, rows: -out), "its results are off by"),
-            (stand_in(lambda out, rows: 1 / 0), "it failed to run (ZeroDivisionError"),
-        ],
-    )
-    def test_triton_serves_in_its_place_with_the_reason_logged(self, load, caplog, module, reason):
-        with caplog.at_level(logging.WARNING), noted_launches(run=False):
-            chosen, _ = load(module)
-        assert reason in caplog.text
-        assert chosen.name.endswith("triton attention")
-
-    def test_triton_serves_the_layers_with_a_window_and_the_fingerprint_says_so(self, load, caplog):
-        with noted_launches(run=False):
-            chosen, model = load(module := stand_in(), layers=2, sliding=SLIDING)
-            module.calls.clear()
-            model.run([Span(B, 0, [[4, 2], [1, 0]], 1)])
-            only_windows, _ = load(stand_in(), sliding=SLIDING)
-        assert chosen.name.endswith("flashinfer stand-in full and triton sliding-window attention")
-        (_, _, planned), (ran, _, _) = module.calls
-        assert (planned["paged_kv_indices"].tolist(), ran) == ([4, 2], "run")
-        assert only_windows.name.endswith(", triton attention")
-        assert "not exact with a sliding window" in caplog.text
-
-    def test_asking_for_flashinfer_never_gives_triton(self, load):
-        with pytest.raises(SetupError, match="KVBATON_ATTENTION is flashinfer, but it is not installed"):
-            load(None, "flashinfer")

@@ -9,12 +9,14 @@ import torch
 from kvbaton.model.sharding import Shard
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda import moe
-from kvbaton_engine.backends.cuda.kernels.moe import combine, route
-from kvbaton_engine.models.ops import Experts
+from kvbaton_engine.backends.cuda.kernels.moe import combine
+from kvbaton_engine.backends.cuda.kernels.routing import Router, route
+from kvbaton_engine.models.ops import ClampedSwiglu, Experts, GroupedSigmoid
+from kvbaton_engine.weights.names import Vector
 from support.cuda import DEVICE, ON_GPU, compile_function, noted_launches, on_ranks
+from support.cuda_ops import oracle
 from support.fp8 import quantized
 from support.native import assert_same_bits, noise
-from support.torch_ops import TorchOps
 
 EXPERTS = Experts("mlp", count=5, top_k=3, width=21, renormalise=True)
 HIDDEN = 39
@@ -23,11 +25,13 @@ HIDDEN = 39
 def weights_of(experts=EXPERTS, hidden=HIDDEN, sharing=None):
     """`sharing` says what shares an FP8 scale. Without it, the experts are in bf16."""
     weights = {"mlp.router.weight": noise("router", experts.count, hidden, scale=hidden**-0.5)}
+    weights |= {name: noise(name, experts.count, scale=0.2) - 1 for name in ("bias", "scales")}
     shapes = {"gate": (experts.width, hidden), "up": (experts.width, hidden), "down": (hidden, experts.width)}
     for expert in range(experts.count):
         for part, shape in shapes.items():
             name = f"mlp.experts.{expert}.{part}_proj.weight"
             weights[name] = noise(name, *shape, scale=shape[1] ** -0.5)
+            weights[name.replace("weight", "bias")] = noise((name, "bias"), shape[0])
             if sharing:
                 bits, scales = quantized(torch.from_numpy(weights[name]), sharing)
                 weights[name], weights[f"{name}_scale"] = bits.view(torch.uint8).numpy(), scales.numpy()
@@ -43,10 +47,10 @@ def run(model, x, logit_rows=0):
     return model.result("y")
 
 
-def routed(logits, top_k, renormalise=True):
+def routed(logits, top_k, **grouping):
     logits = torch.tensor(logits, dtype=torch.float32, device=DEVICE)
     real, load = logits.new_ones(len(logits), dtype=torch.int32), logits.new_zeros(logits.shape[1], dtype=torch.int64)
-    return route(logits, top_k, renormalise, real, load)
+    return route(logits, Router(top_k, True, **grouping), real, load)
 
 
 @pytest.mark.parametrize(
@@ -55,18 +59,23 @@ def routed(logits, top_k, renormalise=True):
         (EXPERTS, HIDDEN, None, 130),  # more than a tile of rows for most experts
         (replace(EXPERTS, count=3, top_k=2, renormalise=False), HIDDEN, "channel", 9),
         (replace(EXPERTS, count=2, top_k=1, width=130, renormalise=False), 130, "block", 9),
+        (replace(EXPERTS, activation=ClampedSwiglu(1.7, 0.8), bias=True), HIDDEN, None, 9),
+        (replace(EXPERTS, activation="gelu_tanh", scales=Vector.of("scales", 5)), HIDDEN, None, 9),
+        (replace(EXPERTS, count=9, routing=GroupedSigmoid(Vector.of("bias", 9), 3, 2)), HIDDEN, None, 20),
+        (replace(EXPERTS, routing=GroupedSigmoid(Vector.of("bias", 5), 1, 1), renormalise=False), HIDDEN, None, 9),
     ],
-    ids=["bf16", "fp8 by output", "fp8 by block"],
+    ids=["bf16", "fp8 by output", "fp8 by block", "clamped, with biases", "scaled", "by groups", "by sigmoids"],
 )
 def test_it_matches_the_oracle_and_gives_a_row_the_same_bits_in_any_batch(experts, hidden, sharing, rows):
     function, weights, x = layer(experts, hidden), weights_of(experts, hidden, sharing), noise("x", rows, hidden)
     model = compile_function(function, weights)
     together = run(model, x)
-    oracle = TorchOps({name: torch.from_numpy(w) for name, w in weights.items()}, [0] * rows, 0, x=x)
-    errors = np.abs(together - function(oracle)["y"].numpy())
-    # A row in which a gated value rounds to the other side of the oracle's is off by that one step of bf16.
-    assert errors.max() < 2e-3
-    assert np.mean(errors.max(1) < 2e-6) > 0.85
+    errors = np.abs(together - oracle(function, weights, x)[0])
+    if sharing and ON_GPU:  # Hopper sums FP8 in less than fp32, so many gated values round to the other side
+        assert errors.max() < 0.05
+    else:  # a row in which one does is off by that step of bf16
+        assert errors.max() < 4e-3
+        assert np.mean(errors.max(1) < 2e-6) > 0.85
     for some in ([rows - 1], [5, 2, 7]):
         assert_same_bits(run(model, x[some]), together[some])
 
@@ -75,6 +84,12 @@ def test_ties_go_to_the_lower_index_and_picks_ascend():
     routing = routed([[0, 0, 0, 0, 0], [1, 0, 1, 1, 2], [-0.0, -1, 0, -0.0, -1], [-200, -300, -150, 0, -300]], 2)
     assert routing.experts.tolist() == [[0, 1], [0, 4], [0, 2], [2, 3]]
     np.testing.assert_allclose(routing.weights[1].cpu(), np.array([1, np.e]) / (1 + np.e), rtol=1e-6)
+
+
+def test_ties_between_groups_go_to_the_lower_and_a_dropped_group_loses_to_any_rank():
+    bias = torch.tensor([-5.0, -5, -5, -5, -5, -5], device=DEVICE)
+    routing = routed([[0] * 6, [9, -9, 1, 1, 1, 1], [np.nan] * 6], 2, bias=bias, groups=3, top_groups=1)
+    assert routing.experts.tolist() == [[0, 1], [2, 3], [0, 1]]
 
 
 def test_each_pick_is_listed_under_its_expert_however_many_there_are():

@@ -1,10 +1,15 @@
 """Paged attention: one kernel for prefill, decode and verification.
 
-The online softmax advances in blocks of 64 positions, counted from the start of the sequence. A softmax block that a
-token cannot see, but that is read for another token of its tile, leaves that token's sums as they were.
+A sequence is cut into segments of `SEGMENT` positions, counted from its start. Each segment has an online softmax of
+its own, and the segments' results are folded from left to right. One program may do all of that, or leave its result
+for `_fold_parts`, so that a long sequence's segments run side by side. The arithmetic is the same either way.
+
+Positions that are read for a tile, but that one of its tokens cannot see, leave that token's sums as they were.
 """
 
 import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,110 +17,292 @@ import triton.language as tl
 
 from kvbaton_engine.backends.cuda.kernels import STRICT
 
-TILE_QUERIES = 64  # (token, query head) pairs of one sequence and one KV head
-_QUERIES = tl.constexpr(TILE_QUERIES)
-_SOFTMAX_BLOCK = tl.constexpr(64)
+SEGMENT = 512
+_SEGMENT = tl.constexpr(SEGMENT)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_UNSEEN = tl.constexpr(-math.inf)
+_ONE = tl.constexpr(0x3F800000)  # the bits of 1.0
+
+# A work item is a tile of one span's queries, and the positions that they read. A query is one token's head, and a
+# span's queries for one KV head are numbered token by token.
+ITEM_FIELDS = (
+    "row",  # of the span's first token
+    "start",  # that token's position
+    "first",  # the tile's first query
+    "queries",  # how many it has
+    "origin",  # block i of the sequence is `tables[origin + i]`
+    "begin",  # the first position to read; for `_fold_parts`, the first part
+    "end",
+    "part",  # where to leave the result for `_fold_parts`, or -1 to finish it
+)
+_FIELDS = tl.constexpr(len(ITEM_FIELDS))
+
+
+@dataclass(unsafe_hash=True)
+class AttentionShape:
+    """What the kernel is compiled for. It has no properties, since Triton's cache tells two apart by their `repr`."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int  # if it is less than `key_dim`, the cache is latent: a value is the end of its key
+    tokens_per_block: int
+    softmax_block: int  # the positions by which the online softmax advances; it decides the bits
+    causal: bool = True  # otherwise a token also sees the rest of its span
+    group: int = field(init=False)  # query heads for each KV head
+    padded: int = field(init=False)  # `value_dim`, to a power of two
+    padded_rest: int = field(init=False)  # likewise the start of a latent key, which is no part of its value; or 0
+
+    def __post_init__(self) -> None:
+        self.group = self.heads // self.kv_heads
+        self.padded = _padded(self.value_dim)
+        self.padded_rest = _padded(self.key_dim - self.value_dim) if self.key_dim > self.value_dim else 0
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    """One program's share of an item. It changes the speed, and no bit."""
+
+    queries: int
+    values: int  # dimensions. If a head has more, several programs work out the same scores.
+    warps: int
+    stages: int
+
+
+class Work(NamedTuple):
+    """One launch. Its programs take the items in turn, so a graph's grid need not know how many there will be."""
+
+    tile: QueryTile
+    # int32, as wide as `ITEM_FIELDS`. The first row counts the items and the folds, which follow it in that order.
+    # There is a fold for each tile whose segments run side by side.
+    table: torch.Tensor
+    programs: int
+    folding_programs: int
+    parts: int  # the most that the items may leave
+
+
+class Layer(NamedTuple):
+    """What one layer attends to."""
+
+    cache: torch.Tensor  # [block, K or V, KV head, token, key_dim]. A latent cache has no V.
+    kv_scales: tuple[float, float] = (1.0, 1.0)
+    sinks: torch.Tensor | None = None  # [head]: one more score in the softmax, whose value is zero
+
+
+def programs_per_item(shape: AttentionShape, tile: QueryTile) -> int:
+    return shape.kv_heads * shape.padded // tile.values
 
 
 def attend(
     queries: torch.Tensor,
-    cache: torch.Tensor,
-    tiles: torch.Tensor,
+    layer: Layer,
     tables: torch.Tensor,
+    work: Work,
+    shape: AttentionShape,
     scale: float,
-    kv_scales: tuple[float, float],
     window: int | None,
-    ends: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """From [token, head, head_dim] to the same. Tokens that are in no tile are left unwritten.
-
-    A tile is (first row, rows, first position, origin), where block i of its sequence is `tables[origin + i]`. A tile
-    of all zeros does nothing. No position before the window of a tile's first row is read, nor its entry in `tables`.
-    Attention is causal, unless `ends` gives for each tile the position before which its tokens see all.
-    """
-    _, _, kv_heads, tokens_per_block, head_dim = cache.shape
-    out = torch.empty_like(queries)
-    _attend[len(tiles), kv_heads](
+    out: torch.Tensor,
+) -> None:
+    """From bf16 [token, head, key_dim] to `out`, [token, head, value_dim]. Queries in no item are left unwritten."""
+    tile, (key_scale, value_scale) = work.tile, layer.kv_scales
+    part_shape = (max(work.parts, 1), programs_per_item(shape, tile), tile.queries)
+    mixes, softmaxes = (out.new_empty(*part_shape, width, dtype=torch.float32) for width in (tile.values, 2))
+    options = {"SHAPE": shape, "TILE": tile, "num_warps": tile.warps, **STRICT}
+    _attend[(work.programs,)](
+        work.table,
         queries,
-        cache,
-        tiles,
-        ends,
+        layer.cache,
         tables,
+        layer.sinks,
+        mixes,
+        softmaxes,
         out,
-        *cache.stride()[:3],
-        kv_heads,
-        queries.shape[1] // kv_heads,
-        tokens_per_block,
-        kv_scales[0] * math.log2(math.e) * scale,
-        kv_scales[1],
+        layer.cache.stride(0),
+        layer.cache.stride(1) * (layer.cache.shape[1] - 1),
+        layer.cache.stride(2),
+        key_scale * scale * _LOG2_E.value,
+        value_scale,
         window,
-        HEAD_DIM=head_dim,
-        PADDED=triton.next_power_of_2(head_dim),
-        num_warps=4,
-        num_stages=2 if head_dim <= 128 else 1,  # two stages of a wider head would not fit Ada's shared memory
-        **STRICT,
+        num_stages=tile.stages,
+        maxnreg=255,  # or ptxas spills a few, to fit one more program on a processor
+        **options,
     )
-    return out
+    if work.folding_programs:
+        _fold_parts[(work.folding_programs,)](work.table, layer.sinks, mixes, softmaxes, out, value_scale, **options)
 
 
-# The heads and the block size are local choices, so they must not choose the binary either. Nor may the window's
-# length, since the start-up check tries a short one.
-@triton.jit(do_not_specialize=["kv_heads", "group", "tokens_per_block", "window"])
+def _padded(width: int) -> int:
+    return max(16, 1 << (width - 1).bit_length())
+
+
+@triton.jit(do_not_specialize=["window"])
 def _attend(
+    work: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
-    tiles: tl.tensor,
-    ends: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,
+    mixes: tl.tensor,
+    softmaxes: tl.tensor,
     out: tl.tensor,
     block_stride: tl.tensor,
-    vector_stride: tl.tensor,
+    key_to_value: tl.tensor,
     head_stride: tl.tensor,
-    kv_heads: tl.tensor,
-    group: tl.tensor,
-    tokens_per_block: tl.tensor,
     score_scale: tl.tensor,
     value_scale: tl.tensor,
     window: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    PADDED: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
-    first, count, start, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tables + tl.load(tile + 3)
-    lane, dim = tl.arange(0, _QUERIES), tl.arange(0, PADDED)[None, :]
-    token = lane // group
-    head = ((first + token).to(tl.int64) * kv_heads + kv_head) * group + lane % group
-    at, live = head[:, None] * HEAD_DIM + dim, (token < count)[:, None] & (dim < HEAD_DIM)
-    query = tl.load(queries + at, live, 0.0)
+    BLOCK: tl.constexpr = SHAPE.softmax_block
+    PROGRAMS: tl.constexpr = SHAPE.kv_heads * SHAPE.padded // TILE.values
+    REST: tl.constexpr = SHAPE.key_dim - SHAPE.value_dim
+    dim = tl.arange(0, SHAPE.padded)[None, :]
+    # Addresses that were worked out ahead of this loop would take registers that the sums need.
+    for task in tl.range(tl.program_id(0), tl.load(work) * PROGRAMS, tl.num_programs(0), disable_licm=True):
+        item = work + _FIELDS * (1 + task // PROGRAMS)
+        kv_head, value_dim, head, own, live = _tile(item, task % PROGRAMS, SHAPE, TILE)
+        table, begin, end = tables + tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+        query_at = queries + head[:, None] * SHAPE.key_dim
+        query = tl.load(query_at + REST + dim, live[:, None] & (dim < SHAPE.value_dim), 0.0)
+        if REST:
+            rest = tl.arange(0, SHAPE.padded_rest)[None, :]
+            query_rest = tl.load(query_at + rest, live[:, None] & (rest < REST), 0.0)
+        last = own if SHAPE.causal else tl.full((TILE.queries,), -1, tl.int32) + end  # that each query sees
+        keys = cache + kv_head * head_stride.to(tl.int64)
 
-    oldest = 0 if window is None else tl.maximum(start - window + 1, 0)  # the first position that the tile sees
-    end = start + count if ends is None else tl.load(ends + tl.program_id(0))
-    peak = tl.full((_QUERIES,), -float("inf"), tl.float32)
-    total = tl.zeros((_QUERIES,), tl.float32)
-    mixed = tl.zeros((_QUERIES, PADDED), tl.float32)
-    for begin in range(oldest // _SOFTMAX_BLOCK * _SOFTMAX_BLOCK, end, _SOFTMAX_BLOCK):
-        position = begin + tl.arange(0, _SOFTMAX_BLOCK)
-        held = position < end
-        if window is not None:
-            held &= position >= oldest
-        block = tl.load(table + position // tokens_per_block, held, 0).to(tl.int64)
-        slot = position % tokens_per_block
-        key_at = cache + (block * block_stride + kv_head * head_stride + slot * HEAD_DIM)[:, None] + dim
-        stored = held[:, None] & (dim < HEAD_DIM)
-        keys = tl.load(key_at, stored, 0.0).to(tl.bfloat16)
-        values = tl.load(key_at + vector_stride, stored, 0.0).to(tl.bfloat16)
+        folded_peak, folded_total, folded_mix = _nothing(TILE.queries, TILE.values)
+        for segment in range(begin // _SEGMENT * _SEGMENT, end, _SEGMENT):
+            peak, total, mix = _nothing(TILE.queries, TILE.values)
+            for first in range(tl.maximum(segment, begin) // BLOCK * BLOCK, tl.minimum(segment + _SEGMENT, end), BLOCK):
+                position = first + tl.arange(0, BLOCK)
+                held = position < end
+                if window is not None:
+                    held &= position >= begin
+                block = tl.load(table + position // SHAPE.tokens_per_block, held, 0).to(tl.int64)
+                at = keys + (block * block_stride + position % SHAPE.tokens_per_block * SHAPE.key_dim)[:, None]
+                key = tl.load(at + REST + dim, held[:, None] & (dim < SHAPE.value_dim), 0.0).to(tl.bfloat16)
+                scores = tl.dot(query, tl.trans(key))
+                if REST:
+                    key_rest = tl.load(at + rest, held[:, None] & (rest < REST), 0.0).to(tl.bfloat16)
+                    scores = tl.dot(query_rest, tl.trans(key_rest), scores)
+                if REST > 0 and TILE.values == SHAPE.padded:
+                    value = key
+                else:
+                    stored = held[:, None] & (value_dim < SHAPE.value_dim)
+                    value = tl.load(at + key_to_value + REST + value_dim, stored, 0.0).to(tl.bfloat16)
 
-        scores = tl.dot(query, tl.trans(keys)) * score_scale  # in powers of two
-        last = start + token if ends is None else tl.zeros_like(token) + end - 1
-        visible = position[None, :] <= last[:, None]
-        if window is not None:
-            visible &= position[None, :] > (start + token - window)[:, None]
-        scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        # A token whose window has not yet begun has no peak, and -inf less -inf would be NaN.
-        shift = higher if window is None else tl.where(higher == -float("inf"), 0.0, higher)
-        weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(tl.bfloat16), values, mixed * fade[:, None])
-        peak = higher
-    tl.store(out + at, (mixed * (value_scale / total)[:, None]).to(tl.bfloat16), live)
+                visible = position[None, :] <= last[:, None]
+                if window is not None:
+                    visible &= position[None, :] > (own - window)[:, None]
+                peak, total, mix = _advance(peak, total, mix, tl.where(visible, scores * score_scale, _UNSEEN), value)
+            folded_peak, folded_total, folded_mix = _fold(folded_peak, folded_total, folded_mix, peak, total, mix)
+
+        # The tile is read again, which is cheaper than holding it in registers all through those loops.
+        part = tl.load(item + 7)
+        if part < 0:
+            _, value_dim, head, _, live = _tile(item, task % PROGRAMS, SHAPE, TILE)
+            _finish(folded_peak, folded_total, folded_mix, sinks, value_scale, out, head, value_dim, live, SHAPE)
+        else:
+            live = tl.arange(0, TILE.queries) < tl.load(item + 3)
+            place = (part * PROGRAMS + task % PROGRAMS) * TILE.queries + tl.arange(0, TILE.queries)
+            tl.store(softmaxes + 2 * place, folded_peak, live)
+            tl.store(softmaxes + 2 * place + 1, folded_total, live)
+            tl.store(mixes + place[:, None] * TILE.values + tl.arange(0, TILE.values), folded_mix, live[:, None])
+
+
+@triton.jit
+def _fold_parts(
+    work: tl.tensor,
+    sinks: tl.tensor,
+    mixes: tl.tensor,
+    softmaxes: tl.tensor,
+    out: tl.tensor,
+    value_scale: tl.tensor,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    PROGRAMS: tl.constexpr = SHAPE.kv_heads * SHAPE.padded // TILE.values
+    STAGES: tl.constexpr = 4 if TILE.queries * TILE.values <= 4096 else 1
+    for task in range(tl.program_id(0), tl.load(work + 1) * PROGRAMS, tl.num_programs(0)):
+        item = work + _FIELDS * (1 + tl.load(work) + task // PROGRAMS)
+        _, value_dim, head, _, live = _tile(item, task % PROGRAMS, SHAPE, TILE)
+        peak, total, mix = _nothing(TILE.queries, TILE.values)
+        for part in tl.range(tl.load(item + 5), tl.load(item + 6), num_stages=STAGES):
+            place = (part * PROGRAMS + task % PROGRAMS) * TILE.queries + tl.arange(0, TILE.queries)
+            part_peak = tl.load(softmaxes + 2 * place, live, 0.0)
+            part_total = tl.load(softmaxes + 2 * place + 1, live, 0.0)
+            part_mix = tl.load(mixes + place[:, None] * TILE.values + tl.arange(0, TILE.values), live[:, None], 0.0)
+            peak, total, mix = _fold(peak, total, mix, part_peak, part_total, part_mix)
+        _finish(peak, total, mix, sinks, value_scale, out, head, value_dim, live, SHAPE)
+
+
+@triton.jit
+def _tile(item: tl.tensor, program: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Which KV head and which dimensions of its values one of an item's programs has.
+
+    Then, for each query: its index in [token, head], its position, and whether it exists.
+    """
+    SLICES: tl.constexpr = SHAPE.padded // TILE.values
+    kv_head, value_dim = program // SLICES, program % SLICES * TILE.values + tl.arange(0, TILE.values)[None, :]
+    lane = tl.arange(0, TILE.queries)
+    query = tl.load(item + 2) + lane
+    token = query // SHAPE.group
+    head = (tl.load(item) + token).to(tl.int64) * SHAPE.heads + kv_head * SHAPE.group + query % SHAPE.group
+    return kv_head, value_dim, head, tl.load(item + 1) + token, lane < tl.load(item + 3)
+
+
+@triton.jit
+def _advance(
+    peak: tl.tensor, total: tl.tensor, mix: tl.tensor, scores: tl.tensor, value: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """One step of the online softmax. The scores are in powers of two."""
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    shift = _finite(higher)
+    weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
+    # Adding 1 rounds a weight to a multiple of 2^-23. Those are summed as integers, so their order does not matter.
+    added = tl.sum((weights + 1).to(tl.int32, bitcast=True) - _ONE, 1).to(tl.float32) * 2**-23
+    return higher, total * fade + added, tl.dot(weights.to(tl.bfloat16), value, mix * fade[:, None])
+
+
+@triton.jit
+def _nothing(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The softmax of no positions: the highest score, the sum of the weights, and the weighted sum of the values."""
+    peak = tl.full((QUERIES,), _UNSEEN, tl.float32)
+    return peak, tl.full((QUERIES,), 0, tl.float32), tl.full((QUERIES, WIDTH), 0, tl.float32)
+
+
+@triton.jit
+def _finite(peak: tl.tensor) -> tl.tensor:
+    """A query that has seen nothing has no peak, and -inf less -inf would be NaN."""
+    return tl.where(peak == _UNSEEN, 0.0, peak)
+
+
+@triton.jit
+def _fold(
+    peak: tl.tensor, total: tl.tensor, mix: tl.tensor, next_peak: tl.tensor, next_total: tl.tensor, next_mix: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Folding with the softmax of no positions, on either side, changes no bit."""
+    higher = tl.maximum(peak, next_peak)
+    shift = _finite(higher)
+    fade, next_fade = tl.exp2(peak - shift), tl.exp2(next_peak - shift)
+    return higher, total * fade + next_total * next_fade, mix * fade[:, None] + next_mix * next_fade[:, None]
+
+
+@triton.jit
+def _finish(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mix: tl.tensor,
+    sinks: tl.tensor,
+    value_scale: tl.tensor,
+    out: tl.tensor,
+    head: tl.tensor,
+    value_dim: tl.tensor,
+    live: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> None:
+    if sinks is not None:  # if this overflows, the sink takes all, and the result is rightly zero
+        total += tl.exp2(tl.load(sinks + head % SHAPE.heads, live, 0.0).to(tl.float32) * _LOG2_E - peak)
+    result = (mix * (value_scale / total)[:, None]).to(tl.bfloat16)
+    tl.store(out + head[:, None] * SHAPE.value_dim + value_dim, result, live[:, None] & (value_dim < SHAPE.value_dim))

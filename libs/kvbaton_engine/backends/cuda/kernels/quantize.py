@@ -1,4 +1,7 @@
-"""Turns activations into int8, for a product with integer weights. weights/integer.py defines the arithmetic."""
+"""Narrows activations to int8 or FP8, for weights of that kind. Each block of each token's row has its own scale.
+
+weights/integer.py defines the arithmetic for int8. For FP8, the block's largest becomes 448 instead of 127.
+"""
 
 from typing import NamedTuple
 
@@ -7,9 +10,12 @@ import triton
 import triton.language as tl
 
 from kvbaton_engine.backends.cuda.kernels import STRICT
+from kvbaton_engine.backends.cuda.kernels.matrix import Matrix
+from kvbaton_engine.weights import fp8
 from kvbaton_engine.weights.integer import RUN
 
 _ROWS = tl.constexpr(16)  # for each program
+_FP8_LARGEST = tl.constexpr(fp8.LARGEST)
 _LEAST_PEAK = tl.constexpr(2.0**-100)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # a float that this is added to keeps no fraction
 
@@ -17,23 +23,25 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # a float that this is added to keeps no f
 class Activations(NamedTuple):
     """The rows that a matrix multiplies."""
 
-    values: torch.Tensor  # [row, input]: bf16, or int8 that is padded with zeros to whole runs
-    steps: torch.Tensor | None = None  # of int8: [row, block], what a value of 1 stands for
+    values: torch.Tensor  # [row, input]: bf16, or FP8 or int8 that is padded with zeros to whole runs
+    steps: torch.Tensor | None = None  # unless it is bf16: [row, block], what a value of 1 stands for
     sums: torch.Tensor | None = None  # of int8: [row, block], which zero points multiply
 
 
-def quantize(
-    x: torch.Tensor, block: int, order: torch.Tensor | None = None, experts: torch.Tensor | None = None
-) -> Activations:
-    """`x` is bf16, and `order` is the matrix's.
+def quantize(x: torch.Tensor, matrix: Matrix, experts: torch.Tensor | None = None) -> Activations:
+    """The rows of `x`, which is bf16, as that matrix takes them.
 
-    With `experts`, `order` has a row for each expert, and the result has one for each of those picks, in its expert's
-    order. Each row of `x` serves equally many picks. A pick of an expert that `order` lacks gives zeros.
+    With `experts`, the matrix has an `order` for each expert, and the result has a row for each of those picks, in its
+    expert's order. Each row of `x` serves equally many picks. A pick of an expert that is not held gives zeros.
     """
+    block, order = matrix.product.block, matrix.order
+    if not block:
+        return Activations(x)
     rows, inputs = len(x if experts is None else experts), x.shape[1]
     blocks, padded = triton.cdiv(inputs, block), triton.cdiv(inputs, RUN) * RUN
-    values = x.new_empty(rows, padded, dtype=torch.int8)
-    steps, sums = (x.new_empty(rows, blocks, dtype=dtype) for dtype in (torch.float32, torch.int32))
+    values = x.new_empty(rows, padded, dtype=torch.float8_e4m3fn if matrix.format == "fp8" else torch.int8)
+    steps = x.new_empty(rows, blocks, dtype=torch.float32)
+    sums = None if matrix.zeros is None else x.new_empty(rows, blocks, dtype=torch.int32)
     _quantize[triton.cdiv(rows, _ROWS.value), blocks](
         x,
         order,
@@ -85,10 +93,13 @@ def _quantize(
     # A maximum would drop NaN. An infinite step carries it on to the outputs.
     magnitudes = tl.where(wide == wide, tl.abs(wide), float("inf"))
     peak = tl.maximum(tl.max(magnitudes, 1, keep_dims=True), _LEAST_PEAK)
-    scaled = tl.where(peak < float("inf"), wide * tl.div_rn(127.0, peak), 0.0)
-    narrow = (scaled + _ROUNDER - _ROUNDER).to(tl.int32)
+    IS_FP8: tl.constexpr = values.dtype.element_ty == tl.float8e4nv
+    LARGEST: tl.constexpr = _FP8_LARGEST if IS_FP8 else 127.0
+    scaled = tl.where(peak < float("inf"), wide * tl.div_rn(LARGEST, peak), 0.0)
+    narrow = scaled if IS_FP8 else (scaled + _ROUNDER - _ROUNDER).to(tl.int32)
 
     place = row * tl.num_programs(1) + block
-    tl.store(values + row * PADDED + at, narrow.to(tl.int8), live & (at < PADDED))
-    tl.store(steps + place, tl.div_rn(peak, 127.0), row < rows)
-    tl.store(sums + place, tl.sum(narrow, 1, keep_dims=True), row < rows)
+    tl.store(values + row * PADDED + at, narrow.to(values.dtype.element_ty), live & (at < PADDED))
+    tl.store(steps + place, tl.div_rn(peak, LARGEST), row < rows)
+    if sums is not None:
+        tl.store(sums + place, tl.sum(narrow, 1, keep_dims=True), row < rows)
