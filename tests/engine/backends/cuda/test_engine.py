@@ -1,36 +1,26 @@
 """The real engine and drafters on the CUDA backend: they change no answer, and the host reads once in a step."""
 
-import asyncio
 import pickle
-from concurrent.futures import Executor, Future
-from contextlib import nullcontext
-from itertools import pairwise
-from types import SimpleNamespace
-from unittest import mock
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 import torch
 
 from kvbaton.model.sharding import shards
-from kvbaton.v1.job_pb2 import Choice, Job, Sampling, StopRules
+from kvbaton.v1.job_pb2 import Job, Sampling
 from kvbaton_engine.backends.base import Span
-from kvbaton_engine.backends.cuda import CudaBackend
-from kvbaton_engine.backends.cuda.graphs import GraphSizes
-from kvbaton_engine.backends.cuda.model import CudaModel
 from kvbaton_engine.backends.cuda.pending import pending_rows
 from kvbaton_engine.models.registry import load_architecture
-from kvbaton_engine.sampling.answer import Answer
-from kvbaton_engine.sampling.prepared_job import PreparedJob
 from support.answers import FOUR_LETTERS, ids
 from support.block_heads import dflash, dspark, make_block_head
 from support.checkpoints import make_checkpoint
 from support.cuda import DEVICE, ON_GPU, load_model, on_ranks
+from support.cuda_serving import ALONE, assert_mtp_changes_no_answer_and_a_step_reads_once, assert_stalls, serve
 from support.drafts import draft_target, ngram, suffix_automaton
 from support.heads import eagle3, make_head
 from support.native import assert_same_bits
-from support.reads import Timeline, watching_the_host
-from support.stepped import load_core
+from support.reads import watching_the_host
 
 VOCAB = 203
 PROMPT = [token % VOCAB for token in ids(11, 0)]
@@ -46,14 +36,6 @@ def model(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", vocab_size=VOCAB, num_hidden_layers=1)
 
 
-class Inline(Executor):
-    """Runs each step as it is planned, and on the event loop's thread, so that one watch covers both."""
-
-    def submit(self, call, *arguments):
-        (future := Future()).set_result(call(*arguments))
-        return future
-
-
 class AnyToken:
     """A grammar that allows everything, at once."""
 
@@ -65,63 +47,6 @@ class AnyToken:
         return masks
 
 
-def serve(model, jobs=JOBS, guide=None, hands_off=False, **keys):
-    """Gives each job's scored `tokens`, the worker's `counters`, and its `steps`, each with its chunks and stalls."""
-    cache = {"max_tokens": 64, "tokens_per_block": 4, "dtype": "fp8"} | keys.pop("kv_cache_config", {})
-    core = load_core(
-        model,
-        lambda config: CudaBackend(DEVICE, config, GraphSizes.of(config), "triton"),
-        kv_cache_config=cache,
-        **{"quantization": "fp8"} | keys,
-    )
-    engine, tokens, steps = core.engine, {job.id: [] for job in jobs}, []
-    engine._thread, run, launch = Inline(), engine._runner.run, CudaModel.launch
-    if hands_off:
-        engine.hand_off_drafts()
-    for job in jobs:
-        job.stop.CopyFrom(StopRules(max_tokens=5))
-        engine.add([Answer(PreparedJob(job, core.vocabulary, guide), Choice())])
-
-    def begin_step(chunks):
-        steps.append(SimpleNamespace(chunks=chunks, start=len(timeline), eager_passes=0))
-        run(chunks)
-
-    def note_pass(model, spans, **inputs):
-        launch(model, spans, **inputs)
-        steps[-1].eager_passes += bool(spans) and model.writes_kv and not model._batch.padded
-
-    def send(updates):
-        for update in updates:
-            assert not update.HasField("failure"), update
-            tokens[update.job_id] += update.tokens
-
-    async def until_idle():
-        stepping = asyncio.create_task(engine.run(send, lambda chunks: None))
-        while (engine.scheduler.waiting or engine.scheduler.running or engine.stepping) and not stepping.done():
-            await asyncio.sleep(0)
-        assert stepping.cancel(), stepping.exception()
-
-    watch = nullcontext(Timeline()) if ON_GPU else watching_the_host()
-    with watch as timeline, mock.patch.object(CudaModel, "launch", note_pass):
-        engine._runner.run = begin_step
-        asyncio.run(until_idle())
-    assert engine.scheduler.block_manager.in_use == 0
-    for step, (start, end) in zip(steps, pairwise([*(step.start for step in steps), None]), strict=True):
-        step.stalls = Timeline(timeline[start:end]).stalls
-    return SimpleNamespace(tokens=tokens, counters=core.counters, steps=steps)
-
-
-def assert_stalls(served, reads=lambda step: 1):
-    """A step in the middle of a prompt has nothing to read, and only waits for its KV to be written."""
-    for step in () if ON_GPU else served.steps:
-        assert step.stalls == (["read"] * reads(step) if any(c.samples for c in step.chunks) else ["wait"])
-
-
-ALONE = {
-    "max_batch_size": 1,
-    "cuda_graph_config": {"enabled": False},
-    "kv_cache_config": {"enable_block_reuse": False, "tokens_per_block": 32},
-}
 TOGETHER = {"max_num_tokens": 8, "cuda_graph_config": {"batch_sizes": [2]}}
 BLOCK = {"draft_vocab_size": 4, "layer": {"num_hidden_layers": 1}}
 DRAFTERS = {
@@ -142,7 +67,7 @@ def the_drafter_never_fails(caplog):
 
 @pytest.fixture(scope="module")
 def plain(model):
-    return serve(model, **ALONE)
+    return serve(model, JOBS, **ALONE)
 
 
 def test_with_no_drafter_a_step_reads_once(plain):
@@ -152,13 +77,18 @@ def test_with_no_drafter_a_step_reads_once(plain):
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_chunks_reuse_graphs_and_drafts_change_no_answer_and_a_step_reads_once(model, plain, tmp_path, drafter):
-    served = serve(model, **TOGETHER, **DRAFTERS[drafter](tmp_path, model))
+    served = serve(model, JOBS, **TOGETHER, **DRAFTERS[drafter](tmp_path, model))
     assert served.tokens == plain.tokens
     assert served.counters.prompt_tokens_computed <= sum(len(job.prompt) for job in JOBS) - 5
     assert served.counters.draft_tokens_proposed > 0
     assert served.counters.draft_tokens_accepted > 0 or drafter in ("NGram", "SA")
     assert_stalls(served)
     assert not any(step.eager_passes for step in served.steps if not any(c.prefills for c in step.chunks))
+
+
+def test_mtp_changes_no_answer_and_a_step_reads_once(example):
+    """`make test-models` has DeepSeek's."""
+    assert_mtp_changes_no_answer_and_a_step_reads_once(example("qwen3_5_text"))
 
 
 def test_rejection_sampling_confidences_and_prompt_logprobs_cost_no_further_read(model, tmp_path):
