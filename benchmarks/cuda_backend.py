@@ -7,9 +7,12 @@ the best of several rounds, in which the cases alternate.
 
 import argparse
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -143,6 +146,9 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO)
     device = torch.device("cuda:0" if arguments.device == "cuda" else arguments.device)
     steps, rounds = (STEPS, arguments.rounds) if device.type == "cuda" else (SMALL_STEPS, 1)
+    if device.type == "cpu":  # the interpreter needs the tests' mends to run our kernels
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        import_module("support.interpreter")
 
     folder = fetch_model(arguments.model)
     arch, config = load_architecture(folder, arguments.quantization), WorkerConfig(max_batch_size=32)

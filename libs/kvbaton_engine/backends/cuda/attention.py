@@ -87,6 +87,7 @@ class TritonAttention:
         self._large = _Planner(batch, self._tables, self._shape, large, chip, splits=not plain)
         self._small = None if plain else _Planner(batch, self._tables, self._shape, small, chip, splits=True)
         self._work: list[Work] = []
+        self._rows = 0  # that the work covers
 
     def plan(self) -> None:
         batch, group = self._batch, self._shape.group
@@ -102,9 +103,10 @@ class TritonAttention:
             planned = [self._small.plan(spans[few])]
             if batch.rows * group > _FEW_QUERIES:  # a graph has the launch if any pass of its size could need it
                 planned.append(self._large.plan(spans[~few]))
-        self._work = [work for work in planned if work.programs]
+        self._work, self._rows = [work for work in planned if work.programs], int(lengths.sum())
 
     def run(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
+        assert self._rows <= len(queries), "a plan for another batch would write out of bounds"
         tables, out = self._tables, queries.new_empty(*queries.shape[:2], self._shape.value_dim)
         for work in self._work:
             attend(queries, layer, tables.entries, work, self._shape, self._spec.scale, tables.window, out)

@@ -28,6 +28,7 @@ class CudaModel:
         self._replayed: dict[str, Tensor] = {}  # where every graph leaves its results
         # This loads the weights and compiles the kernels. The other ranks take no part in it.
         batch.rehearse(1)
+        ops.plan()
         self._results = ops.run(function)
         self._expert_load = ExpertLoad(list(ops.moe_layers.values()))
         self._tokens = self._logit_rows = 0

@@ -31,7 +31,9 @@ from support.checkpoints import make_checkpoint
 from support.cuda import DEVICE, ON_GPU, backend, load_model, noted_launches, stale_region
 from support.cuda_ops import weights_of
 from support.flashinfer_contract import install_stand_in
-from support.native import save_weights
+from support.fp8 import quantized
+from support.native import noise, save_weights
+from support.published import KINDS, publish
 
 CHIP, GROUP = Chip.of(torch.device(DEVICE)), CacheGroup((0,), None, 1, 16)
 SPANS = [Span([5, 6, 7, 8, 9], 0, [[4, 2]], 5), Span([3], 0, [[1]], 1)]
@@ -217,3 +219,18 @@ class TestFlashInfer:
         install_stand_in(monkeypatch)
         (failure,) = examine(subject, flashinfer=True).failures
         assert "it serves only full attention" in failure.detail
+
+
+@pytest.mark.parametrize("kind", ["gptq with g_idx", "w8a8", "fp8"])
+def test_the_reference_reads_each_quantised_format(subject, tmp_path, kind):
+    tensors, folder = {"a.weight": torch.from_numpy(noise("a", 16, 200))}, tmp_path / "quantised"
+    folder.mkdir()
+    if kind == "fp8":
+        bits, scales = quantized(tensors["a.weight"], "block")
+        save_weights({"a.weight": bits.view(torch.uint8).numpy(), "a.weight_scale": scales.numpy()}, folder)
+    else:
+        publish(tensors, folder, KINDS[kind])
+    weights, comparer = Weights(Checkpoint(folder), torch.device(DEVICE)), reference.Comparer(CHIP, Choices())
+    linear = replace(subject, function=lambda ops: {"y": ops.linear(ops.input("x", 200), {"a": 16})}, weights=weights)
+    rig.Rig(linear, comparer).fill(8)
+    assert [check.passed for check in comparer.checks()] == [True]

@@ -8,12 +8,13 @@ import torch
 from safetensors.numpy import save_file
 
 from kvbaton.model.sharding import Columns
+from kvbaton_engine.backends.cuda.checks.reference import Comparer
 from kvbaton_engine.backends.cuda.checks.tuner import candidates
 from kvbaton_engine.backends.cuda.chip import Chip
 from kvbaton_engine.backends.cuda.kernels import matmul as kernels
 from kvbaton_engine.backends.cuda.kernels.matmul import matmul
 from kvbaton_engine.backends.cuda.kernels.matrix import PLAIN_TILE, Matrix, Tile
-from kvbaton_engine.backends.cuda.launcher import BATCH_SIZES
+from kvbaton_engine.backends.cuda.launcher import BATCH_SIZES, Choices
 from kvbaton_engine.weights.mxfp4 import VALUES
 from kvbaton_engine.weights.names import Rename
 from support.cuda import DEVICE, FP8, ON_GPU, compile_function
@@ -123,5 +124,8 @@ def test_packed_mxfp4_gives_what_its_values_do_in_bf16(tmp_path):
         noise("x", 5, 160),
     )
     expected = run(compile_function(function, {"up_proj.weight": values.reshape(75, 160)}), x)
+    comparer = Comparer(Chip.of(torch.device(DEVICE)), Choices())
+    comparer.run(matmul, PLAIN_TILE, on_device("x", 2, INPUTS).bfloat16(), matrix_of("mxfp4"), None)
+    assert comparer.checks()[0].passed
     # A GPU may deal the inputs out to its instructions otherwise when it has to widen them.
     np.testing.assert_allclose(run(packed, x), expected, rtol=0, atol=1e-5 * np.abs(expected).max() * ON_GPU)

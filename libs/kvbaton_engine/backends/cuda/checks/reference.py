@@ -7,6 +7,7 @@ The pass must be one span from position 0.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from kvbaton_engine.backends.check import Check
 from kvbaton_engine.backends.cuda.chip import Chip
 from kvbaton_engine.backends.cuda.kernels import delta, kv_write, matmul, moe, routing, rows
 from kvbaton_engine.backends.cuda.kernels.matrix import Matrix, Tile
+from kvbaton_engine.backends.cuda.kernels.quantize import quantize
 from kvbaton_engine.backends.cuda.launcher import Arguments, Choices, Launcher, Result
 from kvbaton_engine.models.ops import ClampedSwiglu
 from kvbaton_engine.weights import fp8, mxfp4
@@ -95,20 +97,23 @@ def _grouped_matmul(out: Tensor, tile: Tile, x: Tensor, stack: Matrix, routed: r
 
 def _product(x: Tensor, matrix: Matrix, *expert: int) -> Tensor:
     product = matrix.product
-    x = x.float() if matrix.order is None else x.float()[:, matrix.order[expert]]
-    if product.block:
-        blocks = torch.unflatten(functional.pad(x, (0, -x.shape[1] % product.block)), 1, (-1, product.block))
-        largest = fp8.LARGEST if matrix.format == "fp8" else 127.0
-        peaks = blocks.abs().amax(2, keepdim=True).clamp(min=2.0**-100)
-        # A number divided by a tensor would go by way of a reciprocal, and some values would then round the other way.
-        scaled = blocks * (torch.full_like(peaks, largest) / peaks)
-        narrow = scaled.to(torch.float8_e4m3fn).float() if matrix.format == "fp8" else scaled.round()
-        x = (narrow * peaks / largest).flatten(1)[:, : x.shape[1]]
+    x = _as_multiplied(x if matrix.order is None else x[:, matrix.order[expert]], matrix)
     runs = (slice(start, start + _OUTPUTS_AT_ONCE) for start in range(0, product.outputs, _OUTPUTS_AT_ONCE))
     result = torch.cat([x @ _values(matrix, expert, run)[:, : x.shape[1]].T for run in runs], 1)
     if matrix.bias is not None:
         result += matrix.bias[expert]
     return _gated(result[:, ::2], result[:, 1::2], matrix.activation) if matrix.activation else result
+
+
+def _as_multiplied(x: Tensor, matrix: Matrix) -> Tensor:
+    """In fp32. Where the kernels narrow it, theirs is taken if it is a fair rounding, since chips differ near a tie."""
+    values, steps, _ = quantize(x.contiguous(), replace(matrix, order=None))
+    if steps is None:
+        return x.float()
+    step = steps.repeat_interleave(matrix.product.block, 1)[:, : x.shape[1]]
+    narrowed, exact = values[:, : x.shape[1]].float() * step, x.float()
+    allowed = 0.51 * step + (exact.abs() / 15 if matrix.format == "fp8" else 0)
+    return torch.where((narrowed - exact).abs() <= allowed, narrowed, exact)
 
 
 def _values(matrix: Matrix, expert: tuple[int, ...], outputs: slice) -> Tensor:

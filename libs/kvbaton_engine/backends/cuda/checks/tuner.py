@@ -45,7 +45,9 @@ def candidates(product: Product, size: int, chip: Chip) -> list[Tile]:
 def _fitted(tile: Tile, product: Product, chip: Chip) -> Tile | None:
     """With no more stages than shared memory holds. None if it has too many sums for the registers."""
     # Beside a segment's sum, there may be that of a block that is still to be scaled, and that of earlier segments.
-    sums = 1 + (product.format != "bf16") + (product.splits > 1 and not tile.parallel)
+    # The scales of integers take as many registers again, and so do FP8's where the sums lie in tensor memory.
+    held = {"bf16": 1, "mxfp4": 2, "fp8": 4 if chip.capability // 10 == 10 else 2, "integer": 3}[product.format]
+    sums = held + (product.splits > 1 and not tile.parallel)
     if sums * tile.outputs * tile.rows // (32 * tile.warps) > _MOST_SUMS:
         return None
     if tile.rows > 128 and not chip.has_large_tiles:  # the operands pass through the registers too

@@ -11,3 +11,5 @@ integer argument that is 1 or a multiple of 16. So there are two kinds of kernel
 
 # Every launch passes these. Where a multiply and an add are fused would otherwise be the compiler's choice.
 STRICT = {"enable_fp_fusion": False}
+# For the kernels that hold large sums. Otherwise ptxas may spill registers, to fit more programs on a processor.
+NO_SPILLS = {"maxnreg": 255}

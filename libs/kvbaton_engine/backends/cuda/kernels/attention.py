@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvbaton_engine.backends.cuda.kernels import STRICT
+from kvbaton_engine.backends.cuda.kernels import NO_SPILLS, STRICT
 
 SEGMENT = 512
 _SEGMENT = tl.constexpr(SEGMENT)
@@ -124,7 +124,7 @@ def attend(
         value_scale,
         window,
         num_stages=tile.stages,
-        maxnreg=255,  # or ptxas spills a few, to fit one more program on a processor
+        **NO_SPILLS,
         **options,
     )
     if work.folding_programs:

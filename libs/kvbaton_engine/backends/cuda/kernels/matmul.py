@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kvbaton_engine.backends.cuda.kernels import STRICT
+from kvbaton_engine.backends.cuda.kernels import NO_SPILLS, STRICT
 from kvbaton_engine.backends.cuda.kernels.matrix import Matrix, Tile
 from kvbaton_engine.backends.cuda.kernels.quantize import quantize
 from kvbaton_engine.backends.cuda.kernels.tile_product import multiply_tile, store_tile
@@ -53,7 +53,7 @@ def head_matmul(tile: Tile, x: torch.Tensor, stack: Matrix, kept: int) -> torch.
 def launch_options(tile: Tile, matrix: Matrix, x: torch.Tensor, out: torch.Tensor) -> dict[str, Any]:
     """For a kernel that calls `multiply_tile` and `store_tile`."""
     constants = {"X_STRIDE": x.shape[1], "OUT_STRIDE": out.shape[1], "PRODUCT": matrix.product, "TILE": tile}
-    return {**constants, "num_warps": tile.warps, "num_stages": tile.stages, **STRICT}
+    return {**constants, "num_warps": tile.warps, "num_stages": tile.stages, **NO_SPILLS, **STRICT}
 
 
 @triton.jit(do_not_specialize=["rows"])

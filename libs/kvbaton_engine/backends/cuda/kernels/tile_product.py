@@ -55,11 +55,12 @@ def store_tile(
     output = first_output + tl.arange(0, OUTPUTS)[None, :]
     if bias is not None:
         result += tl.load(bias + output, output < PRODUCT.outputs, 0.0).to(tl.float32)
-    if PRODUCT.activation is not None:
+    ACTIVATION: tl.constexpr = PRODUCT.activation
+    if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, (ROWS, OUTPUTS // 2, 2)))
         pair = first_output // 2 + tl.arange(0, OUTPUTS // 2)[None, :]
         live = live_row[:, None] & (pair < PRODUCT.outputs // 2)
-        tl.store(out + row[:, None] * OUT_STRIDE + pair, gated(gate, up, PRODUCT.activation).to(tl.bfloat16), live)
+        tl.store(out + row[:, None] * OUT_STRIDE + pair, gated(gate, up, ACTIVATION).to(tl.bfloat16), live)
     else:
         at, live = row[:, None] * OUT_STRIDE + output, live_row[:, None] & (output < PRODUCT.outputs)
         if residual is not None:
@@ -116,19 +117,21 @@ def _segment(
             total = tl.dot(left, right, total)
         elif PRODUCT.format == "mxfp4":
             total = tl.dot(_widen_mxfp4(left, scales, output, live, block, PRODUCT), right, total)
+        elif PRODUCT.format == "fp8":
+            part = tl.dot(left, right)  # Hopper sums FP8 in less than fp32, so each block starts from zero
+            if PRODUCT.scale_blocks > 1:
+                part *= tl.load(scales + block * PRODUCT.outputs + output, live, 0.0)[:, None]
+            step = tl.load(steps + row * BLOCKS + block, live_row, 0.0)
+            total = tl.fma(part, tl.broadcast_to(step[None, :], total.shape), total)
         else:
-            factor = tl.load(steps + row * BLOCKS + block, live_row, 0.0)[None, :]
-            if PRODUCT.format == "integer" or PRODUCT.scale_blocks > 1:
-                factor *= tl.load(scales + block * PRODUCT.outputs + output, live, 0.0).to(tl.float32)[:, None]
-            if PRODUCT.format == "fp8":  # Hopper sums FP8 in less than fp32, so each block starts from zero
-                total = tl.fma(tl.dot(left, right), tl.broadcast_to(factor, total.shape), total)
-            else:
-                exact = tl.dot(_centred_codes(left, PRODUCT.bits), right, out_dtype=tl.int32)
-                if zeros is not None:  # a code less its zero point may not fit int8, so the two are multiplied apart
-                    zero = tl.load(zeros + block * PRODUCT.outputs + output, live, 0).to(tl.int32)
-                    row_sum = tl.load(sums + row * BLOCKS + block, live_row, 0)
-                    exact -= (zero - (1 << (PRODUCT.bits - 1)))[:, None] * row_sum[None, :]
-                total += exact.to(tl.float32) * factor
+            exact = tl.dot(_centred_codes(left, PRODUCT.bits), right, out_dtype=tl.int32)
+            if zeros is not None:  # a code less its zero point may not fit int8, so the two are multiplied apart
+                zero = tl.load(zeros + block * PRODUCT.outputs + output, live, 0).to(tl.int32)
+                row_sum = tl.load(sums + row * BLOCKS + block, live_row, 0)
+                exact -= (zero - (1 << (PRODUCT.bits - 1)))[:, None] * row_sum[None, :]
+            step = tl.load(steps + row * BLOCKS + block, live_row, 0.0)
+            scale = tl.load(scales + block * PRODUCT.outputs + output, live, 0.0).to(tl.float32)
+            total += exact.to(tl.float32) * (step[None, :] * scale[:, None])
     if PRODUCT.format == "fp8" and PRODUCT.scale_blocks == 1:
         total *= tl.load(scales + output, live, 0.0)[:, None]
     return total
