@@ -9,7 +9,7 @@ import argparse
 import logging
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -42,6 +42,7 @@ from kvbaton_engine.backends.cuda.ops import CudaOps
 from kvbaton_engine.backends.cuda.tables import BatchLimits
 from kvbaton_engine.backends.cuda.weights import Weights
 from kvbaton_engine.models.checkpoint import open_checkpoint
+from kvbaton_engine.models.decoder import EMBEDDING
 from kvbaton_engine.models.registry import forward, load_architecture
 
 TOKENS_PER_BLOCK = 32
@@ -83,6 +84,10 @@ class VendorLauncher(Launcher):
 
 class VendorOps(CudaOps):
     """Gives one prompt's full attention to torch. Norms, rope and the KV write stay our fused kernels."""
+
+    def linear(self, x: Tensor, widths: Mapping[str, Any], *more: Any, **keys: Any) -> Tensor:
+        result = super().linear(x, widths, *more, **keys)
+        return result.float() if widths.keys() & {EMBEDDING, "lm_head"} else result  # the sampler takes only fp32
 
     def _attend(self, queries: Tensor, spec: AttentionSpec, layer: int, sinks: Tensor | None) -> Tensor:
         tables = self._batch.groups[spec.group]

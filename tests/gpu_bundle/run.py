@@ -37,7 +37,7 @@ STAGES = {
     "exactness": [f"{_PYTEST} tests/gpu_bundle/full_size.py"],
     "speed": [
         "python benchmarks/cuda_backend.py $MODEL --device $DEVICE",
-        "python benchmarks/overheads.py handoff --model $MODEL --prompt-tokens 8000",
+        "KVBATON_LOG_LEVEL=warning python benchmarks/overheads.py handoff --model $MODEL --prompt-tokens 8000",
     ],
     "kernels": [f"{_SIDE_BY_SIDE} tests/gpu tests/engine/backends/cuda"],
     "handoffs": [f"{_SIDE_BY_SIDE} tests/regressions tests/handoff tests/failures/test_failover.py"],

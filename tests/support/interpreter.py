@@ -55,6 +55,7 @@ def _once(patch_language):
         if function.__module__ not in done:
             done.add(function.__module__)
             patch_language(function)
+            tl.tensor.__index__ = lambda scalar: scalar.handle.data.item()  # Triton 3.6's fails under a recent NumPy
         return interpreter._LangPatchScope()
 
     return patch
