@@ -113,6 +113,15 @@ def test_a_download_that_was_cut_short_is_finished_with_bars_on_a_terminal(hub, 
     assert (folder / "model-1.safetensors").is_file()
 
 
+def test_the_shards_that_the_index_lists_are_downloaded_whatever_their_names(hub, monkeypatch):
+    shards = {f"{name}.safetensors": name.encode() for name in ("layers-0", "mtp", "outside")}  # as in Qwen's FP8 ones
+    index = json.dumps({"weight_map": dict(zip("abc", shards, strict=True))}).encode()
+    wanted = {"config.json": b"{}", "model.safetensors.index.json": index} | shards
+    monkeypatch.setitem(globals(), "FILES", wanted | {"consolidated.safetensors": b"the same again"})
+    fetch(hub.env, "org/open")
+    assert sorted(hub.downloads) == sorted(wanted)
+
+
 @pytest.mark.parametrize(("config", "fetched"), [({"draft_vocab_size": 32000}, True), ({}, False)])
 def test_a_pickle_is_downloaded_only_for_an_eagle3_head(hub, monkeypatch, config, fetched):
     monkeypatch.setitem(globals(), "FILES", {"config.json": json.dumps(config).encode(), "pytorch_model.bin": b"w"})

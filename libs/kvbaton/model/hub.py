@@ -1,5 +1,6 @@
 """A model's folder, from a path or from the Hugging Face hub."""
 
+import glob
 import logging
 import sys
 from contextlib import suppress
@@ -26,10 +27,11 @@ _SMALL_FILES = [
     "model.safetensors.index.json",
     MASK_EMBEDDING_FILE,
 ]
-# Repositories often hold the same weights several times over: ONNX, GGUF, the publisher's own format.
+# Repositories often hold the same weights several times over: ONNX, GGUF, the publisher's own format. So only these
+# are fetched, and the shards that the index lists, which may have any names.
 _WEIGHT_FILES = ["model*.safetensors"]
 _HEAD_FILES = ["pytorch_model.bin"]  # all that the original authors of EAGLE-3 publish
-MODEL_FILES = _SMALL_FILES + _WEIGHT_FILES + _HEAD_FILES
+MODEL_FILES = [*_SMALL_FILES, "*.safetensors", *_HEAD_FILES]
 
 
 class HubOutOfReach(SetupError):
@@ -52,7 +54,7 @@ def fetch_model(model: str, revision: str | None = None, *, weights: bool = True
             raise SetupError(f"there is no folder {model}")
         folder = _download(model, revision, _SMALL_FILES)
         if weights and not _has_weights(folder):
-            folder = _download_weights(model, revision)
+            folder = _download_weights(model, revision, listed_shards(folder))
     if not (folder / "config.json").is_file():
         raise SetupError(f"{model} has no config.json; give a model in the Hugging Face format")
     return folder.absolute()
@@ -70,23 +72,28 @@ def find_model(model: str, revision: str | None = None) -> Path:
             folder = Path(
                 snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES, local_files_only=True)
             )
-            if any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES + _HEAD_FILES):
+            if any(any(folder.glob(pattern)) for pattern in ("*.safetensors", *_HEAD_FILES)):
                 return fetch_model(str(folder))
     return fetch_model(model, revision, weights=False)
 
 
-def _has_weights(folder: Path) -> bool:
+def listed_shards(folder: Path) -> list[str]:
+    """The files that the folder's index names, if it has one."""
     shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
-    if isinstance(shards, dict):
-        return all((folder / str(name)).is_file() for name in shards.values())
+    return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+
+
+def _has_weights(folder: Path) -> bool:
+    if shards := listed_shards(folder):
+        return all((folder / name).is_file() for name in shards)
     is_pickled_head = (folder / _HEAD_FILES[0]).is_file() and _is_eagle3_head(folder)
     return is_pickled_head or (folder / "model.safetensors").is_file()
 
 
-def _download_weights(name: str, revision: str | None) -> Path:
+def _download_weights(name: str, revision: str | None, shards: list[str]) -> Path:
     log.info("downloading the weights of %s", name)
     bars = sys.stderr.isatty()  # they would garble a log
-    folder = _download(name, revision, _SMALL_FILES + _WEIGHT_FILES, bars)
+    folder = _download(name, revision, [*_SMALL_FILES, *_WEIGHT_FILES, *map(glob.escape, shards)], bars)
     if not any(folder.glob("*.safetensors")) and _is_eagle3_head(folder):
         folder = _download(name, revision, _HEAD_FILES, bars)
     return folder

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.model.files import read_config, read_json
-from kvbaton.model.hub import MissingWeights
+from kvbaton.model.files import read_config
+from kvbaton.model.hub import MissingWeights, listed_shards
 from kvbaton.model.quantization import AT_LOAD, Integers, declared_integers
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.names import Rule, Source, Vector, find_sources, layer_of
@@ -209,15 +209,15 @@ def transposed(values: NDArray[Any], source: Source, rows: range) -> NDArray[Any
 
 
 def _files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    files = [folder / name for name in listed_shards(folder)]
+    # An index may list more files beside the single one, such as a next-token layer's. One that omits it is stale.
+    if single.is_file() and single not in files:
         return [single]
-    index = folder / "model.safetensors.index.json"
     if not index.is_file():
         raise MissingWeights(folder, f"{folder} has no {single.name} or {index.name}; kvbaton reads only safetensors")
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
+    if not files:
         raise SetupError(f"{index} has no weight_map")
-    files = [folder / name for name in sorted({str(name) for name in shards.values()})]
     if missing := [path for path in files if not path.exists()]:
         raise MissingWeights(folder, f"there is no {missing[0]}, which {index.name} lists")
     return files

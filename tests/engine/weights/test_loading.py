@@ -150,6 +150,15 @@ def test_missing_files_are_refused_by_name(folder):
         load_model(folder)
 
 
+def test_an_index_can_add_files_to_the_single_one_and_is_ignored_if_it_omits_that(folder):
+    save_file({"mtp.fc.weight": torch.ones(2)}, folder / "model_mtp.safetensors")
+    for main, followed in (("model.safetensors", True), ("model-00001-of-00001.safetensors", False)):
+        index = {"weight_map": {UP: main, "mtp.fc.weight": "model_mtp.safetensors"}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        checkpoint = Checkpoint(folder)
+        assert (UP in checkpoint, "mtp.fc.weight" in checkpoint) == (True, followed)
+
+
 def test_an_unwritable_cache_names_the_variable(folder, monkeypatch):
     monkeypatch.setenv("KVBATON_CACHE", str(folder / "config.json" / "cache"))
     with pytest.raises(SetupError, match="KVBATON_CACHE"):
