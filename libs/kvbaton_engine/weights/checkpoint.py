@@ -23,9 +23,10 @@ from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.names import Rule, Source, Vector, find_sources, layer_of
 from kvbaton_engine.weights.packed import MXFP4_CODES, PACKED, PLAIN_NAMES, mxfp4_shape, unpacked_shape
 from kvbaton_engine.weights.stamps import Stamp
-from kvbaton_engine.weights.stored import FLOATS, StoredTensor, piece_checksums, to_bf16, to_fp32
+from kvbaton_engine.weights.stored import FLOATS, PIECE, StoredTensor, piece_checksums, to_bf16, to_fp32
 
 _DIGEST_LENGTH = 32
+_HASHED_AT_ONCE = 16 * PIECE  # bytes. One embedding, or one stack of experts, can take several GB
 
 
 @dataclass(frozen=True)
@@ -178,10 +179,11 @@ class Checkpoint:
         checksums: list[int] = []
         done, total = 0, sum(tensor.size for tensor in self.tensors.values())
         for name, tensor in sorted(self.tensors.items()):
-            data = tensor.read()
             digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-            digest.update(data.data)
-            checksums += piece_checksums(data)
+            for start in range(0, tensor.size, _HASHED_AT_ONCE):
+                data = tensor.read(start, min(start + _HASHED_AT_ONCE, tensor.size))
+                digest.update(data.data)
+                checksums += piece_checksums(data)
             done += tensor.size
             progress(done / max(total, 1))
         return Contents(digest.hexdigest()[:_DIGEST_LENGTH], tuple(checksums))

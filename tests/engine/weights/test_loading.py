@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -52,6 +53,18 @@ def test_the_digest_names_the_contents_and_not_the_files(small, folder, weight_c
     rewrite(folder, lambda tensors: tensors | {UP: -tensors[UP]})
     assert load_model(folder)[0].digest != digest
     assert (logits(folder) != before).any()
+
+
+def test_a_large_tensor_is_hashed_without_being_held_whole(tmp_path):
+    save_file({"table": torch.arange(10**7, dtype=torch.int32)}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(tmp_path)
+    tracemalloc.start()
+    contents = checkpoint.contents(lambda share: None)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < checkpoint.tensors["table"].size / 2
+    with mock.patch("kvbaton_engine.weights.checkpoint._HASHED_AT_ONCE", 1 << 30):
+        assert checkpoint.contents(lambda share: None) == contents
 
 
 def test_workers_that_start_together_hash_and_pack_once(folder):
