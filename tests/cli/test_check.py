@@ -108,6 +108,7 @@ def test_a_draft_model_may_lack_a_token_that_the_target_has_in_its_padding(tmp_p
     [
         ("config.json", {"num_hidden_layers": 3}, "has no tensor model.layers.2"),
         ("generation_config.json", {"top_p": 7}, "top_p"),
+        ("generation_config.json", {"suppress_tokens": [VOCAB_SIZE]}, "suppress_tokens must list token ids"),
         ("tokenizer_config.json", {"chat_template": "{% fi %}"}, "router could not start: the chat template has a"),
         ("tokenizer.json", {"model": None}, "is not a tokenizer"),
     ],

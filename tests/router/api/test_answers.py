@@ -107,6 +107,15 @@ async def test_omitted_fields_come_from_the_model_and_a_chat_may_fill_the_contex
     assert (truncated.prompt, truncated.sampling.top_k) == (list(range(100, 600)), 20)
 
 
+async def test_the_tokens_that_the_model_suppresses_have_the_lowest_bias_by_default(vocabulary, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"suppress_tokens": [9, 8]}')
+    planner = Planner(ClusterConfig(), tmp_path, vocabulary)
+    script = Script(planner, updates(planner, ""))
+    await script.post("/v1/completions", prompt=[1])
+    await script.post("/v1/completions", prompt=[1], logit_bias={"7": 2, "8": 0})
+    assert [dict(job.sampling.logit_bias) for job in script.jobs] == [{8: -100, 9: -100}, {7: 2, 8: 0, 9: -100}]
+
+
 def test_the_fingerprint_follows_the_settings_that_can_change_an_answer(smol, vocabulary):
     def settings(**keys):
         return Planner(parse_config(keys), smol, vocabulary).settings

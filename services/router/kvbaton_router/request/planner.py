@@ -55,6 +55,7 @@ class Planner:
         self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, self._formats)
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
+        self._biases = _suppressing_biases(folder / "generation_config.json", len(vocabulary))
         drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
         drafts_matter = bool(drafters[1] and drafters[1].use_rejection_sampling)
         settings = (
@@ -62,6 +63,7 @@ class Planner:
             config.chat_template_kwargs,
             self._formats,
             self._defaults,
+            self._biases,
             drafts_matter and drafters,
         )
         self._settings = hashlib.sha256(repr(settings).encode()).digest()
@@ -111,7 +113,7 @@ class Planner:
             common.grammar.CopyFrom(grammar)
         if request.logprobs is not None:
             common.top_logprobs, common.score_prompt = request.logprobs, request.echo
-        listed = len(request.logit_bias) + len(request.stop_token_ids)
+        listed = len(common.sampling.logit_bias) + len(request.stop_token_ids)
         if len(request.prompt) * (common.ByteSize() + listed * limits.LISTED_TOKEN_BYTES) > limits.COPIED_BYTES:
             raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
         jobs, echoes = [], []
@@ -178,7 +180,7 @@ class Planner:
             seed=seed % 2**64,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
-            logit_bias=request.logit_bias,
+            logit_bias=self._biases | request.logit_bias,
             **chosen,
         )
 
@@ -207,6 +209,14 @@ def _sampling_defaults(path: Path) -> dict[str, Any]:
     except ValidationError as errors:
         error = errors.errors()[0]
         raise SetupError(f"{path}: {error['loc'][0]}: {error['msg']}") from None
+
+
+def _suppressing_biases(path: Path, vocab_size: int) -> dict[int, float]:
+    """The lowest `logit_bias` for each of `suppress_tokens`. Without it, Gemma 4 12B puts its tag for audio in text."""
+    tokens = read_json(path).get("suppress_tokens") or []
+    if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < vocab_size for token in tokens):
+        raise SetupError(f"{path}: suppress_tokens must list token ids from 0 to {vocab_size - 1}")
+    return dict.fromkeys(tokens, -100.0)
 
 
 def _last_tokens(request: GenerationRequest, context: int) -> int | None:
