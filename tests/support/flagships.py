@@ -22,6 +22,7 @@ from kvbaton_engine.backends.native.recorder import check_tensors
 from kvbaton_engine.models import mtp
 from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import forward, load_architecture
+from support.tiny_tokenizer import save_tokenizer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -330,6 +331,13 @@ def assert_the_example_can_be_served(folder, name):
         assert len(shards(arch, *section.parallel_sizes)) == section.ranks > 1
         assert arch.context(section.max_seq_len) == section.max_seq_len
         assert arch.mtp_layers or not section.speculative_config
+
+
+def write_flagship(folder, config):
+    """A checkpoint with no values, from which a worker can be planned."""
+    write_header(write_config(folder, config), published_tensors(config))
+    save_tokenizer(folder)
+    return folder
 
 
 def _stored(checkpoint, names):

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from kvbaton_engine.kv_cache.demand import Demand
 
+# The most rows of one step that score prompts. Each has logits for the whole vocabulary, which can take a megabyte.
+SCORED_ROWS = 512
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -19,6 +22,11 @@ class Limits:
     # A long prompt that has the worker to itself ends on a chunk of this size, so that little of its KV is left to move
     # when its first token is out. 0: it does not.
     last_chunk: int = 0
+
+    @property
+    def logit_rows(self) -> int:
+        """The most rows of one step that want logits: each answer's token and drafts, and those that score prompts."""
+        return min(self.max_num_tokens, self.max_batch_size * (1 + self.max_drafts) + SCORED_ROWS)
 
     def demand(self, tokens_per_block: int) -> Demand:
         """A step is in flight for each stage of a pipeline, or else one runs while the next is queued."""

@@ -8,6 +8,7 @@ from kvbaton_engine.scheduling.admission import admit_prompt
 from kvbaton_engine.scheduling.batch import Batch
 from kvbaton_engine.scheduling.cache_hits import CacheHits
 from kvbaton_engine.scheduling.chunk import Chunk
+from kvbaton_engine.scheduling.limits import SCORED_ROWS
 from kvbaton_engine.scheduling.phases import Running, turn
 from kvbaton_engine.scheduling.time_limit import TimeLimit
 
@@ -72,7 +73,10 @@ def _most_decodes(batch: Batch) -> int:
 
 def _prompt_rows(batch: Batch, running: Running, budget: int, chunks: Sequence[Chunk]) -> int:
     """How many of a prompt's tokens go into this step."""
-    if batch.limits.chunked_prefill or running.answer.prompt_scores is not None:
+    if scored := running.answer.prompt_scores is not None:
+        taken = sum(chunk.rows for chunk in chunks if chunk.answer.prompt_scores is not None)
+        budget = min(budget, max(0, SCORED_ROWS - taken))
+    if batch.limits.chunked_prefill or scored:
         within_quota = batch.block_manager.demand.rows_in_flight - running.rows_in_flight
         return min(running.gap - _held_back(batch, running), budget, within_quota)
     return running.gap if running.gap <= budget or not any(chunk.prefills for chunk in chunks) else 0

@@ -7,11 +7,11 @@ from pathlib import Path
 import psutil
 
 from kvbaton.config import WorkerConfig
-from kvbaton.config.schema import DEFAULT_DRAFT_LEN
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.quantization import AT_LOAD
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.kv_cache.sizing import PoolSizer
+from kvbaton_engine.scheduling.limits import Limits
 
 HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is
 GPU_FRACTION = 0.9
@@ -40,25 +40,23 @@ def free_memory() -> int:
     return int(free)
 
 
-def gpu_needs(config: WorkerConfig, model: Architecture, max_seq_len: int, weight_bytes: int) -> int:
-    """An estimate of the most that a rank takes of its GPU, beside the pool."""
-    embeddings = 2 * model.vocab_size * model.hidden_size
-    stages, tensor_size = config.pipeline_parallel_size, config.tensor_parallel_size
+def gpu_needs(config: WorkerConfig, model: Architecture, limits: Limits, weight_bytes: int) -> int:
+    """An estimate of the most that a rank with so many weights takes of its GPU, beside the pool."""
+    tensor_size = config.tensor_parallel_size
     if model.quantization.startswith("int") and model.quantization.endswith(AT_LOAD):
-        weight_bytes += embeddings  # a GPU looks tokens up in a bf16 table
-    # A stage at either end holds a whole table of the vocabulary on top of its layers.
-    stage = weight_bytes if stages == 1 else weight_bytes * -(-model.layers // stages) // model.layers + embeddings
-    tokens = config.max_num_tokens + (0 if config.enable_chunked_prefill else max_seq_len)
+        weight_bytes += 2 * model.vocab_size * model.hidden_size // tensor_size  # a GPU looks tokens up in a bf16 table
+    tokens = limits.max_num_tokens + (0 if limits.chunked_prefill else limits.max_seq_len)
     mlp = 2 * model.intermediate_size
     if model.moe:  # a token has a row for each of its experts
         mlp = max(mlp, model.moe.top_k * 2 * (model.moe.intermediate_size + model.hidden_size))
     layer = tokens * 4 * (8 * model.hidden_size + mlp)
-    # Scoring a prompt takes logits for every token, and gathering them from several ranks takes copies.
-    logits = config.max_num_tokens * 4 * model.vocab_size * (1 if tensor_size == 1 else 4)
+    # Gathering logits from several ranks takes copies of them, and so does capping them.
+    copies = 4 if tensor_size > 1 else 2 if model.soft_cap else 1
+    logits = copies * limits.logit_rows * 4 * model.vocab_size
     if (drafter := config.speculative_config) and drafter.use_rejection_sampling:
         # The distributions of the drafts that were just verified are still held while the next are made.
-        logits += 2 * config.max_batch_size * (drafter.max_draft_len or DEFAULT_DRAFT_LEN) * 4 * model.vocab_size
-    return stage // tensor_size + layer + logits + _GPU_OVERHEAD
+        logits += 2 * limits.max_batch_size * limits.max_drafts * 4 * model.vocab_size
+    return weight_bytes + layer + logits + _GPU_OVERHEAD
 
 
 def pool_blocks(config: WorkerConfig, sizer: PoolSizer, memory: Memory) -> list[int]:

@@ -23,6 +23,7 @@ from kvbaton_engine.weights.kv_scales import check_fp8_keys, kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 from kvbaton_engine.worker.memory import GPU_FRACTION, HOST_FRACTION, Memory, free_memory, gpu_needs, pool_blocks
+from kvbaton_engine.worker.sizes import heaviest_rank
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def plan_worker(
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
     if cache.dtype == "fp8":
         check_fp8_keys(checkpoint, architecture)
-    weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
+    drafter_weights = drafter.weight_bytes if drafter else 0
     limits = _limits(config, max_seq_len, drafter)
 
     def lay_out_ranks(blocks: Sequence[int]) -> list[KvLayout]:
@@ -95,9 +96,9 @@ def plan_worker(
         return sum(sizes) if gpu_share is None else max(sizes)
 
     if gpu_share is None:
-        memory = Memory(free_memory(), weights + drafter_weights, HOST_FRACTION, workers_on_host)
+        memory = Memory(free_memory(), held_bytes(checkpoint) + drafter_weights, HOST_FRACTION, workers_on_host)
     else:
-        taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
+        taken = gpu_needs(config, architecture, limits, heaviest_rank(architecture, split, checkpoint, drafter_weights))
         memory = Memory(gpu_share, taken, GPU_FRACTION, alone=gpu_alone)
     kinds, demand = [group.kind for group in groups], limits.demand(cache.tokens_per_block)
     sizer = PoolSizer(kinds, cost, demand, config.max_batch_size, max_seq_len)

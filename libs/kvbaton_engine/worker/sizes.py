@@ -1,6 +1,7 @@
 """What each rank of a worker holds of a model and of each sequence, worked out without reading any weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -60,6 +61,17 @@ def rank_sizes(folder: Path, config: WorkerConfig) -> list[RankSizes]:
         return RankSizes(sum(each.size for each in weights), checkpoint is None, footprint(groups, shard))
 
     return list(map(of, shards(arch, *config.parallel_sizes)))
+
+
+def heaviest_rank(arch: Architecture, split: Sequence[Shard], checkpoint: Checkpoint, drafter_bytes: int) -> int:
+    """The most bytes of weights on any one rank. Rank 0 has all of the drafter's."""
+
+    def held(shard: Shard) -> int:
+        own = sum(weight.size for weight in _weights(arch, shard, checkpoint))
+        return own + (drafter_bytes if shard.rank == 0 else 0)
+
+    # Of a stage's ranks, the first has the most columns, and the first of the last group has the most experts.
+    return max(held(each) for each in split if each.tensor_rank in (0, each.tensor_size - each.expert_tensor_size))
 
 
 def describe_ranks(folder: Path, config: WorkerConfig) -> list[str]:

@@ -6,10 +6,13 @@ import pytest
 
 from kvbaton.config import WorkerConfig
 from kvbaton.model.prefill_work import doubling_position
+from kvbaton.setup_error import SetupError
 from kvbaton_engine.kv_cache.footprint import Footprint
 from kvbaton_engine.models.families.deepseek_v3 import DeepseekV3Decoder
 from kvbaton_engine.models.registry import load_architecture
 from kvbaton_engine.models.rope import frequencies
+from kvbaton_engine.worker.memory import gpu_needs
+from kvbaton_engine.worker.plan import plan_worker
 from kvbaton_engine.worker.sizes import rank_sizes
 from support.flagships import (
     FLAGSHIPS,
@@ -17,6 +20,7 @@ from support.flagships import (
     assert_the_example_can_be_served,
     with_few_experts,
     write_config,
+    write_flagship,
 )
 
 WITH_EXAMPLES = [name for name, flagship in FLAGSHIPS.items() if flagship.example]
@@ -45,6 +49,23 @@ def test_the_split_in_its_example_is_legal(tmp_path, name):
 def test_a_sequence_keeps_no_more_than_its_kind_of_layer_needs(tmp_path, name, expected):
     [sizes] = rank_sizes(write_config(tmp_path, with_few_experts(FLAGSHIPS[name].config)), WorkerConfig())
     assert sizes.cache == expected
+
+
+def test_a_gpu_must_hold_the_heaviest_rank_and_not_only_an_even_share(tmp_path):
+    model = write_flagship(tmp_path, FLAGSHIPS["google/gemma-4-E2B-it"].config)
+    config = WorkerConfig(pipeline_parallel_size=4, max_seq_len=4096)
+    last, *others = (rank.weight_bytes for rank in rank_sizes(model, config))
+    assert last > 2 * max(others)  # it has all the layers that share KV
+    plan = plan_worker(model, config, gpu_share=80 * 10**9)
+    needs = gpu_needs(config, plan.architecture, plan.limits, last)
+    with pytest.raises(SetupError, match=f"the model takes {needs / 1e9:.2f} GB"):
+        plan_worker(model, config, gpu_share=needs)
+
+
+def test_long_steps_set_little_of_a_gpu_aside_for_the_logits_of_a_large_vocabulary(tmp_path):
+    model = write_flagship(tmp_path, FLAGSHIPS["Qwen/Qwen3.5-27B"].config)
+    config = WorkerConfig(tensor_parallel_size=2, max_num_tokens=8192, max_seq_len=65536)
+    assert plan_worker(model, config, gpu_share=40 * 10**9).limits.max_seq_len == 65536
 
 
 def test_a_prefills_cost_grows_with_the_share_of_its_work_that_is_attention(tmp_path):

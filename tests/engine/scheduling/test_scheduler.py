@@ -276,6 +276,16 @@ def test_an_answer_that_waits_for_its_kv_is_in_no_step_and_starts_with_the_draft
     assert {chunk.answer: chunk.drafts for chunk in rig.step()}[waiting] == Proposal([9, 8])
 
 
+@pytest.mark.parametrize("chunked_prefill", [True, False])
+def test_scored_prompts_share_a_bounded_part_of_a_step(monkeypatch, chunked_prefill):
+    monkeypatch.setattr("kvbaton_engine.scheduling.step_budget.SCORED_ROWS", 8)
+    rig = Rig(chunked_prefill=chunked_prefill)
+    answers = [rig.add(toy_job([token] * 10, 0, score_prompt=True))[0] for token in (1, 2, 3)]
+    assert [sum(sizes(rig.step())) for _ in range(4)] == [8, 8, 8, 6]
+    assert [len(update.prompt) for answer in answers for update in rig.updates[answer]] == [10] * 3
+    rig.drain()
+
+
 def test_prompt_scores_survive_chunking_and_a_warm_cache():
     scores = []
     for rig in (Rig(), Rig(max_num_tokens=3)):

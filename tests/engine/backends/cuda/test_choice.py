@@ -16,6 +16,7 @@ from kvbaton_engine.backends.cuda.graphs import GraphSizes
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.worker.memory import gpu_needs
 from kvbaton_engine.worker.plan import plan_worker
+from kvbaton_engine.worker.sizes import rank_sizes
 
 
 @pytest.fixture
@@ -113,8 +114,8 @@ def test_a_pass_takes_the_smallest_graph_that_it_may(padding, sizes):
 @pytest.mark.parametrize(("fraction", "keys"), [(None, {}), (0.3, {"tensor_parallel_size": 2})])
 def test_each_ranks_pool_is_the_fraction_of_what_the_model_leaves_of_its_gpu(tiny, fraction, keys):
     config = WorkerConfig(kv_cache_config={"free_gpu_memory_fraction": fraction}, **keys)
-    weights = (tiny / "model.safetensors").stat().st_size
-    needs = gpu_needs(config, plan_worker(tiny, config).architecture, 2048, weights)
+    plan = plan_worker(tiny, config)
+    needs = gpu_needs(config, plan.architecture, plan.limits, rank_sizes(tiny, config)[0].weight_bytes)
     for layout in plan_worker(tiny, config, gpu_share=needs + 10**7).layouts:
         assert pool_bytes(layout) == pytest.approx((fraction or 0.9) * 10**7, rel=0.01)
     with pytest.raises(SetupError, match="too little memory"):
