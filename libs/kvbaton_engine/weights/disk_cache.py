@@ -31,7 +31,7 @@ from kvbaton_engine.weights.stored import PIECE
 log = logging.getLogger(__name__)
 
 _DEFAULT_LIMIT_GB = 50
-_CONTENTS_LIMIT = 16 << 20  # bytes, for all the `.contents` entries; a checkpoint of 16 GB takes about 250 kB
+_CONTENTS_LIMIT = 256 << 20  # bytes, for all the `.contents` entries; a checkpoint of 1 TB takes about 17 MB
 _CHECKSUM_BYTES = 16
 _THREAD_BYTES = 32 << 20  # bytes that one thread verifies at a time
 # The folder may hold other people's files too, so only names of these two forms are ever removed.
