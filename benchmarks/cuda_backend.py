@@ -172,7 +172,8 @@ def main() -> None:
             VendorLauncher(Chip.of(device)),
         )
         ops = VendorOps(tables, Weights(open_checkpoint(folder, arch), device), WHOLE, launcher, Heartbeat(device))
-        return CudaModel(partial(forward, arch=arch), ops, tables, "", None), launcher.weight_bytes
+        model = CudaModel(lambda ops: {"logits": forward(ops, arch)["logits"].float()}, ops, tables, "", None)
+        return model, launcher.weight_bytes
 
     vendor, weight_bytes = vendor_model(load_architecture(folder))
     if arguments.quantization:

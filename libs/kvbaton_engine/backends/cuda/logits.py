@@ -59,7 +59,7 @@ class CudaLogits:
 
     def _pick(self, coupled: Sequence[Place], tested: Sequence[Place], drafts: Tensor) -> Tensor:
         picks = [self._sampler.sample([trial.draws[at] for trial, at in part]) for part in _parts(coupled)]
-        for part, own_drafts in zip(_parts(tested), drafts[len(coupled) :].split(_ROWS_AT_ONCE), strict=False):
+        for part, own_drafts in zip(_parts(tested), torch.split(drafts[len(coupled) :], _ROWS_AT_ONCE), strict=False):
             sources = [trial.distributions[at] if trial.distributions else None for trial, at in part]
             picks.append(self._sampler.ratio_test([trial.draws[at] for trial, at in part], own_drafts, sources))
         return torch.cat(picks) if picks else drafts
