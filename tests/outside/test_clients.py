@@ -140,6 +140,11 @@ def test_anthropics_client_gets_a_thought_within_its_budget_and_exact_counts(rep
     assert report["counted"] == [prompt for prompt, _ in report["usage"]]
 
 
+@pytest.mark.parametrize("client", ["anthropic-messages"])
+def test_anthropics_tool_runner_does_without_a_thread(report):
+    assert report["runner"] == ["tool_use", "tool_use"]
+
+
 @pytest.mark.parametrize("client", [client for client in CLIENTS if "langchain" in client])
 def test_langchain_knows_an_overflow_streamed_or_not(report):
     assert report["overflows"] == 2

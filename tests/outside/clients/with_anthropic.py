@@ -1,4 +1,4 @@
-from anthropic import Anthropic
+from anthropic import Anthropic, beta_tool
 from task import CITY, INSTRUCTIONS, MAX_TOKENS, MODEL, QUESTIONS, get_weather, report
 
 client = Anthropic(max_retries=0)
@@ -43,4 +43,24 @@ def think():
     return [block.type for block in reply.content], reply.usage.output_tokens_details.thinking_tokens
 
 
-report([answer(question) for question in QUESTIONS], usage, counted=counted, thought=think())
+@beta_tool
+def ping() -> str:
+    """Check the connection."""
+    return "pong"
+
+
+def run_tools():
+    """The stop reasons of two turns of the client's own loop, which first asks the server to hold the history."""
+    runner = client.beta.messages.tool_runner(
+        model=MODEL,
+        messages=[{"role": "user", "content": "Ping."}],
+        tools=[ping],
+        tool_choice={"type": "tool", "name": "ping"},
+        thinking={"type": "disabled"},
+        max_tokens=MAX_TOKENS,
+        max_iterations=2,
+    )
+    return [reply.stop_reason for reply in runner]
+
+
+report([answer(question) for question in QUESTIONS], usage, counted=counted, thought=think(), runner=run_tools())

@@ -107,6 +107,11 @@ async def test_a_refusal_has_anthropics_shape(planner, fields, status, message):
     assert body["request_id"] == response.headers["request-id"]
 
 
+async def test_a_thread_is_refused_with_the_code_on_which_the_tool_runner_does_without(planner):
+    response = await Script(planner).post(PATH, **HI, thread={"type": "create"})
+    assert response.json()["error"]["details"] == {"error_code": "thread_unsupported_request"}
+
+
 @pytest.mark.parametrize(
     ("cause", "status", "kind"),
     [(StatusCode.RESOURCE_EXHAUSTED, 429, "rate_limit_error"), (StatusCode.UNAVAILABLE, 503, "overloaded_error")],

@@ -19,7 +19,11 @@ _TYPES = {
 
 
 def error_body(error: RequestError, status: int) -> Json:
-    return {"type": "error", "error": {"type": _TYPES.get(status, "invalid_request_error"), "message": _message(error)}}
+    fields: Json = {"type": _TYPES.get(status, "invalid_request_error"), "message": _message(error)}
+    if error.param == "thread":
+        # The client's tool runner asks for a thread by default. This code makes it send the whole history instead.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
 
 
 def _message(error: RequestError) -> str:
