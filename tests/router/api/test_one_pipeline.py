@@ -105,6 +105,7 @@ async def test_an_answer_that_is_sent_back_gives_the_same_job_through_each_api(s
         ({"guided_json": CITY}, RESPONSES, {"text": {"format": {"type": "json_schema", "name": "c", "schema": CITY}}}),
         ({"guided_json": CITY}, MESSAGES, {"output_config": {"format": {"type": "json_schema", "schema": CITY}}}),
         ({"response_format": {"type": "json_object"}}, RESPONSES, {"text": {"format": {"type": "json_object"}}}),
+        ({"max_tokens": 7}, RESPONSES, {"max_completion_tokens": 7}),
         ({"stop": ["END"]}, MESSAGES, {"stop_sequences": ["END"]}),
     ],
 )

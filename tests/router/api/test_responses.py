@@ -111,6 +111,7 @@ async def test_what_codex_adds_is_accepted_and_settings_are_echoed(planner):
         ({"input": [{"type": "function_call_output", "output": [IMAGE]}]}, "input[0].output[0]", "cannot take images"),
         ({"input": [{"type": "computer_call"}]}, "input[0]", "'computer_call' is not supported"),
         ({"input": []}, "input", "not empty"),
+        ({"messages": [user("Hi")]}, "messages", "in `input`"),
         ({"background": True}, "background", "stream instead"),
         ({"truncation": "auto"}, "truncation", "never shortens"),
         ({"top_logprobs": 2}, "top_logprobs", "/v1/chat/completions"),

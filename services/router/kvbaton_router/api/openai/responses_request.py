@@ -131,6 +131,7 @@ class ResponsesRequest(OneChoice):
     text: TextOptions = TextOptions()
     max_output_tokens: Annotated[Int, Field(ge=0, lt=2**63)] | None = None
     # Refused, unless they ask for nothing.
+    messages: Annotated[Any, refused("this API takes the conversation in `input`")] = None
     previous_response_id: Annotated[Any, refused(_STATELESS)] = None
     conversation: Annotated[Any, refused(_STATELESS)] = None
     prompt: Annotated[Any, refused("this server stores no prompts: send the text in `instructions`")] = None
@@ -170,9 +171,10 @@ def read_responses(body: Any) -> Reading:
         "messages": messages,
         "tools": toolbox.for_chat,
         "tool_choice": own.tool_choice.for_chat(),
-        "max_completion_tokens": own.max_output_tokens,
         "clamp_max_tokens": True,  # agents ask for as much as the largest models can write
     }
+    if own.max_output_tokens is not None:
+        chat["max_completion_tokens"] = own.max_output_tokens
     if (wanted := own.text.format).type != "text":
         chat["response_format"] = {"type": wanted.type, "schema": wanted.document}
     with renaming_fields(FIELD_NAMES):
