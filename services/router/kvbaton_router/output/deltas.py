@@ -1,4 +1,4 @@
-"""A choice's tokens as what a client sees: text, reasoning and tool calls."""
+"""A worker's updates as Deltas, the one ordered stream from which every API writes its answer."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass

@@ -38,6 +38,7 @@ class Aliases:
             for i, token in added.items()
             if token.special
             or _BARRED.fullmatch(token.content)
+            or _STRUCTURAL.fullmatch(token.content)  # the model may know it, although its template never writes it
             or (TAG.fullmatch(token.content) and token.content in markup)
         }
         aliases = {token.content: alias for alias, token in aliased.items()}
