@@ -34,7 +34,7 @@ def text_or_calls(*, strict: bool) -> Grammar:
             "since": STRING | {"format": "date"},
         }
         schema = json.dumps({"type": "object", "properties": properties, "required": ["path"]})
-        arguments = Grammar(json_schema=schema, fallback_schema="" if strict else '{"type": "object"}')
+        arguments = Grammar(json_schema=schema, fallback_schema="" if strict else '{"type": "object"}', lenient=True)
         return sequence(f'tool_{number}", "arguments": ', arguments)
 
     free = Grammar(free_text={"until": ["<tool_call>"]})

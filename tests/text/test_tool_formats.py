@@ -180,6 +180,14 @@ def test_under_auto_a_call_is_held_to_an_offered_name_and_its_schema(load, name)
         assert not chats.allows(plan, ended(name, written(name, call | {"arguments": arguments})))
 
 
+@pytest.mark.parametrize("name", [name for name in TOOL_FORMATS if name != "gemma4"])  # which sorts its keys
+def test_an_optional_argument_that_the_model_has_passed_over_can_still_be_written(load, name):
+    parameters = {"properties": dict.fromkeys(["limit", "offset", "path"], STRING), "required": ["path"]}
+    chats, call = load(name), {"name": "read", "arguments": {"path": "a.py", "offset": "7", "limit": "2"}}
+    plan = chats.plan([QUESTION], tools=[{"function": {"name": "read", "parameters": parameters}}])
+    assert chats.read(plan, ended(name, written(name, call))) == ("", "", [call])
+
+
 @every_format
 def test_tool_choice_and_parallel_tool_calls_bound_the_calls(load, name):
     chats, now = load(name), {"name": "now", "arguments": {}}
@@ -218,6 +226,24 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_the_tool_is_strict(
         chats.matcher(
             chats.plan([QUESTION], tools=[{"function": {"name": "f", "parameters": parameters, "strict": True}}])
         )
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"default": STRING | {"format": None}}},
+        {
+            "$schema": "http://json-schema.org/draft-04/schema#",
+            "properties": {"default": {"$ref": "#/definitions/Text"}},
+            "definitions": {"Text": STRING},
+        },
+    ],
+)
+def test_a_strict_tool_may_be_in_draft_4_or_have_a_parameter_with_a_keywords_name(load, parameters):
+    chats = load("hermes")
+    plan = chats.plan([QUESTION], tools=[{"function": {"name": "f", "parameters": parameters, "strict": True}}])
+    calls = [written("hermes", {"name": "f", "arguments": {"default": value}}) for value in ("a", 1)]
+    assert [chats.allows(plan, ended("hermes", call)) for call in calls] == [True, False]
 
 
 @every_format

@@ -24,25 +24,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/common.proto\x12\nkvbaton.v1\"\x8e\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x1d\n\x15\x64raft_tokens_proposed\x18\x04 \x01(\r\x12\x1d\n\x15\x64raft_tokens_accepted\x18\x05 \x01(\r\"\x97\x05\n\x07Grammar\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x65\x62nf\x18\x03 \x01(\tH\x00\x12.\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x1b.kvbaton.v1.Grammar.ChoicesH\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12\x17\n\rspecial_token\x18\x07 \x01(\tH\x00\x12\x31\n\tfree_text\x18\x08 \x01(\x0b\x32\x1c.kvbaton.v1.Grammar.FreeTextH\x00\x12-\n\x08sequence\x18\t \x01(\x0b\x32\x19.kvbaton.v1.Grammar.PartsH\x00\x12+\n\x06one_of\x18\n \x01(\x0b\x32\x19.kvbaton.v1.Grammar.PartsH\x00\x12,\n\x06repeat\x18\x0b \x01(\x0b\x32\x1a.kvbaton.v1.Grammar.RepeatH\x00\x12\x13\n\x0bstart_after\x18\x05 \x01(\t\x12\x17\n\x0f\x66\x61llback_schema\x18\x0c \x01(\t\x12\x0f\n\x07written\x18\r \x01(\t\x1a\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\x1a+\n\x05Parts\x12\"\n\x05parts\x18\x01 \x03(\x0b\x32\x13.kvbaton.v1.Grammar\x1aR\n\x06Repeat\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.Grammar\x12\x0b\n\x03min\x18\x02 \x01(\r\x12\x10\n\x03max\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_max\x1a\\\n\x08\x46reeText\x12\r\n\x05until\x18\x01 \x03(\t\x12\x19\n\x11not_starting_with\x18\x02 \x03(\t\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_max_tokensB\x06\n\x04kind*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/common.proto\x12\nkvbaton.v1\"\x8e\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x1d\n\x15\x64raft_tokens_proposed\x18\x04 \x01(\r\x12\x1d\n\x15\x64raft_tokens_accepted\x18\x05 \x01(\r\"\xa8\x05\n\x07Grammar\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x65\x62nf\x18\x03 \x01(\tH\x00\x12.\n\x07\x63hoices\x18\x04 \x01(\x0b\x32\x1b.kvbaton.v1.Grammar.ChoicesH\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12\x17\n\rspecial_token\x18\x07 \x01(\tH\x00\x12\x31\n\tfree_text\x18\x08 \x01(\x0b\x32\x1c.kvbaton.v1.Grammar.FreeTextH\x00\x12-\n\x08sequence\x18\t \x01(\x0b\x32\x19.kvbaton.v1.Grammar.PartsH\x00\x12+\n\x06one_of\x18\n \x01(\x0b\x32\x19.kvbaton.v1.Grammar.PartsH\x00\x12,\n\x06repeat\x18\x0b \x01(\x0b\x32\x1a.kvbaton.v1.Grammar.RepeatH\x00\x12\x13\n\x0bstart_after\x18\x05 \x01(\t\x12\x17\n\x0f\x66\x61llback_schema\x18\x0c \x01(\t\x12\x0f\n\x07written\x18\r \x01(\t\x12\x0f\n\x07lenient\x18\x0e \x01(\x08\x1a\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\x1a+\n\x05Parts\x12\"\n\x05parts\x18\x01 \x03(\x0b\x32\x13.kvbaton.v1.Grammar\x1aR\n\x06Repeat\x12!\n\x04part\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.Grammar\x12\x0b\n\x03min\x18\x02 \x01(\r\x12\x10\n\x03max\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_max\x1a\\\n\x08\x46reeText\x12\r\n\x05until\x18\x01 \x03(\t\x12\x19\n\x11not_starting_with\x18\x02 \x03(\t\x12\x17\n\nmax_tokens\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_max_tokensB\x06\n\x04kind*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=850
-  _globals['_FINISHREASON']._serialized_end=975
+  _globals['_FINISHREASON']._serialized_start=867
+  _globals['_FINISHREASON']._serialized_end=992
   _globals['_USAGE']._serialized_start=40
   _globals['_USAGE']._serialized_end=182
   _globals['_GRAMMAR']._serialized_start=185
-  _globals['_GRAMMAR']._serialized_end=848
-  _globals['_GRAMMAR_CHOICES']._serialized_start=593
-  _globals['_GRAMMAR_CHOICES']._serialized_end=617
-  _globals['_GRAMMAR_PARTS']._serialized_start=619
-  _globals['_GRAMMAR_PARTS']._serialized_end=662
-  _globals['_GRAMMAR_REPEAT']._serialized_start=664
-  _globals['_GRAMMAR_REPEAT']._serialized_end=746
-  _globals['_GRAMMAR_FREETEXT']._serialized_start=748
-  _globals['_GRAMMAR_FREETEXT']._serialized_end=840
+  _globals['_GRAMMAR']._serialized_end=865
+  _globals['_GRAMMAR_CHOICES']._serialized_start=610
+  _globals['_GRAMMAR_CHOICES']._serialized_end=634
+  _globals['_GRAMMAR_PARTS']._serialized_start=636
+  _globals['_GRAMMAR_PARTS']._serialized_end=679
+  _globals['_GRAMMAR_REPEAT']._serialized_start=681
+  _globals['_GRAMMAR_REPEAT']._serialized_end=763
+  _globals['_GRAMMAR_FREETEXT']._serialized_start=765
+  _globals['_GRAMMAR_FREETEXT']._serialized_end=857
 # @@protoc_insertion_point(module_scope)

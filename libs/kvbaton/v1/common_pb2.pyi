@@ -206,6 +206,7 @@ class Grammar(_message.Message):
     START_AFTER_FIELD_NUMBER: _builtins.int
     FALLBACK_SCHEMA_FIELD_NUMBER: _builtins.int
     WRITTEN_FIELD_NUMBER: _builtins.int
+    LENIENT_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
     """A JSON Schema document."""
     regex: _builtins.str
@@ -224,6 +225,10 @@ class Grammar(_message.Message):
     """With json_schema: the schema to use if that one cannot be enforced. If empty, such a grammar is refused."""
     written: _builtins.str
     """The start of the text, which is already in the prompt. The answer continues it. Only in the outermost grammar."""
+    lenient: _builtins.bool
+    """With json_schema: also allow what a model writes from habit when it has seen the schema. That is an optional
+    property in any place, and \\u escapes in strings.
+    """
     @_builtins.property
     def choices(self) -> Global___Grammar.Choices:
         """The text is exactly one of these."""
@@ -256,10 +261,11 @@ class Grammar(_message.Message):
         start_after: _builtins.str = ...,
         fallback_schema: _builtins.str = ...,
         written: _builtins.str = ...,
+        lenient: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "free_text", b"free_text", "json_schema", b"json_schema", "kind", b"kind", "one_of", b"one_of", "regex", b"regex", "repeat", b"repeat", "sequence", b"sequence", "special_token", b"special_token", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "fallback_schema", b"fallback_schema", "free_text", b"free_text", "json_schema", b"json_schema", "kind", b"kind", "one_of", b"one_of", "regex", b"regex", "repeat", b"repeat", "sequence", b"sequence", "special_token", b"special_token", "start_after", b"start_after", "text", b"text", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ebnf", b"ebnf", "fallback_schema", b"fallback_schema", "free_text", b"free_text", "json_schema", b"json_schema", "kind", b"kind", "lenient", b"lenient", "one_of", b"one_of", "regex", b"regex", "repeat", b"repeat", "sequence", b"sequence", "special_token", b"special_token", "start_after", b"start_after", "text", b"text", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["json_schema", "regex", "ebnf", "choices", "text", "special_token", "free_text", "sequence", "one_of", "repeat"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -54,7 +54,7 @@ class Backend(Protocol):
 
     def lookarounds(self, regex: Expression) -> Automaton: ...
 
-    def json_schema(self, schema: Schema) -> Automaton: ...
+    def json_schema(self, schema: Schema, *, lenient: bool) -> Automaton: ...
 
 
 def fingerprint(name: BackendName) -> str:
@@ -207,14 +207,14 @@ def _compile_leaf(backend: Backend, leaf: Grammar) -> Automaton:
         if (size := leaf.ByteSize() - len(leaf.written.encode())) > _MAX_LEAF_BYTES:
             raise GrammarError(f"it has {size} bytes, over the limit of {_MAX_LEAF_BYTES}")
         if kind == "json_schema":
-            return backend.json_schema(plain_schema(leaf.json_schema))
+            return backend.json_schema(plain_schema(leaf.json_schema), lenient=leaf.lenient)
         rules = _rules(leaf)
         if kind == "regex" and any(isinstance(node, Lookaround) for node in nodes(rules.values())):
             return backend.lookarounds(rules["root"])
         return backend.rules(finishable(rules))
     except (GrammarError, RecursionError) as error:
         if kind == "json_schema" and leaf.fallback_schema:
-            return _compile_leaf(backend, Grammar(json_schema=leaf.fallback_schema))
+            return _compile_leaf(backend, Grammar(json_schema=leaf.fallback_schema, lenient=leaf.lenient))
         reason = error if isinstance(error, GrammarError) else "it is nested too deeply"
         raise InvalidRequest(f"cannot enforce the {_LEAVES[kind]}: {reason}") from None
 

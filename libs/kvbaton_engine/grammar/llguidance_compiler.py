@@ -56,8 +56,8 @@ class Compiler:
             self._try(trial)
         return self._started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
 
-    def json_schema(self, schema: Schema) -> Automaton:
-        lark = json_lark(schema)
+    def json_schema(self, schema: Schema, *, lenient: bool) -> Automaton:
+        lark = json_lark(schema, lenient=lenient)
         for string, place in heapq.nlargest(_TRIAL_PARTS, lark.patterned, key=lambda item: _complexity(item[0])):
             with blaming(place, "pattern"):
                 counts = (

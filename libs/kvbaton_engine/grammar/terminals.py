@@ -34,8 +34,14 @@ from kvbaton_engine.grammar.llguidance_api import Recognizer
 _NOTHING = '""'
 _MAX_STEPS = 20_000
 _MAX_UNROLLED = 100  # copies of a group whose lookaround sees past the group's own text
-# In a JSON string we write no \u: spelled with it, a listed name could come again and replace the first value.
+# A regex allows only these escapes. Spelled with \u, a listed name could come again and replace the first value.
 _SHORT_ESCAPES = '"\\\b\f\n\r\t'
+_HEX = "[0-9a-fA-F]"
+# What may follow a backslash: a short escape, a code that is no surrogate, or a whole surrogate pair.
+JSON_ESCAPE = (
+    rf"[\x22\x2f\x5cbfnrt]|u([0-9a-cefA-CEF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+)
 _NEVER_BARE = r"[\x00-\x1f\x22\x5c\x7f]"
 _CLASS = re.compile(r"\[.*]")
 _PLAIN_CLASS = re.compile(r"\[(?:0-9|[a-z]-[a-z]|[A-Z]-[A-Z]|\w)+]")
@@ -69,6 +75,11 @@ class Terminals:
     def matching(self, regex: Expression) -> str:
         """The texts that match as a whole."""
         return self._follow(_Behind(is_all=True), [regex], _NOTHING)
+
+    def with_any_escapes(self, least: int, most: int | None) -> str:
+        """Any text of so many characters, in every way that a JSON string can spell it."""
+        regex = as_regex(Repeat(ANY_CHAR, least, most), lambda chars: rf"({_in_json(chars)}|\\({JSON_ESCAPE}))")
+        return self.define(f"/{regex}/") if regex else _NOTHING
 
     def containing(self, regex: Expression, *, all_of_them: bool = False) -> str:
         """The texts that have a match anywhere. Failing that, and unless `all_of_them`, those that start with one."""

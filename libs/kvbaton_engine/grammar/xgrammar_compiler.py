@@ -30,6 +30,7 @@ from kvbaton_engine.grammar.parts import Automaton
 from kvbaton_engine.grammar.regex import parse_regex
 from kvbaton_engine.grammar.rules import RuleSet
 from kvbaton_engine.grammar.schema.plain import ANY_NUMBER, Schema
+from kvbaton_engine.grammar.terminals import JSON_ESCAPE
 from kvbaton_engine.grammar.tokens import Mask, Tokens
 
 _LONG_COUNT = 128  # from here, xgrammar's masks for a class beyond ASCII allow tokens that it then rejects
@@ -37,7 +38,6 @@ _MAX_OPTIONAL_RUN = 8  # its time to compile grows as the cube of this
 _MAX_PARTS = 2_000
 _RUST_ONLY = re.compile(r"\\p|.\[")  # a Unicode category, or a class inside another or inside flags
 _NOT_JSON = re.compile(rb"[\0-\x1f]|\xed[\xa0-\xbf]")
-_ANY_NUMBER_RULE = re.compile(r"^basic_number ::= .*", re.MULTILINE)
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+ ")
 
 
@@ -57,16 +57,17 @@ class Compiler:
     def lookarounds(self, regex: Expression) -> Automaton:
         return self._llguidance.lookarounds(regex)
 
-    def json_schema(self, schema: Schema) -> Automaton:
-        if not all(map(_suits_schema, schema["$defs"].values())):
-            return self._llguidance.json_schema(schema)
+    def json_schema(self, schema: Schema, *, lenient: bool) -> Automaton:
+        if not all(_suits_schema(each, lenient) for each in schema["$defs"].values()):
+            return self._llguidance.json_schema(schema, lenient=lenient)
         # As an option, a number with no bounds uses xgrammar's shared rule, which we replace.
         wrapped = {name: {"anyOf": [each]} for name, each in schema["$defs"].items() if each.get("type") == "number"}
         text = json.dumps(schema | {"$defs": schema["$defs"] | wrapped}, ensure_ascii=False)
         with _refusing():
             ebnf = str(xgrammar.Grammar.from_json_schema(text, any_whitespace=False, strict_mode=False))
-        number = _ebnf(RuleSet({"root": parse_regex(ANY_NUMBER)})).replace("root", "basic_number").strip()
-        return _JsonAutomaton(self._compile(_ANY_NUMBER_RULE.sub(lambda _: number, ebnf)), self._json_text)
+        ebnf = _with_rule(ebnf, "basic_number", ANY_NUMBER)
+        ebnf = _with_rule(ebnf, "basic_escape", JSON_ESCAPE)  # its own allows half a surrogate pair
+        return _JsonAutomaton(self._compile(ebnf), self._json_text)
 
     def _compile(self, ebnf: str) -> "_Automaton":
         with _refusing():
@@ -74,9 +75,12 @@ class Compiler:
         return _Automaton(xgrammar.GrammarMatcher(compiled), self._words)
 
 
-def _suits_schema(schema: Schema) -> bool:
+def _suits_schema(schema: Schema, lenient: bool) -> bool:
     if "anyOf" in schema:
-        return all(map(_suits_schema, schema["anyOf"]))
+        return all(_suits_schema(option, lenient) for option in schema["anyOf"])
+    has_optional = len(schema.get("properties", ())) > len(schema.get("required", ()))
+    if lenient and (has_optional or schema.keys() & {"minLength", "maxLength"}):
+        return False  # it keeps properties in their order, and allows no escapes in a string that has a length
     return not (
         schema.keys() & {"patterns", "formats", "patternProperties", "propertyNames", "multipleOf", "uniqueItems"}
         or (schema.get("minProperties", 0) > 1 and schema["additionalProperties"])  # it would count a repeated key
@@ -97,6 +101,12 @@ def _suits_part(part: Expression) -> bool:
         case Repeat(body, low, high) if (count := max(low, high or 0)) > 1:
             return count < _LONG_COUNT and isinstance(body, Chars | Text)  # a counted group can take seconds a mask
     return True
+
+
+def _with_rule(ebnf: str, name: str, regex: str) -> str:
+    """The same grammar, with the regex in place of that rule's body."""
+    rule = _ebnf(RuleSet({"root": parse_regex(regex)})).replace("root", name).strip()
+    return re.sub(rf"^{name} ::= .*", lambda _: rule, ebnf, flags=re.MULTILINE)
 
 
 def _ebnf(rules: RuleSet) -> str:

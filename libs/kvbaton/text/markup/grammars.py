@@ -41,14 +41,21 @@ def separated(part: Grammar, separator: Part) -> Grammar:
     return sequence(part, repeat(sequence(separator, part)))
 
 
-def members(parts: Sequence[tuple[Grammar, bool]], separator: Part) -> Grammar:
-    """An object's members in their order, each given with whether it is required."""
-    first = next((at for at, (_, required) in enumerate(parts) if required), None)
-    if first is None:  # any might be first, and to keep their order would take a grammar of quadratic size
-        return optional(separated(one_of(*(part for part, _ in parts)), separator)) if parts else sequence()
+def members(parts: Sequence[tuple[Grammar, bool]], separator: Part = "") -> Grammar:
+    """An object's members, each given with whether it is required.
+
+    Up to the last required one, they keep their order. Any optional ones may follow, so a model that has passed over
+    one can still write it. To keep it from writing one twice would take a grammar of exponential size.
+    """
+    required = [at for at, (_, is_required) in enumerate(parts) if is_required]
+    others = [part for part, is_required in parts if not is_required]
+    more = repeat(sequence(separator, one_of(*others))) if others else sequence()
+    if not required:
+        return optional(one_of(*others), more) if others and separator else more
+    first, last = required[0], required[-1]
     before = [optional(part, separator) for part, _ in parts[:first]]
-    after = [(sequence if required else optional)(separator, part) for part, required in parts[first + 1 :]]
-    return sequence(*before, parts[first][0], *after)
+    after = [(sequence if needed else optional)(separator, part) for part, needed in parts[first + 1 : last + 1]]
+    return sequence(*before, parts[first][0], *after, more)
 
 
 def _steps(part: Part) -> Sequence[Grammar]:

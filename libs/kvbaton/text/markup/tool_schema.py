@@ -20,6 +20,7 @@ _ANY_OBJECT, _ANY_VALUE = '{"type":"object"}', "{}"
 _DATA = ("const", "enum", "default", "examples")  # their values are not schemas
 _NOTES = ("title", "description", "default", "examples")
 _DEFINITIONS = ("$defs", "definitions")
+_MAPS = ("properties", "patternProperties", *_DEFINITIONS)  # from names to schemas
 _KEYWORDS_BY_TYPE = {
     "object": "properties required additionalProperties patternProperties propertyNames minProperties maxProperties "
     "dependencies dependentRequired dependentSchemas unevaluatedProperties",
@@ -57,11 +58,12 @@ class Tool:
 
     def json_arguments(self) -> Grammar:
         if not self.strict:
-            return Grammar(json_schema=_compact(self.parameters), fallback_schema=_ANY_OBJECT)
-        # A refusal gives the place in the schema, which this way names the tool. The $id keeps the meaning of "#".
+            return Grammar(json_schema=_compact(self.parameters), fallback_schema=_ANY_OBJECT, lenient=True)
+        # A refusal gives a place in the schema. Filed under the tool's name, the schema's places begin with that name.
         key = self.name.replace("/", ".")
-        named = {"$ref": f"#/$defs/{key}", "$defs": {key: {"$id": "urn:kvbaton:tool", **self.parameters}}}
-        return Grammar(json_schema=_compact(named))
+        own_id = dict.fromkeys(("$id", "id"), "urn:kvbaton:tool")  # keeps the meaning of "#"; draft 4 reads `id`
+        named = {"$ref": f"#/$defs/{key}", "$defs": {key: own_id | self.parameters}}
+        return Grammar(json_schema=_compact(named), lenient=True)
 
     def parameter(self, name: str) -> "Schema":
         properties = self.parameters.get("properties")
@@ -113,7 +115,7 @@ class Schema:
             body = {key: value for key, value in body.items() if key not in _NOTES}
             body |= {key: root[key] for key in shared if key in root}
         self._room.spend(len(schema := _compact(body)))
-        return Grammar(json_schema=schema, fallback_schema="" if self._tool.strict else _ANY_VALUE)
+        return Grammar(json_schema=schema, fallback_schema="" if self._tool.strict else _ANY_VALUE, lenient=True)
 
     def options(self) -> list["Schema"]:
         """The sides of a union, such as a string and null. Any other schema is its own only option."""
@@ -204,14 +206,19 @@ def _keywords(body: Any) -> dict[str, Any]:
     return {key: value for key, value in body.items() if key in _GENERAL_KEYWORDS or key in own}
 
 
-def _without_nulls(schema: Any) -> Any:
-    """Some clients write a keyword that they do not use, such as `required`, as null."""
+def _without_nulls(schema: Any, is_map: bool = False) -> Any:
+    """Some clients write a keyword that they do not use, such as `required`, as null. A map's keys are not keywords."""
     if isinstance(schema, list):
         return [_without_nulls(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    kept = {key: value for key, value in schema.items() if value is not None or key in _DATA}
-    return {key: value if key in _DATA else _without_nulls(value) for key, value in kept.items()}
+    kept = {}
+    for key, value in schema.items():
+        if key in _DATA and not is_map:
+            kept[key] = value
+        elif value is not None:
+            kept[key] = _without_nulls(value, is_map=key in _MAPS and not is_map)
+    return kept
 
 
 def _compact(schema: Any) -> str:

@@ -21,7 +21,7 @@ from kvbaton_engine.grammar.terminals import Terminals
 
 MARK = b"\x01"  # no JSON has this byte
 _PUNCTUATION = "COMMA: /, ?/\nCOLON: /: ?/"
-_PARAMETER_BITS = 64  # a rule's parameter has a bit for each value that a set has taken
+_PARAMETER_BITS = 64  # a rule's parameter has a bit for each value or property that has been written
 _MAX_OBJECT_RULES = 20_000
 
 
@@ -33,8 +33,12 @@ class JsonLark(NamedTuple):
     stepped: dict[str, str]  # the grammar of each number that has a multipleOf, and its place
 
 
-def json_lark(schema: Schema) -> JsonLark:
-    return _Writer().write(schema)
+def json_lark(schema: Schema, *, lenient: bool) -> JsonLark:
+    """`lenient` allows optional properties in any place, and any escape in a string that has no pattern or format."""
+    options = (option for definition in schema["$defs"].values() for option in _options(definition))
+    # `Distinct` looks for repeats by their text, so a set's items must each have one spelling.
+    has_sets = any("uniqueItems" in option for option in options)
+    return _Writer(lenient and not has_sets).write(schema)
 
 
 def string_lark(string: Schema) -> str:
@@ -51,7 +55,8 @@ class _Entries(NamedTuple):
 
 
 class _Writer:
-    def __init__(self) -> None:
+    def __init__(self, lenient: bool) -> None:
+        self._lenient = lenient
         self._terminals = Terminals(in_json=True)
         self._rules: dict[str, str] = {}  # names, by body
         self._parametric: list[str] = []
@@ -66,8 +71,8 @@ class _Writer:
         for name, definition in schema["$defs"].items():
             self._place = definition["$comment"]
             with blaming(self._place):
-                if not (options := list(filter(None, map(self._option, definition.get("anyOf", [definition]))))):
-                    raise GrammarError(_no_text(definition.get("anyOf", [definition])[0]))
+                if not (options := list(filter(None, map(self._value_option, _options(definition))))):
+                    raise GrammarError(_no_text(_options(definition)[0]))
             lines.append(f"{name}: {' | '.join(options)}")
         lines += [*self._parametric, self._terminals.definitions()]
 
@@ -84,6 +89,13 @@ class _Writer:
         rule = self._rule(f"({body})")  # in brackets, so that it is not shared with one that may have repeats
         self._marks[rule] = bracket
         return rule
+
+    def _value_option(self, schema: Schema) -> str | None:
+        """As `_option`, where the schema is not that of a key."""
+        if self._lenient and schema.get("type") == "string" and not schema.keys() & {"patterns", "formats"}:
+            text = self._terminals.with_any_escapes(schema.get("minLength", 0), schema.get("maxLength"))
+            return _quoted(self._terminals, text)
+        return self._option(schema)
 
     def _option(self, schema: Schema) -> str | None:
         """None for a string that no text fits."""
@@ -156,6 +168,11 @@ class _Writer:
         required = set(schema["required"])
         listed = [(name, value) for name, value in schema["properties"].items() if value]
         low, high = schema.get("minProperties", 0), schema.get("maxProperties")
+        entries = self._unlisted(schema)
+        is_plain = not entries.symbols and not low and high is None
+        if self._lenient and is_plain and len(required) < len(listed) <= _PARAMETER_BITS:
+            return self._optional_in_any_place(listed, required)
+
         # There is a rule for each property and each count of those before it. Counts from `top` up are all alike.
         top = min(max(low, 1) if high is None else high, len(listed))
         counts = [range(1)]
@@ -164,7 +181,6 @@ class _Writer:
         if sum(map(len, counts)) > _MAX_OBJECT_RULES:
             raise GrammarError('"minProperties" or "maxProperties" counts too many optional properties')
 
-        entries = self._unlisted(schema)
         rests = {count: self._rest(entries, count, low, high, '"}"') for count in counts.pop()}
         for name, value in reversed(listed):
             after, rests = rests, {}
@@ -179,6 +195,20 @@ class _Writer:
         # A key that comes twice counts once, which matters only if it could leave too few.
         may_fall_short = entries.symbols and not entries.once_each and low > len(required) + 1
         return self._marked(body, "{") if may_fall_short else body
+
+    def _optional_in_any_place(self, listed: list[tuple[str, Schema]], required: set[str]) -> str:
+        """An object with each property once at most. The required ones keep their order, and have the lowest bits."""
+        member, after = f"member{len(self._parametric)}", f"after{len(self._parametric)}"
+        options = []
+        for bit, (name, value) in enumerate(sorted(listed, key=lambda item: item[0] not in required)):
+            condition = f"and(bit_set({bit - 1}), bit_clear({bit}))" if 0 < bit < len(required) else f"bit_clear({bit})"
+            options.append(f"{self._value(name)} COLON {_name(value)} {after}::set_bit({bit}) %if {condition}")
+        if_whole = f" %if bit_set({len(required) - 1})" if required else ""
+        self._parametric += [
+            f"{member}::_ : {' | '.join(options)}",
+            f'{after}::_ : "}}"{if_whole} | COMMA {member}::_ %if bit_count_le(_, {len(listed) - 1})',
+        ]
+        return f'"{{" {member}::0x0' + ("" if required else ' | "{" "}"')
 
     def _unlisted(self, schema: Schema) -> _Entries:
         names, others = schema.get("propertyNames"), schema["additionalProperties"]
@@ -230,15 +260,21 @@ class _Writer:
     def _once_each(self, symbols: Sequence[str], least: int, most: int | None, closing: str) -> str:
         entry, after = f"entry{len(self._parametric)}", f"after{len(self._parametric)}"
         options = (f"{symbol} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, symbol in enumerate(symbols))
+        # llguidance refuses a count of 64 in a condition, so each is one lower.
+        enough, room = f"bit_count_gt(_, {least - 1})", f"bit_count_le(_, {(most or len(symbols)) - 1})"
         self._parametric += [
             f"{entry}::_ : {' | '.join(options)}",
-            f"{after}::_ : {closing} %if bit_count_ge(_, {least}) | COMMA {entry}::_ %if bit_count_lt(_, {most})",
+            f"{after}::_ : {closing} %if {enough} | COMMA {entry}::_ %if {room}",
         ]
         return f"{entry}::0x0"
 
     def _either(self, options: Sequence[str | None]) -> str | None:
         body = " | ".join(filter(None, options))
         return self._rule(body) if body else None
+
+
+def _options(definition: Schema) -> list[Schema]:
+    return list(definition.get("anyOf", [definition]))
 
 
 def _string_terminal(terminals: Terminals, string: Schema) -> str:

@@ -13,7 +13,7 @@ import re
 from collections.abc import Sequence
 
 from kvbaton.text.markup.cursor import Scan, skip
-from kvbaton.text.markup.grammars import GAP, one_of, optional, repeat, sequence, text
+from kvbaton.text.markup.grammars import GAP, members, one_of, optional, repeat, sequence, text
 from kvbaton.text.markup.reader import Reader, as_json
 from kvbaton.text.markup.tool_format import EarlierCall, ToolFormat
 from kvbaton.text.markup.tool_schema import Schema, Tool, in_own_syntax
@@ -70,14 +70,14 @@ class QwenXml(ToolFormat):
 
 
 def _parameters(schema: Schema) -> Grammar | None:
-    if (members := schema.members(_NAME)) is None:
+    if (listed := schema.members(_NAME)) is None:
         return None
     parts = []
-    for name, value, required in members:
+    for name, value, required in listed:
         spelled = _bare_string(value) or one_of(value.json(), *value.python_constants())
         parameter = sequence(text(f"{_PARAMETER}{name}>\n"), spelled, optional("\n"), _PARAMETER_END, "\n")
-        parts.append(parameter if required else optional(parameter))
-    return sequence(*parts)
+        parts.append((parameter, required))
+    return members(parts)
 
 
 def _bare_string(schema: Schema) -> Grammar | None:
