@@ -16,16 +16,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvbaton.model.files import read_config, read_json
-from kvbaton.model.hub import MissingWeights
+from kvbaton.model.files import read_config
+from kvbaton.model.hub import MissingWeights, listed_shards
 from kvbaton.model.quantization import AT_LOAD, Integers, declared_integers
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.names import Rule, Source, Vector, find_sources, layer_of
 from kvbaton_engine.weights.packed import MXFP4_CODES, PACKED, PLAIN_NAMES, mxfp4_shape, unpacked_shape
 from kvbaton_engine.weights.stamps import Stamp
-from kvbaton_engine.weights.stored import FLOATS, StoredTensor, piece_checksums, to_bf16, to_fp32
+from kvbaton_engine.weights.stored import FLOATS, PIECE, StoredTensor, piece_checksums, to_bf16, to_fp32
 
 _DIGEST_LENGTH = 32
+_HASHED_AT_ONCE = 16 * PIECE  # bytes. One embedding, or one stack of experts, can take several GB
 
 
 @dataclass(frozen=True)
@@ -178,10 +179,11 @@ class Checkpoint:
         checksums: list[int] = []
         done, total = 0, sum(tensor.size for tensor in self.tensors.values())
         for name, tensor in sorted(self.tensors.items()):
-            data = tensor.read()
             digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
-            digest.update(data.data)
-            checksums += piece_checksums(data)
+            for start in range(0, tensor.size, _HASHED_AT_ONCE):
+                data = tensor.read(start, min(start + _HASHED_AT_ONCE, tensor.size))
+                digest.update(data.data)
+                checksums += piece_checksums(data)
             done += tensor.size
             progress(done / max(total, 1))
         return Contents(digest.hexdigest()[:_DIGEST_LENGTH], tuple(checksums))
@@ -209,15 +211,15 @@ def transposed(values: NDArray[Any], source: Source, rows: range) -> NDArray[Any
 
 
 def _files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    files = [folder / name for name in listed_shards(folder)]
+    # An index may list more files beside the single one, such as a next-token layer's. One that omits it is stale.
+    if single.is_file() and single not in files:
         return [single]
-    index = folder / "model.safetensors.index.json"
     if not index.is_file():
         raise MissingWeights(folder, f"{folder} has no {single.name} or {index.name}; kvbaton reads only safetensors")
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
+    if not files:
         raise SetupError(f"{index} has no weight_map")
-    files = [folder / name for name in sorted({str(name) for name in shards.values()})]
     if missing := [path for path in files if not path.exists()]:
         raise MissingWeights(folder, f"there is no {missing[0]}, which {index.name} lists")
     return files

@@ -19,7 +19,7 @@ from kvbaton_engine.models.checkpoint import open_checkpoint
 from kvbaton_engine.models.registry import forward, load_architecture
 from kvbaton_engine.scheduling.limits import Limits
 from kvbaton_engine.speculative.setup import DrafterPlan, plan_drafter
-from kvbaton_engine.weights.kv_scales import kv_scales_name
+from kvbaton_engine.weights.kv_scales import check_fp8_keys, kv_scales_name
 from kvbaton_engine.weights.registry import held_bytes
 from kvbaton_engine.weights.stamps import FolderStamp
 from kvbaton_engine.worker.memory import (
@@ -31,6 +31,7 @@ from kvbaton_engine.worker.memory import (
     gpu_needs,
     pool_blocks,
 )
+from kvbaton_engine.worker.sizes import heaviest_rank
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ def plan_worker(
     if drafter and drafter.model:
         groups += drafter_groups(drafter.model, element_bytes)
     check_tensors(partial(forward, arch=architecture), architecture, checkpoint)
-    weights, drafter_weights = held_bytes(checkpoint), drafter.weight_bytes if drafter else 0
+    if cache.dtype == "fp8":
+        check_fp8_keys(checkpoint, architecture)
+    drafter_weights = drafter.weight_bytes if drafter else 0
     limits = _limits(config, max_seq_len, drafter)
 
     def lay_out_ranks(blocks: Sequence[int]) -> list[KvLayout]:
@@ -103,9 +106,9 @@ def plan_worker(
     check_tier_sizes(cache, lay_out_ranks([1] * len(groups)))
     free = free_beside_tiers(cache, workers_on_host)
     if gpu_share is None:
-        memory = Memory(free, weights + drafter_weights, HOST_FRACTION, workers_on_host)
+        memory = Memory(free, held_bytes(checkpoint) + drafter_weights, HOST_FRACTION, workers_on_host)
     else:
-        taken = gpu_needs(config, architecture, max_seq_len, weights) + drafter_weights
+        taken = gpu_needs(config, architecture, limits, heaviest_rank(architecture, split, checkpoint, drafter_weights))
         memory = Memory(gpu_share, taken, GPU_FRACTION, alone=gpu_alone)
     kinds, demand = [group.kind for group in groups], limits.demand(cache.tokens_per_block)
     sizer = PoolSizer(kinds, cost, demand, config.max_batch_size, max_seq_len)

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -52,6 +53,18 @@ def test_the_digest_names_the_contents_and_not_the_files(small, folder, weight_c
     rewrite(folder, lambda tensors: tensors | {UP: -tensors[UP]})
     assert load_model(folder)[0].digest != digest
     assert (logits(folder) != before).any()
+
+
+def test_a_large_tensor_is_hashed_without_being_held_whole(tmp_path):
+    save_file({"table": torch.arange(10**7, dtype=torch.int32)}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(tmp_path)
+    tracemalloc.start()
+    contents = checkpoint.contents(lambda share: None)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < checkpoint.tensors["table"].size / 2
+    with mock.patch("kvbaton_engine.weights.checkpoint._HASHED_AT_ONCE", 1 << 30):
+        assert checkpoint.contents(lambda share: None) == contents
 
 
 def test_workers_that_start_together_hash_and_pack_once(folder):
@@ -148,6 +161,15 @@ def test_missing_files_are_refused_by_name(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: "part-2.safetensors"}}))
     with pytest.raises(SetupError, match=r"part-2\.safetensors"):
         load_model(folder)
+
+
+def test_an_index_can_add_files_to_the_single_one_and_is_ignored_if_it_omits_that(folder):
+    save_file({"mtp.fc.weight": torch.ones(2)}, folder / "model_mtp.safetensors")
+    for main, followed in (("model.safetensors", True), ("model-00001-of-00001.safetensors", False)):
+        index = {"weight_map": {UP: main, "mtp.fc.weight": "model_mtp.safetensors"}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        checkpoint = Checkpoint(folder)
+        assert (UP in checkpoint, "mtp.fc.weight" in checkpoint) == (True, followed)
 
 
 def test_an_unwritable_cache_names_the_variable(folder, monkeypatch):

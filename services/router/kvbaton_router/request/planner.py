@@ -55,6 +55,7 @@ class Planner:
         self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, self._formats)
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
+        self._biases = _suppressing_biases(folder / "generation_config.json", len(vocabulary))
         drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
         drafts_matter = bool(drafters[1] and drafters[1].use_rejection_sampling)
         settings = (
@@ -62,6 +63,7 @@ class Planner:
             config.chat_template_kwargs,
             self._formats,
             self._defaults,
+            self._biases,
             drafts_matter and drafters,
         )
         self._settings = hashlib.sha256(repr(settings).encode()).digest()
@@ -111,7 +113,7 @@ class Planner:
             common.grammar.CopyFrom(grammar)
         if request.logprobs is not None:
             common.top_logprobs, common.score_prompt = request.logprobs, request.echo
-        listed = len(request.logit_bias) + len(request.stop_token_ids)
+        listed = len(common.sampling.logit_bias) + len(request.stop_token_ids)
         if len(request.prompt) * (common.ByteSize() + listed * limits.LISTED_TOKEN_BYTES) > limits.COPIED_BYTES:
             raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
         jobs, echoes = [], []
@@ -178,7 +180,7 @@ class Planner:
             seed=seed % 2**64,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
-            logit_bias=request.logit_bias,
+            logit_bias=self._biases | request.logit_bias,
             **chosen,
         )
 
@@ -209,6 +211,14 @@ def _sampling_defaults(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path}: {error['loc'][0]}: {error['msg']}") from None
 
 
+def _suppressing_biases(path: Path, vocab_size: int) -> dict[int, float]:
+    """The lowest `logit_bias` for each of `suppress_tokens`. Without it, Gemma 4 12B puts its tag for audio in text."""
+    tokens = read_json(path).get("suppress_tokens") or []
+    if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < vocab_size for token in tokens):
+        raise SetupError(f"{path}: suppress_tokens must list token ids from 0 to {vocab_size - 1}")
+    return dict.fromkeys(tokens, -100.0)
+
+
 def _last_tokens(request: GenerationRequest, context: int) -> int | None:
     """How many of a prompt's last tokens `_fit` needs, or None for all. One extra shows that it was truncated."""
     keep = request.truncate_prompt_tokens
@@ -217,11 +227,12 @@ def _last_tokens(request: GenerationRequest, context: int) -> int | None:
 
 def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: int, param: str, default: int) -> Job:
     """The job for one prompt. `default` is the output's length if the request sets none; it yields to the context."""
-    asked: int | None = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
+    asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     if asked is not None and request.min_tokens > asked:
         raise InvalidRequest(f"min_tokens ({request.min_tokens}) is above max_tokens ({asked})", param="min_tokens")
     if asked and request.clamp_max_tokens:
-        asked, default = None, asked
+        default = asked
+        asked = None
     needed = max(1, request.min_tokens) if asked is None else asked
     if (keep := request.truncate_prompt_tokens) == 0:
         raise InvalidRequest("truncate_prompt_tokens must be positive, or -1", param="truncate_prompt_tokens")
