@@ -48,8 +48,8 @@ CONFIG = SELF_TUNING | {
     # Too small to keep every prompt, so that prefills and transfers never die down.
     "kv_cache_config": {"max_tokens": 1024, "tokens_per_block": 16},
 }
-# Each is too small for all the prompts too, so that both keep evicting.
-TIERS = {"host_cache_size": 16_000_000, "disk_cache_size": 48_000_000}
+# Each is larger than a pool, but too small for all the prompts, so that both keep evicting.
+TIERS = {"host_cache_size": 40_000_000, "disk_cache_size": 64_000_000}
 
 PREFIXES = [
     "",
