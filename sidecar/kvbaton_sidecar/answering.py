@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 
 from kvbaton.errors import RequestError
+from kvbaton.kv.transports import ANSWERED
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -16,4 +17,4 @@ async def answering(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        await context.abort(error.status, error.message)
+        await context.abort(error.status, error.message, (ANSWERED,))

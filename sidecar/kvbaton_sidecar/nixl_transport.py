@@ -18,8 +18,8 @@ import numpy as np
 
 from kvbaton.errors import Unavailable
 from kvbaton.kv.gpu_memory import Gpu, GpuError, GpuMemory
+from kvbaton.net.interfaces import interface_of
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, DescribeResponse, NixlEndpoint, SignedLease
-from kvbaton_sidecar.interfaces import interface_of
 from kvbaton_sidecar.link import GRACE_SECONDS, exit_to_stop_transfers
 from kvbaton_sidecar.memory import HostMemory
 from kvbaton_sidecar.ranges import Column, Copies
@@ -47,7 +47,8 @@ def set_defaults(own_host: str) -> None:
     os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or without NVLink, reads would go by the host
     # UCX would listen on every interface and RDMA device, and whoever reaches it can read and write the pool.
     if "UCX_NET_DEVICES" not in os.environ:
-        os.environ["UCX_NET_DEVICES"] = device = interface_of(own_host)
+        advice = "give the sidecar one of this host's addresses with --host, or name NIXL's devices in UCX_NET_DEVICES"
+        os.environ["UCX_NET_DEVICES"] = device = interface_of(own_host, advice)
         os.environ.setdefault("UCX_TCP_BRIDGE_ENABLE", "y")  # or it would pass over that interface, if it is a bridge
         if device != "lo":
             logger.info("NIXL uses TCP on %s alone; for RDMA or other interfaces, set UCX_NET_DEVICES", device)

@@ -16,6 +16,7 @@ from kvbaton.errors import RequestError
 from kvbaton.kv.gpu_memory import Gpu, GpuError
 from kvbaton.kv.shared_memory import Connection, allocate, listen_for_workers
 from kvbaton.kv.transports import TRANSPORT_NAMES
+from kvbaton.net.interfaces import advertised
 from kvbaton.net.rpc import Listener, join_address, listen
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
@@ -24,7 +25,6 @@ from kvbaton.v1.tier_pb2_grpc import add_TierServiceServicer_to_server
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceServicer, add_TransferServiceServicer_to_server
 from kvbaton_sidecar import nixl_transport
 from kvbaton_sidecar.answering import Context, answering
-from kvbaton_sidecar.interfaces import advertised
 from kvbaton_sidecar.link import GRACE_SECONDS
 from kvbaton_sidecar.memory import HostMemory, Memory, Vram
 from kvbaton_sidecar.pool import Pool, open_pool

@@ -9,7 +9,7 @@ import pytest
 
 from kvbaton.runtime.launch import socket_path
 from kvbaton.v1 import transfer_pb2 as pb
-from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.sidecar import LocalSidecar
 from support.answers import ask, assert_handed_off, ids
 from support.cluster import Cluster, Process, free_port, is_alive, wait_until
 
@@ -47,7 +47,7 @@ async def test_what_one_worker_writes_reaches_another_s_tensor(tmp_path, asked, 
         Process("sidecar", f"127.0.0.1:{ports[1]}", env=env | {"CUDA_VISIBLE_DEVICES": f"GPU-{gpus[1]}"}),
     ):
         sockets = [socket_path(str(port)) for port in ports]
-        source, destination = await asyncio.gather(*map(Sidecar.connect, sockets, [SIZE] * 2, [asked] * 2, gpus))
+        source, destination = await asyncio.gather(*map(LocalSidecar.connect, sockets, [SIZE] * 2, [asked] * 2, gpus))
         theirs = torch.as_tensor(source.memory, device=f"cuda:{devices[0]}")
         ours = torch.as_tensor(destination.memory, device=f"cuda:{devices[1]}")
         assert (ours.data_ptr(), ours.shape) == (destination.memory.address, (SIZE,))

@@ -32,9 +32,9 @@ WHOLE = [(0, 0, SIZE)]
 # Reads its pool through the array interface, as torch would, then stays for as long as its sidecar does.
 WORKER = """
 import asyncio, ctypes, pathlib, sys
-from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.sidecar import LocalSidecar
 async def main():
-    sidecar = await Sidecar.connect(pathlib.Path(sys.argv[1]), 4096, 1, sys.argv[2])
+    sidecar = await LocalSidecar.connect(pathlib.Path(sys.argv[1]), 4096, 1, sys.argv[2])
     array = sidecar.memory.__cuda_array_interface__
     print(ctypes.string_at(array["data"][0], *array["shape"]) == bytes(4096), sidecar.memory.gpu.number, flush=True)
     await sidecar.stay_attached(60, lambda: None)

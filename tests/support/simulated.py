@@ -109,6 +109,9 @@ class SimulatedSidecar:
         self.identity = AttachResponse(sidecar=SidecarAddress(address=number, incarnation=number))
         self.tiers = TierServiceStub(world.network.dial(number))
 
+    async def until_landed(self, call):
+        return await call
+
     async def stay_attached(self, freeze_s, on_change):
         await asyncio.Event().wait()
 

@@ -27,8 +27,10 @@ class _Findings(NamedTuple):
 def check(config: ClusterConfig) -> str:
     """Raises what `serve` would. Otherwise describes the config."""
     preflight.check_settings(config)
-    ports, models = _try_ports(config), _try_models(config)
-    return describe(config, ports + models.unchecked, models.sizes)
+    spans_hosts = preflight.why_not_on_one_host(config)
+    notes = [f"{spans_hosts}. Each host was taken to be like this one."] if spans_hosts else _try_ports(config)
+    models = _try_models(config)
+    return describe(config, notes + models.unchecked, models.sizes)
 
 
 def describe(config: ClusterConfig, notes: Sequence[str] = (), sizes: Sequence[str] = ()) -> str:
@@ -93,7 +95,8 @@ def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> _Finding
     for role, section in sections.items():
         with _starting(f"{role}-0"):
             try:
-                prepare_worker(Path(config.model), section, workers, ranks)
+                neighbours = (1, section.ranks_per_host) if preflight.why_not_on_one_host(config) else (workers, ranks)
+                prepare_worker(Path(config.model), section, *neighbours)
             except MissingWeights as error:
                 if not (name := hub_names.get(error.folder)):
                     raise

@@ -30,6 +30,17 @@ def check_settings(config: ClusterConfig) -> Access:
     return access
 
 
+def why_not_on_one_host(config: ClusterConfig) -> str:
+    """Empty if `serve` can run this cluster."""
+    for name, section in _sections(config).items():
+        if section.num_hosts > 1:
+            return (
+                f"{name}.num_hosts is {section.num_hosts}, but serve runs on one host: "
+                "start the roles one at a time, or use the chart"
+            )
+    return ""
+
+
 def with_addresses(config: ClusterConfig, ports: Ports) -> ClusterConfig:
     changes: dict[str, object] = {
         "port": ports.claim(config.hostname, config.port, "--host or --port"),

@@ -8,7 +8,7 @@ import typer
 
 from kvbaton.cli.options import ConfigFile, GrpcPort, Host, Model, Overrides, Port, new_app, read_config
 from kvbaton.runtime import process
-from kvbaton.runtime.launch import WorkerLaunch, rank_socket, socket_path, split_address
+from kvbaton.runtime.launch import WorkerLaunch, process_name, rank_socket, socket_path, split_address
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
 
@@ -84,28 +84,48 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here instead.")] = None,
         socket: _Socket = None,
         workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
-        first_gpu: Annotated[int, typer.Option(min=0, help="The GPU of rank 0, which the other ranks follow.")] = 0,
+        first_gpu: Annotated[int, typer.Option(min=0, help="The GPU of the first rank here; the others follow.")] = 0,
         ranks_on_host: Annotated[int | None, typer.Option(min=1, help="How many ranks share the GPUs.")] = None,
+        host_index: Annotated[
+            int, typer.Option(min=0, help="Which of a worker's num_hosts hosts this is. 0 is its leader.")
+        ] = 0,
+        leader: Annotated[
+            str | None, typer.Option(metavar="HOST:PORT", help="On a worker's other hosts: where its leader listens.")
+        ] = None,
+        interface: Annotated[
+            str | None,
+            typer.Option(
+                metavar="NAME",
+                help="The network interface on which ranks reach those of other hosts.",
+                show_default="that of its own address",
+            ),
+        ] = None,
         health_port: _HealthPort = None,
         metrics_port: _MetricsPort = None,
         start_sidecars: Annotated[
-            bool, typer.Option("--start-sidecars", help="Start a sidecar for each rank, as child processes.")
+            bool, typer.Option("--start-sidecars", help="Start a sidecar for each rank here, as child processes.")
         ] = False,
         sidecar_port: Annotated[
             int,
-            typer.Option(min=0, max=65535, help="The port of rank 0's, which the others follow; 0 picks free ones."),
+            typer.Option(min=0, max=65535, help="The port of the first, which the others follow; 0 picks free ones."),
         ] = 0,
         cores_fd: _Descriptor = None,
         lifeline: _Descriptor = None,
     ) -> None:
-        name = f"{role}-{index}"
+        worker_name = f"{role}-{index}"
+        name = process_name(worker_name, host_index)
 
         def begin() -> process.Main:
+            from kvbaton.cli.hosts import on_its_host
             from kvbaton.net.rpc import cluster_access
             from kvbaton.telemetry.service import with_telemetry
 
             if sidecar_port and not start_sidecars:
                 raise SetupError("--sidecar-port needs --start-sidecars")
+            if host_index and not listen:
+                raise SetupError("--host-index needs --listen, with an address of this host")
+            if leader:
+                _checked("--leader", leader)
             config = read_config(file, overrides, model=model)
             urls = config.section(role).urls
             if not listen and index >= len(urls):
@@ -115,8 +135,9 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
             cluster_access().check_host(host)
             sidecar_socket = socket or socket_path(str(port))
             launch = WorkerLaunch(
-                address, sidecar_socket, workers_on_host, cores_fd, health_port, name, first_gpu, ranks_on_host
+                address, sidecar_socket, workers_on_host, cores_fd, health_port, worker_name, first_gpu, ranks_on_host
             )
+            launch = on_its_host(launch, config.section(role), host_index, leader, interface)
             tracing.start(role, name, config.otlp_config.otlp_traces_endpoint)
             main = start(config, launch)
             if start_sidecars:
@@ -132,12 +153,12 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
 
 def sidecar(start: Callable[[Path, str, int, int | None], process.Main]) -> None:
     def command(
-        worker: Annotated[str, typer.Argument(metavar="WORKER", help="The HOST:PORT that its worker listens at.")],
+        worker: Annotated[str, typer.Argument(metavar="WORKER", help="The HOST:PORT of its worker on this host.")],
         host: Annotated[
             str | None, typer.Option(help="Where other sidecars reach this one.", show_default="the worker's host")
         ] = None,
         port: Annotated[int, typer.Option(min=0, max=65535, help="Its gRPC port; 0 picks a free one.")] = 0,
-        rank: Annotated[int, typer.Option(min=0, help="Which of the worker's ranks it serves.")] = 0,
+        rank: Annotated[int, typer.Option(min=0, help="Which of the worker's ranks on this host it serves.")] = 0,
         socket: _Socket = None,
         health_port: _HealthPort = None,
         metrics_port: _MetricsPort = None,

@@ -34,6 +34,8 @@ _PROGRESS_EVERY_S = 1.0
 
 async def serve(config: ClusterConfig) -> None:
     """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
+    if refusal := preflight.why_not_on_one_host(config):
+        raise SetupError(refusal)
     access = preflight.check_settings(config)
     share_a_secret()
     router_socket = socket_path(f"{os.getpid()}-router")

@@ -29,7 +29,7 @@ def sidecar_children(
 
 async def with_sidecars(worker: Main, config: ClusterConfig, role: str, launch: WorkerLaunch, first_port: int) -> None:
     """Runs a worker, and keeps its sidecars running for as long as it does."""
-    ranks, (host, _) = config.section(role).ranks, split_address(launch.listen)
+    ranks, (host, _) = config.section(role).ranks_per_host, split_address(launch.listen)
     with Ports() as ports, ExitStack() as cleanup:
         cleanup.callback(worker.close)  # it may never start
         if first_port + ranks - 1 > _LAST_PORT:
@@ -38,5 +38,7 @@ async def with_sidecars(worker: Main, config: ClusterConfig, role: str, launch: 
             ports.claim(*split_address(launch.listen), "--listen")
             for rank in range(ranks):
                 ports.claim(host, first_port + rank, "--sidecar-port")
-        children = sidecar_children(launch.name, launch.listen, launch.sidecar_socket, ranks, cleanup, first_port)
+        children = sidecar_children(
+            launch.process_name, launch.listen, launch.sidecar_socket, ranks, cleanup, first_port
+        )
         await Supervisor(config.freeze_timeout_ms / 1000).run_beside(worker, children)

@@ -189,6 +189,7 @@ class WorkerConfig(Section):
     pipeline_parallel_size: _Size = 1
     moe_expert_parallel_size: Annotated[_Size | None, _UNSET_IF_AUTO] = None
     moe_tensor_parallel_size: Annotated[_Size | None, _UNSET_IF_AUTO] = None
+    num_hosts: _Size = 1
     max_batch_size: _Count = 64
     max_num_tokens: _Count = 512
     max_seq_len: _Count | None = None
@@ -209,6 +210,11 @@ class WorkerConfig(Section):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def ranks_per_host(self) -> int:
+        """Each host has a run of so many."""
+        return self.ranks // self.num_hosts
+
+    @property
     def parallel_sizes(self) -> tuple[int, int, int | None, int | None]:
         """As `sharding.shards` takes them."""
         return (
@@ -224,6 +230,15 @@ class WorkerConfig(Section):
         if isinstance(keys, dict) and isinstance(urls := keys.get("urls"), list | tuple) and urls:
             return {"num_instances": len(urls)} | keys
         return keys
+
+    @model_validator(mode="after")
+    def _hosts_share_the_ranks(self) -> Self:
+        if self.ranks % self.num_hosts:
+            raise ValueError(
+                f"num_hosts {self.num_hosts} should divide tensor_parallel_size times pipeline_parallel_size, "
+                f"which is {self.ranks}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _one_url_each(self) -> Self:

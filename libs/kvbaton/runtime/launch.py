@@ -15,14 +15,26 @@ ROUTER_SOCKET_VARIABLE = "KVBATON_ROUTER_SOCKET"  # names a Unix socket at which
 @dataclass(frozen=True)
 class WorkerLaunch:
     listen: str  # host:port
-    sidecar_socket: Path  # rank 0's
+    sidecar_socket: Path  # of this host's first rank
     workers_on_host: int = 1  # they share the free memory
     # A zero-filled file of CORES_FILE_BYTES that all the workers on this host can map, to share the cores.
     cores_fd: int | None = None
     health_port: int | None = None
     name: str = "worker"  # in logs
-    first_gpu: int = 0  # rank 0's. The others follow, and start again from 0 after the last.
+    first_gpu: int = 0  # of this host's first rank. The others follow, and start again from 0 after the last.
     ranks_on_host: int | None = None  # they share the GPUs; None if all the workers have as many as this one
+    # These three are for a worker that spans hosts.
+    host_index: int = 0  # 0 is the leader, which has rank 0
+    leader: str = ""  # host:port
+    interface: str = ""  # on which this host's ranks meet the others
+
+    @property
+    def process_name(self) -> str:
+        return process_name(self.name, self.host_index)
+
+
+def process_name(worker: str, host_index: int) -> str:
+    return f"{worker}.host{host_index}" if host_index else worker
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -44,7 +56,7 @@ def socket_path(name: str) -> Path:
 
 
 def rank_socket(socket: Path, rank: int) -> Path:
-    """Where a rank's sidecar is met, given where rank 0's is."""
+    """Where a rank's sidecar is met, given where its host's first is. `rank` counts that host's ranks alone."""
     return Path(f"{socket}.{rank}") if rank else socket
 
 

@@ -32,10 +32,17 @@ class Child:
     descriptors: Sequence[int] = ()
 
 
+def hang_seconds(freeze_s: float) -> float:
+    """How long a process may be silent before it is given up.
+
+    Routers move a silent worker's requests first. If it wakes soon after, it keeps its cache.
+    """
+    return max(2 * freeze_s, 5 * process.HEARTBEAT_S)
+
+
 class Supervisor:
     def __init__(self, freeze_s: float) -> None:
-        # Routers move a silent worker's requests first. If it wakes soon after, it keeps its cache.
-        self._hang_s = max(2 * freeze_s, 5 * process.HEARTBEAT_S)
+        self._hang_s = hang_seconds(freeze_s)
         self._ready = asyncio.Event()
         self._draining = False
 

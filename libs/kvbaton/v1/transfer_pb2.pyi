@@ -503,7 +503,7 @@ class AttachResponse(_message.Message):
     error: _builtins.str
     """If set, there is no pool."""
     lease_key: _builtins.bytes
-    """Signs this incarnation's leases. It is random, and goes nowhere but over this socket."""
+    """Signs this incarnation's leases. It is random, and only its worker is given it."""
     @_builtins.property
     def sidecar(self) -> Global___SidecarAddress: ...
     @_builtins.property

@@ -66,7 +66,8 @@ class TransferServiceServicer:
 
     def Pull(self, request, context):
         """Called by the sidecar's own worker. Copies ranges of another pool into this one.
-        It answers, with success or with an error, only once no more bytes can land.
+        It answers, with success or with an error, only once no more bytes can land. An error that comes from the sidecar,
+        and not from the connection, has `kvbaton-answered` in its trailing metadata.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -33,7 +33,8 @@ class TransferServiceStub:
     def __new__(cls, channel: _aio.Channel) -> TransferServiceAsyncStub: ...
     Pull: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]
     """Called by the sidecar's own worker. Copies ranges of another pool into this one.
-    It answers, with success or with an error, only once no more bytes can land.
+    It answers, with success or with an error, only once no more bytes can land. An error that comes from the sidecar,
+    and not from the connection, has `kvbaton-answered` in its trailing metadata.
     """
     Describe: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.DescribeRequest, _transfer_pb2.DescribeResponse]
     """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
@@ -51,7 +52,8 @@ class TransferServiceAsyncStub(TransferServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Pull: _aio.UnaryUnaryMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]  # type: ignore[assignment]
     """Called by the sidecar's own worker. Copies ranges of another pool into this one.
-    It answers, with success or with an error, only once no more bytes can land.
+    It answers, with success or with an error, only once no more bytes can land. An error that comes from the sidecar,
+    and not from the connection, has `kvbaton-answered` in its trailing metadata.
     """
     Describe: _aio.UnaryUnaryMultiCallable[_transfer_pb2.DescribeRequest, _transfer_pb2.DescribeResponse]  # type: ignore[assignment]
     """Called by another sidecar before each pull, to have its lease confirmed and to learn how to read this pool."""
@@ -72,7 +74,8 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.PullResponse, _abc.Awaitable[_transfer_pb2.PullResponse]]:
         """Called by the sidecar's own worker. Copies ranges of another pool into this one.
-        It answers, with success or with an error, only once no more bytes can land.
+        It answers, with success or with an error, only once no more bytes can land. An error that comes from the sidecar,
+        and not from the connection, has `kvbaton-answered` in its trailing metadata.
         """
 
     @_abc_1.abstractmethod

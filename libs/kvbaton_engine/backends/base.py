@@ -43,10 +43,6 @@ class Pending:
     array: Any
     index: int
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another rank is told only that there is a token here. It gets the value from rank 0's device."""
-        return Pending, (None, 0)
-
 
 TokenId = int | Pending
 Distribution = NDArray[np.float32] | Pending  # probabilities by token id
@@ -262,7 +258,7 @@ class Backend(Protocol):
         """Rises all through a pass. Any thread may ask."""
 
     def gpu(self, rank: int) -> str:
-        """Asked of rank 0: the UUID of the GPU on which a rank's pool must lie; empty for the host's memory."""
+        """The UUID of the GPU for the pool of this host's `rank`th rank; empty for the host's memory."""
 
     def gpu_share(self, ranks_on_host: int) -> int | None:
         """The bytes of its GPU that a rank may take; None without one."""

@@ -22,8 +22,9 @@ def choose(config: WorkerConfig, gpu: int = 0, cores_fd: int | None = None) -> B
     from kvbaton_engine.backends.cuda import CudaBackend
     from kvbaton_engine.backends.cuda.graphs import GraphSizes
 
-    if config.ranks > gpus:
-        raise SetupError(f"a worker of {config.ranks} ranks needs a GPU for each, but this host shows {gpus}")
+    if (ranks := config.ranks_per_host) > gpus:
+        here = " on each host" if config.num_hosts > 1 else ""
+        raise SetupError(f"a worker of {ranks} ranks{here} needs a GPU for each, but this host shows {gpus}")
     return CudaBackend(f"cuda:{gpu % gpus}", config, GraphSizes.of(config), wanted_attention())
 
 

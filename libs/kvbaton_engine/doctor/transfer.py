@@ -14,7 +14,7 @@ from kvbaton.kv.gpu_memory import GpuMemory
 from kvbaton.kv.transports import TRANSPORT_NAMES
 from kvbaton.v1 import transfer_pb2 as pb
 from kvbaton_engine.backends.check import Check
-from kvbaton_engine.worker.sidecar import Sidecar
+from kvbaton_engine.worker.sidecar import LocalSidecar
 
 _BLOCK_BYTES, _BLOCKS = 1 << 20, 128
 _POOL_BYTES = _BLOCK_BYTES * _BLOCKS
@@ -25,7 +25,7 @@ _TIMEOUT_MS = 60_000
 async def check_transfer(sockets: Sequence[Path], gpus: Sequence[str], transport: pb.Transport.ValueType) -> Check:
     """The source's sidecar and GPU come first. A GPU's UUID is empty for a pool in the host's memory."""
     source, destination = await asyncio.gather(
-        *(Sidecar.connect(socket, _POOL_BYTES, transport, gpu) for socket, gpu in zip(sockets, gpus, strict=True))
+        *(LocalSidecar.connect(socket, _POOL_BYTES, transport, gpu) for socket, gpu in zip(sockets, gpus, strict=True))
     )
     random = np.random.default_rng(0)
     blocks = np.frombuffer(random.bytes(_POOL_BYTES), np.uint8).reshape(_BLOCKS, _BLOCK_BYTES)

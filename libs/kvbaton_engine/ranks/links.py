@@ -1,5 +1,7 @@
 """A rank's links to the others, on torch.distributed: gloo on CPU, and NCCL on CUDA."""
 
+import asyncio
+import hmac
 import os
 import socket
 import time
@@ -10,10 +12,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from kvbaton.model.sharding import Shard
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.backends.base import States
+from kvbaton_engine.ranks.messages import Meeting
+from kvbaton_engine.ranks.store import LeaderStore
 
 # A rank that hangs is found by the worker's own watchdogs, which can tell it from one that is slow.
 _PATIENCE = timedelta(days=1)
@@ -21,21 +26,31 @@ _LOOPBACK_INTERFACE = 1
 _BLAME_S = 2.0
 
 
-class TorchLinks:
-    """Implements `Links`. All the ranks make theirs together, and meet through the file `rendezvous`."""
+async def link(shard: Shard, device: str, rendezvous: Path | Meeting) -> "TorchLinks":
+    """All the ranks call this together."""
+    if isinstance(rendezvous, Meeting):
+        store, interface, key = LeaderStore(rendezvous), rendezvous.interface, rendezvous.link_key
+        return await asyncio.to_thread(TorchLinks, shard, device, store, interface, key)
+    file = dist.FileStore(str(rendezvous), shard.tensor_size * shard.stages)  # type: ignore[attr-defined]
+    return await asyncio.to_thread(TorchLinks, shard, device, file, socket.if_indextoname(_LOOPBACK_INTERFACE))
 
-    def __init__(self, shard: Shard, device: str, rendezvous: Path) -> None:
+
+class TorchLinks:
+    """Implements `Links`."""
+
+    def __init__(self, shard: Shard, device: str, store: Store, interface: str, link_key: bytes = b"") -> None:
         self.shard = shard
+        self._store = store  # torch does not keep the Python half of a store alive
         size, ranks = shard.tensor_size, shard.tensor_size * shard.stages
-        # The ranks are on one host, and nothing checks who connects to them.
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(_LOOPBACK_INTERFACE)
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, it is a prefix of names
         torch.set_num_threads(1)  # its pool would only compete with the kernels' threads
         if device != "cpu":
             torch.cuda.set_device(device)
         with _losing_a_rank():
             dist.init_process_group(
                 "gloo" if device == "cpu" else "nccl",
-                store=dist.FileStore(str(rendezvous), ranks),  # type: ignore[attr-defined]
+                store=store,
                 rank=shard.rank,
                 world_size=ranks,
                 timeout=_PATIENCE,
@@ -43,8 +58,12 @@ class TorchLinks:
             self._stage = None  # the group of this rank's stage, where that is not all of them
             if 1 < size < ranks:
                 self._stage, _ = dist.new_subgroups(size, timeout=_PATIENCE)  # type: ignore[no-untyped-call]
+            # NCCL's own connections must open with a random number that came through the store.
+            if link_key and device == "cpu":
+                for group in filter(None, (dist.group.WORLD, self._stage)):
+                    authenticate(group, link_key)
 
-        # NCCL connects at first use, and that too needs the file.
+        # NCCL connects at first use, and that too needs the store.
         row = torch.zeros(1, 1, device=device)
         if shard.stage > 0:
             self.receive(row)
@@ -78,6 +97,23 @@ class TorchLinks:
         with _losing_a_rank():
             dist.recv(rows, self.shard.rank + self.shard.tensor_size)
         out.copy_(rows)
+
+
+def authenticate(group: dist.ProcessGroup, link_key: bytes) -> None:
+    """Has each rank prove itself on its connection to each other, before anything else is taken from it.
+
+    While a group forms, gloo takes any caller for the rank that it claims to be. After that, it uses no new connection.
+    """
+    own, ranks = group.rank(), range(group.size())
+
+    def proof(sender: int, receiver: int) -> bytes:
+        return hmac.digest(link_key, f"{sender} to {receiver} of {len(ranks)}".encode(), "sha256")
+
+    sent = torch.tensor([list(proof(own, other)) for other in ranks], dtype=torch.uint8)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    if not all(hmac.compare_digest(bytes(received[other].tolist()), proof(other, own)) for other in ranks):
+        raise SetupError("something other than the worker's own ranks has connected to one of them")
 
 
 def _calm_gloo() -> None:

@@ -1,20 +1,33 @@
-"""What rank 0 and its children tell each other. They are pickled, over a socket pair that only the two have."""
+"""What a rank is told: an assignment by the process that starts it, and then each pass by rank 0."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvbaton.config import WorkerConfig
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.sharding import Shard
+from kvbaton.v1.ranks_pb2 import Pass
 from kvbaton.v1.transfer_pb2 import GpuPool
-from kvbaton_engine.backends.base import Span
+from kvbaton_engine.backends.base import Pending, Span
 from kvbaton_engine.kv_cache.block_table import BlockCopy
+
+_UNREAD = -1
+_ON_RANK_0 = Pending(None, 0)  # a rank is told only that there is a token, and gets its value from rank 0's device
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """How ranks on several hosts find each other."""
+
+    leader: str  # host:port of its RankService
+    interface: str  # of this host
+    link_key: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """The first message to a rank."""
+    """It is pickled, over a socket pair that only a rank and its parent have. It never crosses a network."""
 
     shard: Shard
     config: WorkerConfig
@@ -26,25 +39,31 @@ class Assignment:
     captured: Sequence[int]
     pool: int | GpuPool  # a descriptor is inherited, as `cores_fd` is
     cores_fd: int
-    rendezvous: Path
+    rendezvous: Path | Meeting  # ranks that are all on one host meet through a file
     report_s: float  # how often to say that a step is getting on
 
 
-@dataclass(frozen=True, slots=True)
-class Pass:
-    """Each later message: one step."""
+def encode_pass(copies: Sequence[BlockCopy], spans: Sequence[Span]) -> bytes:
+    step = Pass()
+    for group, source, destination in copies:
+        step.copies.add(group=group, source=source, destination=destination)
+    for span in spans:
+        tokens = [_UNREAD if isinstance(token, Pending) else token for token in span.tokens]
+        tables = step.spans.add(tokens=tokens, start=span.start, logit_rows=span.logit_rows).tables
+        for blocks in span.blocks:
+            tables.add(blocks=blocks)
+    return step.SerializeToString()
 
-    copies: Sequence[BlockCopy]  # to be made first
-    spans: Sequence[Span]
 
-
-@dataclass(frozen=True)
-class RankStatus:
-    """From a rank, whenever it has changed."""
-
-    pid: int
-    loaded: bool = False
-    progress: int = 0  # its backend's
-    backend: str = ""  # its name, once loaded
-    weights: str = ""  # their digest, once loaded
-    expert_load: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by layer; from one rank of each stage
+def decode_pass(message: bytes) -> tuple[list[BlockCopy], list[Span]]:
+    step = Pass.FromString(message)
+    spans = [
+        Span(
+            [_ON_RANK_0 if token == _UNREAD else token for token in span.tokens[:]],
+            span.start,
+            [table.blocks[:] for table in span.tables],
+            span.logit_rows,
+        )
+        for span in step.spans
+    ]
+    return [BlockCopy(copy.group, copy.source, copy.destination) for copy in step.copies], spans

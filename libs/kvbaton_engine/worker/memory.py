@@ -43,9 +43,10 @@ def free_memory() -> int:
     return int(free)
 
 
-def free_beside_tiers(cache: KvCacheConfig, workers_on_host: int) -> int:
-    """What will be free of the host's memory, once each worker has filled a host tier like this one's."""
-    free, tiers = free_memory(), cache.tier_sizes.get("host", 0) * workers_on_host
+def free_beside_tiers(config: WorkerConfig, workers_on_host: int, free_elsewhere: Sequence[int] = ()) -> int:
+    """What will be free on the worker's smallest host, once each worker has filled a host tier like this one's."""
+    free = min([free_memory(), *free_elsewhere])
+    tiers = config.kv_cache_config.tier_sizes.get("host", 0) * workers_on_host // config.num_hosts
     if tiers > free:
         raise SetupError(
             f"too little memory: the workers' host tiers take {tiers / 1e9:.2f} GB, but {free / 1e9:.2f} GB is free; "

@@ -31,7 +31,7 @@ from kvbaton_engine.worker.memory import (
     gpu_needs,
     pool_blocks,
 )
-from kvbaton_engine.worker.sizes import heaviest_rank
+from kvbaton_engine.worker.sizes import heaviest_rank, rank_sizes
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,16 @@ class WorkerPlan:
 
 
 def plan_worker(
-    folder: Path, config: WorkerConfig, workers_on_host: int = 1, gpu_share: int | None = None, gpu_alone: int = 0
+    folder: Path,
+    config: WorkerConfig,
+    workers_on_host: int = 1,
+    gpu_share: int | None = None,
+    gpu_alone: int = 0,
+    free_elsewhere: Sequence[int] = (),
 ) -> WorkerPlan:
     """`gpu_share` is the bytes that each rank may take of its GPU, if it has one. With no other worker on the host,
-    it could take `gpu_alone`."""
+    it could take `gpu_alone`. `free_elsewhere` has the free bytes, or that share, on each of the worker's other hosts.
+    Every pool has as many blocks, so the host with the least decides."""
     files = FolderStamp(folder)
     architecture = load_architecture(folder, config.quantization, config.max_seq_len)
     vocabulary = Vocabulary.load(folder)
@@ -99,17 +105,20 @@ def plan_worker(
         return [lay_out(groups, blocks, cache.tokens_per_block, shard) for shard in split]
 
     def cost(blocks: Sequence[int]) -> int:
-        """Ranks share the host's memory, but each has a GPU of its own."""
+        """Ranks share their host's memory, but each has a GPU of its own."""
         sizes = [pool_bytes(layout) for layout in lay_out_ranks(blocks)]
-        return sum(sizes) if gpu_share is None else max(sizes)
+        return _most_on_a_host(sizes, config) if gpu_share is None else max(sizes)
 
     check_tier_sizes(cache, lay_out_ranks([1] * len(groups)))
-    free = free_beside_tiers(cache, workers_on_host)
+    free = free_beside_tiers(config, workers_on_host, free_elsewhere if gpu_share is None else ())
     if gpu_share is None:
-        memory = Memory(free, held_bytes(checkpoint) + drafter_weights, HOST_FRACTION, workers_on_host)
+        weights = held_bytes(checkpoint)
+        if config.num_hosts > 1:
+            weights = _most_on_a_host([rank.weight_bytes for rank in rank_sizes(folder, config)], config)
+        memory = Memory(free, weights + drafter_weights, HOST_FRACTION, workers_on_host)
     else:
         taken = gpu_needs(config, architecture, limits, heaviest_rank(architecture, split, checkpoint, drafter_weights))
-        memory = Memory(gpu_share, taken, GPU_FRACTION, alone=gpu_alone)
+        memory = Memory(min([gpu_share, *free_elsewhere]), taken, GPU_FRACTION, alone=gpu_alone)
     kinds, demand = [group.kind for group in groups], limits.demand(cache.tokens_per_block)
     sizer = PoolSizer(kinds, cost, demand, config.max_batch_size, max_seq_len)
     blocks = pool_blocks(config, sizer, memory)
@@ -128,6 +137,11 @@ def plan_worker(
         kv_scales=kv_scales_name(checkpoint, architecture.layers) if cache.dtype == "fp8" else "",
         limits=replace(limits, max_seq_len=sizer.longest_sequence(blocks)),
     )
+
+
+def _most_on_a_host(by_rank: Sequence[int], config: WorkerConfig) -> int:
+    each = config.ranks_per_host
+    return max(sum(by_rank[first : first + each]) for first in range(0, config.ranks, each))
 
 
 def _limits(config: WorkerConfig, max_seq_len: int, drafter: DrafterPlan | None) -> Limits:

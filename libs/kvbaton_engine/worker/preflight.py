@@ -1,5 +1,6 @@
 """The first step of a worker's start, which `kvbaton check` takes too. Each refusal that needs no weights is here."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from kvbaton.config import WorkerConfig
@@ -17,9 +18,10 @@ def prepare_worker(
     ranks_on_host: int,
     first_gpu: int = 0,
     cores_fd: int | None = None,
+    free_elsewhere: Sequence[int] = (),
 ) -> tuple[Backend, WorkerPlan]:
     check_cache()
     # A GPU has graphs for steps that verify a whole proposal.
     backend = choose(with_draft_length(config, folder), first_gpu, cores_fd)
-    share, alone = backend.gpu_share(ranks_on_host), backend.gpu_share(config.ranks)
-    return backend, plan_worker(folder, config, workers_on_host, share, alone or 0)
+    share, alone = backend.gpu_share(ranks_on_host), backend.gpu_share(config.ranks_per_host)
+    return backend, plan_worker(folder, config, workers_on_host, share, alone or 0, free_elsewhere)

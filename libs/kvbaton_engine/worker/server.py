@@ -26,6 +26,7 @@ from kvbaton.v1.context_pb2 import PrefillRequest
 from kvbaton.v1.generation_pb2 import DecodeRequest
 from kvbaton.v1.job_pb2 import Job, Update
 from kvbaton.v1.peer_pb2_grpc import add_PeerServiceServicer_to_server
+from kvbaton.v1.ranks_pb2_grpc import add_RankServiceServicer_to_server
 from kvbaton.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from kvbaton_engine.backends.choice import usable_gpus
 from kvbaton_engine.ranks.leader import Ranks
@@ -65,7 +66,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self._config = config
         self._freeze_s = config.freeze_timeout_ms / 1000
         usable_gpus()  # may import torch, which blocks for seconds: once listening, that would look like a freeze
-        self._ranks = Ranks(config.section(name).ranks, self._freeze_s)
+        self._ranks = Ranks(config.section(name), self._freeze_s)
         self._incarnation = secrets.token_hex(8)
         self._progress = ""  # what start-up is doing, for people
         self._draining = False
@@ -95,11 +96,14 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             "kvbaton.v1.WorkerService": partial(add_WorkerServiceServicer_to_server, self),
             "kvbaton.v1.PeerService": partial(add_PeerServiceServicer_to_server, self.lender),
         }
+        if launch.leader:
+            services["kvbaton.v1.RankService"] = partial(add_RankServiceServicer_to_server, self._ranks.hosts)
         async with listen(launch.listen, services, health_port=launch.health_port) as listener:
             start_counts(self._name)
             with collecting(self._metrics):
                 await race(load_and_work(), self._ranks.run(), self.beat(), self._report_health(listener))
             self._end_sessions()
+            self._ranks.hosts.dismiss()
             await listener.finish()
 
     async def work(self, core: Core, sidecars: Sequence[Sidecar]) -> None:
@@ -261,7 +265,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             session.close()
 
     async def _drain_when_told(self) -> None:
-        await process.terminated()
+        await race(process.terminated(), self._ranks.hosts.drain_asked.wait())
         log.info("draining %d jobs", len(self._tickets))
         await self.drain()
 

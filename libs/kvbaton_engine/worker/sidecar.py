@@ -1,14 +1,15 @@
-"""A worker's link to its sidecar."""
+"""A worker's links to its sidecars."""
 
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from mmap import mmap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 import numpy as np
@@ -21,6 +22,7 @@ from kvbaton.kv.gpu_memory import GpuMemory
 from kvbaton.kv.shared_memory import Attachment, attach, map_pool
 from kvbaton.kv.signed_lease import sign
 from kvbaton.net.rpc import LIVENESS, dial
+from kvbaton.runtime.launch import rank_socket
 from kvbaton.runtime.liveness import BEATS_PER_TIMEOUT, race
 from kvbaton.setup_error import SetupError
 from kvbaton.telemetry import tracing
@@ -34,82 +36,39 @@ from kvbaton.v1.transfer_pb2 import (
     PullRequest,
     PullResponse,
     SidecarAddress,
-    TierConfig,
     Transport,
 )
 from kvbaton.v1.transfer_pb2_grpc import TransferServiceStub
+from kvbaton_engine.backends.base import Backend
 
 if TYPE_CHECKING:
     from kvbaton.v1.tier_pb2_grpc import TierServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
+Response = TypeVar("Response")
+
 
 def transport_of(config: WorkerConfig) -> Transport.ValueType:
     return TRANSPORT_GRPC if config.cache_transceiver_config.backend == "GRPC" else TRANSPORT_NIXL
 
 
-class Sidecar:
-    def __init__(self, socket: Path, request: AttachRequest, attachment: Attachment) -> None:
-        self.pool = attachment.pool
+class Sidecar(ABC):
+    """What a worker can ask of any rank's sidecar, on whichever host."""
+
+    def __init__(self, identity: AttachResponse) -> None:
         # Done, with the reason, for as long as the sidecar is dead or frozen.
         self.trouble: asyncio.Future[str] = asyncio.Future()
-        self._socket = socket
-        self._request = request
         self._recalls: set[asyncio.Task[None]] = set()
-        self._adopt(attachment)
-
-    @staticmethod
-    async def connect(
-        socket: Path, pool_bytes: int, transport: Transport.ValueType, gpu: str = "", tiers: TierConfig | None = None
-    ) -> "Sidecar":
-        """`gpu` is the UUID of the GPU that the pool is to be on, if any."""
-        request = AttachRequest(
-            pool_bytes=pool_bytes,
-            transport=transport,
-            gpu=gpu,
-            tiers=tiers,
-            otlp_traces_endpoint=tracing.configured_endpoint,
-        )
-        return Sidecar(socket, request, await attach(socket, request))
-
-    @cached_property
-    def memory(self) -> mmap | GpuMemory:
-        return map_pool(self.pool)
-
-    @property
-    def identity(self) -> AttachResponse:
-        return self._attachment.response
+        self._adopt(identity)
 
     @property
     def tiers(self) -> "TierServiceAsyncStub":
         return TierServiceStub(self._channel)
 
+    @abstractmethod
     async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
-        """A pool in host memory is the worker's to keep, so a sidecar can be replaced under running requests.
-
-        One on a GPU ends with its sidecar, and this then raises.
-        """
-
-        def report(trouble: str) -> None:
-            if bool(trouble) == self.trouble.done():
-                return
-            if trouble:
-                log.warning("%s; there will be no handoffs here until it is back", trouble)
-                self.trouble.set_result(trouble)
-            else:
-                log.info("its sidecar is back")
-                self.trouble = asyncio.Future()
-            on_change()
-
-        while True:
-            await race(self._attachment.closed(), self._ping(freeze_s, report))
-            self._attachment.close()
-            if not isinstance(self.pool, int):
-                raise SetupError("its sidecar has gone, and with it the KV pool on the GPU")
-            report("its sidecar has gone")
-            self._adopt(await attach(self._socket, self._request, self.pool))
-            report("")
+        """Keeps `trouble` and `identity` up to date. Raises if the worker cannot go on."""
 
     def lend(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> SidecarAddress:
         """A source for other workers' pulls, which opens these byte ranges of the pool until it is recalled."""
@@ -140,23 +99,91 @@ class Sidecar:
             timeout_ms=timeout_ms,
             trace=tracing.carrier(),
         )
-        response: PullResponse = await TransferServiceStub(self._channel).Pull(request)
+        response: PullResponse = await self.until_landed(TransferServiceStub(self._channel).Pull(request))
         self.transport = response.transport
         return response
 
-    async def _ping(self, freeze_s: float, report: Callable[[str], None]) -> None:
+    async def until_landed(self, call: Awaitable[Response]) -> Response:
+        """Awaits a call that writes to the pool. When this ends, however, no more of its bytes can land."""
+        return await call  # within a host, a connection breaks only when the sidecar's process ends
+
+    def _report(self, trouble: str, on_change: Callable[[], None]) -> None:
+        if trouble == (self.trouble.result() if self.trouble.done() else ""):
+            return
+        if self.trouble.done():
+            self.trouble = asyncio.Future()
+        if trouble:
+            log.warning("%s; there will be no handoffs here until it is back", trouble)
+            self.trouble.set_result(trouble)
+        else:
+            log.info("its sidecar is back")
+        on_change()
+
+    def _adopt(self, identity: AttachResponse) -> None:
+        self.identity = identity
+        self._serials = itertools.count(1)
+        self._channel = dial(identity.sidecar.address, patient=True)
+        self.transport = identity.transport  # then that of the last pull
+
+
+class LocalSidecar(Sidecar):
+    """One on this host, whose pool this process holds too."""
+
+    def __init__(self, socket: Path, request: AttachRequest, attachment: Attachment) -> None:
+        super().__init__(attachment.response)
+        self.pool = attachment.pool
+        self.gone = False  # its process has ended, and no other has yet taken its place
+        self._socket = socket
+        self._request = request
+        self._attachment = attachment
+
+    @staticmethod
+    async def connect(socket: Path, pool_bytes: int, transport: Transport.ValueType, gpu: str = "") -> "LocalSidecar":
+        """`gpu` is the UUID of the GPU that the pool is to be on, if any."""
+        request = AttachRequest(
+            pool_bytes=pool_bytes, transport=transport, gpu=gpu, otlp_traces_endpoint=tracing.configured_endpoint
+        )
+        return LocalSidecar(socket, request, await attach(socket, request))
+
+    @cached_property
+    def memory(self) -> mmap | GpuMemory:
+        return map_pool(self.pool)
+
+    async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
+        """A pool in host memory is the worker's to keep, so a sidecar can be replaced under running requests.
+
+        One on a GPU ends with its sidecar, and this then raises.
+        """
+        while True:
+            await race(self._attachment.closed(), self._ping(freeze_s, on_change))
+            self._attachment.close()
+            if not isinstance(self.pool, int):
+                raise SetupError("its sidecar has gone, and with it the KV pool on the GPU")
+            self.gone = True
+            self._report("its sidecar has gone", on_change)
+            self._attachment = await attach(self._socket, self._request, self.pool)
+            self._adopt(self._attachment.response)
+            self.gone = False
+            self._report("", on_change)
+
+    async def _ping(self, freeze_s: float, on_change: Callable[[], None]) -> None:
         period = freeze_s / BEATS_PER_TIMEOUT
         check = HealthStub(self._channel).Check  # type: ignore[attr-defined]
         while True:
             await asyncio.sleep(period)
             try:
                 await check(HealthCheckRequest(service=LIVENESS), timeout=freeze_s - period)
-                report("")
+                self._report("", on_change)
             except grpc.aio.AioRpcError:
-                report("its sidecar does not answer")
+                self._report("its sidecar does not answer", on_change)
 
-    def _adopt(self, attachment: Attachment) -> None:
-        self._attachment = attachment
-        self._serials = itertools.count(1)
-        self._channel = dial(attachment.response.sidecar.address, patient=True)
-        self.transport = attachment.response.transport  # then that of the last pull
+
+async def connect_sidecars(socket: Path, pools: Sequence[AttachRequest], backend: Backend) -> list[LocalSidecar]:
+    """Gets a pool for each of this host's ranks."""
+
+    async def connect(rank: int, pool: AttachRequest) -> LocalSidecar:
+        request = AttachRequest(gpu=backend.gpu(rank), otlp_traces_endpoint=tracing.configured_endpoint)
+        request.MergeFrom(pool)
+        return LocalSidecar(path := rank_socket(socket, rank), request, await attach(path, request))
+
+    return await asyncio.gather(*itertools.starmap(connect, enumerate(pools)))

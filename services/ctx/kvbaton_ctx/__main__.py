@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 
 def start(config: "ClusterConfig", launch: WorkerLaunch) -> Main:
+    if launch.host_index:
+        from kvbaton_engine.worker import other_host
+
+        return other_host.serve(config, "ctx", launch)
     from kvbaton_ctx.service import serve
 
     return serve(config, launch)

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 
 def start(config: "ClusterConfig", launch: WorkerLaunch) -> Main:
+    if launch.host_index:
+        from kvbaton_engine.worker import other_host
+
+        return other_host.serve(config, "gen", launch)
     from kvbaton_gen.service import serve
 
     return serve(config, launch)

@@ -40,7 +40,7 @@ async def test_a_cpu_ctx_asks_for_the_cores_cuts_prompts_for_its_schedule_and_pr
     port = free_port()
     launch = WorkerLaunch(f"127.0.0.1:{port}", socket_path(str(port)), cores_fd=cores_file)
     with Process("sidecar", launch.listen):
-        core, [sidecar] = await start_up(config, "ctx", launch, Ranks(1, 5), lambda _: None)
+        core, [sidecar] = await start_up(config, "ctx", launch, Ranks(config.generation_servers, 5), lambda _: None)
 
     def pool_is_resident():
         return os.fstat(sidecar.pool).st_blocks * 512 >= pool_bytes(core.layouts[0])
@@ -77,4 +77,4 @@ async def test_a_file_that_is_replaced_after_it_was_read_fails_the_start(tiny, t
             shutil.copy2(tmp_path / file, tmp_path / "new").replace(tmp_path / file)
 
     with Process("sidecar", launch.listen), pytest.raises(SetupError, match=f"{file} changed while the model was"):
-        await start_up(config, "gen", launch, Ranks(1, 5), replace_it)
+        await start_up(config, "gen", launch, Ranks(config.generation_servers, 5), replace_it)

@@ -35,8 +35,9 @@ class TierLink:
     async def load(self, rank: int, blocks: Sequence[pb.LoadRequest.Block], seconds: float) -> None:
         """It must never be cancelled, since only its end says that no more bytes can land."""
         request = pb.LoadRequest(tier=self._address(rank), blocks=blocks, timeout_ms=int(1000 * seconds))
+        sidecar = self._sidecars[rank]
         with _as_failed_fetch():
-            if problem := (await self._sidecars[rank].tiers.Load(request)).problem:
+            if problem := (await sidecar.until_landed(sidecar.tiers.Load(request))).problem:
                 raise FetchFailed(problem)
 
     async def save(

@@ -1,6 +1,5 @@
 """The real engine and drafters on the CUDA backend: they change no answer, and the host reads once in a step."""
 
-import pickle
 from concurrent.futures import Future
 
 import numpy as np
@@ -12,6 +11,7 @@ from kvbaton.v1.job_pb2 import Job, Sampling
 from kvbaton_engine.backends.base import Span
 from kvbaton_engine.backends.cuda.pending import pending_rows
 from kvbaton_engine.models.registry import load_architecture
+from kvbaton_engine.ranks.messages import decode_pass, encode_pass
 from support.answers import FOUR_LETTERS, ids
 from support.block_heads import dflash, dspark, make_block_head
 from support.checkpoints import make_checkpoint
@@ -121,7 +121,7 @@ def test_other_ranks_get_pending_drafts_from_rank_0s_device_and_no_bad_id_gets_t
 
     def rank(links):
         shard, _ = load_model(model, links=links)
-        return shard.forward(pickle.loads(pickle.dumps(spans)) if links.shard.rank else spans).values
+        return shard.forward(decode_pass(encode_pass([], spans))[1] if links.shard.rank else spans).values
 
     assert_same_bits(on_ranks(shards(load_architecture(model), 2, 1), rank)[0], expected)
 

@@ -1,4 +1,4 @@
-"""Which of the host's addresses and network interfaces are this sidecar's own."""
+"""Which of the host's addresses and network interfaces are a process's own."""
 
 import ipaddress
 from socket import AF_INET, AF_INET6, gaierror, getaddrinfo, gethostname
@@ -9,7 +9,7 @@ from kvbaton.setup_error import SetupError
 
 
 def advertised(host: str) -> str:
-    """Where others can reach a sidecar that listens at `host`. For a wildcard in a pod, this is the pod's address."""
+    """Where others can reach a process that listens at `host`. For a wildcard in a pod, this is the pod's address."""
     if not _resolve(host).is_unspecified:
         return host
     try:
@@ -18,8 +18,8 @@ def advertised(host: str) -> str:
         return gethostname()
 
 
-def interface_of(host: str) -> str:
-    advice = "give the sidecar one of this host's own addresses with --host, or name NIXL's devices in UCX_NET_DEVICES"
+def interface_of(host: str, advice: str) -> str:
+    """`advice` says what the user can do if there is none."""
     try:
         wanted = _resolve(host)
     except gaierror:
