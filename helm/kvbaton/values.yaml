@@ -128,6 +128,9 @@ ctx:
     # Prompt tokens that wait to be prefilled, for each pod.
     target: 2048
     behavior: {}
+  # With num_hosts above 1 in the config, a replica is that many pods of a LeaderWorkerSet, and `resources` are each
+  # pod's. Its ranks meet on this network interface. Empty for the one with the pod's address.
+  interface: ""
   pod: {}
 
 gen:
@@ -145,6 +148,7 @@ gen:
     # The share of each pod's KV pool that is in use.
     target: 0.7
     behavior: {}
+  interface: ""
   pod: {}
 
 sidecar:

@@ -21,6 +21,7 @@ PATHS = {
     "Ingress": "/apis/networking.k8s.io/v1/namespaces/{}/ingresses",
     "ServiceMonitor": "/apis/monitoring.coreos.com/v1/namespaces/{}/servicemonitors",
     "PrometheusRule": "/apis/monitoring.coreos.com/v1/namespaces/{}/prometheusrules",
+    "LeaderWorkerSet": "/apis/leaderworkerset.x-k8s.io/v1/namespaces/{}/leaderworkersets",
 }
 ALWAYS = {"ConfigMap", "Service", "Deployment", "PodDisruptionBudget", "NetworkPolicy"}
 
@@ -35,13 +36,27 @@ def many(**properties):
 
 TEXT = {"type": "string"}
 TEXTS = {"type": "object", "additionalProperties": TEXT}
-# As much of the Prometheus Operator's kinds as the chart uses. The server refuses any other field.
+COUNT = {"type": "integer"}
+SHARE = {"x-kubernetes-int-or-string": True}
+POD = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}  # `admit_pods` checks it
+# As much of other projects' kinds as the chart uses. The server refuses any other field.
 CUSTOM_KINDS = {
     "ServiceMonitor": fields(
         jobLabel=TEXT, selector=fields(matchLabels=TEXTS), endpoints=many(port=TEXT, interval=TEXT)
     ),
     "PrometheusRule": fields(
         groups=many(name=TEXT, rules=many(alert=TEXT, expr=TEXT, labels=TEXTS, annotations=TEXTS, **{"for": TEXT}))
+    ),
+    "LeaderWorkerSet": fields(
+        replicas=COUNT,
+        startupPolicy=TEXT | {"enum": ["LeaderCreated", "LeaderReady"]},
+        rolloutStrategy=fields(type=TEXT, rollingUpdateConfiguration=fields(maxSurge=SHARE, maxUnavailable=SHARE)),
+        leaderWorkerTemplate=fields(
+            size=COUNT,
+            restartPolicy=TEXT | {"enum": ["RecreateGroupOnPodRestart", "None"]},
+            leaderTemplate=POD,
+            workerTemplate=POD,
+        ),
     ),
 }
 
@@ -50,13 +65,21 @@ CUSTOM_KINDS = {
 def api(tmp_path_factory):
     with ApiServer(tmp_path_factory.mktemp("api")) as api:
         for kind, spec in CUSTOM_KINDS.items():
-            plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+            plural, group = f"{kind.lower()}s", PATHS[kind].split("/")[2]
             version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": fields(spec=spec)}}
             names = {"kind": kind, "plural": plural}
             definition = {"group": group, "scope": "Namespaced", "names": names, "versions": [version]}
             body = {"metadata": {"name": f"{plural}.{group}"}, "spec": definition}
             api.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", body)
         yield api
+
+
+def templates_of(objects):
+    """Those of the pods, by the release's name and their role."""
+    templates = [each["spec"]["template"] for each in objects["Deployment"].values()]
+    for group in objects.get("LeaderWorkerSet", {}).values():
+        templates += [group["spec"]["leaderWorkerTemplate"][key] for key in ("leaderTemplate", "workerTemplate")]
+    return {f"kvbaton-{each['metadata']['labels']['app.kubernetes.io/component']}": each for each in templates}
 
 
 class Release:
@@ -80,7 +103,7 @@ class Release:
         return {kind for kind in PATHS if self.objects(kind)}
 
     def templates(self):
-        return {name: each["spec"]["template"] for name, each in self.objects("Deployment").items()}
+        return templates_of({kind: self.objects(kind) for kind in ("Deployment", "LeaderWorkerSet")})
 
     def admit_pods(self):
         """As their controllers would create them, so that the namespace's security standard has its say."""
@@ -93,8 +116,9 @@ class Release:
     ("example", "security", "kinds"),
     [
         (None, "restricted", {*ALWAYS, "Secret"}),
-        ("production", "restricted", PATHS.keys() - {"Secret"}),
+        ("production", "restricted", PATHS.keys() - {"Secret", "LeaderWorkerSet"}),
         ("gpu-rdma", "privileged", {*ALWAYS, "Secret", "PersistentVolumeClaim"}),  # for IPC_LOCK
+        ("two-hosts", "restricted", {*ALWAYS, "Secret", "LeaderWorkerSet", "HorizontalPodAutoscaler"}),
     ],
 )
 def test_install_upgrade_and_uninstall(api, example, security, kinds):
@@ -145,7 +169,7 @@ def config_of(objects):
 
 
 def pod_of(objects, role):
-    return objects["Deployment"][f"kvbaton-{role}"]["spec"]["template"]["spec"]
+    return templates_of(objects)[f"kvbaton-{role}"]["spec"]
 
 
 @pytest.mark.parametrize("example", [None, *(file.stem for file in sorted(EXAMPLES.glob("*.yaml")))])
@@ -154,7 +178,7 @@ def test_the_server_accepts_the_config_and_it_names_the_services(example):
     for role in ("ctx", "gen"):
         assert config_of(objects).section(role).dns == f"kvbaton-{role}.default.svc.cluster.local.:8001"
         service = objects["Service"][f"kvbaton-{role}"]["spec"]
-        labels = {name: each["spec"]["template"]["metadata"]["labels"] for name, each in objects["Deployment"].items()}
+        labels = {name: each["metadata"]["labels"] for name, each in templates_of(objects).items()}
         assert [name for name in labels if selects(service["selector"], labels[name])] == [f"kvbaton-{role}"]
         assert service["clusterIP"] == "None"
 
@@ -215,6 +239,25 @@ def test_a_worker_may_load_for_half_an_hour_and_has_a_native_sidecar_for_each_ra
     assert "initContainers" not in pod_of(render(example="gpu-rdma"), "gen")
 
 
+def test_a_worker_that_spans_hosts_is_a_leader_worker_set_with_its_own_policy_budget_and_autoscaler():
+    disk = {"kv_cache_config": {"disk_cache_size": 10**9}}
+    objects = render({"gen": {"pod": {"nodeSelector": {"a": "b"}}}, "config": disk}, "two-hosts")
+    [(name, group)] = objects["LeaderWorkerSet"].items()
+    assert group["spec"]["leaderWorkerTemplate"]["size"] == 2 and "replicas" not in group["spec"]
+    assert name not in objects["Service"]  # its controller needs the name for one of its own
+    assert objects["HorizontalPodAutoscaler"]["kvbaton-gen"]["spec"]["scaleTargetRef"]["name"] == name
+    leader, other = pod_of(objects, "gen"), pod_of(objects, "gen-ranks")
+    assert len(leader["initContainers"]) == len(other["initContainers"]) == 3
+    assert leader["nodeSelector"] == other["nodeSelector"] == {"a": "b"}
+    assert leader["volumes"] == other["volumes"] and leader["initContainers"] == other["initContainers"]
+    assert objects["NetworkPolicy"].keys() == templates_of(objects).keys()
+    [roles] = objects["PodDisruptionBudget"]["kvbaton-gen"]["spec"]["selector"]["matchExpressions"]
+    assert roles["values"] == ["gen", "gen-ranks"]
+
+    long = render(example="two-hosts", release="x" * 53)
+    assert max(map(len, long["Service"])) <= 63 and max(map(len, long["LeaderWorkerSet"])) <= 48
+
+
 def test_a_role_overrides_the_common_pod_and_leaves_the_others_alone():
     own = {
         "env": {"HF_HOME": "/mine", "KVBATON_THREADS": 4, "NODE": {"valueFrom": {"fieldRef": {"fieldPath": "x"}}}},
@@ -270,6 +313,8 @@ def test_the_longest_release_name_gives_names_that_fit_and_differ():
         ({"gen": {"autoscaling": {"target": 70}}}, "target"),
         ({"config": {"port": 80}}, "config.port is the chart's to set"),
         ({"config": {"generation_servers": {"num_instances": 2}}}, "set gen.replicas"),
+        ({"config": {"num_hosts": 2}}, "num_hosts 2 should divide the 1 ranks"),
+        ({"gen": {"interface": "net1"}}, "gen.interface is for a worker whose num_hosts"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
         ({"tls": {"api": {"mutual": True}}}, "secretName"),
         ({"cache": {"volume": {"emptyDir": {}}, "claim": {"create": True}}}, "only one of"),

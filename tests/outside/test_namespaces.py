@@ -12,7 +12,7 @@ import pytest
 from kvbaton.kv.shared_memory import attach
 from kvbaton.net.credentials import Tls
 from kvbaton.v1.transfer_pb2 import TRANSPORT_NIXL, AttachRequest
-from support.answers import ask, assert_handed_off, ids, mixed_requests, one_by_one, total
+from support.answers import ask, assert_handed_off, fold, ids, mixed_requests, one_by_one, stream, together, total
 from support.chart import render, selects
 from support.cluster import KVBATON, PATIENCE_S, PREDICTABLE, Cluster, Process, Router, wait_until
 from support.network import NO_SUCH_NAME, SERVER_FAILURE, Host, cut, own_network, run
@@ -260,6 +260,47 @@ def test_an_anonymous_router_passes_its_probes_and_answers_to_the_charts_names_a
             assert status(host) == 200, host
         assert status("kvbaton.default.svc.other.example") == 403
         assert httpx.get(f"http://{pod.address(9400)}/metrics", trust_env=False).status_code == 200
+
+
+def test_tp2_and_pp2_across_hosts_then_a_lost_host_and_a_deleted_pod(reference, tiny, tmp_path):
+    splits = {"context_servers": {"tensor_parallel_size": 2}, "generation_servers": {"pipeline_parallel_size": 2}}
+    values = {
+        "config": CONFIG | splits | {"num_hosts": 2},
+        "models": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},
+        "gen": {"interface": "eth0"},
+    }
+    with Node(tmp_path, render(values), 6, claims={"models": tiny}) as node, showing_logs(node):
+        ctx, gen = node.create_group("ctx"), node.create_group("gen")
+        for pod in (*ctx, *gen):
+            pod.start_main()
+        router = Router(f"http://{node.start('router')[0].address(8000)}")
+        router.http.headers["authorization"] = f"Bearer {node.secrets['kvbaton-api']['keys'].decode()}"
+        wait_for_workers(router, ctx[0], gen[0])
+        requests = mixed_requests(4, seed=2)
+        assert together(router, requests) == one_by_one(reference, requests)
+        assert_handed_off(router)
+        assert [worker["transport"] for worker in router.workers()] == ["nixl", "nixl"]
+
+        pods = {pod.ip: pod for pod in node.pods}
+        calls = [(pods[ip], pod, port) for pod in node.pods for ip, port in pod.callers() if ip in pods]
+        assert all(admits(node, *call) for call in calls)
+        for pod in (ctx[1], gen[1]):
+            assert pod.main.passes("readinessProbe") and set(pod.listening_at()) == {pod.ip}
+            assert not admits(node, node.pod("router"), pod, 8001)
+
+        # One of ctx's hosts falls silent. Both of them end, and the prompt that was sent there is computed by gen.
+        with cut(*ctx):
+            assert ask(router, ids(60, "lost")) == ask(reference, ids(60, "lost"))
+            assert [pod.main.popen.wait(PATIENCE_S) for pod in ctx] == [1, 1]
+        assert "it lost its leader" in ctx[1].main.log and "Traceback" not in node.logs()
+
+        # A pod that is told to stop drains its whole worker first.
+        chunks = stream(router, ids(9, "drain"), **LONG)
+        first = next(chunks)
+        gen[1].main.terminate()
+        assert fold([first, *chunks]) == ask(reference, ids(9, "drain"), **LONG)
+        assert [pod.main.popen.wait(PATIENCE_S) for pod in gen] == [0, 0]
+        assert "draining" in gen[0].main.log
 
 
 def test_everything_on_over_ipv6(reference, tiny, tmp_path):

@@ -51,6 +51,7 @@ class Node(ExitStack):
             self.secrets[name] = {key: base64.b64decode(value) for key, value in secret["data"].items()}
         self.pods = []  # those that DNS names
         self.started = []
+        self._leaders = {}  # by their own names in DNS
         self.dns = self.enter_context(NameServer(version, self._addresses))
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": _CHECKOUT / "tests"}
         self._prober = self.enter_context(subprocess.Popen([sys.executable, "-c", _PROBER], **pipes))
@@ -67,8 +68,19 @@ class Node(ExitStack):
             pod.main.wait_for("startupProbe")
         return pods
 
-    def create(self, template):
-        pod = self.enter_context(Pod(self, template))
+    def create_group(self, role):
+        """A replica of that role's LeaderWorkerSet, with the variables and the name that its controller gives."""
+        spec = self.objects["LeaderWorkerSet"][group := f"kvbaton-{role}-group"]["spec"]["leaderWorkerTemplate"]
+        name = f"{group}-{len(self._leaders)}.{group}"
+        pods = [
+            self.create(template, {"LWS_LEADER_ADDRESS": f"{name}.default", "LWS_WORKER_INDEX": str(index)})
+            for index, template in enumerate([spec["leaderTemplate"], *[spec["workerTemplate"]] * (spec["size"] - 1)])
+        ]
+        self._leaders[f"{name}.{DOMAIN}"] = pods[0]
+        return pods
+
+    def create(self, template, env=None):
+        pod = self.enter_context(Pod(self, template, env or {}))
         self.pods.append(pod)
         self.started.append(pod)
         return pod
@@ -92,13 +104,16 @@ class Node(ExitStack):
 
     def _addresses(self, name):
         """Every Service is taken as headless, as there is no proxy."""
+        if name in self._leaders:
+            return [self._leaders[name].ip]
         service = self.objects["Service"].get(name.removesuffix(f".{DOMAIN}")) if name.endswith(DOMAIN) else None
         return [pod.ip for pod in self.pods if service and selects(service["spec"]["selector"], pod.labels)]
 
 
 class Pod(Host):
-    def __init__(self, node, template):
+    def __init__(self, node, template, env):
         super().__init__(node.version)
+        self.env = env
         self.node, self.spec, self.labels = node, template["spec"], template["metadata"]["labels"]
         self.role = self.labels["app.kubernetes.io/component"]
         self.folder = node.folder / f"{self.role}-{self.port}"
@@ -153,7 +168,7 @@ class Container:
         return self._log_file.read_text(errors="replace")
 
     def start(self):
-        env = {variable["name"]: self._value(variable) for variable in self._spec["env"]}
+        env = self._pod.env | {variable["name"]: self._value(variable) for variable in self._spec["env"]}
         arguments = [re.sub(r"\$\((\w+)\)", lambda name: env[name[1]], each) for each in self._spec["args"]]
         command = [*self._pod.enter, *self._sandbox(env), *KVBATON, *arguments]
         with self._log_file.open("ab") as log:

@@ -1,4 +1,7 @@
-{{/* A template that is about one role takes a dict of Values, Release, Chart and role. */}}
+{{/* A template that is about one role takes a dict of Values, Release, Chart and role.
+
+A role is router, ctx, gen or test. In a worker that spans hosts, ctx and gen are the leaders' pods alone, and the
+others have the role ctx-ranks or gen-ranks. */}}
 
 {{/* Short enough for "-router" and "-cluster" to follow. */}}
 {{- define "kvbaton.name" -}}
@@ -22,7 +25,7 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 
 {{/* The name, namespace and labels of an object, which is named after its role if it has one. */}}
 {{- define "kvbaton.metadata" -}}
-name: {{ include "kvbaton.name" . }}{{ with .role }}-{{ . }}{{ end }}
+name: {{ include "kvbaton.name" . | trunc (.role | default "" | len | sub 62 | int) }}{{ with .role }}-{{ . }}{{ end }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
   {{- include "kvbaton.labels" . | nindent 2 }}
@@ -39,24 +42,55 @@ labels:
 {{- end }}
 
 {{- define "kvbaton.section" -}}
-{{- ternary "context_servers" "generation_servers" (eq .role "ctx") -}}
+{{- ternary "context_servers" "generation_servers" (hasPrefix "ctx" .role) -}}
 {{- end }}
 
-{{/* How many sidecar containers a role's pod has: one for each rank, unless the worker starts them itself. */}}
-{{- define "kvbaton.sidecars" -}}
-{{- $count := ternary 0 1 (or .Values.sidecar.inWorker (eq .role "router")) -}}
+{{/* Takes a role and a `key` of the config that counts ranks or hosts. */}}
+{{- define "kvbaton.size" -}}
 {{- $section := get .Values.config (include "kvbaton.section" .) | default dict -}}
-{{- range list "tensor_parallel_size" "pipeline_parallel_size" -}}
-{{- $count = get $section . | default (get $.Values.config .) | default 1 | mul $count -}}
+{{- get $section .key | default (get .Values.config .key) | default 1 | int -}}
+{{- end }}
+
+{{/* Not empty if a role's workers span hosts, and so are a LeaderWorkerSet. */}}
+{{- define "kvbaton.spansHosts" -}}
+{{- if and (ne .role "router") (ne (include "kvbaton.size" (dict "Values" .Values "role" .role "key" "num_hosts")) "1") }}true{{ end -}}
+{{- end }}
+
+{{/* The roles of all the workers' pods, separated by spaces. */}}
+{{- define "kvbaton.workerPods" -}}
+{{- include "kvbaton.workers" . -}}
+{{- range $role := include "kvbaton.workers" . | splitList " " -}}
+{{- if include "kvbaton.spansHosts" (dict "Values" $.Values "role" $role) }} {{ $role }}-ranks{{ end -}}
 {{- end -}}
-{{- $count -}}
+{{- end }}
+
+{{/* A role's LeaderWorkerSet. Its controller makes a Service of this name, so it cannot be the role's own. It also adds
+a number to name StatefulSets, which must stay within 52 characters. */}}
+{{- define "kvbaton.group" -}}
+{{- include "kvbaton.name" . | trunc 38 }}-{{ .role }}-group
+{{- end }}
+
+{{/* How many sidecar containers a role's pod has: one for each of its ranks, unless the worker starts them itself. */}}
+{{- define "kvbaton.sidecars" -}}
+{{- $sizes := list -}}
+{{- range list "tensor_parallel_size" "pipeline_parallel_size" "num_hosts" -}}
+{{- $sizes = include "kvbaton.size" (dict "Values" $.Values "role" $.role "key" .) | append $sizes -}}
+{{- end -}}
+{{- $ranks := mul (index $sizes 0) (index $sizes 1) -}}
+{{- if eq .role "router" -}}
+0
+{{- else if mod $ranks (last $sizes) -}}
+{{- fail (printf "num_hosts %s should divide the %d ranks of %s" (last $sizes) $ranks .role) -}}
+{{- else -}}
+{{- ternary 0 (div $ranks (last $sizes)) .Values.sidecar.inWorker -}}
+{{- end -}}
 {{- end }}
 
 {{/* Not empty if a role has a disk tier whose folder is the chart's to provide. */}}
 {{- define "kvbaton.hasDiskCache" -}}
 {{- $section := get .Values.config (include "kvbaton.section" .) | default dict -}}
 {{- $cache := mustMergeOverwrite (.Values.config.kv_cache_config | default dict | deepCopy) ($section.kv_cache_config | default dict) -}}
-{{- if and (has .role (list "ctx" "gen")) $cache.disk_cache_size (not $cache.disk_cache_path) }}yes{{ end -}}
+{{- if and (has (trimSuffix "-ranks" .role) (list "ctx" "gen")) $cache.disk_cache_size (not $cache.disk_cache_path) }}yes{{ end -}}
 {{- end }}
 
 {{/* The name of the Secret with the API's keys. Empty if clients need none. */}}

@@ -2,13 +2,12 @@
 
 {{/* `pod`, with the role's own over it. */}}
 {{- define "kvbaton.pod" -}}
-{{- dig .role "pod" dict .Values.AsMap | deepCopy | mustMergeOverwrite (deepCopy .Values.pod) | toYaml -}}
+{{- dig (trimSuffix "-ranks" .role) "pod" dict .Values.AsMap | deepCopy | mustMergeOverwrite (deepCopy .Values.pod) | toYaml -}}
 {{- end }}
 
-{{/* A Deployment's spec, as far as the spec of its pods. */}}
+{{/* A Deployment's spec, as far as its pods' template. */}}
 {{- define "kvbaton.rollout" -}}
 {{- $own := get .Values .role -}}
-{{- $pod := include "kvbaton.pod" . | fromYaml -}}
 {{- if not (dig "autoscaling" "enabled" false $own) -}}
 replicas: {{ $own.replicas }}
 {{ end -}}
@@ -20,12 +19,14 @@ strategy:
 selector:
   matchLabels:
     {{- include "kvbaton.selector" . | nindent 4 }}
-template:
-  metadata:
-    labels:
-      {{- merge (include "kvbaton.labels" . | fromYaml) ($pod.labels | default dict) | toYaml | nindent 6 }}
-    annotations:
-      {{- merge (dict "checksum/config" (include "kvbaton.config" . | sha256sum)) ($pod.annotations | default dict) | toYaml | nindent 6 }}
+{{- end }}
+
+{{- define "kvbaton.podMetadata" -}}
+{{- $pod := include "kvbaton.pod" . | fromYaml -}}
+labels:
+  {{- merge (include "kvbaton.labels" . | fromYaml) ($pod.labels | default dict) | toYaml | nindent 2 }}
+annotations:
+  {{- merge (dict "checksum/config" (include "kvbaton.config" . | sha256sum)) ($pod.annotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* A pod's spec, but for its containers. */}}

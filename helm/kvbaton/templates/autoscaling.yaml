@@ -8,7 +8,12 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "kvbaton.metadata" (dict "Release" $.Release "Chart" $.Chart "role" $role) | nindent 2 }}
 spec:
+  {{- $worker := dict "Values" $.Values "Release" $.Release "role" $role }}
+  {{- if include "kvbaton.spansHosts" $worker }}
+  scaleTargetRef: {apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet, name: {{ include "kvbaton.group" $worker }}}
+  {{- else }}
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "kvbaton.name" $ }}-{{ $role }}}
+  {{- end }}
   minReplicas: {{ $scaling.minReplicas }}
   maxReplicas: {{ $scaling.maxReplicas }}
   metrics:

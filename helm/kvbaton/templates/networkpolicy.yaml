@@ -1,7 +1,7 @@
 {{- with .Values.networkPolicy }}
 {{- if .enabled }}
 {{- $policy := . }}
-{{- range $role := print "router " (include "kvbaton.workers" $) | splitList " " }}
+{{- range $role := print "router " (include "kvbaton.workerPods" $) | splitList " " }}
 {{- $pods := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -24,12 +24,15 @@ spec:
         {{- end }}
       {{- end }}
     {{- else }}
+    {{- if not (hasSuffix "-ranks" $role) }}
     - ports: [{port: 8001}]
       from:
         - {{ include "kvbaton.peer" (list $ "router") }}
-    # Any worker reads KV from any other. On any port: UCX picks its own, and connects in both directions.
+    {{- end }}
+    # Any worker reads KV from any other, and a worker's own pods exchange hidden states. On any port: UCX, gloo and NCCL
+    # pick their own, and connect in both directions.
     - from:
-        {{- range include "kvbaton.workers" $ | splitList " " }}
+        {{- range include "kvbaton.workerPods" $ | splitList " " }}
         - {{ include "kvbaton.peer" (list $ .) }}
         {{- end }}
     {{- end }}

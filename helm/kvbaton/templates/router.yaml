@@ -5,6 +5,9 @@ metadata:
   {{- include "kvbaton.metadata" $router | nindent 2 }}
 spec:
   {{- include "kvbaton.rollout" $router | nindent 2 }}
+  template:
+    metadata:
+      {{- include "kvbaton.podMetadata" $router | nindent 6 }}
     spec:
       {{- include "kvbaton.podSpec" $router | nindent 6 }}
       {{- /* The default is for `helm upgrade --reuse-values`, which does not read values.yaml. */}}

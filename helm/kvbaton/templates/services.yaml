@@ -11,7 +11,7 @@ spec:
     - {name: http, port: {{ .Values.service.port }}, targetPort: http}
     - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: grpc}
 
-{{- range $role := print "router " (include "kvbaton.workers" .) | splitList " " }}
+{{- range $role := print "router " (include "kvbaton.workerPods" .) | splitList " " }}
 {{- $pods := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role }}
 ---
 # One address for each pod: routers find the workers here, and Prometheus finds every pod.

@@ -1,64 +1,39 @@
 {{- range $role := include "kvbaton.workers" . | splitList " " }}
-{{- $worker := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role "name" $role }}
-{{- $resources := (get $.Values $role).resources | default dict }}
+{{- $worker := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role }}
+{{- $own := get $.Values $role }}
 ---
+{{- if include "kvbaton.spansHosts" $worker }}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  {{- set (include "kvbaton.metadata" $worker | fromYaml) "name" (include "kvbaton.group" $worker) | toYaml | nindent 2 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  # A leader is ready only once the others have joined it.
+  startupPolicy: LeaderCreated
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration: {{ toJson $own.rollingUpdate }}
+  leaderWorkerTemplate:
+    size: {{ include "kvbaton.size" (set (omit $worker) "key" "num_hosts") }}
+    # A worker's containers end together by themselves, and meet again when the kubelet restarts them. New pods would
+    # only lose their downloads, and would be made for a sidecar's restart too.
+    restartPolicy: None
+    leaderTemplate:
+      {{- include "kvbaton.workerPod" $worker | nindent 6 }}
+    workerTemplate:
+      {{- include "kvbaton.workerPod" (set (omit $worker) "role" (print $role "-ranks")) | nindent 6 }}
+{{- else }}
+{{- if $own.interface }}{{ fail (printf "%s.interface is for a worker whose num_hosts is above 1" $role) }}{{ end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "kvbaton.metadata" $worker | nindent 2 }}
 spec:
   {{- include "kvbaton.rollout" $worker | nindent 2 }}
-    spec:
-      {{- include "kvbaton.podSpec" $worker | nindent 6 }}
-      terminationGracePeriodSeconds: {{ include "kvbaton.stopSeconds" $ }}
-      {{- with include "kvbaton.sidecars" $worker | atoi | until }}
-      # Native sidecars, which the kubelet stops only after the worker has drained. The pool is passed as a descriptor,
-      # over a socket in /tmp.
-      initContainers:
-        {{- range $rank := . }}
-        - {{ include "kvbaton.container" (set (omit $worker) "name" (print "sidecar-" $rank)) | indent 10 | trim }}
-          restartPolicy: Always
-          args:
-            - sidecar
-            - $(POD_IP):8001
-            - --rank={{ $rank }}
-            - --socket=/tmp/sidecar.sock
-            - --port={{ add 8100 $rank }}
-            - --health-port={{ add 8200 $rank }}
-            - --metrics-port={{ add 9401 $rank }}
-          ports:
-            - {name: sidecar-{{ $rank }}, containerPort: {{ add 9401 $rank }}}
-          startupProbe:
-            grpc: {port: {{ add 8200 $rank }}, service: liveness}
-            periodSeconds: 1
-            timeoutSeconds: 5
-            failureThreshold: 120
-          {{- include "kvbaton.liveness" (add 8200 $rank) | nindent 10 }}
-          resources: {{ merge ($.Values.sidecar.resources | default dict | deepCopy) (dict "limits" (pick ($resources.limits | default dict) "memory")) | toJson }}
-        {{- end }}
-      {{- end }}
-      containers:
-        - {{ include "kvbaton.container" $worker | indent 10 | trim }}
-          args:
-            - {{ $role }}
-            - --config=/etc/kvbaton/config/config.yaml
-            - --listen=$(POD_IP):8001
-            - --socket=/tmp/sidecar.sock
-            - --health-port=8081
-            - --metrics-port=9400
-            {{- if $.Values.sidecar.inWorker }}
-            - --start-sidecars
-            - --sidecar-port=8100
-            {{- end }}
-          ports:
-            - {name: grpc, containerPort: 8001}
-            - {name: metrics, containerPort: 9400}
-          startupProbe:
-            grpc: {port: 8081}
-            periodSeconds: 2
-            timeoutSeconds: 5
-            failureThreshold: {{ div (add1 $.Values.startupSeconds) 2 }}
-          {{- include "kvbaton.readiness" 8081 | nindent 10 }}
-          {{- include "kvbaton.liveness" 8081 | nindent 10 }}
-          resources: {{ toJson $resources }}
+  template:
+    {{- include "kvbaton.workerPod" $worker | nindent 4 }}
+{{- end }}
 {{- end }}
