@@ -7,7 +7,7 @@ with kvbaton.Client("127.0.0.1:50051") as client:
 import json
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
@@ -60,6 +60,9 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     logit_bias: Mapping[int, float]
     top_logprobs: int
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"]
+    prompt_logprobs: int
+    return_token_ids: bool
 
     # At most one of these four.
     json_schema: Mapping[str, Any] | str
@@ -109,6 +112,16 @@ class Result:
     @property
     def logprobs(self) -> Sequence[pb.Logprob]:
         return self.choices[0].logprobs
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """Empty unless the request set `return_token_ids`."""
+        return list(self.choices[0].prompt_token_ids)
+
+    @property
+    def prompt_logprobs(self) -> Sequence[pb.Logprob]:
+        """One for each token of the prompt, if the request asked for them. The first has no score."""
+        return self.choices[0].prompt_logprobs
 
     @property
     def finish_reason(self) -> str | None:

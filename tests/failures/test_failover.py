@@ -110,6 +110,14 @@ def test_gen_dies_in_the_middle_of_a_schema_with_drafts_and_several_choices(serv
 
 
 @once
+def test_processed_logprobs_and_a_prompts_scores_outlive_a_gen_that_is_killed(served, traps, tiny_plain, fresh):
+    request = SAMPLED | {"logprobs_mode": "processed_logprobs", "top_p": 0.9, "logit_bias": FOUR_LETTERS, "echo": True}
+    pid, finish = traps.catch_stream(served, fresh(20), **request)
+    os.kill(pid, signal.SIGKILL)
+    assert finish() == ask(tiny_plain, fresh(20), **request)
+
+
+@once
 @each_dialect
 def test_a_stream_of_any_api_outlives_a_gen_that_is_killed_in_the_middle_of_a_call(served, traps, tiny_plain, dialect):
     words = {"type": "array", "items": {"enum": ["abab", "abcd", "dada"]}, "minItems": 16, "maxItems": 16}

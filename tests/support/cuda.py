@@ -98,7 +98,7 @@ class ReadLogits(CudaLogits):
         return read_pending(self.distributions([draw]))[0]
 
     def score(self, rows, tokens, top):
-        trials = [Trial(row, [token], top=count) for row, token, count in zip(rows, tokens, top, strict=True)]
+        trials = [Trial(row, [token], prompt_top=count) for row, token, count in zip(rows, tokens, top, strict=True)]
         return [ruling.prompt[0] for ruling in self.verify(trials)]
 
 

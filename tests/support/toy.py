@@ -114,6 +114,9 @@ class ToyLogits(HostLogits):
     def score(self, rows, tokens, top):
         return [Token(id=token, logprob=-self._states[row]) for row, token in zip(rows, tokens, strict=True)]
 
+    def rank(self, row, token):
+        return 1
+
 
 class ToyModel:
     """With `errs`, a draft model: it agrees with the target about two times in three."""

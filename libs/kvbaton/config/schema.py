@@ -292,6 +292,9 @@ _REASONING_ALIASES = {
 }
 
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+
 class ClusterConfig(Section):
     model: _Name = DEFAULT_MODEL
     revision: _Name | None = None
@@ -316,6 +319,7 @@ class ClusterConfig(Section):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tool_parser: Annotated[ToolParser, _spelled(*get_args(ToolParser), **_TOOL_PARSER_ALIASES)] = "auto"
     reasoning_parser: Annotated[ReasoningParser, _spelled(*get_args(ReasoningParser), **_REASONING_ALIASES)] = "auto"
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     context_servers: WorkerConfig = WorkerConfig()
     generation_servers: WorkerConfig = WorkerConfig()
     # The keys that were given and have no effect here. Filled in by `parse_config`; not a key itself.

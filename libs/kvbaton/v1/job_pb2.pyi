@@ -51,7 +51,9 @@ class Job(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    PROMPT_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     LINEAGE_FIELD_NUMBER: _builtins.int
@@ -64,9 +66,13 @@ class Job(_message.Message):
     id: _builtins.str
     """Random, and new for each attempt at the job."""
     top_logprobs: _builtins.int
-    """Absent: no logprobs. Otherwise each token is scored, beside this many of the likeliest."""
+    """Absent: no logprobs. Otherwise each generated token is scored, beside this many of the likeliest."""
+    processed_logprobs: _builtins.bool
+    """Score the generated tokens under the distribution that they were sampled from, and not under the model's own."""
     score_prompt: _builtins.bool
-    """Score the prompt's tokens too. The prompt is then computed whole, whatever is cached."""
+    """Score the prompt's tokens, under the model's own distribution. It is then computed whole, whatever is cached."""
+    prompt_top_logprobs: _builtins.int
+    """How many of the likeliest tokens are listed beside each of those."""
     cache_salt: _builtins.str
     """Only jobs with the same salt share cached KV. It changes no bit of the answer. The router makes it from the
     request's API key and its own cache_salt.
@@ -116,7 +122,9 @@ class Job(_message.Message):
         stop: Global___StopRules | None = ...,
         grammar: _common_pb2.Grammar | None = ...,
         top_logprobs: _builtins.int | None = ...,
+        processed_logprobs: _builtins.bool = ...,
         score_prompt: _builtins.bool = ...,
+        prompt_top_logprobs: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         lineage: _builtins.str = ...,
@@ -129,7 +137,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "grammar", b"grammar", "sampling", b"sampling", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "always_split", b"always_split", "cache_salt", b"cache_salt", "cached_before", b"cached_before", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "peers", b"peers", "prompt", b"prompt", "request", b"request", "retry", b"retry", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs", "always_draft", b"always_draft", "always_split", b"always_split", "cache_salt", b"cache_salt", "cached_before", b"cached_before", "grammar", b"grammar", "id", b"id", "lineage", b"lineage", "peers", b"peers", "processed_logprobs", b"processed_logprobs", "prompt", b"prompt", "prompt_top_logprobs", b"prompt_top_logprobs", "request", b"request", "retry", b"retry", "sampling", b"sampling", "score_prompt", b"score_prompt", "stop", b"stop", "top_logprobs", b"top_logprobs", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
@@ -378,7 +386,7 @@ Global___Choice: _TypeAlias = Choice  # noqa: Y015
 
 @_typing.final
 class Token(_message.Message):
-    """A token and, if the job asks for logprobs, its score under the model's own distribution."""
+    """A token and, if the job asks for logprobs, its score."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -405,11 +413,14 @@ class Token(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     logprob: _builtins.float
+    rank: _builtins.int
+    """A scored prompt token's place in that order, from 1. It is 0 for any other token."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token.Candidate]:
-        """Likeliest first; ties go to the lower id."""
+        """Likeliest first; ties go to the lower id. A token that could not have been sampled is left out."""
 
     def __init__(
         self,
@@ -417,10 +428,11 @@ class Token(_message.Message):
         id: _builtins.int = ...,
         logprob: _builtins.float | None = ...,
         top: _abc.Iterable[Global___Token.Candidate] | None = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "id", b"id", "logprob", b"logprob", "rank", b"rank", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015

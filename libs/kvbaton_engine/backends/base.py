@@ -101,12 +101,17 @@ class Draw:
     drafts: Sequence[TokenId] = ()  # those before this row. With `seen`, they count as output
 
 
+# A distribution to score a token under. A row's number stands for the model's own, and a draw for the one it samples.
+ScoreSource = int | Draw
+
+
 @dataclass(eq=False, slots=True)
 class Trial:
     """All that one sequence asks of a step's logits."""
 
     first_row: int
-    prompt: Sequence[int] = ()  # tokens to be scored, one in each row from the first on
+    prompt: Sequence[int] = ()  # tokens to be scored and ranked, one in each row from the first on
+    prompt_top: int = 0  # how many of the likeliest tokens each of their scores lists
     # A token is picked with each in turn, for as long as those picked are the drafts.
     draws: Sequence[Draw] = ()
     drafts: Sequence[TokenId] = ()
@@ -115,7 +120,12 @@ class Trial:
     ratio_tests: int = 0
     distributions: Sequence[Distribution] = ()  # each draft's q. If there are none, each is a point mass
     logprobs: bool = False  # whether the picked tokens are scored too
-    top: int = 0  # how many of the likeliest tokens a score lists. Scores are under the model's own distribution
+    top: int = 0  # how many of the likeliest tokens each of their scores lists
+    processed: bool = False  # whether they are scored under their draws' distributions, and not under the model's own
+
+    def score_source(self, at: int) -> ScoreSource:
+        """The distribution under which the token of that draw is scored."""
+        return self.draws[at] if self.processed else self.draws[at].row
 
 
 @dataclass(slots=True)

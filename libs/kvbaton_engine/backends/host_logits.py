@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvbaton.v1.job_pb2 import Token
-from kvbaton_engine.backends.base import Draw, Noise, Ruling, Trial, at_hand
+from kvbaton_engine.backends.base import Draw, Noise, Ruling, ScoreSource, Trial, at_hand
 
 
 class HostLogits(ABC):
@@ -23,8 +23,12 @@ class HostLogits(ABC):
     def distribution(self, draw: Draw) -> NDArray[np.float32]: ...
 
     @abstractmethod
-    def score(self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
-        """Each token's logprob in its row, with the `top` likeliest."""
+    def score(self, sources: Sequence[ScoreSource], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
+        """Each token's logprob under its source, with the `top` likeliest."""
+
+    @abstractmethod
+    def rank(self, row: int, token: int) -> int:
+        """The token's place in its row, where 1 is the likeliest and ties go to the lower id."""
 
     def distributions(self, draws: Sequence[Draw]) -> list[NDArray[np.float32]]:
         return [self.distribution(draw) for draw in draws]
@@ -46,14 +50,16 @@ class HostLogits(ABC):
         return list(rulings.values())
 
     def _score_all(self, rulings: dict[Trial, Ruling]) -> None:
-        questions = []
+        questions: list[tuple[ScoreSource, int, int]] = []
         for trial, ruling in rulings.items():
-            questions += [(row, token, trial.top) for row, token in enumerate(trial.prompt, trial.first_row)]
+            questions += [(row, token, trial.prompt_top) for row, token in enumerate(trial.prompt, trial.first_row)]
             if trial.logprobs:
-                questions += [(d.row, t.id, trial.top) for d, t in zip(trial.draws, ruling.tokens, strict=False)]
+                questions += [(trial.score_source(at), token.id, trial.top) for at, token in enumerate(ruling.tokens)]
         scores = iter(self.score(*zip(*questions, strict=True)) if questions else ())
         for trial, ruling in rulings.items():
             ruling.prompt = [next(scores) for _ in trial.prompt]
+            for row, scored in enumerate(ruling.prompt, trial.first_row):
+                scored.rank = self.rank(row, scored.id)
             if trial.logprobs:
                 ruling.tokens = [next(scores) for _ in ruling.tokens]
 

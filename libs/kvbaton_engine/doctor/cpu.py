@@ -68,7 +68,8 @@ class _Engine:
         scored: dict[str, list[Token]] = {str(number): [] for number in range(len(prompts))}
         sampling, stop = Sampling(top_p=1, repetition_penalty=1), StopRules(max_tokens=output_tokens)
         for name, prompt in zip(scored, prompts, strict=True):
-            job = Job(id=name, prompt=prompt, sampling=sampling, stop=stop, top_logprobs=_TOP, score_prompt=True)
+            job = Job(id=name, prompt=prompt, sampling=sampling, stop=stop, top_logprobs=_TOP)
+            job.score_prompt, job.prompt_top_logprobs = True, _TOP
             self._core.engine.add([Answer(PreparedJob(job, self._core.vocabulary), Choice())])
 
         unfinished = set(scored)

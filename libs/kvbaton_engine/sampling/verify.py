@@ -80,9 +80,12 @@ def verify(logits: Logits, verdicts: Sequence[Verdict], rejection_sampling: bool
 
 def _trial(verdict: Verdict, rejection_sampling: bool) -> Trial:
     answer, job, drafts = verdict.answer, verdict.answer.job, verdict.drafts
-    trial = Trial(verdict.rows.start, logprobs=job.HasField("top_logprobs"), top=job.top_logprobs)
+    trial = Trial(verdict.rows.start)
+    if job.HasField("top_logprobs"):
+        trial.logprobs, trial.top, trial.processed = True, job.top_logprobs, job.processed_logprobs
     if (scores := answer.prompt_scores) is not None:
         trial.prompt = answer.tokens[len(scores) : len(scores) + len(verdict.rows)]
+        trial.prompt_top = job.prompt_top_logprobs
     if verdict.next_row is not None:
         trial.draws = answer.draws(verdict.next_row, drafts.tokens, _usable(verdict.masks) if verdict.masks else None)
         trial.drafts = drafts.tokens

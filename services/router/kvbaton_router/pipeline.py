@@ -119,16 +119,24 @@ class Generation:
             reader = self._readers[index] = ChoiceReader(index, self._text_rules, plan.custom_tools)
         delta = reader.read(update)
         self._read_since_yield += 1 + len(delta.tokens) * self._per_token
-        if delta.first and plan.echoes:
-            self._read_since_yield += len(plan.jobs[number].prompt)
-            delta.echo = plan.echoes[number]
-            delta.prompt = self._scored_prompts.setdefault(number, update.prompt)
+        if update.prompt:  # only one choice of a job brings the scores, and it comes first
+            self._scored_prompts[number] = update.prompt
+        if delta.first:
+            self._add_prompt(delta, number)
         self._unadded[index] = delta.usage
         self._reasoning_tokens[index] = delta.reasoning_tokens
         if delta.finish_reason:
             self._unfinished -= 1
         self._request_log.relayed(delta)
         return delta
+
+    def _add_prompt(self, delta: Delta, number: int) -> None:
+        plan, ids = self.plan, self.plan.jobs[number].prompt
+        delta.echo = plan.echoes[number] if plan.echoes else ""
+        delta.prompt = self._scored_prompts.get(number, ())
+        delta.prompt_ids = ids if plan.returns_prompt_ids else ()
+        if delta.echo or delta.prompt or delta.prompt_ids:
+            self._read_since_yield += len(ids)
 
     def usage(self) -> Usage:
         """The totals so far. A prompt counts once, however many choices share it."""

@@ -324,7 +324,8 @@ def test_prompt_scores_survive_chunking_and_a_warm_cache():
 def test_an_answer_that_raises_fails_alone(where, depth, monkeypatch):
     rig = Rig(depth=depth)
     (good,) = rig.add(toy_job([1, 2], 6, eos=False, top_logprobs=1))
-    (bad,) = rig.add(toy_job([13, 13], 6, seed=13, eos=False, top_logprobs=13, score_prompt="prompt" in where))
+    scores = {"top_logprobs": 13, "prompt_top_logprobs": 13, "score_prompt": "prompt" in where}
+    (bad,) = rig.add(toy_job([13, 13], 6, seed=13, eos=False, **scores))
 
     def explode(*_):
         raise AssertionError("planted")

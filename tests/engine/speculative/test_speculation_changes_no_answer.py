@@ -5,6 +5,7 @@ import json
 import jsonschema
 import pytest
 
+from kvbaton import Client
 from support.answers import FOUR_LETTERS, ask, assert_handed_off, ids, mixed_requests, one_by_one, together, total
 from support.cluster import Cluster
 from support.drafts import draft_target, ngram, suffix_automaton
@@ -61,6 +62,22 @@ def test_logprobs_penalties_and_seeds_cold_warm_and_in_a_crowd(pair):
     for run in (one_by_one, together):
         replies = same(pair, requests, run)
         assert 0 < accepted(replies) < sum(reply.proposed for reply in replies)
+
+
+def test_processed_logprobs(pair):
+    requests = in_letters(mixed_requests(4, seed=7, max_tokens=30, longest=30))
+    assert accepted(same(pair, [request | {"logprobs_mode": "processed_logprobs"} for request in requests], together))
+
+
+def test_scoring_an_answers_ids_gives_the_bits_that_drafting_them_gave(pair):
+    prompt = [81, 82, 83, 84] * 5
+    with Client(pair[0].grpc_address) as client:
+        made = client.generate(
+            tokens=prompt, logit_bias=FOUR_LETTERS, max_tokens=40, temperature=1, seed=1, top_logprobs=3
+        )
+        scores = client.generate(tokens=prompt + made.token_ids, max_tokens=0, prompt_logprobs=3).prompt_logprobs
+    assert made.usage.draft_tokens_accepted > 0
+    assert [(t.logprob, t.top) for t in scores[len(prompt) :]] == [(t.logprob, t.top) for t in made.logprobs]
 
 
 def test_several_choices(pair):

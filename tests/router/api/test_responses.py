@@ -115,6 +115,8 @@ async def test_what_codex_adds_is_accepted_and_settings_are_echoed(planner):
         ({"background": True}, "background", "stream instead"),
         ({"truncation": "auto"}, "truncation", "never shortens"),
         ({"top_logprobs": 2}, "top_logprobs", "/v1/chat/completions"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "/v1/chat/completions"),
+        ({"return_token_ids": True}, "return_token_ids", "/v1/chat/completions"),
         ({"n": 2}, "n", "one choice"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "'web_search' is not supported"),
         ({"tools": [SEARCH], "tool_choice": {"type": "function", "name": "other"}}, "tool_choice", "other"),

@@ -16,6 +16,7 @@ from kvbaton_engine.backends.cuda.pending import pending_rows, read, token_ids
 from kvbaton_engine.backends.cuda.sampler import NO_TOKEN, Question, Sampler
 
 Place = tuple[Trial, int]  # one of a trial's draws, by its index
+Questions = dict[Place, Question]
 Item = TypeVar("Item")
 
 _ROWS_AT_ONCE = 128  # sorting or testing a row takes several times its memory
@@ -51,10 +52,11 @@ class CudaLogits:
         with current(self.tensor.device):
             drafts = token_ids([_draft(*place) for place in places], self.tensor.device)
             picks = self._pick(coupled, tested, drafts)
-            questions = _questions(trials, places, picks)
-            picked, drafted, *scored = read([picks, drafts, *map(self._sampler.score, _parts([*questions.values()]))])
+            raw, processed = _questions(trials, places, picks)
+            parts = [*_parts([*raw.values()]), *_parts([*processed.values()])]
+            picked, drafted, *scored = read([picks, drafts, *map(self._sampler.score, parts)])
         pairs = dict(zip(places, zip(map(int, picked), map(int, drafted), strict=True), strict=True))
-        scores = dict(zip(questions, (row for part in scored for row in part), strict=True))
+        scores = dict(zip(raw | processed, (row for part in scored for row in part), strict=True))
         return [_ruling(trial, pairs, scores) for trial in trials]
 
     def _pick(self, coupled: Sequence[Place], tested: Sequence[Place], drafts: Tensor) -> Tensor:
@@ -81,22 +83,25 @@ def _draft(trial: Trial, at: int) -> TokenId:
     return trial.drafts[at] if at < len(trial.drafts) else NO_TOKEN
 
 
-def _questions(trials: Sequence[Trial], places: Sequence[Place], picks: Tensor) -> dict[Place, Question]:
-    """What is to be scored. A prompt's tokens have the places before 0."""
-    questions = {
-        (trial, at - len(trial.prompt)): Question(trial.first_row + at, token, trial.top)
+def _questions(trials: Sequence[Trial], places: Sequence[Place], picks: Tensor) -> tuple[Questions, Questions]:
+    """What is to be scored under the model's own distribution, and under draws'. A prompt has the places before 0."""
+    processed: Questions = {}
+    raw = {
+        (trial, at - len(trial.prompt)): Question(trial.first_row + at, token, trial.prompt_top)
         for trial in trials
         for at, token in enumerate(trial.prompt)
     }
     for index, (trial, at) in enumerate(places):
         if trial.logprobs:
-            questions[trial, at] = Question(trial.draws[at].row, Pending(picks, index), trial.top)
-    return questions
+            questions = processed if trial.processed else raw
+            questions[trial, at] = Question(trial.score_source(at), Pending(picks, index), trial.top)
+    return raw, processed
 
 
 def _ruling(trial: Trial, pairs: dict[Place, tuple[int, int]], scores: dict[Place, NDArray[np.float64]]) -> Ruling:
     """`pairs` has each place's token and its draft."""
-    ruling = Ruling(prompt=[_scored(scores[trial, at], trial.top) for at in range(-len(trial.prompt), 0)])
+    prompt = [scores[trial, at] for at in range(-len(trial.prompt), 0)]
+    ruling = Ruling(prompt=[_scored(score, trial.prompt_top, ranked=True) for score in prompt])
     for at in range(len(trial.draws)):
         token, draft = pairs[trial, at]
         if not ruling.add(None if token == NO_TOKEN else token, draft):
@@ -106,7 +111,7 @@ def _ruling(trial: Trial, pairs: dict[Place, tuple[int, int]], scores: dict[Plac
     return ruling
 
 
-def _scored(score: NDArray[np.float64], top: int) -> Token:
-    (token, logprob), *likeliest = score[: 1 + top].tolist()
-    candidates = [Token.Candidate(id=int(other), logprob=p) for other, p in likeliest if not math.isnan(p)]
-    return Token(id=int(token), logprob=logprob, top=candidates)
+def _scored(score: NDArray[np.float64], top: int, ranked: bool = False) -> Token:
+    (token, logprob, rank), *likeliest = score[: 1 + top].tolist()
+    candidates = [Token.Candidate(id=int(other), logprob=p) for other, p, _ in likeliest if math.isfinite(p)]
+    return Token(id=int(token), logprob=logprob, top=candidates, rank=int(rank) if ranked else 0)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvbaton_engine.backends.base import Distribution, Draw, Noise, Pending, TokenId
+from kvbaton_engine.backends.base import Distribution, Draw, Noise, Pending, ScoreSource, TokenId
 from kvbaton_engine.backends.cuda.device import upload
 from kvbaton_engine.backends.cuda.kernels import sampling
 from kvbaton_engine.backends.cuda.pending import token_ids
@@ -23,11 +23,20 @@ _WORD = 2**64 - 1
 
 
 class Question(NamedTuple):
-    """Asks for a token's logprob in a row, and for that row's `top` likeliest tokens."""
+    """Asks for a token's logprob and rank under a distribution, and for its `top` likeliest tokens."""
 
-    row: int
+    source: ScoreSource
     token: TokenId
     top: int
+
+
+class _Softmax(NamedTuple):
+    """A distribution for each row. A token's logprob is (logit - peak) * scale - log_total."""
+
+    logits: Tensor
+    peak: Tensor
+    scale: Tensor | float
+    log_total: Tensor
 
 
 class Sampler:
@@ -41,10 +50,7 @@ class Sampler:
 
     def probabilities(self, draws: Sequence[Draw]) -> Tensor:
         """[draw, token id]."""
-        weights = sampling.weigh(*self._prepare(draws))
-        if any(greedy := [_is_greedy(draw) for draw in draws]):  # of tied tokens, those keep only the first
-            later = torch.arange(self._vocab, device=self._device) > weights.argmax(1, keepdim=True)
-            weights.masked_fill_(later & self._upload(np.array(greedy)[:, None]), 0)
+        weights = self._weights(draws, *self._prepare(draws))
         totals = (weights * _MASS).long().sum(1, keepdim=True) / _MASS
         return weights / totals.clamp(min=1)  # the likeliest token weighs 1, unless all weigh 0
 
@@ -66,18 +72,41 @@ class Sampler:
         return torch.where(kept, drafts, self._race(residual.log(), unfiltered, self._keep_all(len(draws)), keys))
 
     def score(self, questions: Sequence[Question]) -> Tensor:
-        """[question, its token and then the likeliest, (id, logprob)]."""
-        rows, tokens, top = zip(*questions, strict=True)
-        _require_below(rows, len(self._logits), "row")
+        """[question, its token and then the likeliest, (id, logprob, rank)]. All sources are rows, or all are draws."""
+        sources, tokens, top = zip(*questions, strict=True)
         _require_below([token for token in tokens if isinstance(token, int)], self._vocab, "token id")
         _require_below(top, 2**32, "top")
-        logits = self._copy(rows, [None] * len(rows))
+        logits, peak, scale, log_total = (self._processed if isinstance(sources[0], Draw) else self._raw)(sources)
         ids = token_ids(tokens, self._device).clamp(min=0)[:, None]
+        own, lower_id = logits.gather(1, ids), torch.arange(self._vocab, device=self._device) < ids
+        ranks = 1 + torch.where(lower_id, logits >= own, logits > own).sum(1, keepdim=True)
         if max(top):
             ids = torch.cat([ids, logits.sort(dim=1, descending=True, stable=True).indices[:, : max(top)]], 1)
+            ranks = torch.cat([ranks, torch.arange(1, ids.shape[1], device=self._device).expand(len(ids), -1)], 1)
+        logprobs = ((logits.gather(1, ids).double() - peak) * scale - log_total).float()
+        return torch.stack([ids.double(), logprobs.double(), ranks.double()], 2)
+
+    def _raw(self, rows: Sequence[int]) -> _Softmax:
+        _require_below(rows, len(self._logits), "row")
+        logits = self._copy(rows, [None] * len(rows))
         peak, log_total = sampling.log_totals(logits).chunk(2, dim=1)
-        logprobs = (logits.gather(1, ids).double() - peak - log_total).float()
-        return torch.stack([ids.double(), logprobs.double()], 2)
+        return _Softmax(logits, peak, 1.0, log_total)
+
+    def _processed(self, draws: Sequence[Draw]) -> _Softmax:
+        """What each draw samples from. If a draw changes nothing, this has the bits that `_raw` gives."""
+        logits, settings, last_kept = self._prepare(draws)
+        logits.masked_fill_(self._weights(draws, logits, settings, last_kept) == 0, -math.inf)
+        peak, scale = logits.amax(1, keepdim=True), settings[:, :1].float()
+        scale = torch.where(scale > 0, scale, 1.0)  # a greedy draw has one token left, so any scale will do
+        return _Softmax(logits, peak, scale, sampling.log_totals((logits - peak) * scale)[:, 1:])
+
+    def _weights(self, draws: Sequence[Draw], logits: Tensor, settings: Tensor, last_kept: Tensor) -> Tensor:
+        """Each token's chance relative to the likeliest, which is 0 if it cannot be sampled."""
+        weights = sampling.weigh(logits, settings, last_kept)
+        if any(greedy := [_is_greedy(draw) for draw in draws]):  # of tied tokens, those keep only the first
+            later = torch.arange(self._vocab, device=self._device) > weights.argmax(1, keepdim=True)
+            weights.masked_fill_(later & self._upload(np.array(greedy)[:, None]), 0)
+        return weights
 
     def _race(self, logits: Tensor, settings: Tensor, last_kept: Tensor, keys: Sequence[int]) -> Tensor:
         winners = sampling.race(logits, settings, last_kept, self._upload(np.array(keys, np.uint64).view(np.int64)))

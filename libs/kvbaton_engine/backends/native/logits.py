@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kvbaton.v1.job_pb2 import Token
 from kvbaton_engine import _native
-from kvbaton_engine.backends.base import Draw, at_hand
+from kvbaton_engine.backends.base import Draw, ScoreSource, at_hand
 from kvbaton_engine.backends.host_logits import HostLogits
 
 
@@ -30,12 +30,19 @@ class NativeLogits(HostLogits):
         self._sampler.distribution(_native_draw(draw), probabilities)
         return probabilities
 
-    def score(self, rows: Sequence[int], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
-        scores = self._sampler.score(list(zip(rows, tokens, top, strict=True)))
+    def score(self, sources: Sequence[ScoreSource], tokens: Sequence[int], top: Sequence[int]) -> list[Token]:
+        rows = [source.row if isinstance(source, Draw) else source for source in sources]
+        draws = [_native_draw(source) if isinstance(source, Draw) else None for source in sources]
+        scores = self._sampler.score(list(zip(rows, tokens, top, draws, strict=True)))
         return [
             Token(id=token, logprob=logprob, top=[Token.Candidate(id=i, logprob=p) for i, p in likeliest])
             for token, (logprob, likeliest) in zip(tokens, scores, strict=True)
         ]
+
+    def rank(self, row: int, token: int) -> int:
+        logits = self.values[row]
+        own = logits[token]
+        return int(1 + np.count_nonzero(logits[:token] >= own) + np.count_nonzero(logits[token:] > own))
 
 
 def _counting(seen: NDArray[np.int32], drafts: Sequence[int]) -> NDArray[np.int32]:

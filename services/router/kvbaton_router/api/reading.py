@@ -24,6 +24,7 @@ _NOT_TEXT = {
 }
 
 NO_LOGPROBS = "logprobs are not supported here: ask /v1/chat/completions for them"
+_NO_TOKEN_IDS = "token ids are not returned here: ask /v1/chat/completions for them"
 
 
 def refused(reason: str, unless: Any = None) -> AfterValidator:
@@ -43,6 +44,8 @@ class OneChoice(Shape):
     n: Annotated[Any, refused("an answer has one choice here: ask /v1/chat/completions for more", unless=1)] = None
     logprobs: Annotated[Any, refused(NO_LOGPROBS, unless=False)] = None
     top_logprobs: Annotated[Any, refused(NO_LOGPROBS, unless=0)] = None
+    prompt_logprobs: Annotated[Any, refused(NO_LOGPROBS)] = None
+    return_token_ids: Annotated[Any, refused(_NO_TOKEN_IDS, unless=False)] = None
 
 
 class Text(Shape):

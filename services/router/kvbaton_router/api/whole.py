@@ -13,12 +13,12 @@ from kvbaton_router.request import limits
 
 async def whole_choices(generation: Generation) -> Iterator[Delta]:
     """Each choice as one Delta. They are measured as they come, since most end far short of max_tokens."""
-    per_token, tokens, chars = 1 + generation.plan.jobs[0].top_logprobs, 0, 0
+    job, tokens, chars = generation.plan.jobs[0], 0, 0
     choices: dict[int, _Choice] = {}
     async for delta in generation:
         if delta.first:
             choices[delta.index] = _Choice(delta)
-        tokens += (len(delta.prompt) + len(delta.tokens)) * per_token
+        tokens += len(delta.prompt) * (1 + job.prompt_top_logprobs) + len(delta.tokens) * (1 + job.top_logprobs)
         chars += choices[delta.index].add(delta)
         if tokens > limits.HELD_TOKENS:
             raise _too_long(f"{limits.HELD_TOKENS} tokens and logprobs")

@@ -47,8 +47,10 @@ class Delta:
     pieces: Sequence[Part] = ()
     stop_string: str = ""  # the one that ended the choice, if one did
     reasoning_tokens: int = 0  # the choice's own, so far
-    echo: str = ""  # the prompt, if it is asked for
-    prompt: Sequence[Token] = ()  # the prompt's logprobs, if they are asked for
+    # A choice's first delta has its prompt in each form that is asked for: as text, as logprobs and as token ids.
+    echo: str = ""
+    prompt: Sequence[Token] = ()
+    prompt_ids: Sequence[int] = ()
 
     @property
     def text(self) -> str:

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
+from kvbaton.config.schema import LogprobsMode
 from kvbaton_router.request import limits
 from kvbaton_router.request.chat import Message
 from kvbaton_router.request.constraints import Constraints
@@ -97,6 +98,10 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[Int, Field(ge=-1)] | None = None
+
+    logprobs_mode: LogprobsMode | None = None  # None: as the config has it
+    prompt_logprobs: _TopLogprobs | None = None
+    return_token_ids: bool = False
 
     always_draft: bool = False
     always_split: bool = False

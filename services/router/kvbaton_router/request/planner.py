@@ -41,6 +41,7 @@ class Plan:
     n: int  # choice i of job j is choice j * n + i of the answer
     seed: int  # as the client would send it
     echoes: list[str] | None = None  # for each job, the text that its choices begin with
+    returns_prompt_ids: bool = False
     grammar_param: str = ""  # the field that a grammar came from
     tools: Sequence[Tool] = ()  # those that may be called
     custom_tools: Collection[str] = ()  # the names of those that take text
@@ -56,6 +57,7 @@ class Planner:
         self._longest_token = max(map(len, vocabulary.token_bytes))
         self._defaults = _sampling_defaults(folder / "generation_config.json")
         self._biases = _suppressing_biases(folder / "generation_config.json", len(vocabulary))
+        self._logprobs_mode = config.logprobs_mode
         drafters = [config.section(role).speculative_config for role in ("ctx", "gen")]
         drafts_matter = bool(drafters[1] and drafters[1].use_rejection_sampling)
         settings = (
@@ -64,6 +66,7 @@ class Planner:
             self._formats,
             self._defaults,
             self._biases,
+            self._logprobs_mode,
             drafts_matter and drafters,
         )
         self._settings = hashlib.sha256(repr(settings).encode()).digest()
@@ -96,10 +99,15 @@ class Planner:
         salt = f"{tenant}:{request.cache_salt}"  # no tenant's name has a colon, so no salt can pass for another's
         job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=salt)
         job.always_draft, job.always_split = request.always_draft, request.always_split
+        job.processed_logprobs = (request.logprobs_mode or self._logprobs_mode) == "processed_logprobs"
+        if request.prompt_logprobs is not None:
+            job.score_prompt, job.prompt_top_logprobs = True, request.prompt_logprobs
         param, grammar = request.constraint() or ("", None)
         if grammar and (size := grammar.ByteSize()) > limits.GRAMMAR_BYTES:
             raise InvalidRequest(f"{param} is too large: {size} bytes, of {limits.GRAMMAR_BYTES} allowed", param=param)
-        plan = Plan(self.model_names[0], [], request.n, seed, grammar_param=param)
+        plan = Plan(
+            self.model_names[0], [], request.n, seed, returns_prompt_ids=request.return_token_ids, grammar_param=param
+        )
         if isinstance(request, ChatRequest):
             return self._plan_chat(request, context, plan, job, grammar)
         return self._plan_completion(request, context, plan, job, grammar)
@@ -112,7 +120,10 @@ class Planner:
         if grammar:
             common.grammar.CopyFrom(grammar)
         if request.logprobs is not None:
-            common.top_logprobs, common.score_prompt = request.logprobs, request.echo
+            common.top_logprobs = request.logprobs
+            if request.echo:
+                common.score_prompt = True
+                common.prompt_top_logprobs = max(request.logprobs, common.prompt_top_logprobs)
         listed = len(common.sampling.logit_bias) + len(request.stop_token_ids)
         if len(request.prompt) * (common.ByteSize() + listed * limits.LISTED_TOKEN_BYTES) > limits.COPIED_BYTES:
             raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
@@ -129,10 +140,8 @@ class Planner:
             jobs.append(job)
             if (prompt_tokens := prompt_tokens + len(job.prompt)) > limits.PROMPT_TOKENS:
                 raise InvalidRequest(f"the prompts may come to {limits.PROMPT_TOKENS} tokens at most", param="prompt")
+            _check_returned_prompts(request, prompt_tokens, job.prompt_top_logprobs)
             if request.echo:
-                if prompt_tokens * request.n * (1 + job.top_logprobs) > limits.HELD_TOKENS:
-                    message = f"echoed tokens times n times (1 + logprobs) may come to {limits.HELD_TOKENS} at most"
-                    raise InvalidRequest(message, param="echo")
                 as_given = isinstance(prompt, str) and len(job.prompt) == len(tokens)
                 echoes.append(str(prompt) if as_given else self.decode(list(job.prompt), "echo"))
                 if (echoed_chars := echoed_chars + len(echoes[-1]) * request.n) > limits.HELD_CHARS:
@@ -154,9 +163,11 @@ class Planner:
         if steering.markup:
             job.stop.markup.CopyFrom(steering.markup)
         tokens = self.prompter.encode_chat(text, request.add_special_tokens, _last_tokens(request, context))
+        job = _fit(job, tokens, request, context, "messages", context)
+        _check_returned_prompts(request, len(job.prompt), job.prompt_top_logprobs)
         return replace(
             plan,
-            jobs=[_fit(job, tokens, request, context, "messages", context)],
+            jobs=[job],
             grammar_param="tools" if steering.tools and not job.stop.markup.constrained else plan.grammar_param,
             tools=steering.tools,
             custom_tools={tool.custom.name for tool in request.tools if tool.custom and tool.type == "custom"},
@@ -217,6 +228,22 @@ def _suppressing_biases(path: Path, vocab_size: int) -> dict[int, float]:
     if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < vocab_size for token in tokens):
         raise SetupError(f"{path}: suppress_tokens must list token ids from 0 to {vocab_size - 1}")
     return dict.fromkeys(tokens, -100.0)
+
+
+def _check_returned_prompts(request: GenerationRequest, tokens: int, top: int) -> None:
+    """Each choice may carry its prompt back, as text, as token ids, or with the `top` likeliest beside each token."""
+    if tokens * request.n * (1 + top) <= limits.HELD_TOKENS:
+        return
+    for param, asked in [
+        ("echo", isinstance(request, CompletionRequest) and request.echo),
+        ("prompt_logprobs", request.prompt_logprobs is not None),
+        ("return_token_ids", request.return_token_ids),
+    ]:
+        if asked:
+            message = (
+                f"with {param}, prompt tokens times n times (1 + logprobs) may come to {limits.HELD_TOKENS} at most"
+            )
+            raise InvalidRequest(message, param=param)
 
 
 def _last_tokens(request: GenerationRequest, context: int) -> int | None:

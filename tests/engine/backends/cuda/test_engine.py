@@ -91,8 +91,9 @@ def test_mtp_changes_no_answer_and_a_step_reads_once(example):
     assert_mtp_changes_no_answer_and_a_step_reads_once(example("qwen3_5_text"))
 
 
-def test_rejection_sampling_confidences_and_prompt_logprobs_cost_no_further_read(model, tmp_path):
+def test_rejection_sampling_confidences_and_all_logprobs_cost_no_further_read(model, tmp_path):
     job = Job(id="0", prompt=PROMPT[:5], sampling=Sampling(temperature=3, **SAMPLING), score_prompt=True)
+    job.top_logprobs, job.processed_logprobs = 2, True
     drafter = DRAFTERS["DSpark"](tmp_path, model)
     drafter["speculative_config"] |= {"adaptive": True, "use_rejection_sampling": True}
     served = serve(model, [job], **drafter, **TOGETHER)

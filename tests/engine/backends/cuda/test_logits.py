@@ -86,6 +86,21 @@ def test_scores_are_the_native_ones_with_ties_to_the_lower_id(row):
         np.testing.assert_allclose(*([c.logprob for c in (t, *t.top)] for t in (ours, theirs)), atol=4e-6)
 
 
+def test_processed_scores_and_prompt_ranks_are_the_native_ones_in_a_mixed_batch():
+    def scored(row, processed=True, **settings):
+        return Trial(row, [17 + row], 2, [draw(row, **settings)], logprobs=True, top=30, processed=processed)
+
+    names = ["greedy", "cold", "top_k", "min_p", "greedy under a mask", "everything"]
+    trials = [scored(0, processed=False), scored(0), *(scored(1, **SETTINGS[name]) for name in names)]
+    ours, theirs = given_logits([ROW, TIED]).verify(trials), native.given_logits([ROW, TIED]).verify(trials)
+    for ruling, alike in zip(ours, theirs, strict=True):
+        for pair in zip([*ruling.prompt, *ruling.tokens], [*alike.prompt, *alike.tokens], strict=True):
+            np.testing.assert_array_equal(*([t.rank, t.id, *(c.id for c in t.top)] for t in pair))
+            np.testing.assert_allclose(*([c.logprob for c in (t, *t.top)] for t in pair), atol=1e-5)
+    assert ours[0] == ours[1]  # a draw that changes nothing gives the model's own bits
+    assert given_logits([ROW, TIED]).verify(trials[-1:]) == ours[-1:]
+
+
 def test_more_rows_than_are_taken_at_once_keep_their_order(monkeypatch):
     trials = [
         trial(
@@ -122,8 +137,9 @@ def test_pending_drafts_are_verified_and_penalised_as_on_the_host():
             output += host.sample([replace(first, position=at, seen=draw(seen=counts).seen)])
         assert len(set(output)) in range(2, 5)
         drafts = [token + 7 * (at == wrong) for at, token in enumerate(output)]
-        ours.append(trial(first, pending(drafts), logprobs=True, top=wrong))
-        theirs.append((trial(first, drafts, logprobs=True, top=wrong), output))
+        scores = {"logprobs": True, "top": wrong, "processed": wrong == 3}
+        ours.append(trial(first, pending(drafts), **scores))
+        theirs.append((trial(first, drafts, **scores), output))
 
     expected = host.verify([each for each, _ in theirs])
     for wrong, (ruling, alike) in enumerate(zip(given_logits(row).verify(ours), expected, strict=True)):

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import log_softmax, softmax
 from scipy.stats import chi2_contingency, chisquare
 
-from kvbaton_engine.backends.base import Noise
+from kvbaton_engine.backends.base import Noise, Trial
 from support.draws import BAD_DRAWS, EXTREME, ROW, SEEN, SETTINGS, TIED, VOCAB, bitmask
 from support.native import INSTRUCTION_SETS, assert_same_bits, backend, draw, given_logits, noise
 
@@ -86,6 +86,8 @@ def test_results_depend_on_neither_instruction_set_nor_threads_nor_batch(isa):
     for i, settings in enumerate(SETTINGS.values()):
         assert alone.sample([draw(0, position=i, **settings)]) == [together[i]]
         assert_same_bits(among.distribution(draw(1, **settings)), alone.distribution(draw(0, **settings)))
+        question = [together[i]], [20]
+        assert among.score([draw(1, **settings)], *question) == alone.score([draw(0, **settings)], *question)
     assert among.score([0, 1], [3, 5], [0, 20])[1:] == alone.score([0], [5], [20])
     assert_same_bits(among.values, np.stack([TIED, ROW]))
 
@@ -101,7 +103,9 @@ def test_extreme_settings_still_give_a_distribution(settings):
     logits, d = given_logits(TIED), draw(seen=SEEN | {int(np.argmin(np.abs(TIED))): 2}, **settings)
     probabilities = logits.distribution(d)
     assert probabilities.sum() == pytest.approx(1, abs=1e-5)
-    assert probabilities[logits.sample([d])[0]] > 0
+    [token] = logits.sample([d])
+    assert probabilities[token] > 0
+    assert math.exp(logits.score([d], [token], [0])[0].logprob) == pytest.approx(probabilities[token], rel=1e-5)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -133,6 +137,26 @@ def test_scores_are_the_log_softmax_with_ties_to_the_lower_id(top):
     assert (token.id, token.logprob) == (17, pytest.approx(expected[17], abs=2e-6))
     assert [candidate.id for candidate in token.top] == order.tolist()
     np.testing.assert_allclose([candidate.logprob for candidate in token.top], expected[order], atol=2e-6)
+
+
+def test_a_prompts_tokens_are_ranked_with_ties_to_the_lower_id():
+    rulings = given_logits(TIED).verify([Trial(0, [token]) for token in np.argsort(-TIED, kind="stable").tolist()])
+    assert [ruling.prompt[0].rank for ruling in rulings] == list(range(1, VOCAB + 1))
+
+
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_processed_scores_are_the_distribution_that_was_sampled(settings):
+    [ruling] = given_logits(TIED).verify([Trial(0, draws=[draw(**settings)], logprobs=True, top=VOCAB, processed=True)])
+    [token], expected = ruling.tokens, reference(TIED, draw(**settings))
+    scores = {candidate.id: candidate.logprob for candidate in token.top}
+    assert list(scores) == np.argsort(-expected, kind="stable")[: np.count_nonzero(expected)].tolist()
+    np.testing.assert_allclose(list(scores.values()), np.log(expected[list(scores)]), atol=1e-5)
+    assert token.logprob == scores[token.id]
+
+
+def test_a_draw_that_changes_nothing_gives_the_models_own_bits():
+    raw, processed = given_logits(ROW).score([0, draw()], [17, 17], [VOCAB, VOCAB])
+    assert raw == processed
 
 
 @pytest.mark.parametrize(("settings", "complaint"), BAD_DRAWS)

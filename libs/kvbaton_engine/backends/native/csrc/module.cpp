@@ -319,9 +319,10 @@ void bind_sampler(nb::module_& m) {
           "draw"_a, "out"_a.noconvert(), unlocked)
       .def(
           "score",
-          [](const Sampler& self, const std::vector<std::tuple<int64_t, int64_t, int64_t>>& tuples) {
+          [](const Sampler& self,
+             const std::vector<std::tuple<int64_t, int64_t, int64_t, std::optional<Draw>>>& tuples) {
             std::vector<Question> questions;
-            for (auto [row, token, top] : tuples) questions.push_back({row, token, top});
+            for (const auto& [row, token, top, draw] : tuples) questions.push_back({row, token, top, draw});
             return self.score(questions);
           },
           unlocked);

@@ -15,6 +15,7 @@ constexpr float kMasked = -std::numeric_limits<float>::infinity();
 constexpr double kLogitLimit = 1e38;
 // Temperatures are taken within this factor of 1; below, a draw is greedy.
 constexpr double kTemperatureLimit = 1e30;
+const Score kNoScore{std::numeric_limits<float>::quiet_NaN(), {}};
 
 // Orders tokens by logit, and equal ones by falling id. No two are equal, so any selection algorithm gives one result.
 using Rank = uint64_t;
@@ -72,8 +73,31 @@ class Row {
 
   Score score(Size token, Size top) {
     peak_ = kernels_->peak(logits_.data(), padded(size_));
-    const double log_total = logarithm(exponentiate(1));
-    auto logprob = [&](Size id) { return float(double(logits_[id]) - peak_ - log_total); };
+    return log_softmax(1, token, top);
+  }
+
+  // Under the distribution that the draw samples from. If the draw changes nothing, these are the row's own bits.
+  Score score(const Draw& draw, Size token, Size top) {
+    if (!edit(draw)) return kNoScore;
+    if (is_greedy(draw)) {
+      const int32_t only = likeliest();
+      std::fill(logits_.begin(), logits_.end(), kMasked);
+      logits_[only] = peak_;
+      return log_softmax(1, token, top);
+    }
+    filter(draw);
+    for (Size id = 0; id < size_; ++id) logits_[id] = weights_[id] > 0 ? logits_[id] : kMasked;
+    return log_softmax(scale_of(draw), token, top);
+  }
+
+ private:
+  static bool is_greedy(const Draw& draw) { return draw.temperature < 1 / kTemperatureLimit; }
+  static float scale_of(const Draw& draw) { return float(1 / std::min(draw.temperature, kTemperatureLimit)); }
+
+  // Of the logits times `scale`, at `token` and at the `top` likeliest tokens that are not masked.
+  Score log_softmax(float scale, Size token, Size top) {
+    const double log_total = logarithm(exponentiate(scale));
+    auto logprob = [&](Size id) { return float((double(logits_[id]) - peak_) * scale - log_total); };
     Score score{logprob(token), {}};
     if (top == 0) return score;
     find_top(top);
@@ -81,9 +105,6 @@ class Row {
     for (Rank rank : ranks_) score.second.emplace_back(token_of(rank), logprob(token_of(rank)));
     return score;
   }
-
- private:
-  static bool is_greedy(const Draw& draw) { return draw.temperature < 1 / kTemperatureLimit; }
 
   int32_t likeliest() const { return int32_t(std::find(logits_.begin(), logits_.end(), peak_) - logits_.begin()); }
 
@@ -115,7 +136,7 @@ class Row {
 
   // Leaves each token's weight relative to the likeliest, and 0 for those that a filter drops.
   void filter(const Draw& draw) {
-    exponentiate(float(1 / std::min(draw.temperature, kTemperatureLimit)));
+    exponentiate(scale_of(draw));
     if (draw.top_k > 0 && draw.top_k < size_) keep_top_weights(draw.top_k);
     if (draw.top_p < 1) keep_nucleus(draw.top_p);
     if (draw.min_p > 0) drop_below(float(draw.min_p));
@@ -256,11 +277,13 @@ std::vector<Score> Sampler::score(const std::vector<Question>& questions) const 
     require_below(question.row, rows_, "row");
     require_below(question.token, logits_->width, "token id");
     require_below(question.top, int64_t(1) << 32, "top");
+    if (question.draw) check(*question.draw);
   }
-  std::vector<Score> scores(questions.size(), {std::numeric_limits<float>::quiet_NaN(), {}});
+  std::vector<Score> scores(questions.size(), kNoScore);
   Pool::Turn(*pool_).run(Size(questions.size()), [&](Size i) {
-    const auto [index, token, top] = questions[i];
-    if (Row* loaded = Row::load(pool_->kernels, row(index))) scores[i] = loaded->score(token, top);
+    const auto& [index, token, top, draw] = questions[i];
+    if (Row* loaded = Row::load(pool_->kernels, row(index)))
+      scores[i] = draw ? loaded->score(*draw, token, top) : loaded->score(token, top);
   });
   return scores;
 }

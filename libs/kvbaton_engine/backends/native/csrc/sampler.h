@@ -25,6 +25,7 @@ struct Draw {
 
 struct Question {
   int64_t row, token, top;
+  std::optional<Draw> draw;  // score under the distribution that this samples from, and not under the row's own
 };
 using Candidate = std::pair<int32_t, float>;             // token id, logprob
 using Score = std::pair<float, std::vector<Candidate>>;  // NaN and no candidates if the row is not finite

@@ -105,6 +105,8 @@ class InferenceService:
             yield pb.Output(token_ids=[t.id for t in tokens], logprobs=map(self._logprob, tokens) if scored else None)
         for tokens in batches(delta.prompt):
             yield pb.Output(prompt_logprobs=map(self._logprob, tokens))
+        for ids in batches(delta.prompt_ids):
+            yield pb.Output(prompt_token_ids=ids)
 
     def _logprob(self, token: Token) -> pb.Logprob:
         return pb.Logprob(
@@ -112,6 +114,7 @@ class InferenceService:
             token=self._spellings[token.id],
             logprob=token.logprob if token.HasField("logprob") else None,
             top=[pb.Logprob(token_id=c.id, token=self._spellings[c.id], logprob=c.logprob) for c in token.top],
+            rank=token.rank,
         )
 
 

@@ -64,22 +64,29 @@ class _ChoicesExchange(Exchange):
         return await joined(self._whole_pieces(choices))
 
     def _whole_pieces(self, choices: Iterable[Delta]) -> Iterator[bytes]:
-        yield orjson.dumps(self._head | {"object": self.whole_object})[:-1] + b',"choices":['
         for choice in choices:
-            yield b"," if choice.index else b""
+            yield from [b","] if choice.index else self._start(self._head | {"object": self.whole_object}, choice)
             yield from json_pieces(self._choice(choice, whole=True))
         yield b'],"usage":%b}' % self._total_usage()
+
+    def _start(self, head: Json, delta: Delta) -> Iterator[bytes]:
+        """An answer or a chunk, up to its first choice."""
+        yield orjson.dumps(head)[:-1]
+        for name, value in self._beside_choices(delta).items():
+            yield b",%b:" % orjson.dumps(name)
+            yield from json_pieces(value)
+        yield b',"choices":['
 
     async def events(self, delta: Delta) -> bytes:
         if self._options.continuous_usage_stats:
             end = b'],"usage":%b}\n\n' % orjson.dumps(_usage(delta.usage, delta.reasoning_tokens))
-        elif delta.pieces or delta.first or delta.finish_reason or self._scored:
+        elif delta.pieces or delta.first or delta.finish_reason or self._scored or self.request.return_token_ids:
             end = self._event_end
         else:
             return b""
         choice = self._choice(delta, whole=False)
-        if delta.prompt:
-            return await joined(chain([self._event_start], json_pieces(choice), [end]))
+        if delta.prompt or delta.prompt_ids:
+            return await joined(chain([b"data: "], self._start(self._head, delta), json_pieces(choice), [end]))
         return self._event_start + orjson.dumps(choice, default=list) + end
 
     def keep_alive(self) -> bytes:
@@ -96,6 +103,34 @@ class _ChoicesExchange(Exchange):
     def _total_usage(self) -> bytes:
         return orjson.dumps(_usage(self._generation.usage(), self._generation.reasoning_tokens))
 
+    def _token_ids(self, delta: Delta) -> Json:
+        return {"token_ids": (token.id for token in delta.tokens)} if self.request.return_token_ids else {}
+
+    def _prompt_fields(self, delta: Delta) -> Json:
+        """vLLM's fields about the prompt, if they are asked for. They are null after a choice's first delta."""
+        fields: Json = {}
+        if self.request.return_token_ids:
+            fields["prompt_token_ids"] = iter(delta.prompt_ids) if delta.first else None
+        if self.request.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = map(self._prompt_entry, delta.prompt) if delta.first else None
+        return fields
+
+    def _prompt_entry(self, token: Token) -> Json | None:
+        """The prompt's own token and then the likeliest, by token id. Nothing predicts a prompt's first token."""
+        if not token.HasField("logprob"):
+            return None
+        ranked: list[tuple[int, Token | Token.Candidate]]
+        ranked = [(token.rank, token), *enumerate(token.top[: self.request.prompt_logprobs], 1)]
+        spellings = self._vocabulary.token_bytes
+        return {
+            str(each.id): {"logprob": each.logprob, "rank": rank, "decoded_token": spell(spellings[each.id])}
+            for rank, each in ranked
+        }
+
+    def _beside_choices(self, delta: Delta) -> Json:
+        """More fields for the top level of the answer or chunk that begins with this delta."""
+        return {}
+
     @abstractmethod
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
         """An array that has an entry for each token is an iterator."""
@@ -106,6 +141,10 @@ class ChatExchange(_ChoicesExchange):
 
     def _read(self, body: Any) -> ChatRequest:
         return validate(ChatRequest, body)
+
+    def _beside_choices(self, delta: Delta) -> Json:
+        """A chat's choices share one prompt."""
+        return self._prompt_fields(delta)
 
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
         message: Json = {"role": "assistant", "content": "", "refusal": None} if delta.first else {}
@@ -122,6 +161,7 @@ class ChatExchange(_ChoicesExchange):
             "message" if whole else "delta": message,
             "logprobs": {"content": map(self._entry, delta.tokens), "refusal": None} if self._scored else None,
             "finish_reason": _REASONS.get(delta.finish_reason),
+            **self._token_ids(delta),
         }
 
     def _entry(self, token: Token) -> Json:
@@ -141,6 +181,7 @@ class CompletionExchange(_ChoicesExchange):
     def begin(self, generation: Generation) -> None:
         super().begin(generation)
         self._offsets: dict[int, _TextOffsets] = {}
+        self._top_count = generation.plan.jobs[0].top_logprobs  # prompt_logprobs may have asked for more
         skips_special = generation.plan.jobs[0].stop.skip_special_tokens
         self._hidden = self._vocabulary.special_ids if skips_special else frozenset()
 
@@ -150,6 +191,8 @@ class CompletionExchange(_ChoicesExchange):
             "text": delta.echo + delta.text,
             "logprobs": self._logprobs(delta) if self._scored else None,
             "finish_reason": _REASONS.get(delta.finish_reason),
+            **self._token_ids(delta),
+            **self._prompt_fields(delta),
         }
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -157,7 +200,8 @@ class CompletionExchange(_ChoicesExchange):
         if delta.first:
             self._offsets[delta.index] = _TextOffsets(len(delta.echo))
         shown = (b"" if token.id in self._hidden else spellings[token.id] for token in delta.tokens)
-        tokens = partial(chain, delta.prompt, delta.tokens)
+        echoed = delta.prompt if self._generation.plan.echoes else ()
+        tokens = partial(chain, echoed, delta.tokens)
         return {
             "tokens": (spell(spellings[token.id]) for token in tokens()),
             "token_logprobs": (token.logprob if token.HasField("logprob") else None for token in tokens()),
@@ -167,8 +211,8 @@ class CompletionExchange(_ChoicesExchange):
 
     def _prompt_offsets(self, delta: Delta) -> Iterator[int]:
         """The prompt is measured from its end, as the tokenizer may have put tokens before the text."""
-        if delta.prompt:
-            plan = self._generation.plan
+        plan = self._generation.plan
+        if delta.prompt and plan.echoes:
             prompt = [self._vocabulary.token_bytes[token] for token in plan.jobs[delta.index // plan.n].prompt]
             text, _ = codecs.utf_8_decode(b"".join(prompt), "replace")  # less a last character that is not whole
             yield from (max(0, start) for start in _TextOffsets(len(delta.echo) - len(text)).measure(prompt))
@@ -176,7 +220,7 @@ class CompletionExchange(_ChoicesExchange):
     def _top(self, token: Token) -> dict[str, float]:
         """The likeliest tokens and the one chosen. Where two read the same, the likelier stays."""
         top: dict[str, float] = {}
-        scored: list[Token | Token.Candidate] = [*token.top, token]
+        scored: list[Token | Token.Candidate] = [*token.top[: self._top_count], token]
         for candidate in scored:
             top.setdefault(spell(self._vocabulary.token_bytes[candidate.id]), candidate.logprob)
         return top
