@@ -21,7 +21,7 @@ GPU_TESTS += tests/engine/ranks/test_split_clusters.py
 GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
-.PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators
+.PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators test-lm-eval
 .PHONY: test-gpu gpu-bundle test-extras test-kernels test-flashinfer test-block-heads test-packers test-schemas test-clients
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
@@ -55,6 +55,15 @@ test-clients: .venv/.installed-dev .venv/clients/.installed
 .venv/clients/.installed: tests/outside/clients/requirements.txt | .venv/.created
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --no-compile --requirement $<
+	@touch $@
+
+## Check that lm-eval writes the same samples at any concurrency, and with a drafter.
+test-lm-eval: .venv/.installed-dev .venv/lm-eval/.installed
+	$(BIN)/pytest tests/outside/test_lm_eval.py $(ARGS)
+
+.venv/lm-eval/.installed: | .venv/.created
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile 'lm-eval[api]==0.4.13' transformers==5.19.0
 	@touch $@
 
 ## Install the chart against a real API server. Needs helm, kube-apiserver and etcd.
