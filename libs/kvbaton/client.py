@@ -143,10 +143,13 @@ class Result:
 class Client:
     """Calls raise RequestError, whose `status` is the gRPC code. `timeout` is in seconds, for the whole answer.
 
-    `api_key` and `tls` default to what the environment sets. `Tls()` trusts the public authorities.
+    `api_key` and `tls` default to what the environment sets. `Tls()` trusts the public authorities, and
+    `tls=False` uses no TLS whatever the environment sets.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | Literal[False] | None = None
+    ) -> None:
         self._keys, credentials = _credentials(api_key, tls)
         self._channel = (
             grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
@@ -185,7 +188,9 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Cancelling the calling task cancels the work."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | Literal[False] | None = None
+    ) -> None:
         self._keys, credentials = _credentials(api_key, tls)
         self._channel = (
             grpc.aio.secure_channel(address, credentials, _CHANNEL_OPTIONS)
@@ -222,9 +227,9 @@ class AsyncClient:
             call.cancel()
 
 
-def _credentials(api_key: str | None, tls: Tls | None) -> tuple[Keys, grpc.ChannelCredentials | None]:
+def _credentials(api_key: str | None, tls: Tls | Literal[False] | None) -> tuple[Keys, grpc.ChannelCredentials | None]:
     keys = Keys.read(API_KEY) if api_key is None else Keys([api_key], "api_key")
-    tls = tls or client_tls()
+    tls = client_tls() if tls is None else tls
     return keys, grpc.ssl_channel_credentials(*tls.pem()) if tls else None
 
 

@@ -79,13 +79,13 @@ def running_logs():
     return [(f"kvbaton {process.arguments[0]} ({process.pid})", process.log[-6000:]) for process in _running]
 
 
-def _with_descendants(pid):
+def with_descendants(pid):
     try:
         process = psutil.Process(pid)
         family = [process, *process.children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
-    return family + [each for child in fork_server.children(pid) for each in _with_descendants(child)]
+    return family + [each for child in fork_server.children(pid) for each in with_descendants(child)]
 
 
 class Process:
@@ -157,7 +157,7 @@ class Process:
 
     def family(self):
         """The process and its descendants."""
-        return _with_descendants(self.pid) if self.popen.poll() is None else []
+        return with_descendants(self.pid) if self.popen.poll() is None else []
 
     def wait_for_log(self, pattern):
         def found():

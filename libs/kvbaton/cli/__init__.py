@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvbaton.cli import bench, roles, train_draft
+from kvbaton.cli import bench, roles, run_batch, train_draft
 from kvbaton.cli.options import (
     DEFAULT_URL,
     ConfigFile,
@@ -144,6 +144,20 @@ def verify(
 
 
 app.command()(bench.bench)
+app.command()(run_batch.run_batch)
+
+
+@app.command(hidden=True)
+def private_cluster(lifeline: Annotated[int, typer.Option()], overrides: Overrides = None) -> None:
+    """`serve`, as `kvbaton.LLM` and `run-batch` start it."""
+
+    def start() -> process.Main:
+        from kvbaton.cli.serve import serve
+        from kvbaton.offline.private_cluster import report_ready
+
+        return serve(read_config(None, overrides), lambda config: report_ready(lifeline, config))
+
+    process.run("serve", start, lifeline)
 
 
 def _add_role(role: str, summary: str) -> None:

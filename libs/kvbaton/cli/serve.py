@@ -7,6 +7,7 @@ import os
 import secrets
 import shlex
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
@@ -32,8 +33,11 @@ _POLL_S = 0.1
 _PROGRESS_EVERY_S = 1.0
 
 
-async def serve(config: ClusterConfig) -> None:
-    """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download."""
+async def serve(config: ClusterConfig, on_ready: Callable[[ClusterConfig], None] | None = None) -> None:
+    """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download.
+
+    `on_ready` takes the place of the greeting. It is given the config with the ports that were picked.
+    """
     if refusal := preflight.why_not_on_one_host(config):
         raise SetupError(refusal)
     access = preflight.check_settings(config)
@@ -49,7 +53,10 @@ async def serve(config: ClusterConfig) -> None:
 
         async def until_ready() -> None:
             await _wait_for_workers(api)
-            print(_greeting(config, access.tls), flush=True)
+            if on_ready:
+                on_ready(config)
+            else:
+                print(_greeting(config, access.tls), flush=True)
 
         supervisor = Supervisor(config.freeze_timeout_ms / 1000)
         await supervisor.run(_children(config, cleanup), until_ready)

@@ -18,14 +18,15 @@ _POST_TIMEOUT_S = 600.0
 
 
 class Api:
-    def __init__(self, url: str) -> None:
-        """`url` may be OpenAI's base URL, or just host:port."""
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        """`url` may be OpenAI's base URL, or just host:port. The key defaults to the one that the environment sets."""
         if "@" in url:  # errors and reports would repeat it
             raise SetupError(f"--url may not hold a user or password; give a key in {API_KEY}")
         tls = client_tls()
         self.url = (url if "://" in url else f"{'https' if tls else 'http'}://{url}").rstrip("/").removesuffix("/v1")
         self.tls = (tls or Tls()).context() if self.url.lower().startswith("https:") else None
-        self.headers = {"Content-Type": "application/json", **dict(Keys.read(API_KEY).headers)}
+        keys = Keys([api_key]) if api_key else Keys.read(API_KEY)
+        self.headers = {"Content-Type": "application/json", **dict(keys.headers)}
 
     def get(self, path: str) -> Any:
         with self._call(path) as response:

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from kvbaton.config import load_config
 from kvbaton.config.source import as_overrides
+from kvbaton.offline.batch.lines import read_lines
 from kvbaton.setup_error import SetupError
 from kvbaton.text.prompt_file import read_prompts
 from kvbaton.text.tiktoken import from_tiktoken
@@ -126,3 +127,15 @@ def prompt_file(data):
     with file_of("prompts.txt", data) as path:
         for prompt in read_prompts(path):
             assert any(role == "user" and content.strip().encode() for role, content in prompt.messages)
+
+
+@target(
+    {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a", "seed": 1, "stream": False}},
+    {"custom_id": 1, "url": "/v1/chat/completions", "body": {"messages": [{"role": "user", "content": "a"}]}},
+)
+def batch_file(data):
+    """Each line is a request with a seed, or says what is wrong with it."""
+    with file_of("batch.jsonl", data) as path:
+        for line in read_lines(path, 0):
+            json.loads(line.custom_id)
+            assert line.error_message.encode() if line.error_code else json.loads(line.body)["seed"] is not None
