@@ -71,6 +71,8 @@ def test_a_section_can_turn_off_or_adjust_the_shared_drafter():
         ("generation_servers.guided_decoding_backend=xgrammar", "guided_decoding_backend=xgrammar"),
         ("context_servers.guided_decoding_backend=xgrammar", "guided_decoding_backend=xgrammar"),
         ("kv_cache_config.dtype=fp8_e4m3", "kv_cache_config.dtype=fp8"),
+        ("router.type=conversation", "router.type=kv_cache_aware"),
+        ("cuda_graph_config=None", "cuda_graph_config=null"),
         ("quantization=FP8", "quantization=fp8"),
         ("quantization=false", "quantization=null"),
     ],
@@ -87,6 +89,22 @@ def test_tensorrt_llms_own_ways_to_tune_drafting_are_accepted_and_listed():
 def test_keys_with_no_effect_are_listed_once():
     config = config_of("backend=pytorch", "context_servers.backend=trt", "build_config={max_beam_width: 1}")
     assert config.ignored_keys == ("backend", "build_config")
+
+
+def test_a_transport_that_we_lack_and_tensorrt_llms_own_variables_are_listed_as_having_no_effect():
+    config = config_of("cache_transceiver_config.backend=MPI", "generation_servers.env_overrides={TLLM_LOG_LEVEL: x}")
+    assert config.ignored_keys == ("cache_transceiver_config.backend", "env_overrides")
+    assert config.generation_servers == WorkerConfig()
+
+
+def test_one_worker_in_both_roles_is_refused_by_that_name():
+    assert "one worker in both roles (h:1 " in refusal("context_servers.urls=h:1", "generation_servers.urls=[h:2, h:1]")
+
+
+def test_the_lower_limit_on_prompts_holds_unless_its_section_has_no_workers():
+    limits = ["max_input_len=90", "context_servers.max_input_len=50"]
+    assert config_of(*limits).max_input_len == 50
+    assert config_of(*limits, "context_servers.num_instances=0").max_input_len == 90
 
 
 def test_a_null_cuda_graph_config_turns_graphs_off_where_a_section_does_not_ask_for_them():
@@ -108,10 +126,12 @@ def test_a_null_cuda_graph_config_turns_graphs_off_where_a_section_does_not_ask_
         ("kv_cache_config.mamba_ssm_cache_dtype=float16", "kvbaton does not support a recurrent state in 16 bits"),
         ("kv_cache_config.max_attention_window=[128, 4096]", "max_attention_window: kvbaton does not support windows"),
         ("kv_cache_config.dtype=fp8_e5m2", "kv_cache_config.dtype: should be 'auto' or 'fp8'"),
-        ("quantization=awq", "quantization: should be 'fp8', 'int8' or 'int4' (got 'awq')"),
+        ("quantization=gguf", "quantization: should be 'fp8', 'int8', 'int4', 'awq'"),
         ("context_servers.quantization=fp8", "generation_servers.quantization: is unset, but fp8 in context_servers"),
         ("generation_servers.kv_cache_config.dtype=fp8", "kv_cache_config.dtype: is fp8, but auto in context_servers"),
-        ("router.type=conversation", "router.type: kvbaton does not support routing by conversation"),
+        ("env_overrides={TLLM_LOG_LEVEL: info, NCCL_DEBUG: INFO}", "does not support environment variables"),
+        ("max-model-len=8", "is vLLM's name; give the flag --max-model-len, or write the key max_seq_len"),
+        ("enforce_eager=true", "In place of vLLM's --enforce-eager: use --set cuda_graph_config.enabled=false"),
         (
             "speculative_config={decoding_type: MTP, use_relaxed_acceptance_for_thinking: true}",
             "use_relaxed_acceptance_for_thinking: kvbaton does not support relaxed acceptance, which changes answers",

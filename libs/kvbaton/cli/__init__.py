@@ -20,6 +20,7 @@ from kvbaton.cli.options import (
     new_app,
     read_config,
 )
+from kvbaton.cli.vllm_flags import TakesVllmFlags, flags_of
 from kvbaton.runtime import process
 from kvbaton.runtime.launch import role_command
 from kvbaton.setup_error import SetupError
@@ -42,8 +43,9 @@ def kvbaton(
     """A disaggregated LLM server whose split cannot be seen in the answer."""
 
 
-@app.command()
+@app.command(cls=TakesVllmFlags)
 def serve(
+    context: typer.Context,
     model: Model = None,
     file: ConfigFile = None,
     overrides: Overrides = None,
@@ -59,13 +61,22 @@ def serve(
     def start() -> process.Main:
         from kvbaton.cli.serve import serve
 
-        return serve(read_config(file, overrides, model=model, hostname=host, port=port, grpc_port=grpc_port))
+        options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
+        return serve(read_config(file, overrides, flags_of(context), **options))
 
     process.run("serve", start)
 
 
-@app.command()
-def check(model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
+@app.command(cls=TakesVllmFlags)
+def check(
+    context: typer.Context,
+    model: Model = None,
+    file: ConfigFile = None,
+    overrides: Overrides = None,
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+) -> None:
     """Say what `serve` would say of a config, without loading weights.
 
     If it would start, prints the cluster that the config describes. The output is itself a config file.
@@ -77,11 +88,12 @@ def check(model: Model = None, file: ConfigFile = None, overrides: Overrides = N
 
     start_logging("check")
     logging.disable(logging.INFO)  # the roles would tell of a start that is not happening
-    print(check(read_config(file, overrides, model=model)), end="")
+    options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
+    print(check(read_config(file, overrides, flags_of(context), **options)), end="")
 
 
-@app.command()
-def doctor(model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
+@app.command(cls=TakesVllmFlags)
+def doctor(context: typer.Context, model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
     """Check this host: its kernels on a model's own shapes, and a real transfer of KV.
 
     Prints a line for each check, with the transfer's path and bandwidth. Exits with 1 if a worker could not keep its
@@ -91,7 +103,7 @@ def doctor(model: Model = None, file: ConfigFile = None, overrides: Overrides = 
     def start() -> process.Main:
         from kvbaton.cli.doctor import doctor
 
-        return doctor(read_config(file, overrides, model=model))
+        return doctor(read_config(file, overrides, flags_of(context), model=model))
 
     os.environ.setdefault("KVBATON_LOG_LEVEL", "warning")  # for its sidecars too
     process.run("doctor", start)

@@ -35,12 +35,14 @@ def new_app() -> typer.Typer:
     )
 
 
-def read_config(file: Path | None, overrides: list[str] | None, **options: Any) -> "ClusterConfig":
+def read_config(
+    file: Path | None, overrides: list[str] | None, flags: dict[str, Any] | None = None, /, **options: Any
+) -> "ClusterConfig":
     import logging
 
     from kvbaton.config import load_config
 
-    config = load_config(file, overrides or (), **options)
+    config = load_config(file, overrides or (), **(flags or {}), **options)
     if config.ignored_keys:
         logging.getLogger(__name__).info("these keys have no effect here: %s", ", ".join(config.ignored_keys))
     return config

@@ -1,9 +1,9 @@
-"""TensorRT-LLM's keys that are not settings here: those that tune what we do not have, and those that ask for it.
+"""Other servers' keys that are not settings here: those that tune what we do not have, and those that ask for it.
 
 Names are relative to the top level or to a `*_servers` section.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 NO_EFFECT = (
@@ -17,6 +17,8 @@ NO_EFFECT = (
     "enable_autotuner",
     "enable_iter_perf_stats",
     "enable_lm_head_tp_in_adp",
+    "enable_trtllm_sampler",
+    "gather_generation_logits",
     "gpus_per_node",
     "moe_config",
     "num_postprocess_workers",
@@ -53,6 +55,7 @@ NO_EFFECT = (
     "speculative_config.confidence_min_predicted_gain",
     "speculative_config.context_recompute_tail",
     "speculative_config.draft_len_schedule",
+    "speculative_config.draft_tensor_parallel_size",
     "speculative_config.enable_confidence_scheduling",
     "speculative_config.enable_fused_confidence_scheduler",
     "speculative_config.enable_global_pool",
@@ -65,6 +68,7 @@ NO_EFFECT = (
     "speculative_config.max_concurrency",
     "speculative_config.max_total_draft_tokens",
     "speculative_config.mtp_eagle_one_model",
+    "speculative_config.prompt_lookup_min",
     "speculative_config.sa_config",
     "speculative_config.skip_ctx_buffer_budget_check",
     "speculative_config.use_ancestral_draft_sampling",
@@ -76,6 +80,7 @@ class Lacking(NamedTuple):
     key: str
     asks: Callable[[Any], bool]  # whether a value turns the feature on
     feature: str
+    advice: str = ""  # follows the refusal
 
 
 def _above_one(value: Any) -> bool:
@@ -86,30 +91,48 @@ def _one_of(*names: str) -> Callable[[Any], bool]:
     return lambda value: str(value).lower() in names
 
 
+def _has_general_variables(variables: Any) -> bool:
+    """Whether some variable might be meant for a program other than TensorRT-LLM, such as NCCL or UCX."""
+    if not isinstance(variables, Mapping):
+        return bool(variables)
+    return not all(str(name).startswith(("TLLM_", "TRTLLM_")) for name in variables)
+
+
 _RELAXED = "relaxed acceptance, which changes answers"
 LACKING = (
     Lacking("context_parallel_size", _above_one, "context parallelism"),
     Lacking("moe_cluster_parallel_size", lambda value: value not in (1, -1), "cluster parallelism for experts"),
-    Lacking("dtype", lambda value: str(value).lower() not in ("auto", "bfloat16"), "arithmetic other than bf16"),
+    Lacking(
+        "dtype",
+        lambda value: str(value).lower() not in ("auto", "bfloat16"),
+        "arithmetic other than bf16",
+        "; leave it out",
+    ),
     Lacking("max_beam_width", _above_one, "beam search"),
-    Lacking("disagg_cluster", bool, "discovery of workers through a cluster store"),
-    Lacking("env_overrides", bool, "environment variables in the config"),
-    Lacking("max_input_len", bool, "a limit on prompts other than max_seq_len"),
+    Lacking(
+        "disagg_cluster", bool, "discovery of workers through a cluster store", "; give each section `dns` or `urls`"
+    ),
+    Lacking("env_overrides", _has_general_variables, "environment variables in the config", "; export them instead"),
     Lacking("model_kwargs", bool, "changing a model's config.json from this file"),
     Lacking("custom_tokenizer", bool, "a tokenizer other than the model's own"),
     Lacking("sparse_attention_config", bool, "sparse attention"),
-    Lacking("router.type", _one_of("conversation"), "routing by conversation"),
     Lacking("kv_cache_config.dtype", _one_of("nvfp4"), "a 4-bit KV cache"),
     Lacking("kv_cache_config.mamba_ssm_cache_dtype", _one_of("float16", "bfloat16"), "a recurrent state in 16 bits"),
     Lacking("kv_cache_config.mamba_ssm_stochastic_rounding", bool, "stochastic rounding of a recurrent state"),
     Lacking("kv_cache_config.max_attention_window", bool, "windows other than the model's own, which need no key"),
     Lacking("kv_cache_config.sink_token_length", bool, "keeping a sequence's first tokens outside a window"),
-    Lacking("cache_transceiver_config.backend", _one_of("mpi", "mooncake"), "this transport"),
     Lacking("speculative_config.markov_head_type", _one_of("gated", "rnn"), "this kind of Markov head"),
     Lacking("speculative_config.use_relaxed_acceptance_for_thinking", bool, _RELAXED),
     Lacking("speculative_config.relaxed_topk", _above_one, _RELAXED),
     Lacking("speculative_config.relaxed_delta", bool, _RELAXED),
 )
+
+
+def has_no_effect(key: str, value: Any) -> bool:
+    """For a key that `lacking` has not refused."""
+    if key == "cache_transceiver_config.backend":  # whichever library moves the KV, the same bytes arrive
+        return _one_of("mpi", "mooncake")(value)
+    return key in NO_EFFECT or (key == "env_overrides" and bool(value))
 
 
 def lacking(key: str) -> list[Lacking]:

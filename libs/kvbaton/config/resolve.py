@@ -7,8 +7,10 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from kvbaton.config.foreign import LACKING, NO_EFFECT, lacking
+from kvbaton.config.foreign import LACKING, NO_EFFECT, has_no_effect, lacking
 from kvbaton.config.schema import DEFAULT_MODEL, ClusterConfig, Section, WorkerConfig
+from kvbaton.from_vllm.advice import advice_for
+from kvbaton.from_vllm.flags import FLAGS, spelled
 from kvbaton.setup_error import SetupError
 
 KeyPath = tuple[str, ...]
@@ -83,13 +85,13 @@ def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
             if name == _MTP_DRAFTS and not value:  # as in the config of a deployment without MTP
                 continue
             name = ALIASES.get(name, name)
-            if name == "cuda_graph_config" and value is None:  # TensorRT-LLM's way to turn them off
+            if name == "cuda_graph_config" and value in (None, "None"):  # TensorRT-LLM's ways to turn them off
                 name, value = _GRAPHS_ON, False
             for lack in lacking(name):
                 if value is not None and lack.asks(value):
                     given = "" if isinstance(value, Mapping) else f" (got {value!r})"
-                    raise BadKey(path, f"kvbaton does not support {lack.feature}{given}")
-            if name in NO_EFFECT:
+                    raise BadKey(path, f"kvbaton does not support {lack.feature}{given}{lack.advice}")
+            if has_no_effect(name, value):
                 ignored.add(name)
             elif name in _SECTION_ONLY_KEYS and not base:
                 raise BadKey(path, "belongs under context_servers or generation_servers")
@@ -109,6 +111,9 @@ def _read_level(keys: Any, base: KeyPath, ignored: set[str]) -> _Level:
 def _unknown(name: str, known: list[str]) -> str:
     if name in _CLUSTER_KEYS or name in _GROUPS:
         return "belongs at the top level"
+    if (flag := FLAGS.get(in_python := name.replace("-", "_"))) and flag.key != name:
+        as_key = f", or write the key {flag.key}" if flag.key else ""
+        return f"is vLLM's name; give the flag {spelled(in_python)}{as_key}"
     candidates = {*known, *_GROUPS, *SECTIONS, *NO_EFFECT, *(row.key for row in LACKING)}
     leaf = name.rpartition(".")[2]
 
@@ -118,7 +123,9 @@ def _unknown(name: str, known: list[str]) -> str:
         leaves = difflib.SequenceMatcher(None, leaf, other_leaf)
         return other_leaf == f"{leaf}_ms", leaves.ratio(), difflib.SequenceMatcher(None, name, other).ratio(), other
 
-    return f"unknown key; the nearest known one is {max(candidates, key=likeness)}"
+    problem = f"unknown key; the nearest known one is {max(candidates, key=likeness)}"
+    advice = None if "." in name else advice_for(in_python)
+    return f"{problem}. In place of vLLM's {spelled(in_python)}: {advice}" if advice and name.isprintable() else problem
 
 
 def _inherit(shared: _Level, own: _Level) -> _Level:
@@ -175,8 +182,11 @@ def _check_topology(config: ClusterConfig) -> None:
             problem = f"is {in_gen}, but {in_ctx} in context_servers; the two would give different answers"
             raise BadKey(("generation_servers", *key.split(".")), problem)
     seen: set[str] = set()
+    for url in sorted({*ctx.urls} & {*gen.urls}):
+        problem = f"kvbaton does not support one worker in both roles ({url} is in context_servers.urls too)"
+        raise BadKey(("generation_servers", "urls"), f"{problem}; list it only here, as a gen worker can prefill too")
     for name, section in zip(SECTIONS, (ctx, gen), strict=True):
         for url in section.urls:
             if url in seen:
-                raise BadKey((name, "urls"), f"{url} is listed twice; each worker has one role and its own address")
+                raise BadKey((name, "urls"), f"{url} is listed twice; each worker has its own address")
             seen.add(url)

@@ -67,6 +67,7 @@ _Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # o
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
 _Bytes = Annotated[int, BeforeValidator(_bytes), Field(ge=0, lt=2**62)]
 _Milliseconds = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
+_Share = Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, le=1)]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(str.strip)]
 _UNSET_IF_OFF = BeforeValidator(lambda value: value or None)
 _UNSET_IF_AUTO = BeforeValidator(lambda value: None if value == -1 else value)  # TensorRT-LLM's mark for a default
@@ -77,8 +78,12 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
+_Policy = Literal["round_robin", "load_balancing", "kv_cache_aware"]
+
+
 class RouterConfig(Section):
-    type: Literal["round_robin", "load_balancing", "kv_cache_aware"] = "kv_cache_aware"
+    # TensorRT-LLM's `conversation` sends each turn to the worker that has the earlier ones, and so does ours.
+    type: Annotated[_Policy, _spelled(*get_args(_Policy), conversation="kv_cache_aware")] = "kv_cache_aware"
 
 
 class KvCacheConfig(Section):
@@ -89,7 +94,8 @@ class KvCacheConfig(Section):
         "auto"
     )
     max_tokens: _Count | None = None
-    free_gpu_memory_fraction: Annotated[float, BeforeValidator(_not_a_switch), Field(gt=0, le=1)] | None = None
+    free_gpu_memory_fraction: _Share | None = None  # of what the weights leave
+    gpu_memory_utilization: _Share | None = None  # for the weights and the pools together
     host_cache_size: _Bytes | None = None
     disk_cache_size: _Bytes | None = None
     disk_cache_path: _Name | None = None
@@ -178,6 +184,10 @@ class SpeculativeConfig(Section):
         return self
 
 
+# The first three convert a bf16 model's weights at load. The others say how the checkpoint must be stored already.
+_Quantization = Literal["fp8", "int8", "int4", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"]
+
+
 class WorkerConfig(Section):
     """`context_servers` or `generation_servers`, with the worker keys of the top level merged in."""
 
@@ -193,13 +203,12 @@ class WorkerConfig(Section):
     max_batch_size: _Count = 64
     max_num_tokens: _Count = 512
     max_seq_len: _Count | None = None
+    max_input_len: Annotated[_Count | None, _UNSET_IF_OFF] = None
     enable_chunked_prefill: bool = True
     disable_overlap_scheduler: bool = False
     decode_pace_ms: _Whole | None = None
     guided_decoding_backend: Literal["llguidance", "xgrammar"] = "llguidance"
-    quantization: Annotated[Literal["fp8", "int8", "int4"] | None, _spelled("fp8", "int8", "int4"), _UNSET_IF_OFF] = (
-        None
-    )
+    quantization: Annotated[_Quantization | None, _spelled(*get_args(_Quantization)), _UNSET_IF_OFF] = None
     cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     cache_transceiver_config: CacheTransceiverConfig = CacheTransceiverConfig()
@@ -329,6 +338,12 @@ class ClusterConfig(Section):
     def model_names(self) -> list[str]:
         """The names that requests may use. The first is the one that answers carry."""
         return list(self.served_model_name or [self.model])
+
+    @property
+    def max_input_len(self) -> int | None:
+        """The most tokens in a prompt. Either role may come to prefill one, so the lower of their limits holds."""
+        sections = (self.context_servers, self.generation_servers)
+        return min((s.max_input_len for s in sections if s.max_input_len and (s.num_instances or s.dns)), default=None)
 
     @property
     def places_by_time(self) -> bool:

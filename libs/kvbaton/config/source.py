@@ -1,4 +1,4 @@
-"""Where keys come from: a YAML file, and `KEY=VALUE` overrides on top of it."""
+"""Where keys come from: a YAML file, and `KEY=VALUE` overrides and vLLM's flags on top of it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,8 +6,9 @@ from typing import Any
 
 import yaml
 
-from kvbaton.config.resolve import BadKey, KeyPath, parse_config
+from kvbaton.config.resolve import SECTIONS, BadKey, KeyPath, parse_config
 from kvbaton.config.schema import ClusterConfig
+from kvbaton.from_vllm.flags import FLAGS, spelled
 from kvbaton.setup_error import SetupError
 
 
@@ -30,14 +31,27 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(file: Path | None = None, overrides: Sequence[str] = (), **options: Any) -> ClusterConfig:
-    """Reads `file`, then applies `overrides` in order, then the top-level `options` that are not None."""
+    """Reads `file`, then applies `overrides` in order, then the top-level `options` that are not None.
+
+    An option may also be one of vLLM's flags, such as `max_model_len`. That replaces the file's value for every worker.
+    """
     keys, root = _read(file) if file else ({}, None)
-    assignments = [*map(_assignment, overrides), *(((key,), v) for key, v in options.items() if v is not None)]
+    flags = {name: value for name, value in options.items() if name in FLAGS and value is not None}
+    assignments = [*map(_assignment, overrides)]
+    assignments += [((key,), value) for key, value in options.items() if key not in FLAGS and value is not None]
+    for name, value in flags.items():
+        for key in filter(None, (FLAGS[name].key, FLAGS[name].replaces)):
+            for level in ((), *zip(SECTIONS)):
+                keys = _without(keys, (*level, *key.split(".")))
+        assignments += _flag_assignments(name, value)
     for path, value in assignments:
         keys = _with(keys, path, value)
     try:
         return parse_config(keys)
     except BadKey as error:
+        for name in flags:
+            if (key := FLAGS[name].key) and f"{'.'.join(error.path)}.".startswith(f"{key}."):
+                raise SetupError(f"{spelled(name)} sets {error}") from None
         overridden = any(error.path[: len(path)] == path for path, _ in assignments)
         line = None if overridden else _line(root, error.path)
         raise SetupError(f"{file}:{line}: {error}" if line else str(error)) from None
@@ -82,6 +96,27 @@ def _assignment(override: str) -> tuple[KeyPath, Any]:
         return tuple(key.strip().split(".")), yaml.load(text, _Loader)
     except Exception as error:  # as for a file
         raise SetupError(f"--set {key}: the value is not YAML: {_problem(error)}") from None
+
+
+def _flag_assignments(name: str, given: Any) -> list[tuple[KeyPath, Any]]:
+    """A group is set key by key, so that `--set` can add to it."""
+    flag = FLAGS[name]
+    try:
+        value = flag.read(given)
+    except ValueError as error:
+        raise SetupError(f"{spelled(name)} {error}") from None
+    path = tuple(flag.key.split("."))
+    if isinstance(value, dict):
+        return [((*path, key), item) for key, item in value.items()]
+    return [(path, value)] if flag.key else []
+
+
+def _without(keys: Any, path: KeyPath) -> Any:
+    """A copy that lacks one key, whether that was written nested or with dots."""
+    if not isinstance(keys, dict):
+        return keys
+    kept = {key: value for key, value in keys.items() if key != ".".join(path)}
+    return kept | {path[0]: _without(kept[path[0]], path[1:])} if path[0] in kept else kept
 
 
 def _with(keys: Any, path: KeyPath, value: Any) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from kvbaton.model.files import read_json
 from kvbaton.setup_error import SetupError
 
 AT_LOAD = " at load"  # follows the `quantization` key's value, for weights that we convert
+MADE_AT_LOAD = ("fp8", "int8", "int4")  # the key's values that ask for that
 BLOCK = 128  # outputs and inputs that share a scale, in a checkpoint with block scales
 MODELOPT_FILE = "hf_quant_config.json"
 
@@ -61,6 +62,12 @@ def declared(config: dict[str, Any]) -> str:
 
 def declared_integers(config: dict[str, Any]) -> Integers:
     return _read(config).integers
+
+
+def declared_method(folder: Path, config: dict[str, Any]) -> str:
+    """The checkpoint's `quant_method`, such as `awq`, if `declared` has accepted it. Empty if it is not quantised."""
+    settings = config.get("quantization_config") or config.get("compression_config")
+    return str(settings["quant_method"]) if settings else "modelopt" if declared_beside(folder) else ""
 
 
 def declared_beside(folder: Path) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from kvbaton.model.architecture import Architecture
 from kvbaton.model.files import read_config
-from kvbaton.model.quantization import AT_LOAD, declared, declared_beside
+from kvbaton.model.quantization import AT_LOAD, MADE_AT_LOAD, declared, declared_beside, declared_method
 from kvbaton.model.sharding import WHOLE, Shard
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.models import families
@@ -38,7 +38,13 @@ def load_architecture(folder: Path, quantize: str | None = None, max_seq_len: in
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
     stored = architecture.quantization or declared_beside(folder)
-    if stored and quantize and quantize not in stored:
+    if quantize and quantize not in MADE_AT_LOAD:
+        if (method := declared_method(folder, config)) != quantize:
+            raise SetupError(
+                f"quantization is {quantize}, but the weights in {folder} are {method or 'not quantised'}; "
+                f"unset it, or use a checkpoint in that format. Only {', '.join(MADE_AT_LOAD)} can be made at load"
+            )
+    elif stored and quantize and quantize not in stored:
         raise SetupError(
             f"quantization is {quantize}, but the weights in {folder} are already {stored}; "
             "unset it, or use the model's bf16 checkpoint"

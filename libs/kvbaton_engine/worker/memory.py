@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -86,6 +86,8 @@ def pool_blocks(config: WorkerConfig, sizer: PoolSizer, memory: Memory) -> list[
     """Each cache group's blocks: what is configured, or else this worker's share of the memory, but no more than a
     full batch can use. States get up to half of that share, and what the tokens leave of the other half."""
     cache, page_bytes = config.kv_cache_config, sizer.page_bytes()
+    if allowed := cache.gpu_memory_utilization:
+        memory = replace(memory, free=int(memory.free * allowed), alone=int(memory.alone * allowed), fraction=1.0)
     spare = memory.free - memory.model
     share = int(spare * (cache.free_gpu_memory_fraction or memory.fraction) / memory.workers)
     pages = sizer.demand.blocks_for(cache.max_tokens or config.max_batch_size * sizer.max_seq_len)
@@ -96,7 +98,8 @@ def pool_blocks(config: WorkerConfig, sizer: PoolSizer, memory: Memory) -> list[
         states = sizer.states(for_states, pages)
         pages = max(1, min(pages, (share - sizer.cost(states)) // max(1, page_bytes)))
     if (pool := pages * page_bytes + sizer.cost(states)) > spare:
-        raise SetupError(_too_little(memory, pool, least_pool=page_bytes + sizer.cost(states)))
+        problem = _too_little(memory, pool, least_pool=page_bytes + sizer.cost(states))
+        raise SetupError(f"with gpu_memory_utilization {allowed}, {problem}" if allowed else problem)
     return [sum(blocks) for blocks in zip(sizer.pages(pages), states, strict=True)]
 
 

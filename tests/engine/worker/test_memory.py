@@ -36,6 +36,13 @@ def test_max_tokens_sizes_the_kv_and_the_states_come_on_top():
     assert blocks_in(Memory(2 * GB, 0, fraction=1), max_tokens=3200) == [100, 12]
 
 
+def test_gpu_memory_utilization_bounds_the_weights_and_the_pool_together():
+    gpu = Memory(20 * GB, 4 * GB, fraction=0.9)
+    assert blocks_in(gpu, gpu_memory_utilization=0.5) == blocks_in(Memory(6 * GB, 0, fraction=1))
+    with pytest.raises(SetupError, match=r"with gpu_memory_utilization 0\.1, too little memory"):
+        blocks_in(gpu, gpu_memory_utilization=0.1)
+
+
 def test_a_model_with_no_attention_layer_gets_only_states():
     assert blocks_in(Memory(6 * GB, 0, fraction=1), windows=[STATE]) == [40]
 

@@ -52,6 +52,7 @@ class Planner:
         template = ChatTemplate.load(folder, config.chat_template)
         self.model_names = config.model_names
         self.vocabulary = vocabulary
+        self._max_input_len = config.max_input_len
         self._formats = pick_formats(config.tool_parser, config.reasoning_parser, template.source, template.shows_tools)
         self.prompter = Prompter(vocabulary, template, config.chat_template_kwargs, self._formats)
         self._longest_token = max(map(len, vocabulary.token_bytes))
@@ -109,8 +110,14 @@ class Planner:
             self.model_names[0], [], request.n, seed, returns_prompt_ids=request.return_token_ids, grammar_param=param
         )
         if isinstance(request, ChatRequest):
-            return self._plan_chat(request, context, plan, job, grammar)
-        return self._plan_completion(request, context, plan, job, grammar)
+            return self._within_input_limit(self._plan_chat(request, context, plan, job, grammar), "messages")
+        return self._within_input_limit(self._plan_completion(request, context, plan, job, grammar), "prompt")
+
+    def _within_input_limit(self, plan: Plan, param: str) -> Plan:
+        if (most := self._max_input_len) and (longest := max(len(job.prompt) for job in plan.jobs)) > most:
+            message = f"the prompt has {longest} tokens, and this server's max_input_len is {most}"
+            raise InvalidRequest(message, param=param, code="context_length_exceeded")
+        return plan
 
     def _plan_completion(
         self, request: CompletionRequest, context: int, plan: Plan, common: Job, grammar: Grammar | None
