@@ -78,6 +78,8 @@ class _Engine:
             for update in updates:
                 if update.HasField("failure"):
                     raise SetupError(f"the model cannot answer: {update.failure.message}")
+                for token in update.prompt:
+                    token.ClearField("rank")  # a decoded token has none, and the two are compared
                 scored[update.job_id] += [*update.prompt, *update.tokens]
                 if update.finish_reason:
                     unfinished.remove(update.job_id)
