@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "perplexity"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=64, help="generated in each round")
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "docs/exactness.md")
+    parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "docs/architecture.md")
     parser.add_argument("--text-tokens", type=int, default=4096, help="the most that are read")
     arguments = parser.parse_args()
     if arguments.only != "perplexity":

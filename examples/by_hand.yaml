@@ -1,4 +1,4 @@
-# Fixed addresses, so that each role can be started alone. docs/cli.md has the commands.
+# Fixed addresses, so that each role can be started alone. docs/deploy.md has the commands.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 context_servers:

@@ -1,5 +1,5 @@
 # DeepSeek-R1 in its published FP8, on sixteen GPUs of 141 GB: eight for ctx and eight for gen.
-# It has not run on these weights: see docs/models.md. Workers on different hosts are started alone: see docs/cli.md.
+# It has not run on these weights: see docs/models.md. Workers on different hosts are started alone: see docs/deploy.md.
 #   kvbaton check -c examples/deepseek_r1.yaml
 model: deepseek-ai/DeepSeek-R1
 

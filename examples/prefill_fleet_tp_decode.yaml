@@ -1,5 +1,5 @@
 # Qwen3-32B in FP8 on eight GPUs: four ctx workers with one each, and one gen that is split over the other four.
-# It has run only on a CPU, with a tiny model in its place: see docs/scaling.md.
+# It has run only on a CPU, with a tiny model in its place: see docs/tuning.md.
 #   kvbaton serve -c examples/prefill_fleet_tp_decode.yaml
 model: Qwen/Qwen3-32B-FP8
 

@@ -1,4 +1,4 @@
-# These values serve a small model on CPUs. docs/kubernetes.md is the guide, and helm/examples has more.
+# These values serve a small model on CPUs. docs/deploy.md is the guide, and helm/examples has more.
 
 image:
   # No image is published: build one from docker/, and push it where your nodes can pull it.

@@ -7,7 +7,6 @@ runs role by role, in `generation_first`, and sends it over HTTP by the environm
 import re
 import secrets
 import time
-from pathlib import Path
 
 import grpc
 import psutil
@@ -18,6 +17,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from kvbaton.runtime.launch import socket_path
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceServiceStub
+from support import manual
 from support.answers import FOUR_LETTERS, ask, body, cold_ids, fold, ids, stream
 from support.cluster import Cluster, Process, free_port, run_kvbaton, wait_until
 from support.telemetry import FILES, PROMPTLY, Apart, Collector, Metrics, dashboard_queries, record, records
@@ -44,7 +44,7 @@ PARENTS = {
     "kvbaton-sidecar: transfer": "kvbaton-gen: handoff",
     "kvbaton-gen: decode": "kvbaton-router: attempt",
 }
-MANUAL = (Path(__file__).parents[2] / "docs/observability.md").read_text()
+MANUAL = manual.text("docs/observability.md") + manual.text("docs/troubleshooting.md")
 
 
 @pytest.fixture(scope="module")

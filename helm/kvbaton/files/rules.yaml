@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/observability.md says what to do about each.
+# Prometheus alert rules. docs/troubleshooting.md says what to do about each.
 #
 # A worker's alerts keep its labels: `instance` where each pod is scraped, and `process` under `kvbaton serve`.
 # The thresholds for latency suit a small model on CPUs. Set them to what your users were promised.

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvbaton_router.request import ChatRequest, CompletionRequest
+from support.manual import text
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 PRINTS = {
@@ -35,6 +36,6 @@ def test_grpcurl_works_by_reflection(cluster):
 
 
 def test_the_manual_names_every_request_field():
-    manual = (EXAMPLES.parent / "docs/api.md").read_text()
+    manual = text("docs/api.md") + text("docs/structured-output.md")
     fields = ChatRequest.model_fields | CompletionRequest.model_fields
     assert [name for name in fields if not re.search(rf"`{name}\b", manual)] == []

@@ -1,4 +1,4 @@
-"""Which of several able workers gets a job. docs/routing.md gives the reasons."""
+"""Which of several able workers gets a job. docs/architecture.md gives the reasons."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
