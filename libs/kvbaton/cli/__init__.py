@@ -40,7 +40,10 @@ def _show_version(wanted: bool) -> None:
 def kvbaton(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """A disaggregated LLM server whose split cannot be seen in the answer."""
+    """An LLM server that runs prefill and decode in separate processes, and gives the same answer under any load.
+
+    Start with `kvbaton serve`, and then run `kvbaton chat` in another terminal.
+    """
 
 
 @app.command(cls=TakesVllmFlags)
@@ -53,9 +56,10 @@ def serve(
     port: Port = None,
     grpc_port: GrpcPort = None,
 ) -> None:
-    """Run a whole cluster on this host.
+    """Serve a model on this machine.
 
-    By default that is a router, a ctx worker, a gen worker and a sidecar for each worker. Port 0 picks a free one.
+    By default this starts a router (the API), a ctx worker (prefill), a gen worker (decode), and beside each worker a
+    sidecar, which copies the KV cache between them.
     """
 
     def start() -> process.Main:
@@ -77,9 +81,9 @@ def check(
     port: Port = None,
     grpc_port: GrpcPort = None,
 ) -> None:
-    """Say what `serve` would say of a config, without loading weights.
+    """Check a config and its model, without starting anything.
 
-    If it would start, prints the cluster that the config describes. The output is itself a config file.
+    Prints the error that `serve` would give, or else every setting, as a config file.
     """
     import logging
 
@@ -94,10 +98,10 @@ def check(
 
 @app.command(cls=TakesVllmFlags)
 def doctor(context: typer.Context, model: Model = None, file: ConfigFile = None, overrides: Overrides = None) -> None:
-    """Check this host: its kernels on a model's own shapes, and a real transfer of KV.
+    """Test this machine's kernels and KV transfer.
 
-    Prints a line for each check, with the transfer's path and bandwidth. Exits with 1 if a worker could not keep its
-    answers exact here, or could not hand off.
+    Prints a line for each check, with the transfer's path and bandwidth. Exits with 1 if answers would not be exact
+    here, or if workers could not copy the KV cache to each other.
     """
 
     def start() -> process.Main:
@@ -113,9 +117,9 @@ def doctor(context: typer.Context, model: Model = None, file: ConfigFile = None,
 def status(
     url: Url = DEFAULT_URL,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Refresh every second.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print /cluster_info, one line for each reading.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """Show a live cluster's workers."""
+    """Show a running server's workers."""
     from kvbaton.cli.status import status
 
     status(url, watch=watch, as_json=as_json)
@@ -129,10 +133,10 @@ def chat(
     url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy.", show_default="the model's")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The limit of each answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The most tokens in each answer.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the answers repeatable.")] = None,
 ) -> None:
-    """Chat with a live cluster in the terminal."""
+    """Chat with a running server."""
     from kvbaton.cli.chat import chat
 
     chat(url, message, system, {"temperature": temperature, "max_tokens": max_tokens, "seed": seed})
@@ -141,13 +145,13 @@ def chat(
 @app.command()
 def verify(
     url: Url = DEFAULT_URL,
-    crowd: Annotated[int, typer.Option(min=0, max=1024, help="Other requests sent along with the probes.")] = 24,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The length of each answer.")] = 24,
+    crowd: Annotated[int, typer.Option(min=0, max=1024, help="How many other requests to send at once.")] = 24,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The tokens in each answer.")] = 24,
 ) -> None:
-    """Check that a live cluster's answers never differ by a bit.
+    """Test that a running server's answers are exact.
 
-    Sends greedy and seeded probes alone, warm and in a crowd. Exits with 1 if any token or logprob differs, or if the
-    probes did not cross every part of the cluster: each worker, the handoff, the drafter and the prefix cache.
+    Repeats test prompts alone and among other requests, with a cold cache and a warm one. Exits with 1 if any token or
+    logprob differs, or if the prompts missed a part of the cluster, such as a worker or the drafter.
     """
     from kvbaton.cli.verify import verify
 

@@ -30,7 +30,7 @@ class Endpoint(StrEnum):
 
 def bench(
     url: Annotated[str, Option(envvar="KVBATON_URL", help="Any OpenAI-compatible server.")] = DEFAULT_URL,
-    model: Annotated[str | None, Option(metavar="NAME", help="What to ask for.", show_default="its first")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="The model's name.", show_default="the first")] = None,
     endpoint: Annotated[Endpoint, Option(help="Which API to call.")] = Endpoint.chat,
     rate: Annotated[
         list[str] | None, Option(metavar="R,...", help="Requests a second, at random times.", show_default="1")
@@ -38,37 +38,38 @@ def bench(
     concurrency: Annotated[
         list[str] | None, Option(metavar="N,...", help="Instead of a rate: keep this many requests in progress.")
     ] = None,
-    requests: Annotated[int, Option(min=1, metavar="N", help="At each load.")] = 40,
+    requests: Annotated[int, Option(min=1, metavar="N", help="How many requests to send at each load.")] = 40,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="One prompt a line, or JSONL with prompt, messages or turns.")
     ] = None,
     prompt_tokens: Annotated[
-        str | None, Option(metavar="N[-M]", help="Instead of a file: random words.", show_default=_PROMPT_TOKENS)
+        str | None, Option(metavar="N[-M]", help="The length of random prompts.", show_default=_PROMPT_TOKENS)
     ] = None,
-    long_share: Annotated[float, Option(metavar="SHARE", help="Of requests that get a long prompt, 0 to 1.")] = 0.0,
-    long_prompts: Annotated[Path | None, Option(metavar="FILE", help="The long prompts.")] = None,
+    long_share: Annotated[float, Option(metavar="SHARE", help="The share of long prompts, from 0 to 1.")] = 0.0,
+    long_prompts: Annotated[Path | None, Option(metavar="FILE", help="A file of the long prompts.")] = None,
     long_tokens: Annotated[
-        str | None, Option(metavar="N[-M]", help="Instead of that file: random words.", show_default=_LONG_TOKENS)
+        str | None, Option(metavar="N[-M]", help="The length of random long prompts.", show_default=_LONG_TOKENS)
     ] = None,
     output_tokens: Annotated[str, Option(metavar="N[-M]", help="The length of each answer.")] = "128",
-    natural_ends: Annotated[bool, Option("--natural-ends", help="Let answers end sooner: no ignore_eos.")] = False,
-    allow_cache: Annotated[bool, Option("--allow-cache", help="Send prompts that a cache may hold.")] = False,
+    natural_ends: Annotated[bool, Option("--natural-ends", help="Let the model end answers sooner.")] = False,
+    allow_cache: Annotated[bool, Option("--allow-cache", help="Do not make each prompt unique.")] = False,
     temperature: Annotated[float, Option(metavar="T", help="0 is greedy.")] = 0.0,
     extra_body: Annotated[str | None, Option(metavar="JSON", help="More fields for every request.")] = None,
     seed: Annotated[int, Option(metavar="N", help="Fixes the lengths, the order and the times.")] = 0,
-    ttft_ms: Annotated[float, Option(metavar="MS", help="Goodput's limit for the first token.")] = 2000,
-    tpot_ms: Annotated[float, Option(metavar="MS", help="Its limit for an answer's mean time per token.")] = 50,
-    pause_ms: Annotated[float, Option(metavar="MS", help="Its limit for an answer's longest pause.")] = 200,
+    ttft_ms: Annotated[float, Option(metavar="MS", help="The longest good wait for a first token.")] = 2000,
+    tpot_ms: Annotated[float, Option(metavar="MS", help="The longest good mean time per token.")] = 50,
+    pause_ms: Annotated[float, Option(metavar="MS", help="The longest good pause between tokens.")] = 200,
     share: Annotated[
-        float, Option("--share", metavar="SHARE", help="Of requests within the limits, for a rate to pass.")
+        float, Option("--share", metavar="SHARE", help="The share of good requests that a rate needs.")
     ] = 0.9,
     timeout: Annotated[float, Option(metavar="SECONDS", help="A request that takes longer fails.")] = 600,
     json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the figures; - is stdout.")] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw them, as .png, .svg or .pdf.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a chart, as .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Measure a live server's latency, throughput and goodput.
+    """Measure a running server's speed.
 
-    Several rates or concurrencies, as in --rate 1,2,4, are run one after another.
+    Reports latency, throughput and goodput. Goodput counts only the good requests, which stay within --ttft-ms,
+    --tpot-ms and --pause-ms. Several rates or concurrencies, as in --rate 1,2,4, are run one after another.
     """
     from kvbaton.bench.figures import Limits
     from kvbaton.bench.load import Load, Server

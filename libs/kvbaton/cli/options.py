@@ -10,17 +10,17 @@ if TYPE_CHECKING:
 
 Model = Annotated[
     str | None,
-    typer.Argument(metavar="MODEL", help="A hub name or a folder. Overrides the config's model.", show_default=False),
+    typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.", show_default=False),
 ]
 ConfigFile = Annotated[Path | None, typer.Option("--config", "-c", metavar="FILE", help="The cluster's YAML file.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Sets a dotted config key to a YAML value. May be repeated."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Sets a config key, as in max_seq_len=4096. May be repeated."),
 ]
 Host = Annotated[str | None, typer.Option(help="The address that the API listens on.", show_default="127.0.0.1")]
-Port = Annotated[int | None, typer.Option(help="The HTTP port.", show_default="8000")]
-GrpcPort = Annotated[int | None, typer.Option(help="The public gRPC port.", show_default="50051")]
-Url = Annotated[str, typer.Option(envvar="KVBATON_URL", help="The router's HTTP address.")]
+Port = Annotated[int | None, typer.Option(help="The HTTP port; 0 picks a free one.", show_default="8000")]
+GrpcPort = Annotated[int | None, typer.Option(help="The gRPC port; 0 picks a free one.", show_default="50051")]
+Url = Annotated[str, typer.Option(envvar="KVBATON_URL", help="The server's HTTP address.")]
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 

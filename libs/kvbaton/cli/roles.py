@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from kvbaton.config import ClusterConfig
 
 SUMMARIES = {
-    "router": "Run the router alone: the HTTP and gRPC APIs.",
-    "ctx": "Run one prefill worker alone.",
-    "gen": "Run one decode worker alone.",
-    "sidecar": "Run one rank's sidecar alone: it owns and moves the KV.",
+    "router": "Run only a router, which serves the APIs.",
+    "ctx": "Run only a ctx worker, which prefills prompts.",
+    "gen": "Run only a gen worker, which decodes answers.",
+    "sidecar": "Run only a sidecar, which copies a worker's KV cache.",
 }
 
 _SECTIONS = {"ctx": "context_servers", "gen": "generation_servers"}
@@ -80,8 +80,8 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         model: Model = None,
         file: ConfigFile = None,
         overrides: Overrides = None,
-        index: Annotated[int, typer.Option(min=0, help="Which of its section's urls this worker listens at.")] = 0,
-        listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here instead.")] = None,
+        index: Annotated[int, typer.Option(min=0, help="Which of its urls in the config to listen at.")] = 0,
+        listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Listen here, not at a url.")] = None,
         socket: _Socket = None,
         workers_on_host: Annotated[int, typer.Option(min=1, help="How many workers share the free memory.")] = 1,
         first_gpu: Annotated[int, typer.Option(min=0, help="The GPU of the first rank here; the others follow.")] = 0,
@@ -107,7 +107,7 @@ def worker(role: str, start: Callable[["ClusterConfig", WorkerLaunch], process.M
         ] = False,
         sidecar_port: Annotated[
             int,
-            typer.Option(min=0, max=65535, help="The port of the first, which the others follow; 0 picks free ones."),
+            typer.Option(min=0, max=65535, help="The first of those sidecars' ports; 0 picks free ones."),
         ] = 0,
         cores_fd: _Descriptor = None,
         lifeline: _Descriptor = None,

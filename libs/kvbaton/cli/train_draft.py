@@ -13,12 +13,12 @@ from kvbaton.setup_error import SetupError
 
 
 def train_draft(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")],
     prompts: Annotated[
         Path, typer.Option(metavar="FILE", help="One prompt a line, or JSONL with prompt, messages or turns.")
     ],
-    minutes: Annotated[float, typer.Option(metavar="N", help="For the whole run, earlier attempts included.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the head goes, and what resuming needs.")],
+    minutes: Annotated[float, typer.Option(metavar="N", help="The run's time, with earlier attempts.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write the head to.")],
     head_type: Annotated[
         Literal["eagle3", "dspark", "dflash"], typer.Option("--type", help="The type of head.")
     ] = "eagle3",
@@ -29,9 +29,10 @@ def train_draft(
         str | None, typer.Option(help="Where torch trains: cpu, cuda or cuda:N.", show_default="cuda if present")
     ] = None,
 ) -> None:
-    """Train a draft head for a model.
+    """Train a draft head for speculative decoding.
 
-    The same command resumes a run that was stopped, or with more minutes extends it.
+    A head is a small network that guesses the model's next tokens. If a run is stopped, the same command continues it,
+    and a larger --minutes extends a finished one.
     """
     if not 0 < minutes < math.inf:
         raise SetupError(f"--minutes must be a number above 0, not {minutes}")

@@ -123,7 +123,7 @@ def _new_rendezvous(launch: WorkerLaunch) -> Path:
         path.unlink(missing_ok=True)  # the last worker's
         path.touch(mode=0o600, exist_ok=False)
     except OSError as error:
-        raise SetupError(f"cannot make the file through which its ranks meet: {error}") from None
+        raise SetupError(f"cannot create the file by which the worker's ranks find each other: {error}") from None
     return path
 
 

@@ -28,7 +28,7 @@ class ResponseBuffer:
         for piece in pieces:
             self._bytes.write(piece)
             if (size := self._bytes.tell()) > limits.ANSWER_BYTES:
-                raise InvalidRequest(f"the answer has passed {limits.ANSWER_BYTES} bytes in one piece: ask for less")
+                raise InvalidRequest(f"a response or event may have {limits.ANSWER_BYTES} bytes; ask for less")
             if size > self._next_yield_at:
                 self._next_yield_at = size + _BYTES_BETWEEN_YIELDS
                 await asyncio.sleep(0)

@@ -149,7 +149,8 @@ class RequestRunner:
             async with asyncio.timeout_at(self._open_gen_deadline):
                 await self._next_wake()
         except TimeoutError:
-            raise Unavailable(f"every gen worker has been reserved for a trial for {seconds:g} seconds") from None
+            trial = "a trial of a request that may crash workers"
+            raise Unavailable(f"for {seconds:g} seconds, every gen worker has been reserved for {trial}") from None
 
     async def _find_workers(self) -> None:
         """Waits for a gen. Before the first token any will do, and after it only one with the same fingerprint."""

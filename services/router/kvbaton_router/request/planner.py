@@ -133,7 +133,8 @@ class Planner:
                 common.prompt_top_logprobs = max(request.logprobs, common.prompt_top_logprobs)
         listed = len(common.sampling.logit_bias) + len(request.stop_token_ids)
         if len(request.prompt) * (common.ByteSize() + listed * limits.LISTED_TOKEN_BYTES) > limits.COPIED_BYTES:
-            raise InvalidRequest("too many prompts for a grammar, biases and stops of this size", param="prompt")
+            message = "too many prompts for a grammar, biases and stops of this size; send fewer in each request"
+            raise InvalidRequest(message, param="prompt")
         jobs, echoes = [], []
         prompt_tokens = echoed_chars = 0
         for prompt in request.prompt:

@@ -47,9 +47,11 @@ class Prompter:
     def render(self, chat: Conversation) -> str:
         """The conversation as `encode_chat` takes it."""
         if taken := [name for name in _OWN_VARIABLES if name in chat.chat_template_kwargs]:
-            raise InvalidRequest(f"{taken[0]} is a field of the request, not a variable", param="chat_template_kwargs")
+            message = f"give {taken[0]} as a field of the request, not in chat_template_kwargs"
+            raise InvalidRequest(message, param="chat_template_kwargs")
         if chat.continue_final_message and chat.add_generation_prompt:
-            raise InvalidRequest("a continued message has no generation prompt", param="add_generation_prompt")
+            message = "add_generation_prompt must be false when continue_final_message is true"
+            raise InvalidRequest(message, param="add_generation_prompt")
         thought = Continuation.of(chat, self._thought_format).open_thought
         messages = [message.for_template() for message in (chat.messages[:-1] if thought else chat.messages)]
         # The model sees the tools even if it may not call them, so that tool_choice does not change the prompt.

@@ -141,7 +141,7 @@ def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
     if len(body.keys() & {"prompt", "tokens", "messages"}) != 1:
         raise InvalidRequest("give exactly one of prompt, tokens and messages", param="prompt")
     if message.HasField("grammar") and not message.grammar.WhichOneof("kind"):
-        raise InvalidRequest("the grammar is of no kind", param="grammar")
+        raise InvalidRequest("grammar is set, but none of its fields is", param="grammar")
 
     body.update(
         stop=list(message.stop), stop_token_ids=list(message.stop_token_ids), logit_bias=dict(message.logit_bias)
