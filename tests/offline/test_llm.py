@@ -31,7 +31,7 @@ def llm(tiny, certificates):
         patch.setenv("KVBATON_TLS_CERT", str(certificates["server"].cert))
         patch.setenv("KVBATON_TLS_KEY", str(certificates["server"].key))
         with ThreadPoolExecutor() as thread:
-            made = thread.submit(kvbaton.LLM, tiny, hostname="localhost", max_batch_size=4, **CONFIG).result()
+            made = thread.submit(kvbaton.LLM, tiny, hostname="localhost", max_num_seqs=4, **CONFIG).result()
         assert made.generate("Hello", max_tokens=1)
         patch.undo()
     family = with_descendants(made._cluster._process.pid)

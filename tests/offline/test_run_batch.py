@@ -15,6 +15,8 @@ from support.cluster import PATIENCE_S, Process, wait_until
 from support.mock_server import mock_server
 from support.private_clusters import forking
 
+POOL = "--set=kv_cache_config.max_tokens=8192"
+
 
 def request(name, url="/v1/completions", **body):
     return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body or {"prompt": name}})
@@ -81,7 +83,7 @@ def test_rows_are_the_same_bytes_on_any_cluster_and_after_any_cut(files, tiny, t
         request("refused", prompt="Hello", top_p=7),
     )
     with forking():
-        a, b, seeded, chat, call, response, refused = files.run(tiny, "--set=kv_cache_config.max_tokens=8192")
+        a, b, seeded, chat, call, response, refused = files.run(tiny, "--max-num-seqs", 2, POOL)
     assert a["response"]["body"]["choices"] != b["response"]["body"]["choices"]
     direct = tiny_plain.http.post("/v1/completions", json={"prompt": "Hello", "seed": 7, **sampled}).json()
     assert seeded["response"]["body"]["choices"] == direct["choices"]
@@ -179,7 +181,7 @@ def test_other_results_are_never_changed(files):
         ours = files.output.read_text()
         refused("out.jsonl:1 is not a result", "--seed=1")
         refused("serves mock, not other", "other")
-        refused("has its own settings", "--set=max_seq_len=8")
+        refused("has its own settings", "--max-model-len=8")
         files.write(request("a", prompt="edited"))
         refused("out.jsonl:1 is not a result")
         files.write(request("a"), request("b"))

@@ -160,7 +160,7 @@ def verify(
 
 
 app.command()(bench.bench)
-app.command()(run_batch.run_batch)
+app.command(cls=TakesVllmFlags)(run_batch.run_batch)
 
 
 @app.command(hidden=True)

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from kvbaton.cli.options import ConfigFile, Model, Overrides, read_config
+from kvbaton.cli.vllm_flags import flags_of
 from kvbaton.runtime import process
 from kvbaton.setup_error import SetupError
 
 
 def run_batch(
+    context: Context,
     input_file: Annotated[Path, Option("--input-file", "-i", metavar="FILE", help="The requests, one on each line.")],
     output_file: Annotated[Path, Option("--output-file", "-o", metavar="FILE", help="Where the results go.")],
     model: Model = None,
@@ -35,8 +37,9 @@ def run_batch(
     """
     from kvbaton.offline.batch.run import Batch, Remote, run_batch
 
-    if url is not None and (file or overrides):
+    flags = flags_of(context)
+    if url is not None and (file or overrides or flags):
         raise SetupError("the server at --url has its own settings; leave out either --url or the cluster's settings")
-    server = read_config(file, overrides, model=model) if url is None else Remote(url, model)
+    server = read_config(file, overrides, flags, model=model) if url is None else Remote(url, model)
     process.allow_more_sockets()
     run_batch(Batch(input_file, output_file, seed, concurrency, mix_fingerprints), server)
