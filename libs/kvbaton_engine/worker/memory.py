@@ -15,7 +15,7 @@ from kvbaton_engine.scheduling.limits import Limits
 
 HOST_FRACTION = 0.5  # the host's memory is not ours alone, as a GPU's is
 GPU_FRACTION = 0.9
-_GPU_OVERHEAD = 2 << 30  # the sidecar's CUDA context, NCCL's buffers, the graphs and the sampler's scratch
+_GPU_OVERHEAD = 2 << 30  # the sidecar's CUDA context, NCCL's buffers, and the scratch of attention and the sampler
 CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -53,7 +53,12 @@ def gpu_needs(config: WorkerConfig, model: Architecture, limits: Limits, weight_
     # Gathering logits from several ranks takes copies of them, and so does capping them.
     copies = 4 if tensor_size > 1 else 2 if model.soft_cap else 1
     logits = copies * limits.logit_rows * 4 * model.vocab_size
-    if (drafter := config.speculative_config) and drafter.use_rejection_sampling:
+    drafter = config.speculative_config
+    if config.cuda_graph_config.enabled:
+        # Graphs have memory of their own for those copies, and a buffer for the result. So have a drafter's graphs.
+        graph_rows = min(limits.max_batch_size * (1 + limits.max_drafts), limits.max_num_tokens)
+        logits += (copies + 1 + 2 * bool(drafter)) * graph_rows * 4 * model.vocab_size
+    if drafter and drafter.use_rejection_sampling:
         # The distributions of the drafts that were just verified are still held while the next are made.
         logits += 2 * limits.max_batch_size * limits.max_drafts * 4 * model.vocab_size
     return weight_bytes + layer + logits + _GPU_OVERHEAD

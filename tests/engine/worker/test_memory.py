@@ -6,7 +6,8 @@ from kvbaton.config import WorkerConfig
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.kv_cache.demand import Demand
 from kvbaton_engine.kv_cache.sizing import PoolSizer
-from kvbaton_engine.worker.memory import Memory, pool_blocks
+from kvbaton_engine.worker.memory import Memory, gpu_needs, pool_blocks
+from kvbaton_engine.worker.plan import plan_worker
 from support.toy import DENSE, HYBRID, STATE, toy_groups
 
 MB, GB = 10**6, 10**9
@@ -52,3 +53,12 @@ def test_a_model_with_no_attention_layer_gets_only_states():
 def test_a_refusal_names_the_remedy_that_would_work(memory, cache, advice):
     with pytest.raises(SetupError, match=advice):
         blocks_in(memory, DENSE, **cache)
+
+
+def test_a_gpu_s_budget_has_the_logits_of_its_graphs(tiny):
+    plan = plan_worker(tiny, WorkerConfig(max_batch_size=128, kv_cache_config={"max_tokens": 64}))
+    with_graphs, without = (
+        gpu_needs(WorkerConfig(cuda_graph_config={"enabled": enabled}), plan.architecture, plan.limits, GB)
+        for enabled in (True, False)
+    )
+    assert with_graphs - without == 2 * 128 * 4 * plan.architecture.vocab_size
