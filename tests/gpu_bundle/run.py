@@ -63,10 +63,12 @@ class Host:
 
     def set_up(self):
         """The commands that are still needed before any stage."""
-        if not (self.venv / "bin/kvbaton").exists():
+        source, installed = BUNDLE / "source.tar.gz", self.venv / "installed.tar.gz"
+        if not installed.exists() or installed.read_bytes() != source.read_bytes():  # or a mended bundle would not run
             self._unpack()
             install = "python -m pip install --no-index --no-deps --no-compile --ignore-installed --quiet"
             yield f"{install} '{BUNDLE}'/wheels/*.whl && {install} --no-build-isolation ."
+            shutil.copy(source, installed)  # only reached if that has succeeded
         if not self.model.exists():
             yield f"PYTHONPATH=tests python tests/gpu_bundle/checkpoint.py {self.model.name} $MODEL"
 
