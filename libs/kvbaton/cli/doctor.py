@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from kvbaton.cli import preflight
@@ -40,8 +41,7 @@ async def doctor(config: ClusterConfig) -> None:
     # As `serve` deals them out: the first GPU is ctx's, and gen's follow ctx's.
     gen_gpu = config.context_servers.num_instances * config.context_servers.ranks
     show(await _check_transfer(config, [backend.gpu(0), backend.gpu(gen_gpu)]))
-    for check in await _check_kernels(config):
-        show(check)
+    await _check_kernels(config, show)
     if failed:
         raise SetupError(f"this host failed: {'; '.join(failed)}")
 
@@ -59,13 +59,15 @@ async def _check_transfer(config: ClusterConfig, gpus: list[str]) -> Check:
         return checking.result()
 
 
-async def _check_kernels(config: ClusterConfig) -> list[Check]:
-    gen = config.generation_servers
+async def _check_kernels(config: ClusterConfig, show: Callable[[Check], None]) -> None:
+    """The download and a GPU's checks take minutes, so they run on a thread, and Ctrl-C is heard meanwhile."""
+    gen, folder = config.generation_servers, await asyncio.to_thread(fetch_model, config.model, config.revision)
     if not usable_gpus():
-        return await cpu.check_kernels(fetch_model(config.model, config.revision), gen)
+        for check in await cpu.check_kernels(folder, gen):
+            show(check)
+        return
     from kvbaton_engine.backends.cuda import check_model
 
-    folder = fetch_model(config.model, config.revision)
     architecture = load_architecture(folder, gen.quantization, gen.max_seq_len)
-    shard = shards(architecture, *gen.parallel_sizes)[0]
-    return check_model(folder, architecture, gen, shard=shard, attention=wanted_attention())
+    shard, attention = shards(architecture, *gen.parallel_sizes)[0], wanted_attention()
+    await asyncio.to_thread(check_model, folder, architecture, gen, shard=shard, attention=attention, report=show)

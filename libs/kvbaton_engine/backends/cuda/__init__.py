@@ -1,7 +1,8 @@
 """The GPU backend: Triton kernels that sum in a fixed order, which each GPU proves at start."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,15 +17,15 @@ from kvbaton.v1.handoff_pb2 import KvLayout
 from kvbaton_engine.backends.base import HeadFunction, Links
 from kvbaton_engine.backends.check import Check
 from kvbaton_engine.backends.cuda.batch import Batch, Caches
-from kvbaton_engine.backends.cuda.checks import Verdict, examine, try_flashinfer
+from kvbaton_engine.backends.cuda.checks import Report, Verdict, examine, try_flashinfer
 from kvbaton_engine.backends.cuda.checks.cache import passing_verdict
-from kvbaton_engine.backends.cuda.checks.rig import Subject
+from kvbaton_engine.backends.cuda.checks.rig import TOKENS, Subject
 from kvbaton_engine.backends.cuda.chip import Chip, driver_release
 from kvbaton_engine.backends.cuda.device import Heartbeat, current, wait
 from kvbaton_engine.backends.cuda.flashinfer_attention import flashinfer_release
 from kvbaton_engine.backends.cuda.graphs import GraphSizes, graph_capture
 from kvbaton_engine.backends.cuda.head import CudaHead
-from kvbaton_engine.backends.cuda.launcher import Choices, Launcher, batch_sizes
+from kvbaton_engine.backends.cuda.launcher import Choices, Launcher, batch_size, batch_sizes
 from kvbaton_engine.backends.cuda.logits import warm_up
 from kvbaton_engine.backends.cuda.model import CudaModel
 from kvbaton_engine.backends.cuda.ops import CudaOps, ModelFunction
@@ -40,6 +41,9 @@ from kvbaton_engine.weights.registry import held_bytes
 log = logging.getLogger(__name__)
 
 _HASHING_SHARE = 0.5  # of a load's time
+# Tiles are tuned for up to so many rows of logits, so more would compile nothing new, and could take gigabytes.
+_REHEARSED_LOGITS = batch_size(TOKENS)
+_SMALLER_POOL = "stop what else uses it, or lower kv_cache_config.free_gpu_memory_fraction"
 
 
 class CudaBackend:
@@ -60,11 +64,8 @@ class CudaBackend:
         self.device, self._device = device, torch.device(device)
         self._config, self._flashinfer, self._sizes = config, attention == "flashinfer", graphs
         self._has_target = False
-        self._on_gpu, self._card, self._chip = (
-            self._device.type == "cuda",
-            "Triton's interpreter",
-            Chip.of(self._device),
-        )
+        self._on_gpu = self._device.type == "cuda"
+        self._card, self._chip = "Triton's interpreter", Chip.of(self._device)
         self.checks_itself = self._on_gpu  # the checks would take the interpreter minutes
         if self._on_gpu:
             self._card = f"{device} ({torch.cuda.get_device_name(self._device)})"
@@ -130,7 +131,7 @@ class CudaBackend:
             progress(_HASHING_SHARE + (1 - _HASHING_SHARE) * min(1, loaded / expected))
 
         function = partial(forward, arch=architecture, capture=capture, shard=shard)
-        with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, current(self._device):
+        with identified(checkpoint, lambda share: progress(_HASHING_SHARE * share)) as digest, self._loading():
             weights = Weights(checkpoint, self._device, on_read)
             flashinfer, self._has_target = self._flashinfer and not self._has_target, True
             # A stage's sends wait on its neighbour, which a capture cannot do.
@@ -150,7 +151,7 @@ class CudaBackend:
         self, head: HeadFiles, functions: Sequence[HeadFunction], kv: Sequence[torch.Tensor], max_tokens: int
     ) -> CudaHead:
         weights, caches = Weights(head.checkpoint, self._device), _caches(head.architecture, WHOLE, kv)
-        with identified(head.checkpoint, lambda _: None) as digest, current(self._device):
+        with identified(head.checkpoint, lambda _: None) as digest, self._loading():
             programs = {}
             for function in functions:
                 bound, graphs = head.bind(function), bool(self._sizes.rows)
@@ -179,12 +180,12 @@ class CudaBackend:
         ops = CudaOps(batch, weights, links.shard if links else WHOLE, launcher, self._heartbeat)
         if self.checks_itself:
             for rows in batch_sizes(max_tokens):  # so that no request waits for a kernel to be compiled or loaded
-                batch.rehearse(rows)
+                batch.rehearse(rows, _REHEARSED_LOGITS)
                 ops.plan()
                 ops.run(function)
         return CudaModel(function, ops, batch, digest, links)
 
-    def check(self, folder: Path, architecture: Architecture, shard: Shard) -> list[Check]:
+    def check(self, folder: Path, architecture: Architecture, shard: Shard, report: Report) -> list[Check]:
         """What a rank would find at start, found anew. It also tries FlashInfer if that was not asked for."""
         self._check_capability("fp8" in architecture.quantization)
         cache = self._config.kv_cache_config
@@ -201,9 +202,21 @@ class CudaBackend:
         graphs = bool(self._sizes.rows) and shard.stages == 1 and not self._flashinfer
         function = partial(forward, arch=architecture, shard=shard)
         subject = Subject(function, weights, caches, shard, self._config.max_num_tokens, self._chip, graphs)
-        with current(self._device):
-            checks = examine(subject, self._flashinfer).checks
-            return checks if self._flashinfer else [*checks, try_flashinfer(subject)]
+        with self._loading("stop what else uses it, such as a running cluster, or split or quantise the model"):
+            checks = examine(subject, self._flashinfer, report).checks
+            if not self._flashinfer:
+                checks.append(try_flashinfer(subject))
+                report(checks[-1])
+        return checks
+
+    @contextmanager
+    def _loading(self, remedy: str = _SMALLER_POOL) -> Iterator[None]:
+        """Makes this GPU the thread's current one, and says what to do if its memory runs out."""
+        try:
+            with current(self._device):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise SetupError(f"{self._card} ran out of memory; {remedy}. {error}") from None
 
     def _choose(self, subject: Subject, model: object, flashinfer: bool = False) -> Choices:
         """The kernels that have passed their checks on this GPU. The `repr` of `model` names the function."""
@@ -248,9 +261,10 @@ def check_model(
     shard: Shard = WHOLE,
     device: str = "cuda:0",
     attention: str = "auto",
+    report: Report = lambda _: None,
 ) -> list[Check]:
     """For `kvbaton doctor`: the checks that a worker makes at start, with no cache of their results."""
-    return CudaBackend(device, config, GraphSizes.of(config), attention).check(folder, architecture, shard)
+    return CudaBackend(device, config, GraphSizes.of(config), attention).check(folder, architecture, shard, report)
 
 
 def _caches(architecture: Architecture, shard: Shard, kv: Sequence[torch.Tensor]) -> Caches:

@@ -84,9 +84,10 @@ class Batch:
         rows[self._BLOCK :] = [tables.load(spans, at, row_spans, positions) for at, tables in enumerate(self.groups)]
         self._fields[:, : self.rows] = upload(fields, self.device)
 
-    def rehearse(self, rows: int) -> None:
-        """Loads a pass of this size that is all padding, and so changes nothing."""
+    def rehearse(self, rows: int, logit_rows: int | None = None) -> None:
+        """Loads a pass of this size that is all padding, and so changes nothing. By default each row has logits."""
         tables = [group.blank(rows) for group in self.groups]
         self.load([Span([0] * rows, 0, tables, 0)], vocab_size=1, padded_to=rows)
+        self.logit_rows = min(rows, logit_rows or rows)
         self._fields[self._REAL] = 0
         self._fields[self._BLOCK :] = -1

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -79,8 +80,9 @@ def used_tiles(verdict):
 
 
 def test_a_middle_stage_of_a_split_model_passes_by_itself(llama):
-    arch, config = load_architecture(llama(3)), WorkerConfig(max_num_tokens=16)
-    found = cuda.check_model(llama(3), arch, config, shard=shards(arch, 2, 3)[3], device=DEVICE)
+    arch, config, told = load_architecture(llama(3)), WorkerConfig(max_num_tokens=16), []
+    found = cuda.check_model(llama(3), arch, config, shard=shards(arch, 2, 3)[3], device=DEVICE, report=told.append)
+    assert told == found
     assert [check for check in found if not check.passed and "FlashInfer" not in check.name] == []
     assert {check.name.split()[0] for check in found} >= {"matmul", "rms_norm", "store_kv", "full", "every", "the"}
 
@@ -141,6 +143,51 @@ def test_the_trial_finds_a_window_that_is_one_too_short():
     assert "its results are off by" in trial.fault(make, like=make)
 
 
+def test_a_difference_in_fp32_s_last_bits_shows_only_when_every_token_is_decoded():
+    group = replace(GROUP, head_dim=64)
+    trial = AttentionTrial(group, stale_region(group, 1), AttentionSpec(0, 2, 1.0))
+    exact = trial._expected(((0, len(trial._queries)),)).flatten(1, 2)
+
+    def make(batch, spec):
+        def run(queries, layer):
+            rows = [exact[s.start :][: len(s.tokens)] * (1 + 2**-22 * (len(s.tokens) == 1)) for s in batch.spans]
+            return torch.cat(rows)[:, : spec.heads].bfloat16()
+
+        return Mock(run=run)
+
+    assert trial.decodes_every_token == ON_GPU
+    assert ON_GPU or not trial.fault(make, like=make)
+    trial.decodes_every_token = True
+    assert "have other bits than in one prefill" in trial.fault(make, like=make)
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("Tried to allocate 2 GiB")
+
+
+def test_a_lack_of_memory_is_blamed_on_no_kernel_and_what_was_found_before_it_has_been_told(subject, monkeypatch):
+    with pytest.raises(torch.OutOfMemoryError):
+        AttentionTrial(GROUP, stale_region(GROUP, 1), AttentionSpec(0, 1, 1.0)).fault(out_of_memory, out_of_memory)
+    spoil(monkeypatch, matmul, "matmul", lambda out, tile, *_: out if tile == PLAIN_TILE else out_of_memory())
+    told = []
+    with pytest.raises(torch.OutOfMemoryError):
+        examine(subject, report=told.append)
+    assert [check.name.split()[0] for check in told] == ["rms_norm", "matmul"]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError("Tried to allocate 2 GiB"), "ran out of memory.*free_gpu_memory_fraction.*2 GiB"),
+        (PermissionError(13, "Permission denied", "/.triton"), "could not be checked.*/.triton"),
+    ],
+)
+def test_a_start_that_cannot_make_its_checks_names_the_cause(llama, monkeypatch, error, message):
+    monkeypatch.setattr(cuda, "examine", Mock(side_effect=error))
+    with pytest.raises(SetupError, match=message):
+        load_model(llama(), on=backend(checks=True))
+
+
 @in_the_interpreter
 class TestAtStart:
     PASSED = Verdict([Check("a", True), Check("b", False, "slow", required=False)], Choices({"c": {16: PLAIN_TILE}}))
@@ -168,6 +215,16 @@ class TestAtStart:
         assert [start(), start()] == [1, 0]
         monkeypatch.setattr(cuda.CudaBackend, "gpu", lambda self, rank: "another GPU")
         assert start() == 1
+
+    def test_rehearsing_the_largest_pass_takes_few_rows_of_logits(self, subject):
+        shapes = []
+
+        def function(ops):
+            shapes.append((len(x := ops.input("x", 48)), len(ops.select(x))))
+            return {}
+
+        backend(checks=True).compile(function, subject.weights, subject.caches, 4096)
+        assert max(shapes) == (2048, 256)
 
     def test_a_damaged_verdict_is_not_trusted(self, start, tmp_path):
         start()

@@ -4,7 +4,7 @@ The plain kernels define the bits. A faster variant is used only where it has gi
 workers that end up with different variants still agree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -17,6 +17,8 @@ from kvbaton_engine.backends.cuda.checks.rig import Rig, Subject, invariance_fau
 from kvbaton_engine.backends.cuda.checks.tuner import Tuner
 from kvbaton_engine.backends.cuda.flashinfer_attention import FlashInferAttention
 from kvbaton_engine.backends.cuda.launcher import Choices, Launcher, batch_sizes
+
+Report = Callable[[Check], None]  # is told of each check as it is made
 
 _PLAIN = Choices(plain_attention=True)
 
@@ -32,33 +34,40 @@ class Verdict:
         return [check for check in self.checks if check.required and not check.passed]
 
 
-def examine(subject: Subject, flashinfer: bool = False) -> Verdict:
+def examine(subject: Subject, flashinfer: bool = False, report: Report = lambda _: None) -> Verdict:
     """With `flashinfer`, that must serve the layers that it can. The subject's own caches are not touched."""
+    checks: list[Check] = []
+
+    def note(*found: Check) -> None:
+        checks.extend(found)
+        for check in found:
+            report(check)
+
     rig = Rig(subject, comparer := Comparer(subject.chip, _PLAIN))
     rig.prefill()
-    checks = comparer.checks()
+    note(*comparer.checks())
 
     attention = list(_check_attention(rig, subject))
-    checks += attention
+    note(*attention)
     if flashinfer:
-        checks.append(_check_flashinfer(rig, subject))
+        note(_check_flashinfer(rig, subject))
     if Verdict(checks, _PLAIN).failures:
         return Verdict(checks, _PLAIN)
 
     tuning = Rig(subject, tuner := Tuner(subject.chip, _PLAIN, subject.device))
     for rows in batch_sizes(subject.max_tokens):
         tuning.fill(rows)
-    checks.append(tuner.check())
+    note(tuner.check())
     plain = replace(_PLAIN, flashinfer=flashinfer)
     choices = Choices(tuner.fastest(), not all(check.passed for check in attention), flashinfer)
 
     if all(spec.causal for spec in rig.attentions):  # or else a token sees its chunk's later tokens, by design
         name = "the same bits across batch, chunk and graph"
         problem = invariance_fault(subject, plain, choices)
-        checks.append(Check(f"{name}, with the fastest kernels", not problem, problem, required=False))
+        note(Check(f"{name}, with the fastest kernels", not problem, problem, required=False))
         if problem:
             choices, problem = plain, invariance_fault(subject, plain, plain)
-            checks.append(Check(f"{name}, with the plain kernels", not problem, problem))
+            note(Check(f"{name}, with the plain kernels", not problem, problem))
     return Verdict(checks, choices)
 
 

@@ -28,6 +28,10 @@ _PASSES: tuple[Spans, ...] = (
     ((SEGMENT - 75, SEGMENT + 60), (_TOKENS - 2, _TOKENS - 1)),
     ((2 * SEGMENT - 20, _TOKENS),),
 )
+# A sum in another order moves only about one bf16 result in 30,000, which so few decoded tokens could well miss.
+_EVERY_DECODE: tuple[Spans, ...] = tuple(
+    tuple((at, at + 1) for at in range(first, min(first + 8, _TOKENS))) for first in range(0, _TOKENS, 8)
+)
 
 
 class AttentionTrial:
@@ -37,6 +41,7 @@ class AttentionTrial:
         self._group = replace(group, window=group.window and min(group.window, _LONGEST_WINDOW))
         self._spec = replace(spec, group=0, scale=2.5 * head_dim**-0.5)  # sharp enough for a single key to show
         self._kv_scales = (1.0, 1.0) if kv.dtype == torch.bfloat16 else (0.75, 1.5)
+        self.decodes_every_token = kv.is_cuda  # which would take Triton's interpreter minutes
         self._dtype, random = kv.dtype, torch.Generator().manual_seed(0)
 
         def noise(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -54,6 +59,8 @@ class AttentionTrial:
         """Empty if it is right, and in any pass gives the bits of one prefill by `like`."""
         try:
             return self._fault(make, like)
+        except torch.OutOfMemoryError:  # that says nothing of the kernel, and must not be kept as its result
+            raise
         except Exception as error:  # its kernels are compiled here, and may not suit this GPU
             return f"it failed to run ({type(error).__name__}: {error})"
 
@@ -61,7 +68,7 @@ class AttentionTrial:
         whole, sample = self._run(like, ((0, _TOKENS),)), tuple(span for spans in _PASSES for span in spans)
         if not (error := relative_error(_rows(whole, sample), self._expected(sample))) < TOLERANCE:
             return f"its results are off by {error:.1%}"
-        for spans in _PASSES:
+        for spans in (_PASSES + _EVERY_DECODE) if self.decodes_every_token else _PASSES:
             if not same_bits(self._run(make, spans), _rows(whole, spans)):
                 return f"tokens {spans} have other bits than in one prefill"
         # Another worker may have another block size, and other ranks fewer heads.
@@ -81,7 +88,7 @@ class AttentionTrial:
             padded[:, :, : max(0, spans[0][0] - window + 1)] = torch.nan
         # The blocks are reversed, so that the table is not the identity.
         cache = torch.stack(padded.chunk(blocks, 2)[::-1]).to(self._dtype)
-        batch = Batch([(self._group, cache[:, None])], BatchLimits(_TOKENS, max(map(len, _PASSES))))
+        batch = Batch([(self._group, cache[:, None])], BatchLimits(_TOKENS, len(spans)))
         attention = make(batch, replace(self._spec, heads=heads))
         batch.load([Span([0] * (end - start), start, [range(blocks)[::-1]], 0) for start, end in spans], vocab_size=1)
         attention.plan()

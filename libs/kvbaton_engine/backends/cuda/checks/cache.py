@@ -28,7 +28,11 @@ def passing_verdict(key: object, examine: Callable[[], Verdict], card: str) -> V
     """
 
     def passing() -> Verdict:
-        if failures := (verdict := examine()).failures:
+        try:
+            verdict = examine()
+        except OSError as error:  # such as Triton's, which `map_entry` would blame on our cache folder
+            raise SetupError(f"the kernels could not be checked on {card}: {error}") from error
+        if failures := verdict.failures:
             found = "; ".join(f"{check.name}: {check.detail}" for check in failures)
             raise SetupError(f"{card} failed its checks, so its answers could be wrong or vary. {found}")
         return verdict

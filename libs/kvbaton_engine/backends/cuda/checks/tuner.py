@@ -82,6 +82,8 @@ class Tuner(Launcher):
                         sound.append(tile)
                     else:
                         self._faults[name, tile] = "gives other bits"
+                except torch.OutOfMemoryError:  # that says nothing of the tile, and must not be kept as its result
+                    raise
                 except (TritonError, RuntimeError) as error:  # the second is what its compiler's passes raise
                     self._faults[name, tile] = f"fails to run ({type(error).__name__})"
             self._times[name][size] = {tile: duration(partial(launch, tile), self._device) for tile in sound}
