@@ -151,8 +151,8 @@ class Engine:
         if chunks:
             step.fence = self._runner.draft(chunks)
 
-    def add(self, answers: Sequence[Answer]) -> None:
-        self.scheduler.add(answers)
+    def add(self, answers: Sequence[Answer], came: int | None = None) -> None:
+        self.scheduler.add(answers, came)
         self._work.set()
 
     def abort(self, answer: Answer) -> None:

@@ -91,6 +91,23 @@ def test_a_burst_computes_its_prefix_once_and_fetches_it_once(start):
         assert (total(world, "prompt_tokens_computed"), total(world, "tokens_fetched")) == (66, 60)
 
 
+def test_a_prompt_that_fetches_waits_through_the_queue_only_once(start):
+    limits = {"max_num_tokens": 1, "max_batch_size": 1}
+    with start(limits=limits, context_servers={"urls": ["ctx:1"]}) as world:
+        history, _ = ask(world, PROMPT)
+        world.network.delay = lambda: 0.001
+        ctx, ended = world.current["ctx:1"], []
+        prompts = [[13] * 110, [*history, 5], *([first] * 4 for first in range(3, 9))]
+        for number, prompt in enumerate(prompts):
+            world.submit([toy_job(prompt, 1)]).task.add_done_callback(lambda _, number=number: ended.append(number))
+            while ctx.scheduler.running + ctx.scheduler.waiting <= number:
+                assert not ended
+                world.loop.run_for(0.001)
+        world.settle()
+        assert ctx.counters.tokens_fetched > 0
+        assert ended.index(1) <= 2  # the next in line takes the place that the fetch gives back
+
+
 def test_a_retry_fetches_its_own_work_and_does_not_count_it(start):
     with start(limits={"max_num_tokens": 3}, drain_timeout_ms=0) as world:
         client = world.submit([toy_job(PROMPT * 3, 5, eos=False)])

@@ -12,12 +12,12 @@ from kvbaton_engine.scheduling.phases import Expected, Incoming, Running, Waitin
 PATIENCE = 4
 
 
-def due_time(batch: Batch, answer: Answer) -> int:
+def due_time(batch: Batch, answer: Answer, came: int) -> int:
     """Short prompts go before long ones, but not for ever. Time is counted in the rows that have been planned.
 
     A prompt is due PATIENCE times its uncached length after it came, and a request's prompts fall due one by one.
     """
-    came = max(batch.rows_planned, batch.queue.last_due(answer.request))
+    came = max(came, batch.queue.last_due(answer.request))
     return came + PATIENCE * (len(answer.tokens) - batch.block_manager.match_prefix(batch.lookup(answer)))
 
 

@@ -72,12 +72,16 @@ class Scheduler:
         """However much of the job's prompt is later found in the cache, no more than this counts as cached."""
         self._hits.count(job, tokens)
 
-    def add(self, answers: Sequence[Answer]) -> None:
-        """Queues choices of one job, to be prefilled here. The prompt is computed once."""
+    def add(self, answers: Sequence[Answer], came: int | None = None) -> None:
+        """Queues choices of one job, to be prefilled here. The prompt is computed once.
+
+        A job that has waited for a fetch keeps its turn, by giving the `rows_planned` at which it `came`.
+        """
         first, *other_choices = answers
         for choice in other_choices:
             choice.prompt_scores = None
-        self.batch.enqueue(Waiting(first, next(self.batch.ages), due_time(self.batch, first), other_choices))
+        due = due_time(self.batch, first, self.batch.rows_planned if came is None else came)
+        self.batch.enqueue(Waiting(first, next(self.batch.ages), due, other_choices))
 
     def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None], prefix: int | None = None) -> None:
         """Queues an answer for blocks to pull its KV into. They go to `on_reserved`, then `start` or `abandon`.

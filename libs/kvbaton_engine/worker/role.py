@@ -37,12 +37,13 @@ class Role:
 
         async def fetch_first() -> None:
             first, *others = answers
+            came = self.core.engine.scheduler.batch.rows_planned
             async with ticket.turn:
                 ticket.phases.on_fetched(first, await self._fetcher.fetch(first, retry))
                 for answer in others:
                     if answer.output_length:  # else it is only the prompt again
                         await self._fetcher.fetch(answer, retry)
-            self.core.engine.add(answers)
+            self.core.engine.add(answers, came)
 
         if self._fetcher.may_help(answers[0]):
             ticket.spawn(fetch_first(), answers[0].index)
