@@ -48,19 +48,19 @@ class Peers:
         self._staging = staging
         self._peers: dict[tuple[str, str], _Peer] = {}
 
-    async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int) -> PullResponse:
+    async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int, patience_ms: int) -> PullResponse:
         """Ends, in any way, only once no more bytes can land."""
-        deadline = asyncio.get_running_loop().time() + timeout_ms / 1000
+        now, patience_ms = asyncio.get_running_loop().time(), min(patience_ms or timeout_ms, timeout_ms)
         key = (source.address, source.incarnation)
         peer = self._peers[key] = self._peers.get(key) or _Peer(source)
         peer.pulls += 1
         try:
-            return await self._pull(peer, source.lease, copies, deadline)
+            return await self._pull(peer, source.lease, copies, now + patience_ms / 1000, now + timeout_ms / 1000)
         except (InvalidRequest, NotLeased):
             raise
         except TimeoutError:
             peer.stale = True
-            message = f"the pull from {source.address} took more than {timeout_ms} ms"
+            message = f"the pull from {source.address} took more than {patience_ms} ms"
             raise RequestError(grpc.StatusCode.DEADLINE_EXCEEDED, message) from None
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.PERMISSION_DENIED:
@@ -81,7 +81,9 @@ class Peers:
         while self._peers:
             await self._peers.popitem()[1].close()
 
-    async def _pull(self, peer: _Peer, lease: SignedLease, copies: Copies, deadline: float) -> PullResponse:
+    async def _pull(
+        self, peer: _Peer, lease: SignedLease, copies: Copies, deadline: float, nixl_deadline: float
+    ) -> PullResponse:
         # Asked before every pull. A one-sided read would not notice that the pool has been replaced or that the lease
         # has ended, and a read from a peer that is already frozen could not be taken back.
         async with asyncio.timeout_at(deadline):
@@ -93,7 +95,7 @@ class Peers:
         check_bounds(copies.sources, copies.lengths, description.pool_bytes, "source")
         check_covered(lease, copies.sources, copies.lengths)  # the source does not see a one-sided read's ranges
         if copies.lengths.any():
-            await peer.link.read(lease, copies.merged(), deadline)
+            await peer.link.read(lease, copies.merged(), deadline if isinstance(peer.link, GrpcLink) else nixl_deadline)
         cuda_ipc = isinstance(peer.link, NixlLink) and peer.link.holds_pool_open
         return PullResponse(transport=peer.link.transport, cuda_ipc=cuda_ipc)
 

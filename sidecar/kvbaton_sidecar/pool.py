@@ -50,7 +50,7 @@ class Pool:
         copies = Copies(*columns(request.source_offsets, request.destination_offsets, request.lengths))
         check_bounds(copies.destinations, copies.lengths, self._memory.size, "destination")
         # A task of its own, so that `drain` can stop it and still let the call answer.
-        task = asyncio.create_task(self._peers.pull(request.source, copies, request.timeout_ms))
+        task = asyncio.create_task(self._peers.pull(request.source, copies, request.timeout_ms, request.patience_ms))
         self._pulls.add(task)
         task.add_done_callback(self._ended)
         try:

@@ -73,7 +73,7 @@ class Sidecar:
         self.bytes[:] = np.frombuffer(np.random.default_rng(seed).bytes(len(self.bytes)), np.uint8) | 1
         return self
 
-    def pull(self, source, ranges, timeout_ms=20_000):
+    def pull(self, source, ranges, timeout_ms=20_000, patience_ms=0):
         """`ranges` holds (source offset, destination offset, length)."""
         sources, destinations, lengths = zip(*ranges, strict=True) if ranges else ((), (), ())
         request = pb.PullRequest(
@@ -82,6 +82,7 @@ class Sidecar:
             destination_offsets=destinations,
             lengths=lengths,
             timeout_ms=timeout_ms,
+            patience_ms=patience_ms,
         )
         return self.stub.Pull(request)
 

@@ -51,10 +51,10 @@ async def copies_all(source, destination):
     return response.transport
 
 
-async def in_flight(source, destination, timeout_ms=20_000, copies=500, ranges=WHOLE):
+async def in_flight(source, destination, timeout_ms=20_000, copies=500, ranges=WHOLE, patience_ms=0):
     """A pull whose first bytes have landed. It copies the pool over and over, so that a test can act meanwhile."""
     destination.bytes[:] = 0
-    call = destination.pull(source.source, ranges * copies, timeout_ms)
+    call = destination.pull(source.source, ranges * copies, timeout_ms, patience_ms)
     while not destination.bytes[0]:
         assert not call.done()
         await asyncio.sleep(0.002)
@@ -203,6 +203,24 @@ async def test_a_source_frozen_in_flight_blocks_no_other_and_lands_nothing_late(
     else:
         assert error.code() == StatusCode.DEADLINE_EXCEEDED
     source.thaw()
+    assert await nothing_lands(destination)
+
+
+@over_a_network
+async def test_a_pull_is_given_up_at_its_patience_unless_only_an_exit_could_stop_it(start, transport, env):
+    source, destination = await attached(start(**env), start(**env), transport=transport)
+    await copies_all(source, destination)
+    call = await in_flight(source, destination, 600_000, copies=40, patience_ms=1000)
+    source.freeze()
+    unbegun = destination.pull(source.source, WHOLE, 600_000, patience_ms=1100)
+    assert (await asyncio.wait_for(failure(unbegun), 20)).code() == StatusCode.DEADLINE_EXCEEDED
+    if transport == NIXL:
+        assert not call.done()
+        source.thaw()
+        await call
+    else:
+        assert (await asyncio.wait_for(failure(call), 20)).code() == StatusCode.DEADLINE_EXCEEDED
+        source.thaw()
     assert await nothing_lands(destination)
 
 

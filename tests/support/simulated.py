@@ -121,7 +121,7 @@ class SimulatedSidecar:
     def recall(self, source):
         """As over NIXL, where a read that has begun cannot be refused."""
 
-    async def pull(self, source, ranges, timeout_ms):
+    async def pull(self, source, ranges, timeout_ms, patience_ms):
         await asyncio.shield(self._world.outside.spawn(self._move(self._world.nodes[int(source.address)], ranges)))
 
     async def _move(self, source, ranges):

@@ -101,7 +101,7 @@ class TimedSidecar:
     def recall(self, source):
         pass
 
-    async def pull(self, source, ranges, timeout_ms):
+    async def pull(self, source, ranges, timeout_ms, patience_ms):
         await asyncio.sleep(TRANSFER_S)
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvbaton/v1/transfer.proto\x12\nkvbaton.v1\"^\n\x0eSidecarAddress\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12&\n\x05lease\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"R\n\x0bSignedLease\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"N\n\x0f\x45ndLeaseRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x12\n\x10\x45ndLeaseResponse\"\xf4\x01\n\x0bPullRequest\x12*\n\x06source\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x16\n\x0esource_offsets\x18\x02 \x03(\x04\x12\x1b\n\x13\x64\x65stination_offsets\x18\x03 \x03(\x04\x12\x0f\n\x07lengths\x18\x04 \x03(\x04\x12\x12\n\ntimeout_ms\x18\x05 \x01(\r\x12\x31\n\x05trace\x18\n \x03(\x0b\x32\".kvbaton.v1.PullRequest.TraceEntry\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x0cPullResponse\x12(\n\ttransport\x18\x01 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x10\n\x08\x63uda_ipc\x18\x02 \x01(\x08\"N\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"r\n\x10\x44\x65scribeResponse\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12&\n\x04nixl\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.NixlEndpoint\x12\x0e\n\x06staged\x18\x03 \x01(\x08\x12\x12\n\nipc_handle\x18\x04 \x01(\x0c\"V\n\x0cNixlEndpoint\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"l\n\x0bReadRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12&\n\x05lease\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"6\n\x0cStageRequest\x12&\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x17.kvbaton.v1.ReadRequest\"\x1d\n\rStageResponse\x12\x0c\n\x04slot\x18\x01 \x01(\x04\"\x9f\x01\n\rAttachRequest\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x0b\n\x03gpu\x18\x03 \x01(\t\x12%\n\x05tiers\x18\x04 \x01(\x0b\x32\x16.kvbaton.v1.TierConfig\x12\x1c\n\x14otlp_traces_endpoint\x18\n \x01(\t\"G\n\nTierConfig\x12\x12\n\nhost_bytes\x18\x01 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x02 \x01(\x04\x12\x11\n\tdisk_path\x18\x03 \x01(\t\"\xbd\x01\n\x0e\x41ttachResponse\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12(\n\ttransport\x18\x03 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x11\n\tlease_key\x18\x05 \x01(\x0c\x12%\n\x08gpu_pool\x18\x06 \x01(\x0b\x32\x13.kvbaton.v1.GpuPool\">\n\x07GpuPool\x12\x0b\n\x03gpu\x18\x01 \x01(\t\x12\x12\n\npool_bytes\x18\x02 \x01(\x04\x12\x12\n\nipc_handle\x18\x03 \x01(\x0c*\x84\x01\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x12\n\x0eTRANSPORT_NIXL\x10\x01\x12\x12\n\x0eTRANSPORT_GRPC\x10\x02\x12\x19\n\x15TRANSPORT_NIXL_STAGED\x10\x03\x12\x19\n\x15TRANSPORT_GRPC_STAGED\x10\x04\x32\xd9\x02\n\x0fTransferService\x12\x39\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x18.kvbaton.v1.PullResponse\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12;\n\x04Read\x12\x17.kvbaton.v1.ReadRequest\x1a\x18.kvbaton.v1.ReadResponse0\x01\x12@\n\x05Stage\x12\x18.kvbaton.v1.StageRequest\x1a\x19.kvbaton.v1.StageResponse(\x01\x30\x01\x12\x45\n\x08\x45ndLease\x12\x1b.kvbaton.v1.EndLeaseRequest\x1a\x1c.kvbaton.v1.EndLeaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvbaton/v1/transfer.proto\x12\nkvbaton.v1\"^\n\x0eSidecarAddress\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12&\n\x05lease\x18\x03 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"R\n\x0bSignedLease\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"N\n\x0f\x45ndLeaseRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x12\n\x10\x45ndLeaseResponse\"\x89\x02\n\x0bPullRequest\x12*\n\x06source\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x16\n\x0esource_offsets\x18\x02 \x03(\x04\x12\x1b\n\x13\x64\x65stination_offsets\x18\x03 \x03(\x04\x12\x0f\n\x07lengths\x18\x04 \x03(\x04\x12\x12\n\ntimeout_ms\x18\x05 \x01(\r\x12\x13\n\x0bpatience_ms\x18\x0b \x01(\r\x12\x31\n\x05trace\x18\n \x03(\x0b\x32\".kvbaton.v1.PullRequest.TraceEntry\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x0cPullResponse\x12(\n\ttransport\x18\x01 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x10\n\x08\x63uda_ipc\x18\x02 \x01(\x08\"N\n\x0f\x44\x65scribeRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12&\n\x05lease\x18\x02 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"r\n\x10\x44\x65scribeResponse\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12&\n\x04nixl\x18\x02 \x01(\x0b\x32\x18.kvbaton.v1.NixlEndpoint\x12\x0e\n\x06staged\x18\x03 \x01(\x08\x12\x12\n\nipc_handle\x18\x04 \x01(\x0c\"V\n\x0cNixlEndpoint\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"l\n\x0bReadRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\x12&\n\x05lease\x18\x04 \x01(\x0b\x32\x17.kvbaton.v1.SignedLease\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"6\n\x0cStageRequest\x12&\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x17.kvbaton.v1.ReadRequest\"\x1d\n\rStageResponse\x12\x0c\n\x04slot\x18\x01 \x01(\x04\"\x9f\x01\n\rAttachRequest\x12\x12\n\npool_bytes\x18\x01 \x01(\x04\x12(\n\ttransport\x18\x02 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\x0b\n\x03gpu\x18\x03 \x01(\t\x12%\n\x05tiers\x18\x04 \x01(\x0b\x32\x16.kvbaton.v1.TierConfig\x12\x1c\n\x14otlp_traces_endpoint\x18\n \x01(\t\"G\n\nTierConfig\x12\x12\n\nhost_bytes\x18\x01 \x01(\x04\x12\x12\n\ndisk_bytes\x18\x02 \x01(\x04\x12\x11\n\tdisk_path\x18\x03 \x01(\t\"\xbd\x01\n\x0e\x41ttachResponse\x12+\n\x07sidecar\x18\x01 \x01(\x0b\x32\x1a.kvbaton.v1.SidecarAddress\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12(\n\ttransport\x18\x03 \x01(\x0e\x32\x15.kvbaton.v1.Transport\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x11\n\tlease_key\x18\x05 \x01(\x0c\x12%\n\x08gpu_pool\x18\x06 \x01(\x0b\x32\x13.kvbaton.v1.GpuPool\">\n\x07GpuPool\x12\x0b\n\x03gpu\x18\x01 \x01(\t\x12\x12\n\npool_bytes\x18\x02 \x01(\x04\x12\x12\n\nipc_handle\x18\x03 \x01(\x0c*\x84\x01\n\tTransport\x12\x19\n\x15TRANSPORT_UNSPECIFIED\x10\x00\x12\x12\n\x0eTRANSPORT_NIXL\x10\x01\x12\x12\n\x0eTRANSPORT_GRPC\x10\x02\x12\x19\n\x15TRANSPORT_NIXL_STAGED\x10\x03\x12\x19\n\x15TRANSPORT_GRPC_STAGED\x10\x04\x32\xd9\x02\n\x0fTransferService\x12\x39\n\x04Pull\x12\x17.kvbaton.v1.PullRequest\x1a\x18.kvbaton.v1.PullResponse\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12;\n\x04Read\x12\x17.kvbaton.v1.ReadRequest\x1a\x18.kvbaton.v1.ReadResponse0\x01\x12@\n\x05Stage\x12\x18.kvbaton.v1.StageRequest\x1a\x19.kvbaton.v1.StageResponse(\x01\x30\x01\x12\x45\n\x08\x45ndLease\x12\x1b.kvbaton.v1.EndLeaseRequest\x1a\x1c.kvbaton.v1.EndLeaseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PULLREQUEST_TRACEENTRY']._loaded_options = None
   _globals['_PULLREQUEST_TRACEENTRY']._serialized_options = b'8\001'
-  _globals['_TRANSPORT']._serialized_start=1647
-  _globals['_TRANSPORT']._serialized_end=1779
+  _globals['_TRANSPORT']._serialized_start=1668
+  _globals['_TRANSPORT']._serialized_end=1800
   _globals['_SIDECARADDRESS']._serialized_start=41
   _globals['_SIDECARADDRESS']._serialized_end=135
   _globals['_SIGNEDLEASE']._serialized_start=137
@@ -44,33 +44,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENDLEASERESPONSE']._serialized_start=301
   _globals['_ENDLEASERESPONSE']._serialized_end=319
   _globals['_PULLREQUEST']._serialized_start=322
-  _globals['_PULLREQUEST']._serialized_end=566
-  _globals['_PULLREQUEST_TRACEENTRY']._serialized_start=522
-  _globals['_PULLREQUEST_TRACEENTRY']._serialized_end=566
-  _globals['_PULLRESPONSE']._serialized_start=568
-  _globals['_PULLRESPONSE']._serialized_end=642
-  _globals['_DESCRIBEREQUEST']._serialized_start=644
-  _globals['_DESCRIBEREQUEST']._serialized_end=722
-  _globals['_DESCRIBERESPONSE']._serialized_start=724
-  _globals['_DESCRIBERESPONSE']._serialized_end=838
-  _globals['_NIXLENDPOINT']._serialized_start=840
-  _globals['_NIXLENDPOINT']._serialized_end=926
-  _globals['_READREQUEST']._serialized_start=928
-  _globals['_READREQUEST']._serialized_end=1036
-  _globals['_READRESPONSE']._serialized_start=1038
-  _globals['_READRESPONSE']._serialized_end=1066
-  _globals['_STAGEREQUEST']._serialized_start=1068
-  _globals['_STAGEREQUEST']._serialized_end=1122
-  _globals['_STAGERESPONSE']._serialized_start=1124
-  _globals['_STAGERESPONSE']._serialized_end=1153
-  _globals['_ATTACHREQUEST']._serialized_start=1156
-  _globals['_ATTACHREQUEST']._serialized_end=1315
-  _globals['_TIERCONFIG']._serialized_start=1317
-  _globals['_TIERCONFIG']._serialized_end=1388
-  _globals['_ATTACHRESPONSE']._serialized_start=1391
-  _globals['_ATTACHRESPONSE']._serialized_end=1580
-  _globals['_GPUPOOL']._serialized_start=1582
-  _globals['_GPUPOOL']._serialized_end=1644
-  _globals['_TRANSFERSERVICE']._serialized_start=1782
-  _globals['_TRANSFERSERVICE']._serialized_end=2127
+  _globals['_PULLREQUEST']._serialized_end=587
+  _globals['_PULLREQUEST_TRACEENTRY']._serialized_start=543
+  _globals['_PULLREQUEST_TRACEENTRY']._serialized_end=587
+  _globals['_PULLRESPONSE']._serialized_start=589
+  _globals['_PULLRESPONSE']._serialized_end=663
+  _globals['_DESCRIBEREQUEST']._serialized_start=665
+  _globals['_DESCRIBEREQUEST']._serialized_end=743
+  _globals['_DESCRIBERESPONSE']._serialized_start=745
+  _globals['_DESCRIBERESPONSE']._serialized_end=859
+  _globals['_NIXLENDPOINT']._serialized_start=861
+  _globals['_NIXLENDPOINT']._serialized_end=947
+  _globals['_READREQUEST']._serialized_start=949
+  _globals['_READREQUEST']._serialized_end=1057
+  _globals['_READRESPONSE']._serialized_start=1059
+  _globals['_READRESPONSE']._serialized_end=1087
+  _globals['_STAGEREQUEST']._serialized_start=1089
+  _globals['_STAGEREQUEST']._serialized_end=1143
+  _globals['_STAGERESPONSE']._serialized_start=1145
+  _globals['_STAGERESPONSE']._serialized_end=1174
+  _globals['_ATTACHREQUEST']._serialized_start=1177
+  _globals['_ATTACHREQUEST']._serialized_end=1336
+  _globals['_TIERCONFIG']._serialized_start=1338
+  _globals['_TIERCONFIG']._serialized_end=1409
+  _globals['_ATTACHRESPONSE']._serialized_start=1412
+  _globals['_ATTACHRESPONSE']._serialized_end=1601
+  _globals['_GPUPOOL']._serialized_start=1603
+  _globals['_GPUPOOL']._serialized_end=1665
+  _globals['_TRANSFERSERVICE']._serialized_start=1803
+  _globals['_TRANSFERSERVICE']._serialized_end=2148
 # @@protoc_insertion_point(module_scope)

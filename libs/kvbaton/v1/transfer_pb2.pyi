@@ -177,9 +177,12 @@ class PullRequest(_message.Message):
     DESTINATION_OFFSETS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    PATIENCE_MS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     timeout_ms: _builtins.int
     """A transfer that takes longer fails with DEADLINE_EXCEEDED."""
+    patience_ms: _builtins.int
+    """If set, it fails after this long already, unless NIXL has begun to read: only the sidecar's exit could stop that."""
     @_builtins.property
     def source(self) -> Global___SidecarAddress: ...
     @_builtins.property
@@ -202,11 +205,12 @@ class PullRequest(_message.Message):
         destination_offsets: _abc.Iterable[_builtins.int] | None = ...,
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         timeout_ms: _builtins.int = ...,
+        patience_ms: _builtins.int = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination_offsets", b"destination_offsets", "lengths", b"lengths", "source", b"source", "source_offsets", b"source_offsets", "timeout_ms", b"timeout_ms", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destination_offsets", b"destination_offsets", "lengths", b"lengths", "patience_ms", b"patience_ms", "source", b"source", "source_offsets", b"source_offsets", "timeout_ms", b"timeout_ms", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,13 +29,15 @@ def recall_offer(sidecars: Sequence[Sidecar], offer: Offer) -> None:
         sidecar.recall(source)
 
 
-def start_pulls(sidecars: Sequence[Sidecar], offer: Offer, transfer: Transfer, timeout_ms: int) -> Pulls:
+def start_pulls(
+    sidecars: Sequence[Sidecar], offer: Offer, transfer: Transfer, timeout_ms: int, patience_ms: int = 0
+) -> Pulls:
     """Each rank's sidecar reads straight from those of the other worker's ranks, all at once.
 
     The result must never be cancelled, since only its end says that no more bytes can land.
     """
     sources = _sources(offer)
-    pulls = (sidecars[to].pull(sources[of], ranges, timeout_ms) for (of, to), ranges in transfer.items())
+    pulls = (sidecars[to].pull(sources[of], ranges, timeout_ms, patience_ms) for (of, to), ranges in transfer.items())
     return asyncio.gather(*pulls, return_exceptions=True)
 
 

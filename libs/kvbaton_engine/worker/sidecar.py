@@ -88,7 +88,9 @@ class Sidecar(ABC):
         self._recalls.add(task)
         task.add_done_callback(self._recalls.remove)
 
-    async def pull(self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int) -> PullResponse:
+    async def pull(
+        self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int, patience_ms: int = 0
+    ) -> PullResponse:
         """Copies rows of (source offset, destination offset, length). When it ends, however, no more can land."""
         sources, destinations, lengths = ranges.T.tolist()
         request = PullRequest(
@@ -97,6 +99,7 @@ class Sidecar(ABC):
             destination_offsets=destinations,
             lengths=lengths,
             timeout_ms=timeout_ms,
+            patience_ms=patience_ms,
             trace=tracing.carrier(),
         )
         response: PullResponse = await self.until_landed(TransferServiceStub(self._channel).Pull(request))

@@ -74,8 +74,7 @@ class _PeerSource:
                 transfer = plan.advance(loan.ready.tokens, whole_blocks=False)
                 if not plan.completes(end):
                     raise FetchFailed(f"it did not lend all the KV of {end} tokens")
-                # Not the request's patience: a sidecar can stop a transfer that is past its time-out only by exiting.
-                await (pulls := start_pulls(reader.sidecars, loan.offer, transfer, reader.timeout_ms))
+                await (pulls := start_pulls(reader.sidecars, loan.offer, transfer, reader.timeout_ms, opening.lease_ms))
                 if error := first_error(pulls):
                     raise error
                 await _ask(call, BorrowRequest(release=BorrowRequest.Release()), wanted.patience_s)
