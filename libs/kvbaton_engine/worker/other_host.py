@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 
@@ -56,8 +56,9 @@ class _Leader:
     def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
         self.address = address
         self.outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
-        self._call = RankServiceStub(channel).Join(self._requests())
+        self._call = RankServiceStub(channel).Join()
         self.responses = aiter(self._call)
+        self._sending: asyncio.Task[None] | None = None  # once the leader has answered
 
     @staticmethod
     async def join(address: str, ours: Mapping[str, str]) -> "_Leader":
@@ -81,6 +82,7 @@ class _Leader:
         for name, value in ours.items():
             if value != theirs.get(name):
                 raise SetupError(f"{name} is {value} here, but {theirs.get(name)} on its leader at {address}")
+        leader._sending = asyncio.create_task(leader._send_all())
         return leader
 
     def send(self, request: pb.JoinRequest) -> None:
@@ -91,9 +93,10 @@ class _Leader:
         self.send(pb.JoinRequest(error=error))
         await race(self._call.code(), asyncio.sleep(_LAST_WORDS_S))
 
-    async def _requests(self) -> AsyncIterator[pb.JoinRequest]:
-        while True:
-            yield await self.outbox.get()
+    async def _send_all(self) -> None:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the call has ended, and a read says why
+            while True:
+                await self._call.write(await self.outbox.get())
 
 
 class _Host:

@@ -1,6 +1,7 @@
 """A worker whose hosts are all on loopback. tests/outside/test_namespaces.py gives each a network of its own."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -29,6 +30,7 @@ from kvbaton_engine.kv_cache.block_table import BlockCopy
 from kvbaton_engine.kv_cache.layout import pool_bytes
 from kvbaton_engine.ranks.links import authenticate
 from kvbaton_engine.ranks.messages import decode_pass, encode_pass
+from kvbaton_engine.worker.other_host import _Leader
 from kvbaton_engine.worker.plan import plan_worker
 from kvbaton_engine.worker.remote_sidecar import RemoteSidecar
 from kvbaton_engine.worker.sidecar import LocalSidecar
@@ -137,6 +139,16 @@ async def test_a_pull_whose_call_broke_holds_its_blocks_until_the_sidecar_is_kno
         await pull
     assert remote.trouble.result() == "its sidecar has gone"
     attached.cancel()
+
+
+async def test_a_host_that_waits_for_its_leader_logs_that_and_no_error(monkeypatch, caplog):
+    monkeypatch.setattr("kvbaton_engine.worker.other_host._RETRY_S", 0)
+    joining = asyncio.create_task(_Leader.join(f"127.0.0.1:{free_port()}", {}))
+    while "still waiting for its leader" not in caplog.text:
+        await asyncio.sleep(0.01)
+    gc.collect()
+    joining.cancel()
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
 
 
 def test_a_pass_arrives_as_it_was_sent_but_for_the_values_of_drafts_on_a_device():
