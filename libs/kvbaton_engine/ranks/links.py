@@ -58,7 +58,7 @@ class TorchLinks:
             self._stage = None  # the group of this rank's stage, where that is not all of them
             if 1 < size < ranks:
                 self._stage, _ = dist.new_subgroups(size, timeout=_PATIENCE)  # type: ignore[no-untyped-call]
-            # NCCL's own connections must open with a random number that came through the store.
+            # NCCL opens more connections as it needs them, so a proof on the first ones would say nothing of those.
             if link_key and device == "cpu":
                 for group in filter(None, (dist.group.WORLD, self._stage)):
                     authenticate(group, link_key)
