@@ -2,7 +2,7 @@
 
 Every ordinary answer must have the bits of one plain worker's, while one more client sends only heavy requests.
 The seed fixes the requests and the faults, but not how they interleave.
-Memory and descriptors are read at rest, after the first fifth of the run and at its end.
+Memory and descriptors are read at rest, after a warm-up and the first fifth of the run, and at its end.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory
 import httpx
 import psutil
 
-from support.answers import ask, body, stream, together
+from support.answers import ask, body, ids, stream, together
 from support.checkpoints import smol_folder
 from support.cluster import SELF_TUNING, Cluster, is_alive, wait_until
 from support.drafts import ngram
@@ -40,10 +40,12 @@ ELDERS = ["ctx-0", "gen-0"]
 FLAT_MEMORY, FLAT_DESCRIPTORS = 1.10, 4  # the most growth that counts as none: a ratio, and a number
 # glibc keeps tens of megabytes that it has freed for each thread, and they would look like a leak.
 RETURN_FREED_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
+STEP_ROWS = 64
 CONFIG = SELF_TUNING | {
     "freeze_timeout_ms": 5000,
     "worker_wait_ms": 30_000,
-    "context_servers": {"num_instances": 2, "max_num_tokens": 64},
+    "max_num_tokens": STEP_ROWS,
+    "context_servers": {"num_instances": 2},
     "generation_servers": {"num_instances": 2} | ngram(),
     # Too small to keep every prompt, so that prefills and transfers never die down.
     "kv_cache_config": {"max_tokens": 1024, "tokens_per_block": 16},
@@ -112,6 +114,16 @@ class Soak:
         self._plan = make_faults(random.Random(rng.random()))
         self._heavy = shuffled_for_ever(random.Random(rng.random()), list(HEAVY))
         self._counting = threading.Lock()
+
+    def warm_up(self):
+        """Has each worker run a step with logits in every row, or the first such step would look like a leak.
+
+        A step's buffers take memory only as they are first written, and a row of logits is 0.2 MB.
+        """
+        scored = {"prompt": [ids(STEP_ROWS, i) for i in range(4)], "echo": True, "logprobs": 1, "always_split": True}
+        crowd = {"prompt": [ids(2, i) for i in range(4)], "n": STEP_ROWS, "temperature": 1, "max_tokens": 6}
+        for request in (scored | {"max_tokens": 1}, crowd | {"ignore_eos": True}):
+            self._cluster.http.post("/v1/completions", json=request).raise_for_status()
 
     def run(self, faults):
         """Traffic for the time of so many faults. Returns the footprint at rest of each process that lives on."""
@@ -209,10 +221,13 @@ class Soak:
 def footprint(process: psutil.Process):
     """Private memory leaves out the pool and the weights, whose shared pages fill as they are touched.
 
-    A worker has a descriptor for each grammar process, and those are a cache.
+    Two kinds of descriptor come and go by chance, and are not counted: a worker has one for each grammar process, and
+    the router has one for each connection that the clients here keep alive.
     """
     memory = process.memory_info()
-    return memory.rss - memory.shared, process.num_fds() - len(process.children(recursive=True))
+    clients = {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_ESTABLISHED}
+    kept_alive = sum(each.raddr in clients for each in process.net_connections())
+    return memory.rss - memory.shared, process.num_fds() - len(process.children(recursive=True)) - kept_alive
 
 
 def report(soak, early, late, cluster):
@@ -265,6 +280,7 @@ def main():
     config = CONFIG | {"kv_cache_config": CONFIG["kv_cache_config"] | TIERS | {"disk_cache_path": disk.name}}
     with disk, Cluster(model, config, RETURN_FREED_MEMORY) as cluster:
         soak = Soak(cluster, cases, rng, Path(disk.name))
+        soak.warm_up()
         early, late = soak.run(first), soak.run(faults - first)
         passed = report(soak, early, late, cluster)
     print("\npassed" if passed else f"\nThe cluster's log:\n{cluster.log}\nFAILED")
