@@ -23,6 +23,7 @@ GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 .PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators test-lm-eval
 .PHONY: test-gpu gpu-bundle test-extras test-kernels test-flashinfer test-block-heads test-packers test-schemas test-clients
+.PHONY: test-openapi
 
 ## Serve a model: make run [MODEL=name] [ARGS="-c examples/ngram.yaml"]
 run: .venv/.installed
@@ -64,6 +65,16 @@ test-lm-eval: .venv/.installed-dev .venv/lm-eval/.installed
 .venv/lm-eval/.installed: | .venv/.created
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --no-compile 'lm-eval[api]==0.4.13' transformers==5.19.0
+	@touch $@
+
+## Send schemathesis's requests to every route, and hold the answers to /openapi.json.
+test-openapi: .venv/.installed-dev .venv/schemathesis/.installed
+	$(BIN)/pytest tests/outside/test_openapi.py $(ARGS)
+
+# Kept apart, since it sets its own bounds on pytest and hypothesis.
+.venv/schemathesis/.installed: | .venv/.created
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile schemathesis==4.32.5
 	@touch $@
 
 ## Install the chart against a real API server. Needs helm, kube-apiserver and etcd.

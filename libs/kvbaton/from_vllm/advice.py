@@ -63,7 +63,7 @@ ADVICE = {
     "data_parallel_*": "run more workers: --set generation_servers.num_instances=2",
     "api_server_count headless": "start each process yourself, with `kvbaton router`, `kvbaton ctx` and `kvbaton gen`",
     "distributed_* ray_*": "leave it out, since a worker starts its own ranks as processes",
-    "nnodes node_rank master_*": "set the key num_hosts, and start `kvbaton gen` on each with --host-index and --leader",
+    "nnodes node_rank master_*": "set num_hosts, and start `kvbaton gen` on each host with --host-index and --leader",
     "*context_parallel_size dcp_* cp_*": "kvbaton has no context parallelism, so use --tensor-parallel-size",
     "*eplb* *elastic_ep* expert_placement_strategy": "leave it out, since experts never move between ranks",
     "*lora*": "kvbaton has no LoRA, so merge the adapter into the model's weights",

@@ -68,7 +68,7 @@ def _drafter(value: Any) -> dict[str, Any]:
     """Fields that have no other name here pass through, to be taken or refused like any key of the group."""
     if not isinstance(fields := json_or_text(value), Mapping):
         raise ValueError("""should be a JSON object, such as '{"method": "ngram", "num_speculative_tokens": 4}'""")
-    keys = {_DRAFTER_KEYS.get(name, name): item for name, item in fields.items() if item is not None}
+    keys = {_DRAFTER_KEYS.get(name, str(name)): item for name, item in fields.items() if item is not None}
     if "decoding_type" in keys or not keys:
         return keys
     if keys.get("speculative_model") in ("ngram", "[ngram]"):
@@ -117,5 +117,6 @@ FLAGS = {
     "tool_call_parser": Flag("tool_parser", "NAME"),
     "enable_auto_tool_choice": Flag("", SWITCH, _always_on),
     "reasoning_parser": Flag("reasoning_parser", "NAME"),
+    "logprobs_mode": Flag("logprobs_mode", "MODE"),
     "trust_remote_code": Flag("trust_remote_code", SWITCH),
 }

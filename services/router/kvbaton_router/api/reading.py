@@ -1,14 +1,17 @@
 """What the readers of Responses and Messages share. Each checks a body in its own terms, and spells it as a chat."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, reduce
+from operator import or_
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, GetJsonSchemaHandler, PlainValidator, ValidationInfo, create_model
 
 from kvbaton.errors import InvalidRequest
 from kvbaton_router.api.exchange import Json
 from kvbaton_router.request import validate
-from kvbaton_router.request.parse import List, Shape
+from kvbaton_router.request.parse import OR_A_STRING, List, Shape
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Shape)
@@ -27,6 +30,14 @@ NO_LOGPROBS = "logprobs are not supported here: ask /v1/chat/completions for the
 _NO_TOKEN_IDS = "token ids are not returned here: ask /v1/chat/completions for them"
 
 
+@dataclass(frozen=True, eq=False)
+class _Refusal(AfterValidator):
+    json_schema: Json
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Json:
+        return dict(self.json_schema)
+
+
 def refused(reason: str, unless: Any = None) -> AfterValidator:
     """For a field that asks for something we lack. `unless` is the value at which it asks for nothing."""
 
@@ -35,7 +46,8 @@ def refused(reason: str, unless: Any = None) -> AfterValidator:
             raise ValueError(reason)
         return value
 
-    return AfterValidator(check)
+    allowed = [each for each in (False, True, 0, 1) if each == unless] or [unless]  # to Python, False is 0
+    return _Refusal(check, {"enum": allowed, "description": f"Any other value is refused: {reason}."})
 
 
 class OneChoice(Shape):
@@ -72,14 +84,29 @@ def by_type(shapes: Mapping[str, type[Shape]], default: str, others: type[Shape]
             raise ValueError(f"this server reads only text, and cannot take {_NOT_TEXT[kind]}")
         raise ValueError(f"the type {kind[:40]!r} is not supported here: give {', '.join(shapes)}")
 
-    return PlainValidator(read)
+    described = [_with_type(shape, kind, kind == default) for kind, shape in shapes.items() if not _is_refused(shape)]
+    return PlainValidator(read, json_schema_input_type=reduce(or_, [*described, *([others] if others else [])]))
+
+
+def _is_refused(shape: type[Shape]) -> bool:
+    field = shape.model_fields.get("type")
+    return field is not None and any(isinstance(mark, _Refusal) for mark in field.metadata)
+
+
+@cache
+def _with_type(shape: type[Shape], kind: str, is_default: bool) -> type[Shape]:
+    """The shape as /openapi.json shows it, with the `type` that selects it. An empty type selects the default."""
+    literal: Any = Literal
+    field = (literal[kind, ""], kind) if is_default else (literal[kind], ...)
+    name = f"{shape.__name__}_{kind}{'_by_default' * is_default}"
+    return create_model(name, __base__=shape, __module__=shape.__module__, type=field)
 
 
 def _listed(content: Any) -> Any:
     return [{"text": content}] if isinstance(content, str) else content
 
 
-Parts = Annotated[List[T], BeforeValidator(_listed)]  # a string stands for one text part
+Parts = Annotated[List[T], BeforeValidator(_listed), OR_A_STRING]  # a string stands for one text part
 
 
 def text_parts(parts: list[Text]) -> list[Json]:

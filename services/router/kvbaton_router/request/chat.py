@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from kvbaton.errors import InvalidRequest
-from kvbaton_router.request.parse import Document, List, Shape, load_json
+from kvbaton_router.request.parse import Also, Document, List, Shape, load_json
 from kvbaton_router.request.tools import CUSTOM_INPUT
 
 _THOUGHT_PARTS = ("thinking", "reasoning", "redacted_thinking")
+_PART = {"type": "object", "properties": {"type": {"enum": ["text", "refusal", *_THOUGHT_PARTS]}, "text": {}}}
 
 
 def _join_parts(content: Any) -> Any:
@@ -80,7 +81,7 @@ class ToolCall(Shape):
 
 class Message(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    content: Annotated[str, BeforeValidator(_join_parts), Also({"type": "array", "items": _PART})] = ""
     name: str = ""
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: List[ToolCall] = Field(default_factory=list)

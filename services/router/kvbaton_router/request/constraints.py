@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_v
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton_router.request.parse import Document, List, Shape, load_json
+from kvbaton_router.request.parse import OR_A_STRING, Also, Document, List, Shape, load_json
 
 
 def _parse_schema(schema: Any) -> Any:
@@ -24,9 +24,10 @@ def _grammar(value: Any) -> Grammar:
     return Grammar(ebnf=value) if isinstance(value, str) else value
 
 
-Schema = Annotated[Document[dict[str, Any]], BeforeValidator(_parse_schema)]
+Schema = Annotated[Document[dict[str, Any]], BeforeValidator(_parse_schema), OR_A_STRING]
 Choices = Annotated[List[str], Field(min_length=1)]
 _ANY_OBJECT = {"type": "object"}
+_BARE_SCHEMA = _ANY_OBJECT | {"description": "The schema itself."}
 
 
 class NamedSchema(Shape):
@@ -43,7 +44,7 @@ class ResponseFormat(Shape):
     """OpenAI's three types, then those that TensorRT-LLM adds."""
 
     type: Literal["text", "json_object", "json_schema", "json", "regex", "ebnf"]
-    json_schema: NamedSchema | None = None
+    json_schema: Annotated[NamedSchema, Also(_BARE_SCHEMA)] | None = None
     # llama.cpp and TensorRT-LLM clients put the schema here.
     document: Schema | None = Field(default=None, alias="schema")
     regex: str | None = None
@@ -84,7 +85,7 @@ class Constraints(Shape):
     guided_regex: str | None = None
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
-    grammar: Annotated[Grammar, PlainValidator(_grammar)] | None = None
+    grammar: Annotated[Grammar, PlainValidator(_grammar, json_schema_input_type=str)] | None = None
 
     def constraint(self) -> tuple[str, Grammar] | None:
         """The grammar that was asked for, if any, and the field that asked."""

@@ -2,15 +2,15 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from kvbaton.config.schema import LogprobsMode
 from kvbaton_router.request import limits
 from kvbaton_router.request.chat import Message
 from kvbaton_router.request.constraints import Constraints
-from kvbaton_router.request.parse import Document, Int, List, Shape
+from kvbaton_router.request.parse import OR_A_STRING, Also, Document, Int, List, Shape
 from kvbaton_router.request.thinking import ThinkingFields
-from kvbaton_router.request.tools import Tool, ToolChoice
+from kvbaton_router.request.tools import CHOICE_WORDS, Tool, ToolChoice
 
 Prompt = str | list[int]
 
@@ -54,12 +54,21 @@ def _unless_unlimited(value: Any) -> Any:
 
 
 _Count = Annotated[Int, Field(ge=0, lt=2**63)]
-_Limit = Annotated[_Count | None, BeforeValidator(_unless_unlimited)]
+_Limit = Annotated[_Count | None, BeforeValidator(_unless_unlimited), Also({"const": -1})]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[Int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _StopString = Annotated[str, Field(max_length=limits.STOP_STRING_CHARS)]
-_StopStrings = Annotated[List[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings)]
+_StopStrings = Annotated[
+    List[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings), OR_A_STRING
+]
+_BIASES = WithJsonSchema(
+    {
+        "type": "object",
+        "description": "By token id.",
+        "additionalProperties": {"type": "number", "minimum": -100, "maximum": 100},
+    }
+)
 
 
 class Addressed(Shape):
@@ -86,7 +95,7 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
     seed: Annotated[Int, Field(ge=-(2**63), lt=2**64)] | None = None
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
-    logit_bias: Annotated[dict[int, float], PlainValidator(_logit_bias)] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[int, float], PlainValidator(_logit_bias), _BIASES] = Field(default_factory=dict)
 
     max_tokens: _Limit = None
     max_completion_tokens: _Limit = None
@@ -113,7 +122,7 @@ class GenerationRequest(Addressed, SamplingFields, Constraints):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Annotated[list[Prompt], PlainValidator(_prompts)]
+    prompt: Annotated[list[Prompt], PlainValidator(_prompts, json_schema_input_type=Prompt | list[Prompt])]
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: _TopLogprobs | None = None
@@ -124,7 +133,7 @@ class Conversation(ThinkingFields):
 
     messages: Annotated[List[Message], Field(min_length=1, max_length=limits.MESSAGES)]
     tools: Annotated[List[Tool], Field(max_length=limits.TOOLS)] = Field(default_factory=list)
-    tool_choice: ToolChoice = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, Also({"enum": list(CHOICE_WORDS)})] = ToolChoice(type="auto")
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: Document[dict[str, Any]] = Field(default_factory=dict)

@@ -3,6 +3,7 @@
 import codecs
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -38,6 +40,19 @@ class Shape(BaseModel):
         if len(value) > limits.FIELDS:
             raise ValueError(f"an object may have {limits.FIELDS} fields, and this one has {len(value)}")
         return {key: item for key, item in value.items() if item is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class Also:
+    """Tells /openapi.json of another form that a field's validator takes. It changes nothing in how a field is read."""
+
+    json_schema: dict[str, Any]
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"anyOf": [handler(schema), self.json_schema]}
+
+
+OR_A_STRING = Also({"type": "string"})
 
 
 class DocumentBudget:

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kvbaton_router.request.parse import Int, Shape
+from kvbaton_router.request.parse import Also, Int, Shape
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Budget = Annotated[Int, Field(ge=-1, lt=2**32)]  # -1: no limit
+_OR_A_SWITCH = Also({"type": "boolean"})
 
 SWITCHES = ("enable_thinking", "thinking")  # as chat templates name the variable
 _TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
@@ -54,8 +55,8 @@ def _thinking(value: Any) -> Any:
 
 class ThinkingFields(Shape):
     enable_thinking: bool | None = None
-    thinking: Annotated[AnthropicThinking, BeforeValidator(_thinking)] = AnthropicThinking()
-    reasoning: Annotated[OpenAiReasoning, BeforeValidator(_reasoning)] = OpenAiReasoning()
+    thinking: Annotated[AnthropicThinking, BeforeValidator(_thinking), _OR_A_SWITCH] = AnthropicThinking()
+    reasoning: Annotated[OpenAiReasoning, BeforeValidator(_reasoning), _OR_A_SWITCH] = OpenAiReasoning()
     reasoning_effort: Effort | None = None
     thinking_token_budget: _Budget | None = None
 

@@ -10,6 +10,8 @@ from kvbaton_router.request.parse import Document, List, Shape
 # Models know only functions, so a custom tool is shown to them as a function with this one parameter.
 CUSTOM_INPUT = "input"
 
+CHOICE_WORDS = ("none", "auto", "required")
+
 Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 
@@ -95,7 +97,7 @@ class ToolChoice(Shape):
     @model_validator(mode="before")
     @classmethod
     def _from_word(cls, value: Any) -> Any:
-        if isinstance(value, str) and value not in ("none", "auto", "required"):
+        if isinstance(value, str) and value not in CHOICE_WORDS:
             raise ValueError("give none, auto, required, or an object that names a function")
         return {"type": value} if isinstance(value, str) else value
 

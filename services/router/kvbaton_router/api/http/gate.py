@@ -24,7 +24,7 @@ TENANT = web.RequestKey("tenant", str)
 REQUEST_LOG = web.RequestKey("request_log", RequestLog)  # only a request that generates has one
 _ID = web.RequestKey("id", str)
 
-_OPEN_PATHS = ("/health", "/health/live", "/metrics")
+OPEN_PATHS = ("/health", "/health/live", "/metrics")
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
@@ -73,7 +73,7 @@ class Gate:
             return web.Response()
         if (tenant := self._tenant(request)) is not None:
             request[TENANT] = tenant
-        elif request.path not in _OPEN_PATHS:
+        elif request.path not in OPEN_PATHS:
             refusal = f"{self._access.refusal}, or as `x-api-key: KEY`"
             raise RequestError(StatusCode.UNAUTHENTICATED, refusal, code="invalid_api_key")
         return await handler(request)

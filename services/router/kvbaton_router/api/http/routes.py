@@ -1,8 +1,9 @@
 """The routes of the HTTP APIs."""
 
 import asyncio
+import json
 import time
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -19,10 +20,11 @@ from kvbaton.telemetry.scraping import exposition
 from kvbaton_router.api.anthropic.messages import MessagesExchange
 from kvbaton_router.api.anthropic.request import read_messages
 from kvbaton_router.api.exchange import Exchange, Json
-from kvbaton_router.api.http.gate import REQUEST_LOG, TENANT, Gate
+from kvbaton_router.api.http.gate import OPEN_PATHS, REQUEST_LOG, TENANT, Gate
 from kvbaton_router.api.http.response import Responder
 from kvbaton_router.api.openai.completions import ChatExchange, CompletionExchange, spell
 from kvbaton_router.api.openai.responses import ResponsesExchange
+from kvbaton_router.api.openapi.document import openapi_document
 from kvbaton_router.pipeline import Pipeline
 from kvbaton_router.request import (
     Conversation,
@@ -45,7 +47,7 @@ _GENERATING: dict[str, type[Exchange]] = {
 def http_app(pipeline: Pipeline, access: Access, config: ClusterConfig) -> web.Application:
     # A page that has rebound its name has no key and no certificate, so a server that needs one may have any name.
     hosts = ["*"] if access.knows_callers else [config.hostname, *config.allowed_hosts]
-    gate, api = Gate(access, BrowserPolicy(hosts, config.cors_origins), _GENERATING), _Api(pipeline)
+    gate, api = Gate(access, BrowserPolicy(hosts, config.cors_origins), _GENERATING), _Api(pipeline, access)
     no_last_slash = web.normalize_path_middleware(
         append_slash=False, remove_slash=True, merge_slashes=False, redirect_class=web.HTTPTemporaryRedirect
     )
@@ -64,18 +66,20 @@ def http_app(pipeline: Pipeline, access: Access, config: ClusterConfig) -> web.A
             web.get("/cluster_info", api.cluster_info),
             web.get("/metrics", api.metrics),
             web.get("/version", api.version),
+            web.get("/openapi.json", api.openapi),
         ]
     )
     return app
 
 
 class _Api:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, access: Access) -> None:
         self._pipeline = pipeline
         self._planner = pipeline.planner
         self._fleet = pipeline.fleet
         self._dispatcher = pipeline.dispatcher
         self._started = int(time.time())
+        self._document = cache(partial(openapi_document, self._planner.model_names, bool(access.keys), OPEN_PATHS))
 
     async def generate(self, kind: type[Exchange], http: web.Request) -> web.StreamResponse:
         request_log, body = http[REQUEST_LOG], await _read_body(http)
@@ -125,6 +129,10 @@ class _Api:
 
     async def version(self, http: web.Request) -> web.Response:
         return _json({"version": version("kvbaton")})
+
+    async def openapi(self, http: web.Request) -> web.Response:
+        # orjson cannot write the bound on a seed, which is 2**64.
+        return web.json_response(text=await asyncio.to_thread(lambda: json.dumps(self._document())))
 
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "kvbaton"}

@@ -10,7 +10,7 @@ from kvbaton_router.api.exchange import Json, renaming_fields
 from kvbaton_router.api.openai.responses_tools import ChoiceWord, Tool, Toolbox, ToolChoice, flat_name
 from kvbaton_router.api.reading import NO_LOGPROBS, History, OneChoice, Parts, Text, by_type, refused, split_body
 from kvbaton_router.request import ChatRequest, limits, validate
-from kvbaton_router.request.parse import Document, Int, List, Shape
+from kvbaton_router.request.parse import OR_A_STRING, Document, Int, List, Shape
 
 FIELD_NAMES = {
     "max_completion_tokens": "max_output_tokens",
@@ -124,7 +124,7 @@ def _without_logprobs(include: list[str]) -> list[str]:
 
 
 class ResponsesRequest(OneChoice):
-    input: Annotated[List[_Item], BeforeValidator(_as_items)] = Field(default_factory=list)
+    input: Annotated[List[_Item], BeforeValidator(_as_items), OR_A_STRING] = Field(default_factory=list)
     instructions: str | None = None
     tools: Annotated[List[Tool], Field(max_length=limits.TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ChoiceWord(type="auto")

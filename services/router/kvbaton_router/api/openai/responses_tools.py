@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from kvbaton_router.api.exchange import Json
 from kvbaton_router.api.reading import by_type
 from kvbaton_router.request import limits
-from kvbaton_router.request.parse import List, Shape
-from kvbaton_router.request.tools import Function, Name
+from kvbaton_router.request.parse import Also, List, Shape
+from kvbaton_router.request.tools import CHOICE_WORDS, Function, Name
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -124,6 +124,7 @@ class ChoiceWord(Shape):
 
 ToolChoice = Annotated[
     ChoiceWord | NamedTool | AllowedTools,
-    by_type(dict.fromkeys(("none", "auto", "required"), ChoiceWord) | _NAMED | {"allowed_tools": AllowedTools}, "auto"),
+    by_type(dict.fromkeys(CHOICE_WORDS, ChoiceWord) | _NAMED | {"allowed_tools": AllowedTools}, "auto"),
     BeforeValidator(lambda choice: {"type": choice} if isinstance(choice, str) else choice),
+    Also({"enum": [*CHOICE_WORDS]}),
 ]
