@@ -22,9 +22,10 @@ def _spring(role, chunks):
     return None, None
 
 
-def _broken_forward(spans):
+def _broken_forward(forward, spans):
     if spans:
         raise RuntimeError("a fault of the engine")
+    return forward(spans)
 
 
 def _brittle_forward(forward, spans):
@@ -56,7 +57,7 @@ def _install(role):
         if act == "raise":
             raise RuntimeError("a fault of the engine")
         if act == "break":
-            self._model.forward = _broken_forward
+            self._model.forward = partial(_broken_forward, self._model.forward)
             return
         while trap and trap.exists():
             if act == "hold":  # kernels go on finishing, as in any long step
