@@ -1,1 +1,1 @@
-"""The router: the OpenAI and gRPC gateway, and the choice of workers."""
+"""The router: it serves the HTTP and gRPC APIs, and chooses the workers for each request."""

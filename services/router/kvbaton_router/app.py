@@ -28,14 +28,15 @@ from kvbaton_router.workers.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-_FINAL_ERRORS_S = 1.0  # for the errors that end a drain to go out
+_FINAL_ERRORS_S = 1.0  # time for clients to be sent the errors of requests that a drain gave up on
 
 
 async def serve(config: ClusterConfig, reread: Callable[[], ClusterConfig] | None, health_port: int | None) -> None:
-    """Serves until it is cancelled or has drained. `reread` gives the config as its file now has it."""
-    connections = max(port_limits.CONNECTIONS, 4 * config.max_pending_choices)  # so that a 429 comes first
+    """Serves until it is cancelled or has drained. `reread` loads the config file again, to find new workers."""
+    # Overload then gets a 429 before the connections run out.
+    connections = max(port_limits.CONNECTIONS, 4 * config.max_pending_choices)
     access = replace(rpc.public_access(limits.BODY_BYTES), connections=connections, on_refusal=log_refusal)
-    rpc.cluster_access()  # a bad secret fails the start, not a link
+    rpc.cluster_access()  # reports a bad cluster secret now, and not when a worker is first dialled
     planner = plan_router(config)
     with http_server.bind(config.hostname, config.port) as http_socket:
         port = http_socket.getsockname()[1]
@@ -84,4 +85,4 @@ async def _serve_locally(app: web.Application, path: str) -> None:
             async with http_server.listen(app, sock):
                 await asyncio.Event().wait()
         finally:
-            Path(path).unlink(missing_ok=True)  # `serve` may have been killed
+            Path(path).unlink(missing_ok=True)  # `kvbaton serve` removes it too, unless it was killed

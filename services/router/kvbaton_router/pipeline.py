@@ -1,4 +1,4 @@
-"""The one path of every request, over HTTP or gRPC: a Plan, its jobs on the workers, a stream of Deltas."""
+"""The path that every request takes: it becomes a Plan, whose jobs run on workers and yield a stream of Deltas."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -21,7 +21,7 @@ from kvbaton_router.request import ChatRequest, CompletionRequest
 from kvbaton_router.request.planner import Plan, Planner
 
 _NO_USAGE = Usage()
-_TOKENS_BETWEEN_YIELDS = 256  # with their logprobs; a few milliseconds' work
+_TOKENS_BETWEEN_YIELDS = 256  # tokens and logprobs to handle before other tasks run: a few milliseconds' work
 
 
 class Pipeline:
@@ -35,7 +35,10 @@ class Pipeline:
     async def generate(
         self, request: ChatRequest | CompletionRequest, request_log: RequestLog, tenant: str
     ) -> AsyncIterator["Generation"]:
-        """Enters once workers have accepted every prompt, or raises RequestError. Leaving cancels what is left."""
+        """Plans the request and starts it on the workers, or raises RequestError.
+
+        The `with` block is entered once workers have accepted every prompt. Leaving it cancels any unfinished work.
+        """
         try:
             async with asyncio.timeout(self._timeout_ms and self._timeout_ms / 1000):
                 planning = partial(self.planner.plan, request, self.fleet.max_seq_len, tenant)
@@ -58,7 +61,7 @@ class Pipeline:
 
 @contextmanager
 def _naming_grammar_param(grammar_param: str) -> Iterator[None]:
-    """Only a worker can refuse a grammar, and it does not know which field of the request that came from."""
+    """Names the request's field in a worker's refusal of a grammar. The worker does not know which field it was."""
     try:
         yield
     except RequestError as error:
@@ -77,7 +80,7 @@ class Generation:
         self._planner = planner
         self._request_log = request_log
         self._unfinished = len(plan.jobs) * plan.n
-        # The jobs' rules differ only in max_tokens.
+        # The jobs' stop rules differ only in max_tokens, so the first job's serve for all.
         self._text_rules = TextRules(planner.vocabulary, plan.jobs[0].stop, plan.tools)
         self._per_token = 1 + plan.jobs[0].top_logprobs
         self._read_since_yield = 0
@@ -85,7 +88,7 @@ class Generation:
         self._total = Usage()
         self._reasoning_tokens: dict[int, int] = {}
         self._added: dict[int, Usage] = {}  # each choice's usage, as far as the total includes it
-        self._unadded: dict[int, Usage] = {}  # newer usage, by choice
+        self._unadded: dict[int, Usage] = {}  # each choice's usage that is not in the total yet
         self._prompts_added: set[int] = set()
         self._scored_prompts: dict[int, Sequence[Token]] = {}
 
@@ -95,12 +98,12 @@ class Generation:
 
     @property
     def reasoning_tokens(self) -> int:
-        """So far, over all choices."""
+        """The number of reasoning tokens so far, over all choices."""
         return sum(self._reasoning_tokens.values())
 
     @cached_property
     def system_fingerprint(self) -> str:
-        """Read this only once `has_output` is true. Until then, the request may move to another fingerprint."""
+        """Read it only once `has_output` is true. Before that, the request may move to another fingerprint."""
         return short_name(self._runner.fingerprint, self._planner.settings)
 
     def __aiter__(self) -> Self:
@@ -119,7 +122,7 @@ class Generation:
             reader = self._readers[index] = ChoiceReader(index, self._text_rules, plan.custom_tools)
         delta = reader.read(update)
         self._read_since_yield += 1 + len(delta.tokens) * self._per_token
-        if update.prompt:  # only one choice of a job brings the scores, and it comes first
+        if update.prompt:  # the prompt's logprobs come once for each job, in its first update
             self._scored_prompts[number] = update.prompt
         if delta.first:
             self._add_prompt(delta, number)

@@ -1,4 +1,4 @@
-"""The first step of a router's start, which `kvbaton check` takes too. It reads all that a router needs of a model."""
+"""Loads the model's files that a router needs. `kvbaton check` runs this step of a router's start too."""
 
 from kvbaton.config import ClusterConfig
 from kvbaton.model.hub import fetch_model

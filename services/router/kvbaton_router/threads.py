@@ -23,14 +23,14 @@ class Threads:
         self._large = _Pool(min(8, max(2, cores // 4)))
 
     async def run(self, work: Callable[[], Result], tenant: str, size: int) -> Result:
-        """`size` is that of the request's body, in bytes."""
+        """Runs `work` on a thread. `size`, the bytes of the request's body, decides which pool is used."""
         return await (self._large if size > LARGE_BYTES else self._ordinary).run(work, tenant)
 
 
 class _Pool:
     def __init__(self, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads)
-        # A tenant's backlog waits here, and not in the threads' one queue, where it would be ahead of everyone else.
+        # A tenant's excess work waits on its own semaphore. In the executor's queue it would delay other tenants.
         self._tenant_slots: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(threads))
 
     async def run(self, work: Callable[[], Result], tenant: str) -> Result:

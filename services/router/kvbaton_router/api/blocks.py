@@ -17,7 +17,7 @@ from kvbaton_router.output.deltas import Call, Delta, Part
 
 class Block:
     def __init__(self, first: Part) -> None:
-        """It is empty until `first` is added."""
+        """`first` sets the block's kind. The block has no text until `add` is called, with `first` too."""
         self.first = first
         self.closed = False
         self.cut_short = False
@@ -25,7 +25,7 @@ class Block:
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """The block's text, or a call's arguments."""
         return self._text.getvalue()
 
     def takes(self, piece: Part) -> bool:
@@ -43,7 +43,7 @@ class Block:
 
 
 class BlockExchange(Exchange):
-    """For an API that has one choice, and streams it a block at a time. The open block is the last of `_blocks`."""
+    """An Exchange for an API that streams its one choice block by block. The last of `_blocks` is the open one."""
 
     def __init__(self, body: Any, request_id: str, vocabulary: Vocabulary) -> None:
         super().__init__(body, request_id, vocabulary)
@@ -51,7 +51,7 @@ class BlockExchange(Exchange):
 
     async def whole(self, choices: Iterable[Delta]) -> bytes:
         [choice] = choices
-        await self.events(choice)  # so that it cannot differ from what a stream comes to
+        await self.events(choice)  # builds the blocks as a stream would, so that the two cannot differ
         return await joined([orjson.dumps(self._answer())])
 
     async def events(self, delta: Delta) -> bytes:
@@ -70,7 +70,10 @@ class BlockExchange(Exchange):
             yield self._close(cut_short=self._cuts_short(delta))
 
     def _cuts_short(self, last: Delta) -> bool:
-        """The limit can cut any block, and a stop token can cut a call. A stop string is never matched inside one."""
+        """Whether the last block is incomplete. max_tokens can cut off any block, and a stop token can cut off a call.
+
+        A stop string is never matched inside a call.
+        """
         if last.finish_reason == FINISH_REASON_STOP and not last.stop_string:
             return bool(self._blocks) and isinstance(self._blocks[-1].first, Call)
         return last.finish_reason == FINISH_REASON_LENGTH

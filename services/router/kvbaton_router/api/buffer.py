@@ -1,4 +1,4 @@
-"""A large answer is written a piece at a time, so that it takes only its own size in memory and holds nobody up."""
+"""Serialises a large answer in pieces, so that it needs no extra copies in memory and does not block the event loop."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from kvbaton_router.request import limits
 
 T = TypeVar("T")
 
-_BATCH = 64  # tokens, each with up to 20 others beside it
+_BATCH = 64  # tokens serialised at a time, each with up to 20 top logprobs
 _BYTES_BETWEEN_YIELDS = 32 << 10  # a few milliseconds' writing
 
 
@@ -44,7 +44,7 @@ async def joined(pieces: Iterable[bytes]) -> bytes:
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
-    """What `orjson.dumps(value, default=list)` gives. An iterator stands for an array that is made as it is written."""
+    """Yields `orjson.dumps(value, default=list)` in pieces. An iterator becomes an array, and is read lazily."""
     if isinstance(value, dict) and value:
         for i, (key, item) in enumerate(value.items()):
             yield (b"," if i else b"{") + orjson.dumps(key) + b":"

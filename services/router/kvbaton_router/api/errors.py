@@ -1,4 +1,4 @@
-"""What a failure is in every API, before one of them puts it in its own words."""
+"""The error handling that all the APIs share. Each API has its own module for the shape of an error."""
 
 from grpc import StatusCode
 
@@ -20,7 +20,7 @@ def http_status(error: RequestError) -> int:
 
 
 def is_overflow(error: RequestError) -> bool:
-    """Agents recover from this one by shortening their history, if it comes in the form that they know."""
+    """Whether the prompt is too long. Agents then shorten their history, if they recognise the error."""
     return error.code == "context_length_exceeded"
 
 

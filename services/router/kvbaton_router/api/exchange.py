@@ -20,7 +20,7 @@ DONE = b"data: [DONE]\n\n"  # how OpenAI's streams end
 
 
 class Exchange(ABC):
-    """One request and its answer. It is made from the body on a thread, and then writes on the event loop.
+    """One request and its answer. The constructor parses the body on a thread, and the rest runs on the event loop.
 
     A stream is `opening`, the `events` of each delta, and `closing`. At any point, `failure` may end it instead.
     """
@@ -37,7 +37,7 @@ class Exchange(ABC):
     def _read(self, body: Any) -> ChatRequest | CompletionRequest: ...
 
     def begin(self, generation: Generation) -> None:
-        """Workers have accepted the request."""
+        """Called once workers have accepted the request."""
         self._generation = generation
 
     @abstractmethod
@@ -49,11 +49,11 @@ class Exchange(ABC):
 
     @abstractmethod
     async def events(self, delta: Delta) -> bytes:
-        """Empty if the delta has nothing to show yet."""
+        """The server-sent events for a delta. Empty if it has nothing to show yet."""
 
     @abstractmethod
     def keep_alive(self) -> bytes:
-        """What tells this API's clients that a silent stream is alive, and changes nothing in the answer."""
+        """An event that tells clients that a silent stream is alive, and changes nothing in the answer."""
 
     @abstractmethod
     def closing(self) -> bytes: ...

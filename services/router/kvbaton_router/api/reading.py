@@ -1,4 +1,4 @@
-"""What the readers of Responses and Messages share. Each checks a body in its own terms, and spells it as a chat."""
+"""Shared by the Responses and Messages APIs, which each validate a body and then convert it to a chat request."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class _Refusal(AfterValidator):
 
 
 def refused(reason: str, unless: Any = None) -> AfterValidator:
-    """For a field that asks for something we lack. `unless` is the value at which it asks for nothing."""
+    """A validator that refuses a field for a feature we lack. `unless` is the value that leaves the feature off."""
 
     def check(value: Any) -> Any:
         if value != unless:
@@ -51,7 +51,7 @@ def refused(reason: str, unless: Any = None) -> AfterValidator:
 
 
 class OneChoice(Shape):
-    """Fields of a chat for whose results these APIs have no place."""
+    """Refuses the chat fields whose results these APIs cannot return: more choices, logprobs and token ids."""
 
     n: Annotated[Any, refused("an answer has one choice here: ask /v1/chat/completions for more", unless=1)] = None
     logprobs: Annotated[Any, refused(NO_LOGPROBS, unless=False)] = None
@@ -114,7 +114,7 @@ def text_parts(parts: list[Text]) -> list[Json]:
 
 
 class History:
-    """The messages of a chat. What the assistant thought, said and called in a row is one turn, as it was written."""
+    """Builds a chat's messages. The assistant's consecutive thoughts, text and calls are merged into one turn."""
 
     def __init__(self) -> None:
         self.messages: list[Json] = []

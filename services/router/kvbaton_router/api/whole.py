@@ -12,7 +12,7 @@ from kvbaton_router.request import limits
 
 
 async def whole_choices(generation: Generation) -> Iterator[Delta]:
-    """Each choice as one Delta. They are measured as they come, since most end far short of max_tokens."""
+    """Collects each choice into one Delta. The size limits apply to what is generated, and not to max_tokens."""
     job, tokens, chars = generation.plan.jobs[0], 0, 0
     choices: dict[int, _Choice] = {}
     async for delta in generation:
@@ -28,7 +28,7 @@ async def whole_choices(generation: Generation) -> Iterator[Delta]:
 
 
 class _Choice:
-    """Copies what is in its deltas. To keep one would take a kilobyte, and keep the worker's whole message alive."""
+    """Accumulates a choice by copying from its deltas. A kept Delta would keep the worker's whole message alive."""
 
     def __init__(self, first: Delta) -> None:
         self._first = self._last = first
@@ -36,7 +36,7 @@ class _Choice:
         self._blocks: list[Block] = []
 
     def add(self, delta: Delta) -> int:
-        """Returns how many characters that has added."""
+        """Adds the delta, and returns how many characters it held."""
         self._last = delta
         self._tokens.extend(delta.tokens)
         chars = 0

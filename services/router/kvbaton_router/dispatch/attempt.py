@@ -1,4 +1,4 @@
-"""One try at a job, and what it adds to the router's picture of each worker for as long as it lasts."""
+"""One attempt at a job, and the load and expected cache contents that the router counts for it on each worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -29,16 +29,16 @@ class Attempt:
     job: Job
     choices: dict[int, Choice]  # a copy of the journal, from the start of the attempt
     fingerprint: Fingerprint
-    holders: Sequence[Holder[Link]] = ()  # of the start of its sequences, the best first
+    holders: Sequence[Holder[Link]] = ()  # the workers that have a prefix of it cached, the best first
     ctx: CtxLink | None = None
     gen: GenLink | None = None
     sent_to_gen: set[int] = field(default_factory=set)
     needing_ctx: set[int] = field(default_factory=set)  # choices that gen has not yet sent tokens for
     decode_load: int = 0  # what its choices add to gen's load
-    prefill: Prefill | None = None  # until its first token
+    prefill: Prefill | None = None  # set until the first token arrives
     expected: dict[Link, Sequence[Name]] = field(default_factory=dict)  # the blocks that each worker will cache
-    gen_updates: int = 0  # that had tokens, over all choices
-    alone: bool = False  # its gen has granted it a reservation
+    gen_updates: int = 0  # how many updates with tokens gen has sent, over all choices
+    alone: bool = False  # its gen is reserved for it, and runs no other job
     moving: bool = False  # its gen is draining, and has been asked to suspend it
 
     @property
@@ -47,12 +47,12 @@ class Attempt:
 
     @property
     def length(self) -> int:
-        """Of the longest sequence that it starts from."""
+        """The length of the longest sequence that the attempt starts from: the prompt and the output so far."""
         return len(self.job.prompt) + max(len(choice.output) for choice in self.choices.values())
 
     @property
     def held(self) -> int:
-        """How many leading tokens some worker has."""
+        """The length of the longest prefix that any worker has cached."""
         return self.holders[0].tokens if self.holders else 0
 
     def set_decode_load(self, load: int) -> None:
@@ -61,7 +61,10 @@ class Attempt:
             self.decode_load = load
 
     def begin_prefill(self, link: Link, prompt: HashedPrompt) -> None:
-        """Names the peers in the job. The worker is taken to compute only what none of them has."""
+        """Adds the prefill to the worker's load, and lists in the job the peers from which it can fetch a prefix.
+
+        The load counts only the tokens that neither the worker nor a peer has cached.
+        """
         self.job.peers.extend(peer.as_peer(tokens) for peer, tokens in peers_for(link, self.holders, prompt))
         start = min(max(prompt.length - link.cache.match(prompt).uncached, self.held), self.length - 1)
         work, blocks = work_for(link, start, self.length), link.cache.begin_computing(prompt, start)
@@ -84,7 +87,7 @@ class Attempt:
 
 
 class SuspendedJob(NamedTuple):
-    """What an attempt has left on a draining gen. That gen stays up, so that its KV can be fetched, until `release`."""
+    """A job that is suspended on a draining gen. The gen stays up until `release`, so that its KV can be fetched."""
 
     gen: GenLink
     job_id: str
@@ -93,7 +96,7 @@ class SuspendedJob(NamedTuple):
         self.gen.cancel(self.job_id)
 
     def on_update(self, link: Link, update: Update) -> None:
-        """The next attempt has the job now."""
+        """Ignores the update, since the job's next attempt has taken over."""
 
     def on_lost(self, link: Link, planned: bool) -> None:
-        """The next attempt's worker then computes what it could not fetch."""
+        """Does nothing: the next attempt's worker recomputes any KV that it could not fetch."""

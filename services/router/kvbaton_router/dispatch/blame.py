@@ -1,9 +1,10 @@
 """Tells a job that crashes workers from the jobs that only shared a batch with it.
 
-A lost worker proves nothing about any one of its jobs, so they all resume together, and each that runs for a few steps
-is cleared. A job that is lost `max_retries` times without being cleared is a suspect. Suspects are split into groups,
-which are tried one after another, beside ordinary traffic. The suspects that are lost on trial are split again. A group
-of one has a gen reserved for it, and only a loss there convicts.
+When a worker is lost, any of its jobs may be the cause. They all resume together, and each that then runs for a few
+steps is cleared. A job that loses its worker `max_retries` times without being cleared is a suspect. Suspects are split
+into groups, and the groups run one after another, beside ordinary traffic. Each such run is a trial. Suspects that lose
+their worker during a trial are split again. A group of one runs alone on a reserved gen, and a job is blamed only if
+that gen is lost.
 """
 
 import asyncio
@@ -17,17 +18,17 @@ from kvbaton_router.workers.link import Link
 
 # The step that crashed a worker is at most a few past the last token that the router received.
 FIRST_STEPS_TO_CLEAR = 8
-# Each time that a job is cleared, it needs this many times more steps the next time, in case it does its harm slowly.
+# Each time that a job is cleared, the next clearing takes this many times more steps, in case it crashes workers late.
 STEPS_GROWTH = 4
 
 
 @dataclass(eq=False)
 class Suspicion:
-    """What counts against one job."""
+    """The evidence that one job crashes workers, and the job's place in the trials."""
 
-    lost_on: list[Link] = field(default_factory=list)  # since it was last cleared
+    lost_on: list[Link] = field(default_factory=list)  # the workers that it has lost since it was last cleared
     rank: tuple[float, int] = (0, 0)  # the lower, the more suspect
-    waiting: bool = False  # for its group's trial to begin
+    waiting: bool = False  # it is waiting for its group's trial to begin
     trial: int | None = None  # the number of the trial that it is in
     alone: bool = False  # it may run only on a gen that is reserved for it
     tried: bool = False  # it has been on trial at some time
@@ -40,7 +41,7 @@ class Suspicion:
 
 
 class Trials:
-    """One router's suspects, and whose turn it is. `on_change` is called when that may have changed."""
+    """Schedules the trials of one router's suspects. `on_change` is called when a trial begins or ends."""
 
     def __init__(self, config: ClusterConfig, on_change: Callable[[], None]) -> None:
         self._max_retries = config.max_retries
@@ -55,7 +56,7 @@ class Trials:
         self._timer: asyncio.TimerHandle | None = None
 
     def note_loss(self, suspicion: Suspicion, link: Link, steps: float) -> None:
-        """The job had run for `steps` on gen.
+        """Records that the job lost the worker `link`, after `steps` decode steps on gen.
 
         A job that was streaming is less suspect than one that had just begun. Of those that had not begun, the oldest
         was next in line. A worker's jobs are reported in the order in which they were sent to it.
@@ -82,13 +83,16 @@ class Trials:
                 self._end_trial()
 
     def may_run(self, suspicion: Suspicion) -> bool:
-        """Begins the next trial if it is due. Ask only while a gen is ready, or its time would run out unused."""
+        """Returns whether the job may run now, and begins the next trial if one is due.
+
+        Call this only while a gen is ready. Otherwise the trial's time would run out with nothing running.
+        """
         if suspicion.waiting and not self._on_trial:
             self._begin_trial(self._next_group())
         return not suspicion.waiting
 
     def _next_group(self) -> list[Suspicion]:
-        """Follows up a loss on trial first. New suspects gather until all the older ones have been tried."""
+        """Picks the next group. Suspects that lost a worker on trial come first, and new suspects come last."""
         for trial in [trial for trial in self._unsplit if trial is not None]:
             self._groups.extendleft(reversed(_split(self._unsplit.pop(trial))))
         while True:
@@ -113,9 +117,9 @@ class Trials:
 
 
 def _split(suspects: list[Suspicion]) -> list[list[Suspicion]]:
-    """Groups of 1, 2, 4 and so on, the most suspect first.
+    """Splits the suspects into groups of 1, 2, 4 and so on, the most suspect first.
 
-    None has more than half of the suspects, rounded up, so this is a bisection that tries its best guess at once.
+    No group has more than half of them, rounded up, so this is a bisection that tries the likeliest job first.
     """
     ranked = sorted(_still_waiting(suspects), key=lambda suspicion: suspicion.rank)
     return [ranked[2**power - 1 : 2 ** (power + 1) - 1] for power in range(len(ranked).bit_length())]

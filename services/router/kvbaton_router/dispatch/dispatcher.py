@@ -39,8 +39,8 @@ class Dispatcher:
         self._idle.set()
 
     async def compute(self, work: Callable[[], Result], tenant: str, size: int = 0) -> Result:
-        """Parses or tokenises on a thread, however busy the workers are. The queue for threads has its own bound."""
-        self._check_room(self._computing, tenant, 1, "requests wait to be read")
+        """Runs parsing or tokenising on a thread. It is refused if too much of that waits, but not for busy workers."""
+        self._check_room(self._computing, tenant, 1, "requests are waiting to be parsed")
         self._computing.add(tenant, 1)
         try:
             return await self._threads.run(work, tenant, size)
@@ -48,7 +48,7 @@ class Dispatcher:
             self._computing.add(tenant, -1)
 
     async def prepare(self, work: Callable[[], Result], tenant: str, size: int = 0) -> Result:
-        """`compute` for a request that will need workers. It is refused at once if even one choice would be."""
+        """Like `compute`, for a request that will need workers: refuses it at once if there is no room for a choice."""
         self._check_room(self._pending, tenant, 1, "choices are pending")
         return await self.compute(work, tenant, size)
 
@@ -56,7 +56,10 @@ class Dispatcher:
     async def run(
         self, jobs: Sequence[Job], n: int, request_log: RequestLog | None = None, tenant: str = ""
     ) -> AsyncIterator[RequestRunner]:
-        """Enters once workers have accepted every job, or raises RequestError. Leaving cancels what is left."""
+        """Admits the jobs and starts them on the workers, or raises RequestError.
+
+        The `with` block is entered once workers have accepted every job. Leaving it cancels any unfinished work.
+        """
         self._check_room(self._pending, tenant, min(len(jobs) * n, self._request_cap), "choices are pending")
         choices = 0
 
@@ -113,7 +116,10 @@ class Dispatcher:
                     watchdog.feed()
 
         async def watch_workers() -> None:
-            """A request in a queue or a long prefill has no tokens to show. A worker whose steps hang ends itself."""
+            """Counts a busy worker as progress, since a request in a queue or a long prefill produces no tokens.
+
+            This cannot wait for ever, because a worker whose steps hang exits.
+            """
             while True:
                 if self._pending.total and any(worker["requests_running"] for worker in await self.fleet.describe()):
                     watchdog.feed()

@@ -60,13 +60,13 @@ class JobRunner:
         self._trials = trials
         self._config = config
         self._attempt: Attempt | None = None
-        self._cached_tokens: int | None = None  # as the first prefill to finish counted them
-        self._cached_before: int | None = None  # what any worker had of the prompt as the first attempt began
-        self._last_gen: GenLink | None = None  # which decoded the journal's tokens, and so may still have their KV
+        self._cached_tokens: int | None = None  # as reported by the first prefill to finish
+        self._cached_before: int | None = None  # the longest cached prefix when the first attempt began
+        self._last_gen: GenLink | None = None  # it decoded the journal's tokens, so it may still have their KV
         self._left_behind: SuspendedJob | None = None
 
     def launch(self, fingerprint: Fingerprint, within_limit: Sequence[GenLink] = ()) -> None:
-        """Begins an attempt. `within_limit` has the gens that `max_local_prefill_length` lets prefill the prompt."""
+        """Begins an attempt. `within_limit` lists the gens that may prefill it under `max_local_prefill_length`."""
         if ban := self._fleet.culprits.find(self.job):
             if ban.seconds_left:
                 self._refuse(ban.seconds_left)
@@ -89,7 +89,8 @@ class JobRunner:
             attempt.gen = self._pick_gen(attempt, [link for link in gens if link in placement.gens])
         else:
             self._send_to_ctx(attempt, ctxs)
-            # One token needs no gen. A prompt's scores come only from ctx, and must come before gen's tokens.
+            # gen is not called yet if the answer is one token, which ctx makes, or if the prompt is scored, since ctx's
+            # scores must arrive before gen's tokens.
             if not self._config.pulls_during_prefill or job.stop.max_tokens <= 1 or job.score_prompt:
                 return
             if self.suspicion.lost_on:  # if the prompt crashes ctx, a waiting gen would prefill it and crash too
@@ -105,7 +106,7 @@ class JobRunner:
     def leave_draining_gen(self) -> None:
         """Asks a draining gen to suspend the job, if it is decoding there and another gen could go on with it.
 
-        A gen whose sidecar is in trouble, as its `detail` says, has no way to hand KV over.
+        The job stays if the gen's status has a `detail`: its sidecar is then failing, and cannot hand the KV over.
         """
         if (attempt := self._attempt) is None or attempt.gen is None or not attempt.gen.draining:
             return
@@ -145,7 +146,7 @@ class JobRunner:
             self.leave_draining_gen()
 
     def on_lost(self, link: Link, planned: bool) -> None:
-        if (attempt := self._attempt) is None:  # the same loss has already failed its request
+        if (attempt := self._attempt) is None:  # this loss has already failed the request, through another job
             return
         if link is self._last_gen:
             self._last_gen = None
@@ -170,7 +171,7 @@ class JobRunner:
         if self._cached_before is None:
             self._cached_before = attempt.held
         job.cached_before = self._cached_before
-        # Only the prompt is hashed, so the index cannot say who has the output.
+        # The cache index covers only prompts, so add the gen that should still have the output's KV.
         if (gen := self._last_gen) and (gen.ready or gen.draining) and self._config.peer_reads != "never":
             others = (holder for holder in attempt.holders if holder.worker is not gen)
             attempt.holders = [Holder(gen, attempt.length - 1), *others]
@@ -182,7 +183,7 @@ class JobRunner:
         return [link for link in self._fleet.open_gens(gen.status.fingerprint) if link.status.max_seq_len >= longest]
 
     def _move(self, old: Attempt, gen: GenLink) -> None:
-        """Goes on from the KV that `gen` has kept: on a successor, or if those have all gone meanwhile, on `gen`."""
+        """Resumes the job from the KV that the draining `gen` has kept: on another gen, or on `gen` if none is left."""
         self._owner.request_log.failed_over(old.job, "drain")
         self._left_behind = SuspendedJob(gen, old.job.id)
         gen.redirect(old.job.id, self._left_behind)
@@ -202,7 +203,7 @@ class JobRunner:
             self._attempt = None
             attempt.end_prefill()
             attempt.set_decode_load(0)
-            # gen first, or it could take the end of its lease on ctx for a fault.
+            # Cancel on gen first. Otherwise gen could see its lease on ctx's blocks end, and report a fault.
             attempt.release(attempt.gen, cancel=not stays_on_gen)
             attempt.release(attempt.ctx)
             self._owner.request_log.attempt_ended(attempt.job, attempt.ctx, attempt.gen)
@@ -235,7 +236,10 @@ class JobRunner:
         ctx.prefill(self, attempt.job, list(attempt.choices.values()))
 
     def _reserve_gen(self, attempt: Attempt) -> None:
-        """Avoids a gen that has failed this job, which may itself be broken. Prefers one that is already reserved."""
+        """Asks a gen to reserve itself for this job's trial.
+
+        It avoids a gen on which the job has failed, since that gen may be broken, and prefers one already reserved.
+        """
         if gens := self._with_room(self._fleet.gens(attempt.fingerprint)):
             lost_on = self.suspicion.lost_on
             attempt.gen = min(gens, key=lambda link: (link in lost_on, not link.status.reserved, link.load))
@@ -244,14 +248,14 @@ class JobRunner:
             self.suspend()
 
     def _clear_if_proven(self, attempt: Attempt) -> None:
-        """A job that has finished, or has run well past the point of its last loss, did not cause that loss."""
+        """Clears the job of suspicion once it has finished, or has run well past the point where it lost a worker."""
         if not (self.suspicion.lost_on or attempt.alone):
             return
         if not self.journal or attempt.gen_steps >= self.suspicion.steps_to_clear:
             self._trials.clear(self.suspicion)
             if attempt.alone:
                 self._fleet.culprits.pardon(self.job)
-                self._fail_over("trial")  # which ends the reservation
+                self._fail_over("trial")  # a new attempt ends the gen's reservation
 
     def _advance(self, attempt: Attempt, link: Link, choice: Choice, update: Update) -> None:
         self._owner.request_log.tokens_received(link, update)
@@ -307,7 +311,7 @@ class JobRunner:
         attempt.set_decode_load(CHOICE_LOAD * len(self.journal.keys() & attempt.sent_to_gen))
 
     def _add_to_journal(self, attempt: Attempt, choice: Choice, update: Update) -> None:
-        """ctx and gen both report the first token; whichever comes first is passed on."""
+        """Adds new tokens to the journal and passes them on. Drops repeats: both ctx and gen send the first token."""
         if repeated := len(choice.output) - update.offset:
             del update.tokens[:repeated]
             update.offset += repeated
@@ -315,7 +319,7 @@ class JobRunner:
                 return
         if update.prompt:
             self.job.score_prompt = False
-        for token in update.tokens[:]:  # a list; protobuf's own iteration ends in an exception, which is slow
+        for token in update.tokens[:]:  # a slice is a list, which iterates faster than a repeated field
             choice.output.append(token.id)
         choice.usage.CopyFrom(update.usage)
         if update.finish_reason:
@@ -326,7 +330,7 @@ class JobRunner:
         self._owner.on_update(self, update)
 
     def _retry(self, attempt: Attempt, link: Link, error: RequestError) -> None:
-        """A job fails because of a lost worker only if it was running alone on that worker."""
+        """Starts another attempt, or fails the request if the error is final or the job was alone on its worker."""
         if error.status is not StatusCode.UNAVAILABLE or not self._config.max_retries:
             self._owner.on_failed(error)
         elif attempt.alone:

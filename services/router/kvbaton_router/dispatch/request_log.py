@@ -28,7 +28,7 @@ from kvbaton_router.workers.placement import REASONS, Placement
 
 log = logging.getLogger(__name__)
 
-# A fault, a worker that has drained, or a trial: either the job's own has ended, or another job's has begun.
+# Why a job moved: an error, its worker's drain, or a trial (its own has ended, or another job's has evicted it).
 FailoverCause = RequestError | Literal["drain", "trial"]
 
 PHASES = ("prepare", "route", "queue", "prefill", "handoff", "decode", "failover")
@@ -74,12 +74,15 @@ def count_workers(fleet: Fleet) -> None:
 
 
 class RequestLog:
-    """A request is in one phase at a time, so the phases add up to its duration. Leaving the `with` reports it."""
+    """Records one request's progress, and reports it when the `with` block ends.
+
+    A request is in one phase at a time, so the phases add up to its duration.
+    """
 
     def __init__(self, request_id: str = "", api: str = "", caller: Carrier | None = None, route: str = "") -> None:
         self.id = request_id
         self._api = api
-        self._route = route  # over HTTP
+        self._route = route  # the HTTP route; empty for gRPC
         self._span = tracing.root("generate", caller or {})
         self._trace_id = _trace_id(self._span.carrier() or caller or {})
         self._began = self._since = monotonic()
@@ -88,8 +91,8 @@ class RequestLog:
         self.size = 0  # of the body, in bytes, once it has been read
         self._plan: Plan | None = None
         self._attempts: dict[str, Span] = {}  # by job id
-        self._workers: dict[str, None] = {}  # the ids of those that it ran on, in order
-        self._prefills: dict[str, None] = {}  # each place and reason that its prompts had, in order
+        self._workers: dict[str, None] = {}  # the ids of the workers that it ran on, in order
+        self._prefills: dict[str, None] = {}  # where each prompt was prefilled, and why, in order
         self._failovers = 0
         self._first_token_s: float | None = None
         self._last_tokens: dict[int, float] = {}  # the time of each choice's last token
@@ -129,14 +132,14 @@ class RequestLog:
         )
 
     def attempt_started(self, job: Job) -> None:
-        """Also writes the attempt's trace context into the job."""
+        """Starts the attempt's span, and writes its trace context into the job."""
         if self._phase == "route":
             self._enter_phase("prefill")
         span = self._attempts[job.id] = self._span.child("attempt", "client")
         job.trace.update(span.carrier())
 
     def placed(self, job: Job, place: str, placement: Placement) -> None:
-        """`place` is the role that prefills the attempt."""
+        """Records where the attempt is prefilled, and why. `place` is "ctx" or "gen"."""
         _PREFILLS.labels(place, placement.reason).inc()
         self._prefills[f"{place}:{placement.reason}"] = None
         self._attempts[job.id].note(
@@ -149,7 +152,7 @@ class RequestLog:
         )
 
     def tokens_received(self, link: Link, update: Update) -> None:
-        """A worker has sent tokens, which may repeat those of another."""
+        """Moves to the handoff or the decode phase when a worker sends tokens, even ones that repeat another's."""
         if self._phase != "decode":
             phase = "handoff" if link.role == "ctx" and not update.finish_reason else "decode"
             if phase != self._phase:
@@ -174,7 +177,7 @@ class RequestLog:
         span.end()
 
     def relayed(self, delta: Delta) -> None:
-        """Called for every token."""
+        """Records the latency and the finish reason of a delta that goes to the client. This runs for every token."""
         now, last = monotonic(), self._last_tokens.get(delta.index)
         self._last_tokens[delta.index] = now
         if last is not None:
@@ -193,7 +196,7 @@ class RequestLog:
         self._error = error
 
     def _enter_phase(self, phase: str, queued_s: float = 0.0) -> None:
-        """`queued_s` is the part of the ending phase that was spent in a worker's queue."""
+        """Ends the current phase and begins `phase`. `queued_s` of the ending phase is counted as time in a queue."""
         now = monotonic()
         queued_s = min(queued_s, now - self._since)
         if queued_s:
@@ -278,7 +281,7 @@ def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _message(error: RequestError) -> str:
-    """The message of a refusal may quote the client's prompt, so it is not reported."""
+    """The error's message for logs and traces. It is empty for a refusal, which may quote the client's prompt."""
     return "" if _OUTCOMES.get(error.status) == "refused" else error.message
 
 

@@ -16,12 +16,12 @@ from kvbaton_router.dispatch.request_log import RequestLog
 from kvbaton_router.workers.fleet import Fleet
 from kvbaton_router.workers.link import GenLink
 
-# Updates that a client may leave unread. Past that its work stops, and resumes from the journal when it catches up.
+# How many updates a client may leave unread. Beyond that its jobs are suspended, until it catches up.
 BACKLOG = 2048
 
 
 class RequestRunner:
-    """Yields (the number of a job, an Update of it) until every choice has finished."""
+    """Yields (a job's number, an Update of that job) until every choice has finished."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class RequestRunner:
         self._unfinished = len(jobs) * n
         self.fingerprint = Fingerprint()
         self._has_output = False  # from the first token on, the fingerprint cannot change
-        self.pending = 0  # its unfinished choices, or none while it is paused
+        self.pending = 0  # the number of its unfinished choices, or 0 while it is paused
         self.updates_read = 0
         self._on_pending_change = on_pending_change
         self._updates: deque[tuple[int, Update]] = deque()
@@ -60,7 +60,7 @@ class RequestRunner:
             job_runner.stop()
 
     def reconsider(self) -> None:
-        """Workers or trials have changed, so a suspended job may now be able to run, or a running one to move."""
+        """Called when workers or trials change: a suspended job may now be able to run, or a running one to move."""
         for job_runner in self._job_numbers:
             job_runner.leave_draining_gen()
         if self._suspended:
@@ -104,7 +104,7 @@ class RequestRunner:
         self._wake.set()
 
     async def _run_until(self, done: Callable[[], bool]) -> None:
-        """Jobs are launched only from here, so only while the client is waiting for more."""
+        """Launches suspended jobs until `done()`. Only this launches them, so they start only while a client reads."""
         if not self.pending:
             self._set_pending(self._unfinished)
         while not done():
@@ -142,7 +142,10 @@ class RequestRunner:
             job_runner.launch(self.fingerprint, within_limit)
 
     async def _wait_for_open_gen(self) -> None:
-        """Returns at any change, so that updates still reach the client. The deadline carries over to the next call."""
+        """Waits for an unreserved gen, and raises Unavailable after `worker_wait_ms`.
+
+        It returns at any change, so that updates still reach the client. The deadline carries over to the next call.
+        """
         seconds = self._config.worker_wait_ms / 1000
         self._open_gen_deadline = self._open_gen_deadline or asyncio.get_running_loop().time() + seconds
         try:
@@ -173,7 +176,7 @@ class RequestRunner:
         gens, excess = self._fleet.gens(self.fingerprint), len(job.prompt) - conditional.max_local_prefill_length
         if excess <= 0:
             return gens
-        if not conditional.max_local_prefill_length:  # no cache spares the last token
+        if not conditional.max_local_prefill_length:  # the last token is computed even if it is cached
             return []
         cached = await asyncio.gather(*(link.count_cached(job) for link in gens))
         return [link for link, tokens in zip(gens, cached, strict=True) if tokens >= excess]

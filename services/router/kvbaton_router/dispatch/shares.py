@@ -1,13 +1,13 @@
-"""A limited amount of room, shared fairly between tenants. Each API key is a tenant."""
+"""Shares a limited capacity fairly between tenants. Each API key is a tenant."""
 
 from collections import Counter
 
 
 class Shares:
-    """A tenant may use all the room that is free, and is always owed an equal share with those that hold some.
+    """A tenant may use all the free capacity, and is always entitled to an equal share among the active tenants.
 
-    Nothing is taken back. A tenant that claims its share when no room is free goes over the limit instead, and
-    those that hold more than theirs are refused until the total is under it again.
+    Nothing is preempted. If a tenant claims its share when nothing is free, the total goes over the limit. Tenants that
+    hold more than their share are then refused until the total is under the limit again.
     """
 
     def __init__(self, limit: int) -> None:

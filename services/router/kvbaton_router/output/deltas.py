@@ -90,7 +90,7 @@ class ChoiceReader:
         return delta
 
     def _parts(self, pieces: list[Piece]) -> list[Part]:
-        """One for each run of a kind, so that a step of the model makes few events."""
+        """Merges consecutive pieces of the same kind, so that one step of the model makes few events."""
         parts: list[Part] = []
         for kind, run in groupby(pieces, type):
             if kind is CallStart:

@@ -23,10 +23,11 @@ class MessageAdapter:
     def __init__(self, habits: Habits, tool_format: ToolFormat) -> None:
         self._habits = habits
         self._format = tool_format
-        self.tags = [*tool_format.tags, *(() if habits.shows_results else (_RESULT_START, _RESULT_END))]  # it writes
+        # The tags that this adapter may write.
+        self.tags = [*tool_format.tags, *(() if habits.shows_results else (_RESULT_START, _RESULT_END))]
 
     def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """It may change the `messages` and `tools` that it is given."""
+        """Returns messages and tools that the template can show. It may modify its arguments."""
         habits = self._habits
         self._convert_call_ids(messages)
         for message in messages:
@@ -80,7 +81,7 @@ class MessageAdapter:
         message["content"] = "\n".join(filter(None, [message["content"], self._format.write(calls)]))
 
     def _later_system_as_user_text(self, messages: list[Message]) -> list[Message]:
-        """Such a message stays where it is: to move it to the top would change the prompt from there on."""
+        """Turns later system messages into user text where they stand. Moving them up would change the prefix."""
         joins_result = self._habits.shows_results and not self._habits.user_may_follow_result
 
         def shares_turn(first: str, before: str, role: str) -> bool:
@@ -101,7 +102,10 @@ class MessageAdapter:
 
 
 def _joined(messages: list[Message], shares_turn: Callable[[str, str, str], bool], gap: str) -> list[Message]:
-    """`shares_turn` is given the roles of a turn's first message, of its last so far, and of the next message."""
+    """Merges consecutive messages into one, with `gap` between their contents, wherever `shares_turn` says so.
+
+    `shares_turn` is given the roles of a turn's first message, of its last so far, and of the next message.
+    """
     turns: list[list[Message]] = []
     for message in messages:
         if turns and shares_turn(turns[-1][0]["role"], turns[-1][-1]["role"], message["role"]):
@@ -127,7 +131,7 @@ def _as_user_turn(result: Message) -> Message:
 
 
 def _alternating(messages: list[Message]) -> Iterator[Message]:
-    """Joins a run of user turns. A user who speaks straight after a result needs an assistant's turn to follow."""
+    """Makes roles alternate: merges consecutive user turns, and puts an assistant turn between a result and a user."""
     before = ""
     for message in _joined(messages, lambda first, _, role: first == role == "user", "\n\n"):
         if (before, message["role"]) == ("tool", "user"):

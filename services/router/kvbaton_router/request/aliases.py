@@ -21,7 +21,7 @@ from kvbaton.text.vocabulary import Vocabulary
 from kvbaton_router.request import limits
 
 _SEARCH_CHARS = 4096  # a search holds the GIL, and may try every special token at every character
-_BARRED = re.compile(r"<[|\uff5c]\S+[|\uff5c]>")  # a template may put such a tag together from a role's name
+_BARRED = re.compile(r"<[|\uff5c]\S+[|\uff5c]>")  # a template may build a tag such as <|user|> from a role's name
 # The tags of turns, thoughts and results. Others, such as `<tools>`, are too common in real text to be escaped.
 _STRUCTURAL = re.compile(r"</?(?:think|tool_response)>|<\|\w+\|>|\[/?[A-Z_]{4,}\]|<</?SYS>>")
 _ESCAPES = {"<": "&lt;", "[": "&#91;"}
@@ -98,7 +98,7 @@ class Aliases:
         return self._nonce in text
 
     def reveal(self, text: str) -> str:
-        """For a client to read. The text may have been cut inside an alias."""
+        """Replaces aliases with their spellings, for text that a client will read. A truncated alias is dropped."""
         return re.sub(rf"{self._nonce}\d*x?", lambda match: self._spellings.get(match[0], ""), text)
 
 

@@ -34,7 +34,7 @@ def _is_thought(part: Any) -> bool:
 
 
 def _thought_in(part: dict[str, Any]) -> Any:
-    """Clients put it under the part's type or under `text`, and Mistral's as a list of parts. It may be withheld."""
+    """The text of a thought part, under its type or under `text`. Mistral sends a list, and a redacted one has none."""
     thought = _join_parts(part.get(part["type"]) or part.get("text") or "")
     if not isinstance(thought, str):
         raise ValueError(f"a {part['type']} part needs a string in `{part['type']}`")
@@ -86,7 +86,7 @@ class Message(Shape):
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: List[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
-    is_error: bool = False  # a tool's result says how it failed
+    is_error: bool = False  # the content is a tool's error message
     audio: None = None
     function_call: None = None
 

@@ -1,4 +1,4 @@
-"""The spellings of structured output, and the one Grammar that they come to."""
+"""The fields in which different APIs ask for structured output, and their conversion to one Grammar."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -18,7 +18,7 @@ def _parse_schema(schema: Any) -> Any:
 
 
 def _grammar(value: Any) -> Grammar:
-    """A message over gRPC. Over HTTP, this is where llama.cpp's clients put their EBNF."""
+    """Reads `grammar`: a Grammar message over gRPC, or over HTTP the EBNF string that llama.cpp's clients send."""
     if not isinstance(value, str | Grammar):
         raise ValueError("give an EBNF grammar as a string")
     return Grammar(ebnf=value) if isinstance(value, str) else value

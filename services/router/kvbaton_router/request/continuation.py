@@ -37,7 +37,7 @@ class Continuation:
         return Continuation(text=rest.partition(thought.end)[2] if start else rest)
 
     def json_so_far(self) -> str:
-        """The object or array that the text ends inside, or that it consists of. Words may lead up to an open one."""
+        """The JSON that the answer continues: an open object or array, or a closed one that is the whole text."""
         text, at = self.text.lstrip(), 0
         while opening := _OPENING.search(text, at):
             depth = 0

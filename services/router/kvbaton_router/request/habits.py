@@ -1,4 +1,4 @@
-"""What a chat template can show, found out by giving it small conversations."""
+"""Finds out what a chat template supports, by rendering small test conversations."""
 
 import re
 from collections.abc import Mapping
@@ -29,9 +29,9 @@ class Habits:
     takes_object_arguments: bool
     takes_text_arguments: bool
     shows_results: bool
-    user_may_follow_result: bool  # and the prompt up to there stays the same
-    thought_key: str  # of an assistant's message
-    unthinking_prompt: str  # for an answer with thinking turned off, without its last whitespace
+    user_may_follow_result: bool  # a user turn may follow a tool result, without changing the prompt before it
+    thought_key: str  # the key under which it reads an assistant's reasoning
+    unthinking_prompt: str  # a prompt rendered with thinking off, without trailing whitespace
 
     @property
     def shows_calls(self) -> bool:

@@ -43,7 +43,7 @@ def _logit_bias(value: Any) -> dict[int, float]:
 
 
 def _stop_strings(value: Any) -> Any:
-    """An empty string would match at once. Clients send it to mean no stop."""
+    """Drops empty strings. Clients send one to mean no stop, but it would match at once."""
     strings = [value] if isinstance(value, str) else value
     return [string for string in strings if string != ""] if isinstance(strings, list) else strings
 

@@ -58,7 +58,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "vllm_xargs": (),
     "web_search_options": (),
-    # Ours, on the endpoint that does not have them.
+    # Our own fields, when they are sent to an endpoint that does not have them.
     "add_generation_prompt": (True,),
     "chat_template_kwargs": (),
     "continue_final_message": (False,),

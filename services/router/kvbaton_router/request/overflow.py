@@ -4,7 +4,7 @@ from kvbaton.errors import InvalidRequest
 
 
 class ContextOverflow(InvalidRequest):
-    """It keeps the numbers, for an API whose clients expect other words."""
+    """Keeps the token counts, so that another API can reword the message as its clients expect."""
 
     def __init__(self, context: int, prompt_tokens: int, detail: str, param: str) -> None:
         # LiteLLM and other clients know this error by its opening words.

@@ -1,4 +1,4 @@
-"""JSON into a validated request, or into one error that names the field."""
+"""Parses JSON into a validated request, or raises one error that names the field at fault."""
 
 import codecs
 import json
@@ -56,13 +56,13 @@ OR_A_STRING = Also({"type": "string"})
 
 
 class DocumentBudget:
-    """Measures one request's free-form JSON, some of which comes inside strings, unseen by the body's `load_json`."""
+    """Limits the total size of a request's free-form JSON, including JSON that arrives inside strings."""
 
     def __init__(self) -> None:
         self._values = self._chars = 0
 
     def spend(self, document: Any, param: str) -> Any:
-        """Returns the document."""
+        """Counts the document against the limits, and returns it."""
         for level in _levels(document):
             self._values += len(level)
             self._chars += sum(map(len, _strings(level)))
@@ -77,7 +77,7 @@ def _spend(document: Any, info: ValidationInfo) -> Any:
     try:
         return info.context.spend(document, "")
     except InvalidRequest as error:
-        raise ValueError(error.message) from None  # for pydantic to say where
+        raise ValueError(error.message) from None  # pydantic then adds the field's path
 
 
 def _whole(value: Any) -> Any:
@@ -87,8 +87,8 @@ def _whole(value: Any) -> Any:
 T = TypeVar("T")
 S = TypeVar("S", bound=Shape)
 Int = Annotated[int, BeforeValidator(_whole)]  # clients with one number type may write 16.0
-List = Annotated[list[T], Field(fail_fast=True)]  # or a long list of mistakes would cost an error object each
-Document = Annotated[T, AfterValidator(_spend)]  # JSON of the client's own design
+List = Annotated[list[T], Field(fail_fast=True)]  # stops at the first bad item, since each error costs memory
+Document = Annotated[T, AfterValidator(_spend)]  # free-form JSON, such as a schema
 
 
 def load_json(text: str | bytes, param: str = "") -> Any:
@@ -127,7 +127,7 @@ def validate(shape: type[S], body: Any) -> S:
 
 
 def _check_counts(text: str, param: str) -> None:
-    """Measures what parsing would cost, by the punctuation outside strings."""
+    """Refuses JSON that would be too costly to parse, by counting the punctuation outside its strings."""
     if len(text) <= limits.JSON_STRUCTURES:
         return
     commas = structures = quotes = in_strings = 0
@@ -201,7 +201,7 @@ def _number(kind: type[int | float], text: str) -> int | float:
     return kind(text)
 
 
-# The parser holds the GIL for as long as it stays in C. Each call of a hook lets the event loop have it.
+# The C parser holds the GIL. The hooks are Python functions, so each call lets the event loop's thread run.
 _DECODER = json.JSONDecoder(
     parse_int=partial(_number, int),
     parse_float=partial(_number, float),

@@ -1,4 +1,4 @@
-"""A validated request into a Plan: one Job for each prompt, with every default resolved."""
+"""Turns a validated request into a Plan: one Job for each prompt, with every default resolved."""
 
 import hashlib
 import logging
@@ -93,9 +93,9 @@ class Planner:
             )
 
     def plan(self, request: ChatRequest | CompletionRequest, context: int, tenant: str = "") -> Plan:
-        """`context` is the most tokens that a prompt and its output may come to."""
+        """Tokenises the request and builds its jobs. `context` limits a prompt and its output together, in tokens."""
         self.check_model(request.model)
-        # A drawn seed is small enough to survive a client whose numbers are doubles.
+        # A random seed has 53 bits, so that a client whose numbers are doubles reads it exactly.
         seed = secrets.randbits(53) if request.seed is None else request.seed
         salt = f"{tenant}:{request.cache_salt}"  # no tenant's name has a colon, so no salt can pass for another's
         job = Job(sampling=self._sampling(request, seed), stop=self._stop_rules(request), cache_salt=salt)
@@ -239,7 +239,7 @@ def _suppressing_biases(path: Path, vocab_size: int) -> dict[int, float]:
 
 
 def _check_returned_prompts(request: GenerationRequest, tokens: int, top: int) -> None:
-    """Each choice may carry its prompt back, as text, as token ids, or with the `top` likeliest beside each token."""
+    """Refuses a request that would return too much of its prompts, as echoes, token ids or logprobs."""
     if tokens * request.n * (1 + top) <= limits.HELD_TOKENS:
         return
     for param, asked in [
@@ -261,7 +261,7 @@ def _last_tokens(request: GenerationRequest, context: int) -> int | None:
 
 
 def _fit(common: Job, tokens: list[int], request: GenerationRequest, context: int, param: str, default: int) -> Job:
-    """The job for one prompt. `default` is the output's length if the request sets none; it yields to the context."""
+    """The job for one prompt. If the request sets no max_tokens, it is `default`, reduced to fit the context."""
     asked = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     if asked is not None and request.min_tokens > asked:
         raise InvalidRequest(f"min_tokens ({request.min_tokens}) is above max_tokens ({asked})", param="min_tokens")

@@ -1,4 +1,4 @@
-"""Text and conversations into token ids. This can take seconds, so it runs off the event loop."""
+"""Turns text and conversations into token ids. This can take seconds, so it runs off the event loop."""
 
 import secrets
 from collections import deque
@@ -38,14 +38,14 @@ class Prompter:
         self._aliases = Aliases(vocabulary, " ".join([template.source, *tags]))
 
     def encode(self, text: str, add_special_tokens: bool, last: int | None = None) -> list[int]:
-        """A raw prompt, in which a special token's spelling is that token. With `last`, only so many from its end."""
+        """Tokenises a raw prompt, and recognises special tokens in it. With `last`, keeps that many from its end."""
         if len(text) > limits.PROMPT_CHARS:
             message = f"the prompt has {len(text)} characters, of {limits.PROMPT_CHARS} allowed"
             raise InvalidRequest(message, param="prompt")
         return _encode(self._tokenizer, text, add_special_tokens, last, "prompt")
 
     def render(self, chat: Conversation) -> str:
-        """The conversation as `encode_chat` takes it."""
+        """Applies the chat template. Special tokens in the messages stay aliased, for `encode_chat` to read as text."""
         if taken := [name for name in _OWN_VARIABLES if name in chat.chat_template_kwargs]:
             message = f"give {taken[0]} as a field of the request, not in chat_template_kwargs"
             raise InvalidRequest(message, param="chat_template_kwargs")
@@ -80,7 +80,7 @@ class Prompter:
         return [aliases.real_ids.get(i, i) for i in ids]
 
     def thinking_budget(self, chat: Conversation) -> int | None:
-        """Off is a budget of nothing, unless the template closes the thought itself. Then it has the last word."""
+        """The most tokens for the thought. Thinking turned off means 0, unless the template turns it off itself."""
         thinking = self._thinking(chat)
         return 0 if thinking.enabled is False and not self._template_closes_thought else thinking.budget
 
@@ -88,7 +88,7 @@ class Prompter:
         return chat.wanted_thinking(chat.chat_template_kwargs, self._variables)
 
     def _with_open_thought(self, prompt: str, thought: OpenThought) -> str:
-        """No template can leave a thought unfinished. So this takes the place of any that its generation prompt has."""
+        """Ends the prompt with an unfinished thought, which templates cannot do. It replaces any that they began."""
         start, end = thought.format.tags
         head = prompt.rstrip().removesuffix(end).rstrip()
         if head.endswith(start) or prompt.rstrip().endswith(end):

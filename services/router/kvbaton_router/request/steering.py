@@ -1,4 +1,4 @@
-"""The grammar that holds a chat's answer to its tools, its constraint and its thinking budget, and how to read it."""
+"""Builds the grammar for a chat's tools, constraint and thinking budget, and the Markup for parsing its answer."""
 
 from dataclasses import dataclass
 
@@ -100,7 +100,7 @@ def _coming_thought(
 
 
 def _bare(constraint: Grammar, thought: ThoughtFormat | None) -> Grammar:
-    """A copy, without what the grammar around it takes over."""
+    """A copy of the constraint, without the fields that the enclosing grammar handles."""
     bare = Grammar()
     bare.CopyFrom(constraint)
     bare.written, bare.start_after = "", "" if thought else constraint.start_after

@@ -1,4 +1,4 @@
-"""The spellings of whether, how hard and how long a model should think."""
+"""The fields in which different APIs say whether, how hard and how long a model should think."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "h
 
 @dataclass(frozen=True)
 class Thinking:
-    """None leaves a matter to the model and its template."""
+    """What a request asks of the model's thinking. A field that is None is left to the model and its template."""
 
     enabled: bool | None
     effort: Effort | None
@@ -32,7 +32,7 @@ class Thinking:
 
 
 class OpenAiReasoning(Shape):
-    """With the fields that OpenRouter adds."""
+    """OpenAI's `reasoning` object, with the fields that OpenRouter adds."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -61,9 +61,10 @@ class ThinkingFields(Shape):
     thinking_token_budget: _Budget | None = None
 
     def wanted_thinking(self, own_variables: Mapping[str, Any], default_variables: Mapping[str, Any]) -> Thinking:
-        """A switch outranks an effort or a budget, each of which turns thinking on unless it is none.
+        """Combines the fields. An on/off switch overrides an effort or a budget, which otherwise turn thinking on.
 
-        The request's own template variables outrank all of these, and the config's yield to all.
+        An effort of "none" or a budget of 0 turns it off. The request's own template variables override all of these,
+        and the config's apply only if nothing else is set.
         """
         effort = self.reasoning_effort or self.reasoning.effort
         budgets = (self.thinking_token_budget, self.thinking.budget_tokens, self.reasoning.max_tokens)

@@ -50,7 +50,7 @@ def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -
 
 
 def _window_end(text: str, start: int) -> int:
-    """Not inside whitespace, if that can be helped: how a run of it begins can depend on how it ends."""
+    """Where a window ends: outside whitespace if possible, since a run's first tokens can depend on its length."""
     if start + WINDOW_CHARS >= len(text):
         return len(text)
     length = len(text[start : start + WINDOW_CHARS].rstrip())

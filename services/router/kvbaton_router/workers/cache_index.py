@@ -14,7 +14,7 @@ INLINE_TOKENS = 2048  # hashing this many takes about as long as handing the wor
 
 
 class HashedPrompt:
-    """A job's prompt, as the names of its blocks. It is hashed once for each Blocking that workers use."""
+    """A job's prompt as block hashes (`Name`s). It is hashed once for each block layout (`Blocking`) in use."""
 
     def __init__(self, job: Job) -> None:
         self.length = len(job.prompt)
@@ -22,7 +22,7 @@ class HashedPrompt:
         self._names: dict[Blocking | None, list[Name]] = {}
 
     async def hash_blocks(self, blockings: Iterable[Blocking]) -> None:
-        if self._job.score_prompt:  # it is computed whole, whatever is cached
+        if self._job.score_prompt:  # a scored prompt is computed in full, whatever is cached
             return
         for blocking in blockings:
             if blocking not in self._names:
@@ -30,7 +30,7 @@ class HashedPrompt:
                 self._names[blocking] = await asyncio.to_thread(name) if self.length > INLINE_TOKENS else name()
 
     def names(self, blocking: Blocking | None) -> Sequence[Name]:
-        """Empty unless `hash_blocks` has been given this blocking."""
+        """The prompt's block hashes. Empty unless `hash_blocks` has been given this blocking."""
         return self._names.get(blocking, ())
 
 
@@ -45,7 +45,7 @@ class CacheIndex:
     def __init__(self) -> None:
         self.blocking: Blocking | None = None  # None while the worker reports nothing
         self.stored: set[Name] = set()
-        self._blocks_needed = 0  # the last ones of a prefix, for it to be reused; 0 for all
+        self._blocks_needed = 0  # how many of a prefix's last blocks must be cached to reuse it; 0 means all
         self._expected: Counter[Name] = Counter()
         self._computing: Counter[Name] = Counter()
 
@@ -83,12 +83,12 @@ class CacheIndex:
         _subtract(self._computing, names)
 
     def match(self, prompt: HashedPrompt, expected: bool = True) -> Match:
-        """Without `expected`, only the blocks that the worker has reported count."""
+        """Finds the prompt's longest cached prefix. With `expected` false, only blocks that were reported count."""
         tokens, last = self._longest_prefix(prompt, self._expected if expected else ())
         return Match(max(1, prompt.length - tokens), last)
 
     def lendable(self, prompt: HashedPrompt, computing: bool = True) -> int:
-        """How many leading tokens another worker could fetch from this one, now or once it has done `computing`."""
+        """How many leading tokens another worker could fetch from this one. `computing` includes blocks under way."""
         return self._longest_prefix(prompt, self._computing if computing else ())[0]
 
     def _longest_prefix(self, prompt: HashedPrompt, coming: Container[Name]) -> tuple[int, Name]:

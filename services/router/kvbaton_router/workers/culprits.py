@@ -47,7 +47,7 @@ class Culprits:
 
 
 def _digest(job: Job) -> bytes:
-    """Leaves out what differs between repeats of one request. It covers the cache salt, and so the API key."""
+    """A hash that is the same for repeats of one request. It covers the cache salt, and so the API key."""
     job = copy(job)
     job.ClearField("id")
     job.ClearField("score_prompt")  # which the router turns off once it has the scores

@@ -1,4 +1,4 @@
-"""Keeps a router's fleet to the workers that its config file lists and that DNS names, as both change."""
+"""Updates a router's fleet as workers come and go in its config file and in DNS."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ _NO_RECORDS = (socket.EAI_NONAME, socket.EAI_NODATA)
 
 
 async def resolve(name: str) -> list[str]:
-    """The addresses of `host:port`. Only IPv4 or only IPv6, or a worker that has both would count twice."""
+    """Resolves `host:port` to addresses of one family, so that a worker with both IPv4 and IPv6 counts once."""
     host, port = split_address(name)
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     return sorted({join_address(str(place[0]), port) for family, *_, place in found if family == found[0][0]})
@@ -27,7 +27,7 @@ async def resolve(name: str) -> list[str]:
 
 class Discovery:
     def __init__(self, fleet: Fleet, config: ClusterConfig, reread: Callable[[], ClusterConfig] | None) -> None:
-        """`reread` gives the config as its file now has it. Only its `urls` and `dns` are followed."""
+        """`reread` loads the config file again. Only changes to `urls` and `dns` take effect."""
         self._fleet = fleet
         self._config = config
         self._reread = reread

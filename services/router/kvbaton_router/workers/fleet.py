@@ -106,7 +106,7 @@ class Fleet:
         return [self._describe(link, status) for link, status in zip(links, statuses, strict=True)]
 
     def describe_config(self) -> dict[str, Any]:
-        """The parts that a request should be able to cross, whether or not they are up."""
+        """The configured roles and features, whether or not they are up. `kvbaton verify` checks that it used each."""
         sections = {role: self._config.section(role) for role in ("ctx", "gen")}
         conditional = self._config.conditional_disagg_config
         return {
@@ -129,7 +129,8 @@ class Fleet:
             if address not in known:
                 freeze_s = self._config.freeze_timeout_ms / 1000
                 link = known[address] = kind(next(self._numbers[kind]), address, freeze_s, self._changed)
-                if address not in self._config.section(kind.role).urls:  # no other router need give it this id
+                # Other routers may give this worker a different id.
+                if address not in self._config.section(kind.role).urls:
                     log.info("found %s at %s", link.id, address)
                 task = asyncio.create_task(link.keep_open())
                 self._tasks.add(task)
@@ -141,7 +142,7 @@ class Fleet:
 
     def _changed(self) -> None:
         before, self._refusals = self._refusals, {}
-        for link in (*self._gen, *self._ctx):  # gen first: a ctx is judged against those that remain
+        for link in (*self._gen, *self._ctx):  # gens first: a ctx must match a gen that was not refused
             if link.ready and (reason := self._refusal(link)):
                 self._refusals[link] = reason
                 if before.get(link) != reason:

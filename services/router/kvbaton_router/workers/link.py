@@ -43,7 +43,7 @@ class JobListener(Protocol):
     def on_update(self, link: "Link", update: Update) -> None: ...
 
     def on_lost(self, link: "Link", planned: bool) -> None:
-        """The stream has ended, and the job's work on that worker with it. It is `planned` if the worker drained."""
+        """The worker's stream has ended, and the job's work there is lost. `planned` means a drain or an unlisting."""
 
 
 class Link:
@@ -55,7 +55,7 @@ class Link:
         self.address = address
         self.status = WorkerStatus(state=WORKER_STATE_STARTING, detail="not reached yet")  # the last that it sent
         self.load = 0  # work sent and not yet done, as routing.py counts it
-        self.backlog = 0  # the part of it that is prompts, as placement.py counts it
+        self.backlog = 0  # prefill work sent and not yet done, as placement.py counts it
         self.outlook = Outlook()  # the last that it sent
         self.cache = CacheIndex()
         self.listed = True  # an unlisted worker gets no new jobs, and its stream closes after the last one
@@ -82,14 +82,14 @@ class Link:
             self._outbox.put_nowait(self._request(cancel=Cancel(job_id=job_id)))
 
     def watch_cache(self, wanted: bool) -> None:
-        """The index starts from nothing with each watch, so no restart of either side can leave it stale."""
+        """Turns the worker's cache reports on or off. Each change empties the index, so no restart leaves it stale."""
         if self._watching != (on := wanted and self.ready):
             self._watching = on
             self.cache.forget()
             self._outbox.put_nowait(self._request(watch_cache=WatchCache(on=on)))
 
     async def current_status(self) -> WorkerStatus:
-        if self.status.pids:  # else it is not connected, and asking would only keep the caller waiting
+        if self.status.pids:  # with no pids it is not connected, and asking would only delay the caller
             try:
                 stub = WorkerServiceStub(self._channel)
                 return (await stub.GetStatus(GetStatusRequest(), timeout=UNARY_TIMEOUT_S)).status
@@ -113,7 +113,10 @@ class Link:
             await self._channel.close()
 
     async def _diagnose(self) -> None:
-        """The stream waits for a connection, so a wrong secret or certificate would look like a slow start."""
+        """Finds out why the worker cannot be reached, with a unary call.
+
+        The stream just waits for a connection, so a wrong secret or certificate would look like a slow start.
+        """
         try:
             await WorkerServiceStub(self._channel).GetStatus(GetStatusRequest(), timeout=UNARY_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
@@ -135,8 +138,8 @@ class Link:
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             return await call.details()
         except Exception:  # else the worker would stay ready with nobody reading it, and its jobs would hang
-            log.exception("the stream of %s met a bug", self.id)
-            return "the router failed on its stream"
+            log.exception("unexpected error on the stream to %s", self.id)
+            return "the router failed while handling its stream"
         finally:
             call.cancel()
 

@@ -9,14 +9,14 @@ from kvbaton.model.prefill_work import prefill_work
 from kvbaton.v1.worker_pb2 import Outlook
 from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 
-# The strongest first.
+# The reasons to prefill on each role. gen's are tried in this order.
 GenReason = Literal["cached", "short", "crowd", "spill", "configured", "no_ctx", "trial", "drain"]
 CtxReason = Literal["long", "cached", "gen_busy", "unmeasured", "configured", "requested"]
 REASONS = {"gen": get_args(GenReason), "ctx": get_args(CtxReason)}
 
 HANDOFF_STEPS = 2  # about what a split adds to a request, in gen's decode steps
-BEHIND = 0.25  # ctx is, when the wait for it comes to this share of `ttft`
-CROWD = 6  # answers on a gen that shares its cores, from which on it keeps long prompts too
+BEHIND = 0.25  # ctx counts as behind when its queue takes more than this share of the TTFT target
+CROWD = 6  # a gen that shares cores with ctx keeps long prompts too once it is decoding this many answers
 CACHE_ADVANTAGE = 2  # a worker's cache decides if the other role has this many times as much to compute
 
 
@@ -28,7 +28,7 @@ class Prefiller(Protocol):
 
 class Placement(NamedTuple):
     reason: GenReason | CtxReason
-    gens: Sequence[Prefiller] = ()  # any of which may prefill. If there are none, ctx does
+    gens: Sequence[Prefiller] = ()  # the gens that may prefill; empty if ctx is to
     # The least time to the first token that was predicted for each role.
     ctx_seconds: float | None = None
     gen_seconds: float | None = None
@@ -50,7 +50,10 @@ def work_for(worker: Prefiller, start: int, end: int) -> int:
 def place_by_time(
     prompt: HashedPrompt, length: int, ctxs: Sequence[Prefiller], gens: Sequence[Prefiller], chunked: bool = True
 ) -> Placement:
-    """`length` counts any output that is to be computed again. `chunked`: gen can spread a prompt over steps."""
+    """Chooses the role that prefills a prompt, by predicting each worker's time to the first token.
+
+    `length` includes any output that must be recomputed. `chunked` says whether gen has chunked prefill.
+    """
     prices = [worker.outlook.token_seconds for worker in (*ctxs, *gens) if worker.outlook.token_seconds]
     if not prices:
         return Placement("unmeasured")
@@ -83,7 +86,8 @@ def _case_for(gen: _Forecast, ctx: _Forecast) -> GenReason | None:
     if not _has_more_cached(ctx, gen):
         if gen.computing <= _short_seconds(gen):
             return "short"
-        if outlook.shares_cores and outlook.answers >= CROWD:  # one read of the weights then serves it and them
+        # The prompt then shares each read of the weights with those answers.
+        if outlook.shares_cores and outlook.answers >= CROWD:
             return "crowd"
     return "spill" if ctx.first_token - ctx.computing > BEHIND * outlook.ttft_seconds else None
 
@@ -95,7 +99,7 @@ def _is_able(gen: _Forecast, ctx: _Forecast, reason: GenReason, chunked: bool) -
         return False
     if reason == "spill":
         return gen.first_token < ctx.first_token
-    # On shared cores ctx has no time but what gen leaves it, so a busy gen is no reason to split.
+    # On shared cores, ctx runs only in the time that gen leaves free, so a busy gen is no reason to use ctx.
     return outlook.shares_cores or gen.first_token <= ctx.first_token + _short_seconds(gen)
 
 

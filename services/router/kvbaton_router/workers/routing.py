@@ -1,4 +1,4 @@
-"""Which of several able workers gets a job. docs/architecture.md gives the reasons."""
+"""The policies that choose which of the eligible workers gets a job. docs/architecture.md gives the reasons."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kvbaton_router.workers.cache_index import CacheIndex, HashedPrompt
 # Load is counted in prompt tokens to compute.
 PULLED_TOKEN_LOAD = 1 / 16  # of a token whose KV comes from another worker
 CHOICE_LOAD = 256  # of a choice that is being decoded
-# Work that is done twice delays every later job too, so to avoid it a job will wait for this many times as much.
+# Recomputing a cached token delays every later job too, so it counts as this many tokens of a worker's load.
 PATIENCE = 8
 PREFIXES_REMEMBERED = 4096
 
@@ -47,9 +47,10 @@ class LeastLoaded(RoundRobin):
 class CacheAware(RoundRobin):
     """Prefers the worker that has the most of the prompt, for as long as that is cheaper than a second copy.
 
-    Each job that goes to a prefix's holder, in place of the least loaded worker, adds to that prefix's rent: its
-    extra wait, and the work that it piles on there. Once the rent would have paid for a copy, the copy is made. So a
-    conversation stays where it is, as each turn extends its prefix, while a popular system prompt spreads.
+    This is the ski-rental rule. When a job goes to the worker that has its prefix, and not to the least loaded one, its
+    extra wait and the work that it adds there count as that prefix's rent. Once the rent reaches the cost of a second
+    copy, the job goes to the least loaded worker, which then has the prefix too. A conversation stays where it is,
+    since each turn has a new and longer prefix, while a popular system prompt spreads.
     """
 
     reads_caches = True

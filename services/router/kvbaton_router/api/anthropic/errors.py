@@ -27,7 +27,7 @@ def error_body(error: RequestError, status: int) -> Json:
 
 
 def _message(error: RequestError) -> str:
-    """The shape has no code, so clients know an overflow by its opening words. Some also read the two numbers."""
+    """Anthropic's errors have no code, so clients recognise a context overflow by its wording, and may parse it."""
     if isinstance(error, ContextOverflow) and error.prompt_tokens >= error.context:
         return f"prompt is too long: {error.prompt_tokens} tokens > {error.context - 1} maximum"
     return f"prompt is too long: {error.message}" if is_overflow(error) else error.message

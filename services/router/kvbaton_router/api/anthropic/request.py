@@ -17,10 +17,11 @@ FIELD_NAMES = {
     "reasoning_effort": "output_config.effort",
     "response_format": "output_config.format",
     "stop": "stop_sequences",
-    "tools": "tools",  # the place inside a chat's tool would mislead
+    "tools": "tools",  # drops the rest of an error's path, which is that of the converted chat request
 }
 
-# Clients send a thought back only if it has a signature. Ours proves nothing, but a hidden thought travels after it.
+# Clients send a thought back only if it has a signature. Ours is a fixed prefix, followed by the thought's text if that
+# is hidden.
 SIGNATURE = "kvbaton:"
 
 # Claude Code opens its system prompt with this line, which may differ in every request and so would defeat the cache.
@@ -29,7 +30,7 @@ _NO_SERVER_TOOLS = "this server runs no tools: run them in the client, and offer
 
 
 class Thinking(Shape):
-    """Also a `redacted_thinking` block, which only its maker can read."""
+    """A `thinking` block, or a `redacted_thinking` block, whose encrypted content is ignored."""
 
     thinking: str = ""
     signature: str = ""

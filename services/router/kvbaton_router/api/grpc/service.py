@@ -42,7 +42,7 @@ class InferenceService:
         self._spellings = pipeline.planner.vocabulary.token_bytes
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """The generated way would parse and write each message on the event loop, whatever it holds."""
+        """Registers a handler that takes and returns raw bytes. The generated one would parse on the event loop."""
         handler: grpc.RpcMethodHandler[bytes, bytes]
         handler = grpc.unary_stream_rpc_method_handler(self._generate)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, {"Generate": handler})])
@@ -50,7 +50,7 @@ class InferenceService:
     async def _generate(self, data: bytes, context: Context) -> None:
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         tenant = self._keys.identify(metadata.get("authorization", ""))
-        assert tenant is not None  # the server has let the call in
+        assert tenant is not None  # the server's interceptor has already checked the key
         with _new_log(metadata) as request_log:
             await self._respond(data, context, request_log, tenant)
 
@@ -71,12 +71,12 @@ class InferenceService:
         except RequestError as error:
             await _abort(context, request_log, error)
         except Exception:
-            if not context.done():  # else a write met the client's hang-up
+            if not context.done():  # if it is done, the error came from writing to a client that had hung up
                 log.exception("request %s failed", name)
                 await _abort(context, request_log, internal_error())
 
     async def _response(self, name: str, generation: Generation, deltas: Iterable[Delta]) -> bytes:
-        """A GenerateResponse. Messages that are written one after another read as one, with their lists joined."""
+        """Serialises a GenerateResponse in parts. Protobuf merges concatenated messages, and joins their lists."""
         plan, buffer = generation.plan, ResponseBuffer()
         head = pb.GenerateResponse(
             id=name,
@@ -119,7 +119,7 @@ class InferenceService:
 
 
 def log_refusal(method: str, metadata: Mapping[str, Any]) -> None:
-    """A call without a key never reaches the service."""
+    """Logs and counts a call that was refused for its key, since such a call never reaches the service."""
     if method == f"/{SERVICE_NAME}/Generate":
         with _new_log(metadata) as request_log:
             request_log.failed(RequestError(grpc.StatusCode.UNAUTHENTICATED, "", code="invalid_api_key"))
@@ -136,7 +136,7 @@ async def _abort(context: Context, request_log: RequestLog, error: RequestError)
 
 
 def _to_request(message: pb.GenerateRequest) -> ChatRequest | CompletionRequest:
-    """Spells the message as an HTTP body, so that one validation serves both."""
+    """Converts the message to the shape of an HTTP body, so that both share one validation."""
     body: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     if len(body.keys() & {"prompt", "tokens", "messages"}) != 1:
         raise InvalidRequest("give exactly one of prompt, tokens and messages", param="prompt")

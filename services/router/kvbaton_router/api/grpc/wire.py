@@ -1,4 +1,7 @@
-"""Protobuf's wire format. A field may take two bytes there and a hundred once parsed, so a request is counted first."""
+"""Counts a gRPC request's fields before parsing it, since a field of two bytes can take a hundred once parsed.
+
+It also writes the field headers that let a response be serialised in parts.
+"""
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
@@ -18,7 +21,7 @@ def parse_request(data: bytes) -> GenerateRequest:
         message = GenerateRequest.FromString(data)
     except (DecodeError, LookupError):
         raise InvalidRequest("the request is not a GenerateRequest") from None
-    for name in ("tokens", "stop_token_ids"):  # packed, so each was one field
+    for name in ("tokens", "stop_token_ids"):  # each of these is packed, and so was counted as one field
         if (count := len(getattr(message, name))) > limits.JSON_VALUES:
             raise InvalidRequest(f"{name} has {count} entries, of {limits.JSON_VALUES} allowed", param=name)
     return message
@@ -44,7 +47,7 @@ def _count_fields(data: memoryview, kind: Descriptor, count: int) -> int:
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """The number, and where the next thing begins."""
+    """Reads the varint at `at`. Returns its value and the offset after it."""
     value = 0
     for i in range(10):
         value |= (data[at + i] & 0x7F) << 7 * i
@@ -54,7 +57,7 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
 
 
 def field_header(number: int, size: int) -> bytes:
-    """What comes before a message of `size` bytes that is field `number` of another. The number is below 16."""
+    """The tag and length that precede an embedded message of `size` bytes. The field's `number` must be below 16."""
     header = bytearray([number * 8 + _SIZED])
     while size >= 0x80:
         size, low = divmod(size, 0x80)

@@ -59,7 +59,7 @@ class Gate:
                 return _refuse(request, internal_error())
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """To every response, just before its headers go out."""
+        """Adds the CORS and request id headers. It runs for every response, just before its headers are sent."""
         response.headers.update(self._browsers.cors_headers(request))
         response.headers["x-request-id"] = request.get(_ID) or request_id(None)
         if _is_anthropic(request):
@@ -79,7 +79,7 @@ class Gate:
         return await handler(request)
 
     def _tenant(self, request: web.Request) -> str | None:
-        """Anthropic's clients send the key in a header of their own, and some send both."""
+        """The caller's tenant, or None for a bad key. Anthropic's clients send the key in `x-api-key`."""
         keys, headers = self._access.keys, request.headers
         other = "Bearer " + headers.get("x-api-key", "")
         return keys.identify(headers.get("authorization", "")) or keys.identify(other)

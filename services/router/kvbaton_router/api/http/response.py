@@ -16,7 +16,7 @@ from kvbaton_router.pipeline import Generation, Pipeline
 
 log = logging.getLogger(__name__)
 
-KEEP_ALIVE_S = 7.5  # a stream is silent for less than twice this; proxies and clients give up on one that stays so
+KEEP_ALIVE_S = 7.5  # a stream is never silent for twice this long, so proxies and clients keep it open
 
 _PIECE_BYTES = 256 << 10
 _STREAM_HEADERS = {
@@ -34,11 +34,11 @@ class Responder:
         self._tenant = tenant
         self._response = web.StreamResponse()
         self._mid_event = False  # a delta's events are being made or written, and nothing may come between them
-        self._silent = True  # nothing has been written since the last look
+        self._silent = True  # nothing has been written since the last keep-alive check
 
     async def send(self, http: web.Request) -> web.StreamResponse:
-        """A failure is raised if the 200 has not gone out, and ends the stream if it has."""
-        with suppress(ConnectionError):  # a write has met the hang-up before the cancellation has
+        """Sends the answer. A failure is raised if the 200 has not been sent yet, and otherwise ends the stream."""
+        with suppress(ConnectionError):  # the client hung up, and a write noticed before this task was cancelled
             await (self._send_stream if self._exchange.request.stream else self._send_whole)(http)
         return self._response
 
@@ -92,7 +92,7 @@ class Responder:
             keeping_alive.cancel()
 
     async def _write(self, data: bytes) -> None:
-        """In pieces, so that the event loop is never held to copy or encrypt many megabytes."""
+        """Writes in pieces, so that copying or encrypting many megabytes never blocks the event loop."""
         for start in range(0, len(data), _PIECE_BYTES):
             if start:
                 await asyncio.sleep(0)

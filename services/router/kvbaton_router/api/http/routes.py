@@ -45,7 +45,7 @@ _GENERATING: dict[str, type[Exchange]] = {
 
 
 def http_app(pipeline: Pipeline, access: Access, config: ClusterConfig) -> web.Application:
-    # A page that has rebound its name has no key and no certificate, so a server that needs one may have any name.
+    # DNS rebinding gives a page no key or certificate, so a server that requires one can accept any Host header.
     hosts = ["*"] if access.knows_callers else [config.hostname, *config.allowed_hosts]
     gate, api = Gate(access, BrowserPolicy(hosts, config.cors_origins), _GENERATING), _Api(pipeline, access)
     no_last_slash = web.normalize_path_middleware(
@@ -86,7 +86,7 @@ class _Api:
         request_log.size = len(body)
         read = partial(self._read, kind, body, request_log.id)
         exchange = await self._dispatcher.prepare(read, http[TENANT], request_log.size)
-        del body, read  # the answer may take minutes
+        del body, read  # frees the body, since the answer may take minutes
         return await Responder(self._pipeline, exchange, request_log, http[TENANT]).send(http)
 
     async def models(self, http: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""Answers in the shapes of Completions and Chat Completions. This runs for every token, so it is dicts and orjson."""
+"""Writes answers for Completions and Chat Completions. It runs for every token, so it uses plain dicts and orjson."""
 
 import codecs
 import time
@@ -45,7 +45,7 @@ class _ChoicesExchange(Exchange):
 
     @cached_property
     def _head(self) -> Json:
-        """Made at the first delta, when the fingerprint is final."""
+        """The fields that every chunk repeats. They are built at the first delta, when the fingerprint is final."""
         generation = self._generation
         return {
             "id": f"{self.id_prefix}-{self._request_id}",
@@ -133,7 +133,7 @@ class _ChoicesExchange(Exchange):
 
     @abstractmethod
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
-        """An array that has an entry for each token is an iterator."""
+        """One choice as JSON. Arrays with an entry for each token are iterators, so that they are written lazily."""
 
 
 class ChatExchange(_ChoicesExchange):
@@ -143,7 +143,7 @@ class ChatExchange(_ChoicesExchange):
         return validate(ChatRequest, body)
 
     def _beside_choices(self, delta: Delta) -> Json:
-        """A chat's choices share one prompt."""
+        """A chat's choices share one prompt, so the prompt's fields go at the top level."""
         return self._prompt_fields(delta)
 
     def _choice(self, delta: Delta, *, whole: bool) -> Json:
@@ -210,7 +210,7 @@ class CompletionExchange(_ChoicesExchange):
         }
 
     def _prompt_offsets(self, delta: Delta) -> Iterator[int]:
-        """The prompt is measured from its end, as the tokenizer may have put tokens before the text."""
+        """The text offset of each echoed token, counted back from the end, since the tokenizer may have added a BOS."""
         plan = self._generation.plan
         if delta.prompt and plan.echoes:
             prompt = [self._vocabulary.token_bytes[token] for token in plan.jobs[delta.index // plan.n].prompt]
@@ -218,7 +218,7 @@ class CompletionExchange(_ChoicesExchange):
             yield from (max(0, start) for start in _TextOffsets(len(delta.echo) - len(text)).measure(prompt))
 
     def _top(self, token: Token) -> dict[str, float]:
-        """The likeliest tokens and the one chosen. Where two read the same, the likelier stays."""
+        """The likeliest tokens and the one chosen, by their text. If two have the same text, the likelier is kept."""
         top: dict[str, float] = {}
         scored: list[Token | Token.Candidate] = [*token.top[: self._top_count], token]
         for candidate in scored:

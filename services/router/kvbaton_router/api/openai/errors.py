@@ -4,7 +4,8 @@ from kvbaton.errors import RequestError
 from kvbaton_router.api.errors import is_overflow
 from kvbaton_router.api.exchange import Json
 
-# LangChain knows an overflow only by its words: the first phrase in an HTTP error, and the second in a stream.
+# LangChain recognises a context overflow only by its wording. It looks for "prompt is too long" in an HTTP error, and
+# for "exceeds the context window" in a stream.
 _OVERFLOW_WORDS = "The prompt is too long: with its answer, it exceeds the context window."
 
 

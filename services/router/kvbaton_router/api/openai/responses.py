@@ -75,7 +75,7 @@ class ResponsesExchange(BlockExchange):
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
 
     def keep_alive(self) -> bytes:
-        """Codex gives up on a stream that has only comments."""
+        """Sends a real event, since Codex times out on a stream that has only SSE comments."""
         return self._event("in_progress", response=self._response("in_progress"))
 
     def closing(self) -> bytes:
@@ -83,11 +83,11 @@ class ResponsesExchange(BlockExchange):
         return self._event(answer["status"], response=answer) + DONE
 
     def refuses_in_stream(self, error: RequestError) -> bool:
-        """Codex takes an overflow for what it is only from `response.failed`."""
+        """Codex recognises a context overflow only if it arrives as a `response.failed` event."""
         return is_overflow(error)
 
     def failure(self, error: RequestError) -> bytes:
-        """The open item gets no `done` event, on which an agent would run half a call."""
+        """Ends a failed stream. The open item gets no `done` event, or an agent would run half a call."""
         fields = error_body(error, http_status(error))["error"]
         fields["code"] = error.code or ("invalid_prompt" if http_status(error) == 400 else "server_error")
         events = b"" if self._opened else self.opening()
@@ -189,7 +189,7 @@ def _part(kind: _Kind, block: Block) -> Json:
 
 
 def _thought_kind(reasoning: Any) -> _Kind:
-    """A summary, unless the request sets `reasoning` and asks for none.
+    """Reasoning is streamed as a summary, unless the request sets `reasoning` without asking for a summary.
 
     OpenAI and Open Responses name the events of raw reasoning differently, and agree on those of a summary. A summary
     is also all that Codex and LangChain show.
@@ -198,7 +198,7 @@ def _thought_kind(reasoning: Any) -> _Kind:
 
 
 def _settings(reading: Reading) -> Json:
-    """What a response repeats of its request. Each is written once, here, and by a writer that takes any integer."""
+    """The request's settings, which a response repeats. pydantic serialises them, as orjson refuses huge integers."""
     sent, chat, choice = reading.sent, reading.chat, reading.sent.tool_choice
     text_format = sent.text.format if sent.text.format.type == "json_schema" else {"type": sent.text.format.type}
     settings = {

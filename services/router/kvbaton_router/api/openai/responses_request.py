@@ -16,7 +16,8 @@ FIELD_NAMES = {
     "max_completion_tokens": "max_output_tokens",
     "messages": "input",
     "response_format": "text.format",
-    # These keep their names, but the place inside a chat's tool would mislead.
+    # These keep their names. Listing them drops the rest of an error's path, which is that of the converted chat
+    # request.
     "tool_choice": "tool_choice",
     "tools": "tools",
 }
@@ -43,7 +44,7 @@ class Message(Shape):
 
 class Reasoning(Shape):
     content: _Content = Field(default_factory=list)
-    summary: _Content = Field(default_factory=list)  # all that another server's item may show
+    summary: _Content = Field(default_factory=list)  # an item from another server may have only this
 
     def add_to(self, history: History) -> None:
         for part in self.content or self.summary:
@@ -117,7 +118,7 @@ def _as_items(value: Any) -> Any:
 
 
 def _without_logprobs(include: list[str]) -> list[str]:
-    """The rest of what can be included belongs to hosted tools and encrypted thoughts, of which there are none."""
+    """Refuses logprobs. Other values are for hosted tools and encrypted reasoning, so they have no effect."""
     if "message.output_text.logprobs" in include:
         raise ValueError(NO_LOGPROBS)
     return include

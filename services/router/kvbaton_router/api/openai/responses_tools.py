@@ -12,7 +12,7 @@ from kvbaton_router.request.tools import CHOICE_WORDS, Function, Name
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    """Models know no namespaces, so they are shown one name that holds both."""
+    """Joins a tool's namespace and name into the one name that the model is shown."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
@@ -58,7 +58,7 @@ class Namespace(Shape):
 
 
 class HostedTool(Shape):
-    """One that OpenAI's servers run or define, such as web_search. Agents offer these unasked, so it is left out."""
+    """A tool that OpenAI hosts or defines, such as web_search. Agents offer these by default, so they are ignored."""
 
     type: str
 
