@@ -3,7 +3,7 @@
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 served_model_name: smol
 
-# Steps are sized, and prompts placed on ctx or on gen, to meet these. Without them, they follow from the model's speed.
+# kvbaton sizes its steps, and chooses where to prefill, to meet these targets. The defaults follow the model's speed.
 latency_targets:
   ttft_ms: 3000
   tpot_ms: 80

@@ -4,12 +4,12 @@
 model: deepseek-ai/DeepSeek-R1
 
 max_seq_len: 32768
-# The checkpoint's own next-token layer drafts. Both sides run it, so its KV for the prompt crosses the handoff.
+# The checkpoint's own MTP layer makes the drafts. ctx runs it too, and hands its KV for the prompt to gen.
 speculative_config:
   decoding_type: MTP
   max_draft_len: 2
 
-# Every rank of a stage holds the whole latent, so stages keep fewer copies of it than tensor parallelism does.
+# Tensor parallelism copies the whole MLA cache to every rank, whereas pipeline stages divide it by layer.
 context_servers:
   tensor_parallel_size: 4
   pipeline_parallel_size: 2

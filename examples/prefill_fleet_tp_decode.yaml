@@ -8,7 +8,7 @@ guided_decoding_backend: xgrammar
 kv_cache_config:
   dtype: fp8
   free_gpu_memory_fraction: 0.8
-# Both sides run the head, so its KV for the prompt and its first drafts cross the handoff.
+# ctx runs the draft head too, and hands gen the head's KV for the prompt and the first drafts.
 speculative_config:
   decoding_type: Eagle3
   speculative_model: RedHatAI/Qwen3-32B-speculator.eagle3

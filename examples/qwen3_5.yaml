@@ -13,7 +13,7 @@ context_servers:
   max_num_tokens: 8192
   max_batch_size: 8
 
-# Each of these ranks takes its own heads of a prompt's recurrent state, from the ctx rank that has them.
+# Each gen rank pulls only its own heads of a prompt's recurrent state, from the ctx rank that has them.
 generation_servers:
   tensor_parallel_size: 4
   moe_expert_parallel_size: 4

@@ -11,7 +11,7 @@ image:
 # The chart sets hostname, port, grpc_port, and each section's num_instances, urls and dns.
 config:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
-  # How long a stopping worker keeps its answers before they move to another. Its pod's grace period follows it.
+  # How long a stopping worker goes on with answers that cannot move to another. The pod's grace period is set from it.
   drain_timeout_ms: 120000
 
 # Secrets that already exist in the namespace, and the key to read in each.
@@ -20,7 +20,7 @@ secrets:
   hubToken: {name: "", key: token}
   # API keys, separated by commas. Without a name or tls.api.mutual, the chart makes a key, and keeps it through upgrades.
   apiKey: {name: "", key: keys}
-  # Guards the calls between pods. Without a name the chart makes one, and keeps it through upgrades.
+  # Authenticates the calls between pods. Without a name, the chart makes one, and keeps it through upgrades.
   cluster: {name: "", key: secret}
   # The names of Secrets for pulling the image.
   imagePull: []
@@ -33,7 +33,7 @@ allowAnonymous: false
 tls:
   api:
     secretName: ""
-    # Clients need a certificate from ca.crt.
+    # If true, clients must present a certificate that ca.crt has signed.
     mutual: false
   # Mutual TLS between the pods. It does not cover NIXL: see docs/security.md.
   cluster:
@@ -101,7 +101,7 @@ router:
     limits: {memory: 1Gi}
   # How long a stopping router goes on taking requests, while proxies learn that it is leaving.
   preStopSeconds: 5
-  # The longest that it may then take to finish its answers. It exits as soon as they have ended, or have stalled.
+  # How long the router may then take to finish its answers. It exits as soon as they have ended or stalled.
   drainSeconds: 3600
   minReadySeconds: 0
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -125,7 +125,7 @@ ctx:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    # Prompt tokens that wait to be prefilled, for each pod.
+    # The target number of prompt tokens waiting to be prefilled, for each pod.
     target: 2048
     behavior: {}
   # With num_hosts above 1 in the config, a replica is that many pods of a LeaderWorkerSet, and `resources` are each
@@ -145,7 +145,7 @@ gen:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    # The share of each pod's KV pool that is in use.
+    # The target share of each pod's KV pool in use.
     target: 0.7
     behavior: {}
   interface: ""
@@ -165,7 +165,7 @@ service:
   grpcPort: 50051
   annotations: {}
 
-# NIXL has no authentication of its own, so only this keeps other pods from the KV.
+# NIXL has no authentication of its own, so only this policy keeps other pods from reading the KV cache.
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may call the API, and that may read the metrics. Empty admits everyone.
@@ -179,7 +179,7 @@ ingress:
   tlsSecretName: ""
   # Not "/", which would show /metrics to everyone.
   paths: [/v1, /tokenize, /detokenize]
-  # Tokens must not wait in a buffer, and an unstreamed answer is silent until it ends.
+  # Buffering would delay streamed tokens. Timeouts are long, as an unstreamed answer sends nothing until it ends.
   annotations:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"

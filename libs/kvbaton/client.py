@@ -91,7 +91,7 @@ class Result:
     seed: int
     choices: Sequence[pb.Output]
     usage: Usage  # in a stream, the totals so far
-    reasoning_tokens: int = 0  # among usage's completion_tokens
+    reasoning_tokens: int = 0  # these are included in usage.completion_tokens
 
     @property
     def text(self) -> str:
@@ -141,7 +141,9 @@ class Result:
 
 
 class Client:
-    """Calls raise RequestError, whose `status` is the gRPC code. `timeout` is in seconds, for the whole answer.
+    """A blocking client. A call that fails raises RequestError, whose `status` is the gRPC code.
+
+    A call's `timeout` is in seconds, and covers the whole answer.
 
     `api_key` and `tls` default to what the environment sets. `Tls()` trusts the public authorities, and
     `tls=False` uses no TLS whatever the environment sets.

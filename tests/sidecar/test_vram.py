@@ -227,7 +227,7 @@ async def test_a_gpu_that_admits_one_process_is_refused_with_the_remedy(on_gpu):
 async def test_a_worker_finds_its_gpu_by_uuid_and_ends_with_its_sidecar(on_gpu, driver):
     sidecar = on_gpu()
     for size, gpu, cause in [
-        (4096, "GPU-0", f"not among those that it sees .{GPUS[0]}"),
+        (4096, "GPU-0", f"not among those that this process sees .{GPUS[0]}"),
         (2**40, GPUS[0], "OUT_OF_MEM"),
     ]:
         sidecar.gpu = gpu

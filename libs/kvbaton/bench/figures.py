@@ -1,4 +1,4 @@
-"""From one load's answers to its figures."""
+"""Computes the figures for one load from its responses."""
 
 import re
 from dataclasses import asdict, dataclass
@@ -18,7 +18,7 @@ class Limits:
     ttft_ms: float
     tpot_ms: float
     pause_ms: float
-    share: float  # of a load's requests, for that load to count as sustained
+    share: float  # the share of a load's requests that must meet the limits for it to count as sustained
 
     def admit(self, response: TimedResponse) -> bool:
         return (
@@ -52,7 +52,7 @@ class Result:
 
     @cached_property
     def figures(self) -> dict[str, Any]:
-        """As they go into the JSON. What could not be measured is None."""
+        """The figures, as they go into the JSON report. One that could not be measured is None."""
         seconds = max(response.ended for response in self.responses)
         kept = sum(map(self.limits.admit, self.responses))
         prompt_tokens = _total([response.prompt_tokens for response in self.whole])
@@ -75,7 +75,7 @@ class Result:
         }
 
     def _failures(self) -> list[dict[str, Any]]:
-        """The commonest first. Causes that differ only in a count or an id are one, shown by its first case."""
+        """The causes of failure, the commonest first. Those that differ only in a count or an id are grouped."""
         kinds: dict[tuple[str, str], list[str]] = {}
         for response in self.responses:
             if response.failure:

@@ -1,4 +1,4 @@
-"""Sends a workload to a server: at a rate, whatever the server does, or a fixed number at a time."""
+"""Sends a workload to a server, either at a fixed rate (open loop) or at a fixed concurrency (closed loop)."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ _LONGEST_LINE = 1 << 22  # bytes
 
 @dataclass(frozen=True)
 class Load:
-    """Just one of the two is set."""
+    """A request rate or a concurrency. Exactly one of the two is set."""
 
     rate: float | None = None  # requests a second
     concurrency: int | None = None
@@ -52,10 +52,11 @@ class Server:
 async def apply(
     server: Server, workload: Workload, load: Load, on_response: Callable[[TimedResponse], None]
 ) -> list[TimedResponse]:
-    """Returns when every request has ended."""
+    """Sends the workload at this load, and returns the responses once every request has ended."""
     requests = [(server.body(question), question.max_tokens) for question in workload.questions()]
     responses: list[TimedResponse] = []
-    # A connection for each request, as separate users have. One that was kept could be closed just as it is used.
+    # Each request has its own connection, as separate users would. The server could close a reused one just as it is
+    # used.
     connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=server.api.tls or True)
     session = aiohttp.ClientSession(
         connector=connector, headers=server.api.headers, timeout=aiohttp.ClientTimeout(), read_bufsize=_LONGEST_LINE

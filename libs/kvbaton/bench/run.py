@@ -30,7 +30,7 @@ class Reports:
     settings: dict[str, Any]  # for the JSON: enough to repeat the run
 
     def check(self) -> None:
-        """Before the run, which may be long."""
+        """Checks that the reports can be written, so that a long run does not fail at its end."""
         if self.plot and self.plot.suffix.lower() not in _PICTURES:
             raise SetupError(f"--plot should end in one of {', '.join(_PICTURES)}, not {self.plot.name!r}")
         for path in (self.json, self.plot):

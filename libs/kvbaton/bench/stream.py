@@ -11,12 +11,12 @@ _LONGEST_CAUSE = 300
 
 @dataclass
 class TimedResponse:
-    """Times are seconds since the load began."""
+    """The timing of one response. Times are in seconds since the load began."""
 
     due: float  # when it was to be sent. Latency counts from here, so a client that falls behind hides nothing.
     sent: float
     max_tokens: int
-    chunks: list[float] = field(default_factory=list)  # those with tokens in them
+    chunks: list[float] = field(default_factory=list)  # the arrival time of each chunk that had tokens
     finished: float | None = None  # when the server said that the answer was whole
     ended: float = 0.0  # when the request ended, in any way
     prompt_tokens: int | None = None  # these three are the server's own counts
@@ -43,7 +43,7 @@ class TimedResponse:
                 self.fail(f"an event is not one of OpenAI's: {value.decode(errors='replace')}")
 
     def fail(self, cause: str) -> None:
-        """The first cause stands. It may quote the server, and is printed on one line of a terminal."""
+        """Records the first cause of failure, as one printable line, since it may quote the server."""
         printable = "".join(c if c.isprintable() else " " for c in cause[:_LONGEST_CAUSE])
         self.failure = self.failure or " ".join(printable.split())
 
@@ -58,7 +58,7 @@ class TimedResponse:
             delta, last = choice.get("delta") or {}, choice.get("finish_reason")
             if last in ("abort", "error"):
                 self.fail(f"the answer ended with the finish_reason {last}")
-            # With no text, a chunk that opens or closes the answer is only that; any other is a token that has none.
+            # An empty chunk counts as a token that has no text, unless it carries the role or the finish reason.
             if choice.get("text") or any(map(delta.get, _SHOWN)) or not (delta.get("role") or last):
                 self.chunks.append(now)
             if last:
@@ -76,7 +76,7 @@ class TimedResponse:
 
     @property
     def per_token(self) -> float | None:
-        """By the count of tokens, since a chunk may hold several."""
+        """The mean time per token after the first. It counts tokens and not chunks, since a chunk may hold several."""
         return (self._moments[-1] - self._moments[0]) / (self.tokens - 1) if self.tokens > 1 else None
 
     @property
@@ -93,7 +93,7 @@ class TimedResponse:
 
     @property
     def _moments(self) -> list[float]:
-        """The finish is one, since the last tokens, or all, may have had no text."""
+        """The times of the chunks and of the finish, which counts because the last tokens may have had no text."""
         assert self.finished is not None
         return [*self.chunks, self.finished]
 

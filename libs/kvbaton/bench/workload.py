@@ -73,7 +73,7 @@ class Workload:
     allow_cache: bool
 
     def questions(self) -> list[Question]:
-        """Unless `allow_cache` is set, each call's prompts begin as none has before."""
+        """The requests for one load. Unless `allow_cache` is set, each prompt has a new prefix that no cache holds."""
         rng = random.Random(self.seed)
         longs = round(self.requests * self.long_share)
         sources = [self._draw(self.long_prompts, rng)] * longs
@@ -82,7 +82,10 @@ class Workload:
         return [Question(next(source), self.output.draw(rng)) for source in sources]
 
     def send_times(self, rate: float) -> list[float]:
-        """Seconds from the start. A Poisson process, given its count, is uniform; so the rate is met in every run."""
+        """Poisson arrival times, in seconds from the start.
+
+        Given their count, Poisson arrivals are uniformly distributed. Drawing them so gives every run the stated rate.
+        """
         rng = random.Random(f"times {self.seed}")
         return [0.0, *sorted(rng.random() * self.requests / rate for _ in range(self.requests - 1))]
 

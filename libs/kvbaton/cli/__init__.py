@@ -91,7 +91,7 @@ def check(
     from kvbaton.runtime.logs import start_logging
 
     start_logging("check")
-    logging.disable(logging.INFO)  # the roles would tell of a start that is not happening
+    logging.disable(logging.INFO)  # the roles would log that they are starting
     options = {"model": model, "hostname": host, "port": port, "grpc_port": grpc_port}
     print(check(read_config(file, overrides, flags_of(context), **options)), end="")
 

@@ -1,6 +1,6 @@
-"""`kvbaton check`: a start of `serve` that stops short of the weights.
+"""`kvbaton check`: runs the checks that `serve` makes at its start, without loading the weights.
 
-It has no rules of its own. It takes `serve`'s preflight, and then the first step of each role, in this one process.
+It has no rules of its own. It runs `serve`'s preflight, and then the first step of each role, in this one process.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,7 +44,7 @@ def describe(config: ClusterConfig, notes: Sequence[str] = (), sizes: Sequence[s
 
 
 def _try_ports(config: ClusterConfig) -> list[str]:
-    """A taken port is no fault of the config, which is often checked beside the server that it will replace."""
+    """Returns a note if a port is taken. That is no error: a config is often checked while the old server runs."""
     try:
         with Ports() as ports:
             preflight.with_addresses(config, ports)
@@ -80,7 +80,7 @@ def _try_models(config: ClusterConfig) -> _Findings:
 
 
 def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> _Findings:
-    """The folders in `hub_names` may lack weights that `serve` would download."""
+    """Runs each role's own preflight. The folders in `hub_names` may lack weights that `serve` would download."""
     from kvbaton_engine.worker.preflight import prepare_worker
     from kvbaton_engine.worker.sizes import describe_ranks
     from kvbaton_router.preflight import plan_router
@@ -107,7 +107,7 @@ def _try_roles(config: ClusterConfig, hub_names: Mapping[Path, str]) -> _Finding
 
 @contextmanager
 def _starting(child: str) -> Iterator[None]:
-    """Words a refusal as `serve` does."""
+    """Prefixes an error with the child's name, as `serve` does."""
     try:
         yield
     except SetupError as error:

@@ -1,6 +1,6 @@
 """Which parts of a cluster the probes of `kvbaton verify` really went through.
 
-Right answers do not show it: without its ctx, its transfers or its drafter, a cluster gives the same ones.
+Correct answers do not prove that, since a cluster gives the same ones without its ctx, its transfers or its drafter.
 """
 
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ class Coverage:
 
     @contextmanager
     def counted(self) -> Iterator[None]:
-        """For a time in which every request that `verify` sends is one that it compares."""
+        """Counts the workers' work during the block. Send only probes whose answers are compared inside it."""
         before = self._read()
         yield
         for address, worker in self._read().items():
@@ -54,7 +54,7 @@ class Coverage:
             elif last["pids"] != first["pids"]:
                 found.append(f"{_name(first)} was restarted")
             elif failed := last["handoffs_failed"] - first["handoffs_failed"]:
-                found.append(f"{failed} handoffs to {_name(first)} failed, so it prefilled itself; its log says why")
+                found.append(f"{failed} handoffs to {_name(first)} failed, so it redid those prefills; see its log")
         return found
 
     def gaps(self) -> list[str]:

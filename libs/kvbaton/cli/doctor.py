@@ -1,4 +1,4 @@
-"""`kvbaton doctor`: whether this host can keep the promise for a model, found by trying it."""
+"""`kvbaton doctor`: tests that this host's kernels are exact for a model, and that KV transfer works."""
 
 import asyncio
 import os
@@ -38,7 +38,7 @@ async def doctor(config: ClusterConfig) -> None:
 
     backend = choose(config.generation_servers)
     show(Check("backend", True, backend.summary))
-    # As `serve` deals them out: the first GPU is ctx's, and gen's follow ctx's.
+    # As in `serve`, the ctx workers take the first GPUs, and gen's come after them.
     gen_gpu = config.context_servers.num_instances * config.context_servers.ranks
     show(await _check_transfer(config, [backend.gpu(0), backend.gpu(gen_gpu)]))
     await _check_kernels(config, show)
@@ -60,7 +60,7 @@ async def _check_transfer(config: ClusterConfig, gpus: list[str]) -> Check:
 
 
 async def _check_kernels(config: ClusterConfig, show: Callable[[Check], None]) -> None:
-    """The download and a GPU's checks take minutes, so they run on a thread, and Ctrl-C is heard meanwhile."""
+    """Checks the kernels. The download and the GPU checks take minutes, so they run on a thread and Ctrl-C works."""
     gen, folder = config.generation_servers, await asyncio.to_thread(fetch_model, config.model, config.revision)
     if not usable_gpus():
         for check in await cpu.check_kernels(folder, gen):

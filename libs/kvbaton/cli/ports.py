@@ -10,7 +10,7 @@ from kvbaton.setup_error import SetupError
 
 
 class CannotListen(SetupError):
-    """For a reason that lies with this host."""
+    """A port cannot be bound because of the state of this host, and not because the config is invalid."""
 
 
 class Ports(ExitStack):
@@ -21,7 +21,7 @@ class Ports(ExitStack):
         self._claims: dict[tuple[str, int], str] = {}
 
     def claim(self, host: str, port: int, setting: str) -> int:
-        """Returns `port`, or a free one for 0. `setting` is how the user would choose another."""
+        """Reserves and returns `port`, or a free one for 0. Errors tell the user to change `setting`."""
         address = join_address(host, port)
         try:
             family, kind, _, _, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -36,7 +36,8 @@ class Ports(ExitStack):
         if bound in self._claims:
             raise SetupError(f"{self._claims[bound]} and {setting} both name {address}")
         self._claims[bound] = setting
-        # Linux lets a server bind a port that is held like this, without listening. Elsewhere we must let go.
+        # On Linux, a server can bind a port that is held by a socket which is not listening. Elsewhere it must be
+        # closed first.
         if sys.platform != "linux":
             holder.close()
         return bound[1]

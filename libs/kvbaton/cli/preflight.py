@@ -31,7 +31,7 @@ def check_settings(config: ClusterConfig) -> Access:
 
 
 def why_not_on_one_host(config: ClusterConfig) -> str:
-    """Empty if `serve` can run this cluster."""
+    """The reason that `serve` cannot run this cluster, or "" if it can."""
     for name, section in _sections(config).items():
         if section.num_hosts > 1:
             return (

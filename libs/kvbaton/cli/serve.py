@@ -34,9 +34,10 @@ _PROGRESS_EVERY_S = 1.0
 
 
 async def serve(config: ClusterConfig, on_ready: Callable[[ClusterConfig], None] | None = None) -> None:
-    """Runs until it is stopped. What can fail quickly comes first: ports, then the architecture, then the download.
+    """Runs a cluster until it is stopped. The quick checks come first: ports, then the architecture, then downloads.
 
-    `on_ready` takes the place of the greeting. It is given the config with the ports that were picked.
+    `on_ready`, if given, is called instead of printing the greeting. It gets the config with the ports that were
+    picked.
     """
     if refusal := preflight.why_not_on_one_host(config):
         raise SetupError(refusal)
@@ -114,7 +115,7 @@ def _host(config: ClusterConfig) -> str:
 
 
 def _curl_credentials(tls: Tls | None) -> str:
-    """Options that have the shell look the key up, so that it is not printed."""
+    """curl's options for the API key and TLS. The shell looks the key up, so that it is never printed."""
     options = ""
     if API_KEY in os.environ:
         options += f' -H "Authorization: Bearer ${{{API_KEY}%%,*}}"'

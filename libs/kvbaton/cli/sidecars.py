@@ -21,7 +21,8 @@ def sidecar_children(
     cleanup.callback(rendezvous_file(socket).unlink, missing_ok=True)
     for rank in range(ranks):
         name = f"{worker}.{rank}-sidecar" if rank else f"{worker}-sidecar"
-        cleanup.callback(rank_socket(socket, rank).unlink, missing_ok=True)  # for one that had to be killed
+        # A sidecar that is killed leaves its socket behind.
+        cleanup.callback(rank_socket(socket, rank).unlink, missing_ok=True)
         own = [f"--socket={socket}", f"--rank={rank}", f"--port={first_port and first_port + rank}", f"--name={name}"]
         children.append(Child(name, [*role_command("sidecar"), address, *own]))
     return children

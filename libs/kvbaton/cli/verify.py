@@ -14,7 +14,7 @@ from kvbaton.setup_error import SetupError
 _WORDS = ("the", "a", "river", "city", "runner", "night", "under", "slowly", "carried", "passed", "old", "and", "with")
 _PROMPT_CHARACTERS = (24, 150, 700, 2800)  # from within one block to more than one prefill chunk
 _SPECIAL_TOKENS = 8  # room for those that a tokenizer adds
-_MORE_ROUNDS = 8  # of probes for the parts that have not been crossed
+_MORE_ROUNDS = 8  # extra rounds of probes, to reach the parts of the cluster that were missed
 _LOOP_IDS = range(100, 116)  # any vocabulary has them
 _LOOP_PROMPT_TOKENS = 96  # beyond those that gen would prefill itself
 _LOOP_ANSWER_TOKENS = 8  # at least: a shorter answer may end at ctx, or leave no room for a draft
@@ -43,7 +43,10 @@ class Prober:
         return self._probe(f"{len(prompt)} characters", seeded, prompt=prompt, max_tokens=self._max_tokens)
 
     def loop(self, seeded: bool) -> Probe:
-        """Made to cross every part. Its answer keeps to the prompt's few tokens, so even prompt lookup has a draft."""
+        """A probe made to exercise ctx, the transfer and the drafter.
+
+        A logit bias keeps its answer to the prompt's few tokens, so that even prompt lookup finds a draft.
+        """
         max_tokens = max(self._max_tokens, _LOOP_ANSWER_TOKENS)
         length = min(self.coverage.local_prefill + _LOOP_PROMPT_TOKENS, self._context - max_tokens)
         prompt, bias = random.choices(_LOOP_IDS, k=length), dict.fromkeys(_LOOP_IDS, 100)
@@ -54,7 +57,7 @@ class Prober:
         return [self._ask(probe) for probe in probes]
 
     def together(self, probes: list[Probe]) -> list[list[str]]:
-        """They are sent in a random order."""
+        """Sends the probes at once, in a random order, and returns their answers in the order given."""
         with ThreadPoolExecutor(len(probes)) as pool:
             pending = {i: pool.submit(self._ask, probes[i]) for i in random.sample(range(len(probes)), len(probes))}
             return [pending[i].result() for i in range(len(probes))]
@@ -97,7 +100,8 @@ def verify(url: str, crowd: int, max_tokens: int) -> bool:
 
 
 def _warm_and_in_a_crowd(prober: Prober, crowd: int) -> bool:
-    # A prompt is cold only once, so one set meets the crowd warm and the other meets it cold.
+    # A prompt is uncached only once, so there are two sets: `early` is cached when sent with the crowd, and `late` is
+    # not.
     kinds = [(size, seeded) for size in _PROMPT_CHARACTERS for seeded in (False, True)]
     early, late = ([prober.text(*kind) for kind in kinds] for _ in range(2))
     others = [prober.text(random.randint(24, 400), seeded=True) for _ in range(crowd)]
@@ -113,12 +117,12 @@ def _warm_and_in_a_crowd(prober: Prober, crowd: int) -> bool:
 
 
 def _new_prompt(characters: int) -> str:
-    """Begins with a random number, so that no cache holds it."""
+    """A prompt that begins with a random number, so that no cache holds it."""
     return f"{random.getrandbits(40)} {' '.join(random.choices(_WORDS, k=characters))}"[:characters]
 
 
 def _bits(choice: dict[str, Any]) -> list[str]:
-    """One line for each token, then the whole text. JSON spells each float so that no two share a spelling."""
+    """One line for each token, then the whole text. Different floats differ in JSON, so equal lines mean equal bits."""
     scores = choice.get("logprobs")
     if not scores or not scores.get("tokens"):
         raise SetupError("the server sent no logprobs, so there are no bits to compare")

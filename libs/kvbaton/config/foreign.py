@@ -1,4 +1,4 @@
-"""Other servers' keys that are not settings here: those that tune what we do not have, and those that ask for it.
+"""Other servers' keys that kvbaton does not have. Those in NO_EFFECT are ignored, and those in LACKING are refused.
 
 Names are relative to the top level or to a `*_servers` section.
 """
@@ -80,7 +80,7 @@ class Lacking(NamedTuple):
     key: str
     asks: Callable[[Any], bool]  # whether a value turns the feature on
     feature: str
-    advice: str = ""  # follows the refusal
+    advice: str = ""  # added to the end of the error message
 
 
 def _above_one(value: Any) -> bool:
@@ -129,7 +129,7 @@ LACKING = (
 
 
 def has_no_effect(key: str, value: Any) -> bool:
-    """For a key that `lacking` has not refused."""
+    """Whether the key is accepted and ignored. Check it against `lacking` first."""
     if key == "cache_transceiver_config.backend":  # whichever library moves the KV, the same bytes arrive
         return _one_of("mpi", "mooncake")(value)
     return key in NO_EFFECT or (key == "env_overrides" and bool(value))

@@ -1,4 +1,4 @@
-"""From keys as people write them to a `ClusterConfig`."""
+"""Turns keys, as people write them, into a validated `ClusterConfig`."""
 
 import difflib
 from collections.abc import Mapping
@@ -55,7 +55,7 @@ _Level = dict[str, tuple[KeyPath, Any]]
 
 
 def parse_config(keys: Mapping[str, Any]) -> ClusterConfig:
-    """Raises a `SetupError` that names the first key at fault."""
+    """Builds the config, or raises a `SetupError` that names the first key at fault."""
     ignored: set[str] = set()
     top = _read_level({key: value for key, value in keys.items() if key not in SECTIONS}, (), ignored)
     shared = {name: top.pop(name) for name in list(top) if name not in _CLUSTER_KEYS}
@@ -118,7 +118,7 @@ def _unknown(name: str, known: list[str]) -> str:
     leaf = name.rpartition(".")[2]
 
     def likeness(other: str) -> tuple[bool, float, float, str]:
-        # The last part counts first, so that a key at the wrong depth finds its place, and one with no unit its unit.
+        # Compare the last part of the name first, to match a key that is at the wrong depth or lacks its `_ms`.
         other_leaf = other.rpartition(".")[2]
         leaves = difflib.SequenceMatcher(None, leaf, other_leaf)
         return other_leaf == f"{leaf}_ms", leaves.ratio(), difflib.SequenceMatcher(None, name, other).ratio(), other
@@ -129,9 +129,9 @@ def _unknown(name: str, known: list[str]) -> str:
 
 
 def _inherit(shared: _Level, own: _Level) -> _Level:
-    if "speculative_config" in own:  # left empty, which turns off the drafter of the top level
+    if "speculative_config" in own:  # an empty one in a section turns off the top level's drafter
         shared = {name: setting for name, setting in shared.items() if not name.startswith("speculative_config")}
-    if any(name.startswith("cuda_graph_config.") for name in own):  # asks for graphs, unless it says otherwise itself
+    if any(name.startswith("cuda_graph_config.") for name in own):  # any such key overrides the top level's `enabled`
         shared = {name: setting for name, setting in shared.items() if name != _GRAPHS_ON}
     return {name: (path, value) for name, (path, value) in (shared | own).items() if value not in (None, {})}
 

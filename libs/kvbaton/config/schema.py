@@ -54,7 +54,7 @@ def _host_pattern(name: str) -> str:
 
 
 def _origin(origin: str) -> str:
-    """As a browser would spell it."""
+    """Normalises an origin to the form that a browser sends."""
     origin = origin.lower().removesuffix("/")
     if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin, re.ASCII):
         raise ValueError("should be a scheme, a host and perhaps a port, such as https://chat.example.com, or *")
@@ -63,7 +63,7 @@ def _origin(origin: str) -> str:
 
 _Whole = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, lt=2**31)]
 _Count = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
-_Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # of a split
+_Size = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=1, le=256)]  # a number of ranks or hosts
 _Port = Annotated[int, BeforeValidator(_not_a_switch), Field(ge=0, le=65535)]
 _Bytes = Annotated[int, BeforeValidator(_bytes), Field(ge=0, lt=2**62)]
 _Milliseconds = Annotated[float, BeforeValidator(_not_a_switch), Field(ge=1, lt=2**31)]
@@ -94,7 +94,7 @@ class KvCacheConfig(Section):
         "auto"
     )
     max_tokens: _Count | None = None
-    free_gpu_memory_fraction: _Share | None = None  # of what the weights leave
+    free_gpu_memory_fraction: _Share | None = None  # a share of the memory left after the weights
     gpu_memory_utilization: _Share | None = None  # for the weights and the pools together
     host_cache_size: _Bytes | None = None
     disk_cache_size: _Bytes | None = None
@@ -130,10 +130,10 @@ class CudaGraphConfig(Section):
     enable_padding: bool = True
 
 
-DEFAULT_DRAFT_LEN = 4  # for a drafter that has no block of its own
+DEFAULT_DRAFT_LEN = 4  # for drafters other than DFlash and DSpark, which have a block size
 _Drafter = Literal["NGram", "SA", "DraftTarget", "Eagle3", "DFlash", "DSpark", "MTP"]
 BLOCK_DRAFTERS = ("DFlash", "DSpark")
-# The keys that replace those in a block head's config.json, and the drafters that take each.
+# The keys that override those in a DFlash or DSpark head's config.json, and the drafters that take each.
 BLOCK_HEAD_KEYS = {
     "block_size": BLOCK_DRAFTERS,
     "mask_token_id": BLOCK_DRAFTERS,
@@ -220,12 +220,12 @@ class WorkerConfig(Section):
 
     @property
     def ranks_per_host(self) -> int:
-        """Each host has a run of so many."""
+        """Each host runs this many consecutive ranks."""
         return self.ranks // self.num_hosts
 
     @property
     def parallel_sizes(self) -> tuple[int, int, int | None, int | None]:
-        """As `sharding.shards` takes them."""
+        """The sizes, in the order that `sharding.shards` takes them."""
         return (
             self.tensor_parallel_size,
             self.pipeline_parallel_size,
@@ -287,7 +287,7 @@ ToolParser = Literal[
     "kimi_k2",
 ]
 ReasoningParser = Literal["auto", "none", "think", "gemma4", "mistral"]
-# The names that other servers give them.
+# Other servers' names for the same parsers.
 _TOOL_PARSER_ALIASES = {
     **dict.fromkeys(("qwen", "qwen25", "qwen3", "smollm3"), "hermes"),
     **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "qwen_xml"),
@@ -297,7 +297,7 @@ _TOOL_PARSER_ALIASES = {
 }
 _REASONING_ALIASES = {
     **dict.fromkeys(("qwen3", "qwen3_5", "deepseek_r1", "deepseek_v3", "kimi_k2"), "think"),
-    **dict.fromkeys(("harmony", "gpt_oss", "openai_gptoss"), "auto"),  # its thoughts come with its tool format
+    **dict.fromkeys(("harmony", "gpt_oss", "openai_gptoss"), "auto"),  # the harmony tool parser reads reasoning too
 }
 
 
@@ -347,7 +347,7 @@ class ClusterConfig(Section):
 
     @property
     def places_by_time(self) -> bool:
-        """Whether the router chooses where each prompt is prefilled, since no key fixes that."""
+        """Whether the router chooses between ctx and gen for each prefill, which it does unless a key fixes that."""
         return self.conditional_disagg_config is None and self.schedule_style != "generation_first"
 
     @property

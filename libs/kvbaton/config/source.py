@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        return self.construct_object(node, deep=True)  # which refuses a value that holds an alias of itself
+        return self.construct_object(node, deep=True)  # deep=True refuses a value that contains an alias of itself
 
 
 def load_config(file: Path | None = None, overrides: Sequence[str] = (), **options: Any) -> ClusterConfig:
@@ -60,7 +60,7 @@ def load_config(file: Path | None = None, overrides: Sequence[str] = (), **optio
 def as_overrides(config: ClusterConfig) -> list[str]:
     """The `KEY=VALUE` arguments from which another process rebuilds `config`."""
     keys = config.model_dump(exclude_defaults=True)
-    # A list of one is flow style whatever it holds, and has no end-of-document mark.
+    # Each value is dumped inside a list, which keeps it on one line, with no end-of-document mark.
     dumped = {key: yaml.safe_dump([value], default_flow_style=True, width=2**31) for key, value in keys.items()}
     return [f"{key}={text.strip()[1:-1]}" for key, text in dumped.items()]
 
@@ -94,12 +94,12 @@ def _assignment(override: str) -> tuple[KeyPath, Any]:
         raise SetupError(f"--set takes KEY=VALUE, not {override!r}")
     try:
         return tuple(key.strip().split(".")), yaml.load(text, _Loader)
-    except Exception as error:  # as for a file
+    except Exception as error:  # a bad tagged value can make PyYAML raise anything
         raise SetupError(f"--set {key}: the value is not YAML: {_problem(error)}") from None
 
 
 def _flag_assignments(name: str, given: Any) -> list[tuple[KeyPath, Any]]:
-    """A group is set key by key, so that `--set` can add to it."""
+    """The keys that one of vLLM's flags sets. A mapping is set key by key, so that `--set` can add to it."""
     flag = FLAGS[name]
     try:
         value = flag.read(given)
@@ -133,6 +133,6 @@ def _line(node: yaml.Node | None, path: KeyPath) -> int | None:
         found = [(key, value) for key, value in entries if key.value == part]
         if not found:
             break
-        key, node = found[-1]  # keys merged in by `<<` come first, and lose
+        key, node = found[-1]  # keys merged in by `<<` come first, and later ones override them
         line = key.start_mark.line + 1
     return line

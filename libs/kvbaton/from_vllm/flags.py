@@ -65,7 +65,7 @@ _DRAFTER_KEYS = {
 
 
 def _drafter(value: Any) -> dict[str, Any]:
-    """Fields that have no other name here pass through, to be taken or refused like any key of the group."""
+    """Translates vLLM's speculative config. Fields that need no renaming pass through, to be validated as our keys."""
     if not isinstance(fields := json_or_text(value), Mapping):
         raise ValueError("""should be a JSON object, such as '{"method": "ngram", "num_speculative_tokens": 4}'""")
     keys = {_DRAFTER_KEYS.get(name, str(name)): item for name, item in fields.items() if item is not None}
@@ -81,7 +81,7 @@ def _drafter(value: Any) -> dict[str, Any]:
 
 
 def _method_of(model: Any) -> str:
-    """Like vLLM, this knows a draft head by its name."""
+    """Infers the method from the draft model's name, as vLLM does."""
     if not model:
         raise ValueError(f"needs a method: {', '.join(_DRAFTERS)}")
     return next((head for head in ("eagle3", "dflash", "dspark") if head in str(model).lower()), "draft_model")
@@ -102,7 +102,7 @@ FLAGS = {
     "max_num_batched_tokens": Flag("max_num_tokens", "TOKENS", _tokens),
     "tensor_parallel_size": Flag("tensor_parallel_size", "N", short="-tp"),
     "pipeline_parallel_size": Flag("pipeline_parallel_size", "N", short="-pp"),
-    # If no expert is shared between ranks, the experts are dealt out among all of them.
+    # With moe_tensor_parallel_size 1, each expert stays whole, and the experts are divided among all the ranks.
     "enable_expert_parallel": Flag(
         "moe_tensor_parallel_size", SWITCH, lambda on: 1 if on else None, "-ep", replaces="moe_expert_parallel_size"
     ),

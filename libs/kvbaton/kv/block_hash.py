@@ -19,7 +19,7 @@ def pack(tokens: Sequence[int]) -> Key:
 
 
 def root(scope: str) -> Name:
-    """What comes before a first block. Blocks of different scopes never share a name."""
+    """The hash from which a sequence's chain starts. Blocks of different scopes never share a name."""
     return hashlib.blake2b(scope.encode(), digest_size=NAME_BYTES, person=b"scope").digest()
 
 
@@ -34,11 +34,11 @@ class Blocking(NamedTuple):
     lookahead: int  # tokens past a block's end that its name covers too
 
     def key(self, tokens: Sequence[int], start: int, end: int) -> Key:
-        """That of the block which begins at `start`, if the KV reaches only as far as `end`."""
+        """The key of the block that begins at `start`, if its KV reaches only as far as `end`."""
         return pack(tokens[start : min(start + self.tokens_per_block, end) + self.lookahead])
 
     def names(self, tokens: Sequence[int], scope: str) -> list[Name]:
-        """Those of the whole blocks."""
+        """The names of the sequence's full blocks, in order."""
         packed, name, names = pack(tokens), root(scope), []
         step, width = self.tokens_per_block * TOKEN_BYTES, (self.tokens_per_block + self.lookahead) * TOKEN_BYTES
         for start in range(0, len(packed) - width + 1, step):

@@ -1,10 +1,10 @@
-"""Comparing and naming fingerprints: all that can change a bit of an answer."""
+"""Compares and names fingerprints. A fingerprint holds everything about a worker that can change an answer."""
 
 import hashlib
 
 from kvbaton.v1.worker_pb2 import Fingerprint
 
-# Raised when a change to the protos or the KV layout keeps old and new workers from sharing a request.
+# Increase this when a change to the protos or the KV layout keeps old and new workers from sharing a request.
 PROTOCOL = 4
 
 
@@ -15,5 +15,5 @@ def differences(ours: Fingerprint, theirs: Fingerprint) -> str:
 
 
 def short_name(fingerprint: Fingerprint, settings: bytes = b"") -> str:
-    """With a router's own `settings`, this is OpenAI's `system_fingerprint`."""
+    """A short hash of the fingerprint. With a router's own `settings`, this is OpenAI's `system_fingerprint`."""
     return "fp_" + hashlib.sha256(fingerprint.SerializeToString(deterministic=True) + settings).hexdigest()[:12]

@@ -31,26 +31,26 @@ class Gpu:
         self.uuid = uuid.removeprefix("GPU-")
         if self.uuid not in seen:
             raise GpuError(
-                f"the GPU {self.uuid} is not among those that it sees ({', '.join(seen)}); a worker and its sidecar "
-                "need the same GPU, so check CUDA_VISIBLE_DEVICES, or start the worker with --start-sidecars"
+                f"the GPU {self.uuid} is not among those that this process sees ({', '.join(seen)}); a worker and its "
+                "sidecar need the same GPU, so check CUDA_VISIBLE_DEVICES, or start the worker with --start-sidecars"
             )
         self.number = seen.index(self.uuid)
         self._context = _primary_context(devices[self.number])
         self.use()
 
     def use(self) -> None:
-        """The other methods need this on their thread. Making a Gpu does it for the thread that made it."""
+        """Makes the context current on this thread, as the other methods need. The constructor calls it too."""
         _call("cuCtxSetCurrent", self._context)
 
     def allocate(self, size: int) -> "GpuMemory":
-        """`size` zero bytes."""
+        """Allocates `size` bytes, filled with zeros."""
         memory = GpuMemory(self, int(_call("cuMemAlloc", -(-size // _PAGE_BYTES) * _PAGE_BYTES)), size)
         _call("cuMemsetD8", memory.address, 0, size)
         _call("cuStreamSynchronize", _STREAM)
         return memory
 
     def open(self, handle: bytes, size: int) -> "GpuMemory":
-        """Another process's allocation. It stays open until it is closed as often as it was opened."""
+        """Opens another process's allocation by its IPC handle. Each `open` needs a matching `close`."""
         shared = _driver().CUipcMemHandle()
         ctypes.memmove(shared.getPtr(), handle.ljust(_HANDLE_BYTES, b"\0"), _HANDLE_BYTES)
         flags = _driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
@@ -85,25 +85,25 @@ class GpuMemory:
         return ctypes.string_at(shared.getPtr(), _HANDLE_BYTES)
 
     def download(self, parts: Sequence[slice], host_address: int) -> None:
-        """Lays the parts end to end in host memory. They are there when it returns."""
+        """Copies the parts to host memory, end to end, and waits until they are there."""
         for part in parts:
             _call("cuMemcpyDtoHAsync", host_address, self.address + part.start, part.stop - part.start, _STREAM)
             host_address += part.stop - part.start
         _call("cuStreamSynchronize", _STREAM)
 
     def upload(self, parts: Sequence[slice], host_address: int) -> None:
-        """The reverse. When it returns, any process's kernels see the bytes."""
+        """Copies contiguous host memory into the parts. When it returns, any process's kernels see the bytes."""
         for part in parts:
             _call("cuMemcpyHtoDAsync", self.address + part.start, host_address, part.stop - part.start, _STREAM)
             host_address += part.stop - part.start
         _call("cuStreamSynchronize", _STREAM)
 
     def free(self) -> None:
-        """For the process that allocated it."""
+        """Frees the memory. Only the process that allocated it calls this."""
         _call("cuMemFree", self.address)
 
     def close(self) -> None:
-        """For a process that opened it."""
+        """Unmaps the memory, in a process that opened it by its IPC handle."""
         _call("cuIpcCloseMemHandle", self.address)
 
 

@@ -1,6 +1,6 @@
 """How a worker and its sidecar come to share a KV pool: one message each way over a Unix socket.
 
-With the answer comes a descriptor of host memory, or in it, a CUDA IPC handle.
+The sidecar's reply carries a file descriptor for a pool in host memory, or a CUDA IPC handle for one on a GPU.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ _QUIET_ATTEMPTS = 200
 
 
 def allocate(size: int) -> int:
-    """A descriptor of `size` zero bytes. They leave no name behind, and a page costs nothing until it is touched."""
+    """Returns the descriptor of an unnamed file of `size` zero bytes. A page costs nothing until it is touched."""
     if sys.platform == "linux":
         fd = os.memfd_create("kvbaton-kv-pool")
     else:
@@ -46,7 +46,7 @@ def allocate(size: int) -> int:
 
 
 class Connection:
-    """Either end of the socket. It stays open after the exchange, so that each side notices the other's end."""
+    """Either end of the socket. It stays open after the exchange, so that each side notices when the other exits."""
 
     def __init__(self, socket: Socket) -> None:
         socket.setblocking(False)
@@ -60,7 +60,7 @@ class Connection:
         send_fds(self._socket, [_LENGTH.pack(len(data)) + data], [] if fd is None else [fd])
 
     async def receive(self, message: Message) -> int | None:
-        """Fills in `message`, and returns the descriptor that came with it. Raises ConnectionError at the end."""
+        """Fills in `message`, and returns any descriptor that came with it. Raises ConnectionError once closed."""
         fds: list[int] = []
         try:
             (length,) = _LENGTH.unpack(await self._read(_LENGTH.size, fds))
@@ -114,7 +114,7 @@ class Connection:
 
 @dataclass(frozen=True)
 class Attachment:
-    """A worker's hold on its sidecar. `pool_fd` is the worker's to keep, and to offer to the next sidecar."""
+    """A worker's connection to its sidecar. The worker owns `pool_fd`, and offers it to a restarted sidecar."""
 
     response: AttachResponse
     pool_fd: int | None  # None for a pool on a GPU
@@ -129,7 +129,7 @@ class Attachment:
         await self._connection.closed()
 
     def close(self) -> None:
-        """Lets the sidecar go. `pool_fd` stays open."""
+        """Disconnects from the sidecar. `pool_fd` stays open."""
         self._connection.close()
 
 

@@ -9,7 +9,7 @@ from kvbaton.v1.transfer_pb2 import SignedLease
 
 
 def sign(key: bytes, serial: int, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> SignedLease:
-    """A lease on ranges that do not overlap. Those that touch are joined, as one read may span them."""
+    """Signs a lease on byte ranges that do not overlap. Adjacent ones are merged, since one read may span them."""
     offsets = np.setdiff1d(starts, ends, assume_unique=True)
     offsets.sort()
     lengths = np.sort(np.setdiff1d(ends, starts, assume_unique=True)) - offsets

@@ -1,4 +1,4 @@
-"""The ways in which KV moves between pools, as people read them."""
+"""The names that users see for the ways in which KV moves between pools."""
 
 from kvbaton.v1 import transfer_pb2 as pb
 
@@ -9,5 +9,6 @@ TRANSPORT_NAMES = {
     pb.TRANSPORT_GRPC_STAGED: "gRPC, staged through host memory",
 }
 
-# In the trailing metadata of a sidecar's own errors, which tells them from those of a broken connection.
+# A sidecar puts this in the trailing metadata of its own errors, so that callers can tell them from a broken
+# connection.
 ANSWERED = ("kvbaton-answered", "1")

@@ -65,7 +65,7 @@ class Rope:
     rotary_dim: int | None = None  # how many of a head's dimensions turn, if not all
 
     def __str__(self) -> str:
-        """For the fingerprint."""
+        """The settings as text, which goes into the fingerprint."""
         settings = {"theta": self.theta} | (vars(self.scaling) if self.scaling else {})
         if self.magnitude != 1:
             settings["magnitude"] = self.magnitude
@@ -77,9 +77,9 @@ class Rope:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers that keep the same of a sequence, and so share blocks and a block table. Here, each token's K and V."""
+    """Layers that cache the same kind of data, and so share blocks and a block table. By default, K and V."""
 
-    vectors: ClassVar[int] = 2  # that each head keeps
+    vectors: ClassVar[int] = 2  # how many vectors each head caches
 
     layers: tuple[int, ...]
     window: int | None = None  # a token attends to itself and the `window - 1` before it; None for all before it
@@ -90,7 +90,10 @@ class CacheGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class LatentGroup(CacheGroup):
-    """One vector for each token, the same on every rank. It is every head's key, and its end is every head's value."""
+    """MLA's cache: one vector for each token, the same on every rank.
+
+    The whole vector is every head's key, and its last `value_dim` values are every head's value.
+    """
 
     vectors: ClassVar[int] = 1
 
@@ -140,7 +143,7 @@ class Moe:
 
 @dataclass(frozen=True)
 class Architecture:
-    """What all families have. One with constants of its own adds them in a subclass, and `digest` covers those too."""
+    """The constants that all families have. A family adds its own in a subclass, and `digest` covers those too."""
 
     family: str  # its `model_type`
     layers: int
@@ -163,7 +166,7 @@ class Architecture:
     moe: Moe | None = None
     logits_scale: float = 1.0  # multiplies what the LM head gives
     soft_cap: float | None = None  # the logits are then soft_cap * tanh(logit / soft_cap)
-    mtp_layers: int = 0  # next-token layers that config.json declares beside the model's own
+    mtp_layers: int = 0  # multi-token prediction (MTP) layers that config.json declares
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -175,17 +178,17 @@ class Architecture:
 
     @property
     def split_widths(self) -> tuple[int, ...]:
-        """The outputs of the matrices that ranks split by columns rather than by heads, but for the experts'."""
+        """The output widths of the matrices that ranks split by columns and not by heads, excluding the experts'."""
         return self.hidden_size, self.intermediate_size, self.vocab_size
 
     def mtp_architecture(self) -> Self:
-        """The checkpoint's first next-token layer, as a model of one layer."""
+        """The checkpoint's first MTP layer, as a model of one layer."""
         return replace(self, layers=1, moe=self.moe and replace(self.moe, layers=(0,)), mtp_layers=0)
 
     @property
     def digest(self) -> str:
-        """Names the shape and constants."""
-        # The first two are fingerprinted apart, and the others change no bit.
+        """A hash of the shape and constants, for the fingerprint."""
+        # The first two have their own fields in the fingerprint, and the others cannot change an answer.
         left_out = ("rope", "quantization", "max_positions", "mtp_layers")
         # A field at its default is left out too, so that adding one keeps the digests of the models that lack it.
         named = [f for f in fields(self) if f.name not in left_out and getattr(self, f.name) != f.default]

@@ -21,7 +21,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if the model has no such file."""
+    """Reads a JSON object from a model's file. Returns an empty one if the file does not exist."""
     if not path.is_file():
         return {}
     try:

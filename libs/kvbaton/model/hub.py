@@ -12,7 +12,7 @@ from kvbaton.setup_error import SetupError
 
 log = logging.getLogger(__name__)
 
-MASK_EMBEDDING_FILE = "mask_embedding.pt"  # fetched only so that a block head that has one is refused
+MASK_EMBEDDING_FILE = "mask_embedding.pt"  # fetched only so that a draft head that has this file can be refused
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",

@@ -1,6 +1,6 @@
 """The unit in which workers measure prefills and routers predict them: the work of a prompt's first token.
 
-A later token costs more, since it attends to all before it. At the model's `doubling_position` it costs two.
+A later token costs more, since it attends to all before it. At the model's `doubling_position` it costs two units.
 """
 
 import math
@@ -9,8 +9,10 @@ from kvbaton.model.architecture import Architecture, StateGroup
 
 
 def doubling_position(architecture: Architecture) -> int:
-    """A token takes two operations for each weight that it meets, and two for each value of a key or a value that each
-    head reads. Attention runs at about half the speed of the matrices. For Llama, that makes about three widths.
+    """The position at which a token's attention takes as long as its matrix multiplications.
+
+    A token takes two operations for each weight, and two for each element of a key or a value that a head reads.
+    Attention runs at about half the speed of the matrices. For Llama, the result is about three times the hidden size.
 
     Only the layers that attend to every token count, if there are any: the work of the others soon stops growing.
     """
@@ -27,7 +29,7 @@ def doubling_position(architecture: Architecture) -> int:
 
 
 def prefill_work(start: int, end: int, doubling: int) -> float:
-    """Of the tokens from `start` to `end`."""
+    """The work of prefilling the tokens from `start` to `end`."""
     return (end - start) * (1 + (start + end) / (2 * doubling))
 
 

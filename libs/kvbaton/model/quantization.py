@@ -1,7 +1,7 @@
 """How a model's weights are quantised, by what its settings files say. What cannot be read is refused here, by name.
 
-What these files say of activations is not read: each weight format has its own arithmetic. Nor are their lists of the
-modules that were left alone, or that have settings of their own: each tensor's own type and shape say that.
+The files' settings for activations are ignored, since each weight format has its own arithmetic here. So are their
+lists of modules that are unquantised or have their own settings, since each tensor's type and shape show that.
 """
 
 from collections.abc import Callable, Iterator, Set
@@ -42,7 +42,7 @@ class Integers:
 
     @staticmethod
     def of(layout: str, schemes: Set[Scheme]) -> "Integers":
-        """Tensors can fit two schemes. That with zero points, or else with more bits, reads both kinds rightly."""
+        """A matrix can fit two schemes. The one that is right for both goes first: zero points, then more bits."""
         ordered = sorted(schemes, key=lambda scheme: (scheme.symmetric, -scheme.bits, scheme.group))
         return Integers(layout if schemes else "", tuple(ordered))
 
@@ -56,7 +56,7 @@ class _Declared(NamedTuple):
 
 
 def declared(config: dict[str, Any]) -> str:
-    """From a config.json, such as `fp8 block` or `gptq int4 group 128`. Empty if the weights are not quantised."""
+    """The quantisation that a config.json declares, such as `fp8 block` or `gptq int4 group 128`. Empty for none."""
     return " + ".join(filter(None, map(str, _read(config))))
 
 
@@ -71,7 +71,7 @@ def declared_method(folder: Path, config: dict[str, Any]) -> str:
 
 
 def declared_beside(folder: Path) -> str:
-    """As `declared`, from ModelOpt's own file, which its older exports have instead."""
+    """Like `declared`, but reads hf_quant_config.json, where ModelOpt's older exports keep these settings."""
     path = folder / MODELOPT_FILE
     settings = read_json(path)
     try:

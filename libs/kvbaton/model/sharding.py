@@ -1,8 +1,9 @@
 """How a model is split among a worker's ranks. Pure arithmetic.
 
-Pipeline stages take runs of layers. The ranks of one stage each take a run of every matrix's outputs, and then swap
-their results, so each sum is made whole by one rank, in the same order as with no split at all. With expert
-parallelism, a stage's ranks form groups. Each group takes a run of the experts, and its ranks split their outputs.
+Each pipeline stage takes consecutive layers. The ranks of one stage each compute a slice of every matrix's outputs, and
+then all-gather the results. So each sum is computed entirely by one rank, in the same order as with no split. With
+expert parallelism, a stage's ranks form groups. Each group takes a range of the experts, and its ranks split those
+experts' outputs.
 """
 
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ class Columns:
 
     @staticmethod
     def of(columns: "int | Columns") -> "Columns":
-        """A number stands for all of so many."""
+        """Converts a number n to all of n columns."""
         return Columns(0, columns, columns) if isinstance(columns, int) else columns
 
     @property
@@ -58,7 +59,11 @@ class Shard:
         return self.tensor_rank // self.expert_tensor_size
 
     def layers(self, arch: Architecture) -> range:
-        """The last stage also makes the logits, so it has no more layers than another, unless they share their KV."""
+        """This stage's layers.
+
+        The last stage also computes the logits, so it gets no more layers than any other, unless layers that share KV
+        must stay together there.
+        """
         starts = [-(-stage * arch.layers // self.stages) for stage in range(self.stages)]
         if self.stages > 1 and starts[-1] > (latest := _latest_stage_start(arch)):
             starts = [-(-stage * latest // (self.stages - 1)) for stage in range(self.stages)]
@@ -73,30 +78,30 @@ class Shard:
         ]
 
     def moe_layers(self, arch: Architecture) -> list[int]:
-        """Those of its layers that have experts."""
+        """This rank's layers that have experts."""
         return [layer for layer in self.layers(arch) if arch.moe and layer in arch.moe.layers]
 
     def kv_heads(self, of: Architecture | CacheGroup) -> range:
-        """Those that its query heads read. With more ranks than KV heads, several ranks compute the same one."""
+        """The KV heads that this rank's query heads read. With more ranks than KV heads, ranks repeat a head."""
         first = self.tensor_rank * of.kv_heads // self.tensor_size
         return range(first, first + max(1, of.kv_heads // self.tensor_size))
 
     def kv_columns(self, of: Architecture | CacheGroup) -> Columns:
-        """Those heads' outputs of the projection of keys, or of values."""
+        """This rank's output columns of the K or the V projection."""
         heads = self.kv_heads(of)
         return Columns(heads.start * of.head_dim, heads.stop * of.head_dim, of.kv_heads * of.head_dim)
 
     def columns(self, total: int) -> Columns:
-        """All ranks have as many, but for the last, which may have fewer."""
+        """This rank's share of `total` columns. The shares are equal, except that the last may be smaller."""
         each = -(-total // self.tensor_size)
         return Columns(self.tensor_rank * each, min(total, (self.tensor_rank + 1) * each), total)
 
     def experts(self, count: int) -> range:
-        """Those that this rank's group holds. The groups' shares differ by one at most."""
+        """The experts that this rank's group holds. The groups' shares differ by one at most."""
         return range(*(group * count // self.expert_size for group in (self.expert_rank, self.expert_rank + 1)))
 
     def expert_columns(self, total: int) -> Columns:
-        """This rank's outputs of each matrix of those experts."""
+        """This rank's output columns of each matrix of its group's experts."""
         return Shard(self.expert_tensor_size, rank=self.tensor_rank).columns(total)
 
 
@@ -110,7 +115,7 @@ def shards(
     expert_size: int | None = None,
     expert_tensor_size: int | None = None,
 ) -> list[Shard]:
-    """By rank. A split that cannot work is refused, with the sizes that would."""
+    """Each rank's shard, in rank order. A split that cannot work is refused, with the sizes that would."""
     if tensor_size not in (sizes := tensor_sizes(arch)):
         kept = dict.fromkeys(
             f"{group.kv_heads} {'linear attention key' if isinstance(group, StateGroup) else 'KV'} heads"
@@ -134,10 +139,13 @@ def shards(
 
 
 def tensor_sizes(arch: Architecture) -> list[int]:
-    """Every rank needs as many query heads, whole KV heads for them, and some columns of each matrix."""
+    """The tensor parallel sizes that can split this model.
+
+    Each rank needs an equal number of query heads, whole KV heads for them, and some columns of each matrix.
+    """
 
     def splits(group: CacheGroup, size: int) -> bool:
-        """Ranks can repeat a KV head, but not a state's."""
+        """Several ranks may hold the same KV head, but not the same head of a recurrent state."""
         return group.kv_heads % size == 0 or (size % group.kv_heads == 0 and not isinstance(group, StateGroup))
 
     return [
@@ -150,7 +158,7 @@ def tensor_sizes(arch: Architecture) -> list[int]:
 
 
 def expert_sizes(arch: Architecture, tensor_size: int) -> list[int]:
-    """Every group needs as many ranks and at least one expert, and every rank some columns of its experts."""
+    """The expert parallel sizes that work: equal groups, each with an expert, and some columns for every rank."""
     if arch.moe is None:
         return [1]
     return [
@@ -165,7 +173,7 @@ def expert_sizes(arch: Architecture, tensor_size: int) -> list[int]:
 
 
 def _latest_stage_start(arch: Architecture) -> int:
-    """A layer that lends its KV is on the last stage with those that borrow it, so that no KV is held twice."""
+    """The latest layer at which the last stage may begin. Layers that share KV must all be on that stage."""
     return min((group.layers[-1] for group in arch.cache_groups if group.borrowers), default=arch.layers - 1)
 
 

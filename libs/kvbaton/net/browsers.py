@@ -16,7 +16,7 @@ from aiohttp import web
 
 class BrowserPolicy:
     def __init__(self, hosts: Sequence[str], origins: Sequence[str] = ()) -> None:
-        """`hosts` are patterns for the names that the server has beside its own. `origins` may call it; `*` is any."""
+        """`hosts` are patterns for the server's other names. `origins` may call it from a page, and `*` means any."""
         self._hosts = [host.lower() for host in ("localhost", "*.localhost", socket.gethostname(), *hosts)]
         self._origins = origins
 
@@ -26,7 +26,7 @@ class BrowserPolicy:
         if host and not self._is_own(_name(host), request):
             return f"this server does not answer to the name {host!r:.200}: add it to allowed_hosts, or set an API key"
         if origin is None:
-            # As from an <img> or a <script>. Following a link is the user's own act.
+            # An <img> or a <script> sends no Origin. Following a link is allowed, since the user chose to.
             foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
             if foreign and headers.get("sec-fetch-mode") != "navigate":
                 return "a page of another origin may not load this"
@@ -38,7 +38,7 @@ class BrowserPolicy:
         return None
 
     def is_preflight(self, request: web.BaseRequest) -> bool:
-        """A browser asks first whether a page may send its request, and sends no key with the question."""
+        """Whether this is a CORS preflight from a listed origin. Browsers send no API key with those."""
         asks = request.method == "OPTIONS" and "access-control-request-method" in request.headers
         return asks and self._is_listed(request.headers.get("origin", ""))
 
@@ -76,6 +76,6 @@ def _name(host: str) -> str:
 
 
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """A socket that takes both families spells an IPv4 address as an IPv6 one."""
+    """Parses an address, and unwraps the IPv4-mapped form that a dual-stack socket reports."""
     address = ipaddress.ip_address(text)
     return getattr(address, "ipv4_mapped", None) or address

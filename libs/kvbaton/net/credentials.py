@@ -70,7 +70,7 @@ class Tls:
     ca: str | Path | None = None
 
     def context(self) -> ssl.SSLContext:
-        """As a client would use them. Making one also checks the files, of which gRPC would say nothing useful."""
+        """A client's SSL context. Making one also checks the files, for which gRPC gives no useful errors."""
         with _loading(self.ca):
             context = ssl.create_default_context(cafile=self.ca) if self.ca else ssl.create_default_context()
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # so that `ca` may be the server's own certificate
@@ -87,17 +87,17 @@ class Tls:
 
 
 def server_tls() -> Tls | None:
-    """For the router's two public ports."""
+    """The TLS files for the router's HTTP and gRPC ports."""
     return _read_tls("KVBATON_TLS_CERT", "KVBATON_TLS_KEY", "KVBATON_TLS_CLIENT_CA", needed=2)
 
 
 def client_tls() -> Tls | None:
-    """For clients of those ports."""
+    """The TLS files for clients of the router."""
     return _read_tls("KVBATON_TLS_CLIENT_CERT", "KVBATON_TLS_CLIENT_KEY", "KVBATON_TLS_CA", needed=0)
 
 
 def cluster_tls() -> Tls | None:
-    """For internal calls. Workers and sidecars are both servers and clients, so it is always mutual."""
+    """The TLS files for internal calls. Workers and sidecars are both servers and clients, so it is always mutual."""
     return _read_tls("KVBATON_CLUSTER_TLS_CERT", "KVBATON_CLUSTER_TLS_KEY", "KVBATON_CLUSTER_TLS_CA", needed=3)
 
 

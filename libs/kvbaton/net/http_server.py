@@ -1,7 +1,7 @@
 """HTTP servers, set up the same way for every port.
 
-aiohttp bounds the size of each header, and the time between requests. It has no option for the number of connections,
-for the size of all headers together, or for their time apart from that long keep-alive, so `_Connection` adds those.
+aiohttp limits the size of each header, and the time between requests. `_Connection` adds the limits that it lacks: on
+the number of connections, the total size of the headers, and the time that they take to arrive.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from kvbaton.net.rpc import join_address
 from kvbaton.runtime.liveness import Watchdog, race
 from kvbaton.setup_error import SetupError
 
-# Past a proxy's 90 seconds, or the proxy would send requests on connections that we are closing.
+# Longer than a proxy's usual 90 seconds, or the proxy would send requests on connections that we are closing.
 KEEP_ALIVE_S = 120
 _BACKLOG = 2048
 _POLL_S = 0.02
@@ -50,7 +50,7 @@ def bind(host: str, port: int, purpose: str = "listen") -> socket.socket:
 async def listen(
     app: web.Application, sock: socket.socket, tls: Tls | None = None, connections: int = port_limits.CONNECTIONS
 ) -> AsyncIterator["Listener"]:
-    """Serves `app` at a bound socket. A client's hang-up cancels its handler, and so does leaving."""
+    """Serves `app` at a bound socket. A handler is cancelled when its client hangs up, or when this block ends."""
     app.middlewares.insert(0, _tell_connection)
     runner = web.AppRunner(app, handler_cancellation=True)
     await runner.setup()
@@ -81,7 +81,7 @@ class Listener:
         self._most = most
 
     def admit(self, newcomer: "_Connection") -> None:
-        """At the limit, the connection that has been idle longest makes room, so idle ones can lock nobody out."""
+        """Adds a connection. At the limit it closes the one idle longest, so idle clients cannot lock others out."""
         self.connections[newcomer] = None
         if len(self.connections) > self._most:
             next(connection for connection in self.connections if connection.idle).abort()
@@ -125,7 +125,7 @@ class _Connection(web.RequestHandler):
         return self._serving is None or not self._serving.content.is_eof()
 
     def progress(self) -> tuple[int, int] | None:
-        """Changes as a response goes out. None if there is none to send."""
+        """A value that changes while a response is being sent. None if there is nothing to send."""
         unsent = self._wire.get_write_buffer_size()
         if self._serving is not None and not self.idle:
             return self._serving.writer.output_size, unsent
@@ -166,7 +166,7 @@ class _Connection(web.RequestHandler):
     def handle_error(
         self, request: web.BaseRequest, status: int = 500, exc: BaseException | None = None, message: str | None = None
     ) -> web.StreamResponse:
-        """aiohttp would log what it could not parse, which may be a key, and with a traceback for any stranger."""
+        """Answers malformed HTTP without logging it. aiohttp would log the bytes, which may hold a key."""
         if not request.headers.get("expect", "").isascii():  # aiohttp fails as it quotes this in its own refusal
             status, message = web.HTTPBadRequest.status_code, "the Expect header is not ASCII"
         if status != web.HTTPBadRequest.status_code:

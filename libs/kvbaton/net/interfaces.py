@@ -19,12 +19,12 @@ def advertised(host: str) -> str:
 
 
 def interface_of(host: str, advice: str) -> str:
-    """`advice` says what the user can do if there is none."""
+    """The network interface that has `host`'s address. `advice` ends the error message if there is none."""
     try:
         wanted = _resolve(host)
     except gaierror:
         raise SetupError(f"{host} has no address: {advice}") from None
-    if wanted.is_loopback:  # of which the interface lists only one
+    if wanted.is_loopback:  # lo lists only one of the loopback addresses
         return "lo"
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.family in (AF_INET, AF_INET6) and _resolve(each.address) == wanted for each in addresses):

@@ -11,6 +11,6 @@ CONNECTIONS = 4096
 
 
 def affordable(connections: int) -> int:
-    """A process has up to four ports. When all are full, it must still have descriptors for its own work."""
+    """Caps a port's connections, so that a process whose four ports are all full still has file descriptors left."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(connections, descriptors // 5)

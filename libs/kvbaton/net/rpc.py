@@ -42,7 +42,7 @@ _WARN_EVERY_S = 60.0
 
 @dataclass(frozen=True)
 class Access:
-    """Who may call a server, and with how much."""
+    """Who may call a server, and the limits on their requests and connections."""
 
     variable: str  # where the keys come from
     keys: Keys
@@ -96,7 +96,7 @@ def join_address(host: str, port: int) -> str:
 def dial(address: str, *, patient: bool = False) -> grpc.aio.Channel:
     """A channel to a peer in the cluster: direct, and quick to notice that the peer has (re)started.
 
-    Its calls fail once the peer stops answering pings, as behind a cut link. A `patient` channel's never do.
+    Its calls fail once the peer stops answering pings, as when the network is cut. A `patient` channel sends no pings.
     """
     options: list[tuple[str, Any]] = [
         *_message_limits(_MESSAGE_BYTES),
@@ -109,13 +109,13 @@ def dial(address: str, *, patient: bool = False) -> grpc.aio.Channel:
     ]
     access = cluster_access()
     if access.tls:
-        if name := os.environ.get("KVBATON_CLUSTER_TLS_NAME"):  # pods' addresses are not known to whoever signs
+        if name := os.environ.get("KVBATON_CLUSTER_TLS_NAME"):  # certificates are issued before pods have addresses
             options.append(("grpc.ssl_target_name_override", name))
         channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(*access.tls.pem()), options)
     else:
         channel = grpc.aio.insecure_channel(address, options)
 
-    # gRPC's call credentials need TLS, and its interceptors put a task and a queue in the way of every stream.
+    # Add the secret to each call directly: gRPC's call credentials need TLS, and its interceptors slow every stream.
     def with_secret(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return partial(make(*args, **kwargs), metadata=access.keys.headers)
 
@@ -146,7 +146,7 @@ class _RequestDeadline(grpc.aio.ServerInterceptor):
     """Ends a call whose one request does not arrive in time. gRPC has no option for that, and would wait for ever."""
 
     def __init__(self, methods: str | tuple[str, ...]) -> None:
-        """For the methods whose names begin with these. They must be coroutines, not generators."""
+        """`methods` are prefixes of the methods to guard. Their handlers must be coroutines, not generators."""
         self._methods = methods
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:

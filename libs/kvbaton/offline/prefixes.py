@@ -11,7 +11,7 @@ _PIECE_BYTES = 64  # about half of a KV block's text
 
 
 def prefix_key(request: Mapping[str, Any]) -> bytes:
-    """What to sort by. It has a checksum for each piece of the prompt, which groups prompts as their text would."""
+    """A sort key that puts prompts with a common prefix together: a checksum for each piece of the prompt."""
     text = json.dumps([request.get(field) for field in _PROMPT_FIELDS], default=str).encode()
     pieces = (text[start : start + _PIECE_BYTES] for start in range(0, len(text), _PIECE_BYTES))
     return b"".join(zlib.crc32(piece).to_bytes(4) for piece in pieces)

@@ -33,7 +33,7 @@ _lifelines: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class PrivateCluster:
-    """Is ready to answer once it has been made. It listens on free loopback ports, behind a random `api_key`.
+    """Starts a cluster, and waits until it is ready. It listens on free loopback ports, behind a random `api_key`.
 
     The cluster holds one end of a socket, its lifeline, and ends when ours closes. The system closes ours however this
     process ends. Linux's parent-death signal would not do: it fires when the thread that started the child ends.
@@ -94,7 +94,7 @@ def report_ready(lifeline: int, config: ClusterConfig) -> None:
 
 
 def _made_private(config: ClusterConfig) -> ClusterConfig:
-    """A config that was written for `serve` keeps all but its addresses."""
+    """Replaces the config's addresses with private ones, and the default transport with gRPC."""
     replaced = [key for key in _PRIVATE_KEYS if key in config.model_fields_set]
     changes: dict[str, object] = dict(_PRIVATE_KEYS)
     for name in SECTIONS:
@@ -110,7 +110,7 @@ def _made_private(config: ClusterConfig) -> ClusterConfig:
 
 
 def _environment(api_key: str) -> dict[str, str]:
-    """The key travels here because other users can read a process's arguments, but not its environment."""
+    """The cluster's environment. It carries the key, since other users can read a process's arguments."""
     inherited = {name: value for name, value in os.environ.copy().items() if not name.startswith(_SERVER_VARIABLES)}
     return {"KVBATON_LOG_LEVEL": "warning"} | inherited | {API_KEY: api_key}
 

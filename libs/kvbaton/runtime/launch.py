@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvbaton.setup_error import SetupError
 
-CORES_FILE_BYTES = 4096 + 8  # the native backend's board, then the pacers' word
+CORES_FILE_BYTES = 4096 + 8  # a page for the native backend's sharing of cores, then 8 bytes for decode pacing
 ROUTER_SOCKET_VARIABLE = "KVBATON_ROUTER_SOCKET"  # names a Unix socket at which the router also serves its HTTP API
 
 
@@ -56,12 +56,12 @@ def socket_path(name: str) -> Path:
 
 
 def rank_socket(socket: Path, rank: int) -> Path:
-    """Where a rank's sidecar is met, given where its host's first is. `rank` counts that host's ranks alone."""
+    """The socket of a rank's sidecar, given that of its host's first rank. `rank` counts from that one."""
     return Path(f"{socket}.{rank}") if rank else socket
 
 
 def rendezvous_file(socket: Path) -> Path:
-    """Where a worker's ranks meet, given where its first sidecar is met."""
+    """The file through which a worker's ranks find each other, given its first sidecar's socket."""
     return Path(f"{socket}.ranks")
 
 

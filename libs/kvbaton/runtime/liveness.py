@@ -9,8 +9,8 @@ BEATS_PER_TIMEOUT = 5
 class Watchdog:
     """Expires within `seconds` of its last feeding.
 
-    It counts its own ticks and reads no clock. So when this process is the one that was frozen, it does not wake to
-    blame everyone else.
+    It counts its own ticks and reads no clock. So if this process is itself frozen for a while, it does not conclude on
+    waking that its peers have timed out.
     """
 
     def __init__(self, seconds: float) -> None:

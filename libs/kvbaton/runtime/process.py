@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 _ORPHAN_GRACE_S = 2.0
 HEARTBEAT, HEARTBEAT_S = b"\0", 1.0
-# How a parent passes SIGTERM on. systemd sends that to every process of a service, and a second would end the drain.
+# A parent forwards SIGTERM as this signal. systemd sends SIGTERM to every process of a service, and a second SIGTERM
+# would end the drain.
 DRAIN = signal.SIGUSR1
 
 
@@ -80,14 +81,14 @@ def show_error(error: SetupError) -> None:
 
 
 def allow_more_sockets() -> None:
-    """At the usual soft limit of 1,024, a crowd would meet refused connections before it met a 429."""
+    """Raises the limit on open files. At the usual 1,024, overload would refuse connections and not give a 429."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _without_collecting(start: Callable[[], Main]) -> Main:
-    """Objects that imports create live as long as the process, so the garbage collector need never scan them."""
+    """Runs `start` with the garbage collector off, then freezes what the imports made, so that it is never scanned."""
     gc.disable()
     main = start()
     gc.freeze()
@@ -127,7 +128,7 @@ def _end_with_parent(lifeline: int) -> NoReturn:
 
 
 def _exit(status: int) -> NoReturn:
-    """Python's own exit would wait for threads that are in the middle of a download or of loading weights."""
+    """Exits at once. Python's own exit would wait for threads that are downloading or loading weights."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

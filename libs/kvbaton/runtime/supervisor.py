@@ -49,8 +49,8 @@ class Supervisor:
     async def run(self, tiers: Sequence[Sequence[Child]], until_ready: Callable[[], Awaitable[None]]) -> None:
         """Runs the children until SIGTERM, which drains them, or until cancelled, which ends a drain too.
 
-        One that ends before `until_ready` has returned fails the whole start. They start together, but stop a tier
-        at a time, so that none sees what it depends on vanish.
+        A child that ends before `until_ready` has returned fails the whole start. The children start together, but stop
+        one tier at a time, so that none outlives what it depends on.
         """
 
         async def wait_for_sigterm() -> None:
@@ -102,7 +102,7 @@ class Supervisor:
             backoff = min(2 * backoff, _MAX_BACKOFF_S)
 
     async def _run_once(self, child: Child, warn: bool = True) -> str:
-        """Returns why the child ended. If cancelled, stops the child first; with `warn`, it may clean up."""
+        """Runs the child, and returns why it ended. If cancelled, kills it, after a chance to clean up if `warn`."""
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
@@ -126,7 +126,7 @@ class Supervisor:
         return error_message or _describe(status)
 
     async def _stop(self, running: subprocess.Popen[bytes], lifeline: socket.socket) -> None:
-        """A child knows best how long its drain needs, so that lasts until it ends or hangs, or we are cancelled."""
+        """Lets the child drain, if we are draining, until it ends or hangs or we are cancelled. Then interrupts it."""
         try:
             if self._draining:
                 running.send_signal(process.DRAIN)
@@ -159,7 +159,7 @@ class Supervisor:
 
 
 def _environment() -> dict[str, str]:
-    """A copy. A child reads the original in place, and fails to start if another thread sets a variable meanwhile."""
+    """A copy of the environment. Spawning from the original fails if another thread sets a variable meanwhile."""
     return {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
 
 

@@ -18,7 +18,7 @@ REGISTRY.unregister(prometheus_client.PLATFORM_COLLECTOR)
 
 
 class TokenHistogram:
-    """For the path of each token. It takes no lock, so only the event loop may use it."""
+    """A histogram that is cheap enough to update for every token. It has no lock, so only the event loop may use it."""
 
     def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
         self._name = name
@@ -29,7 +29,7 @@ class TokenHistogram:
         REGISTRY.register(self)
 
     def share(self, seconds: float, tokens: int) -> None:
-        """Each of the tokens is taken to have cost an equal part of the time."""
+        """Records `tokens` observations, each an equal part of `seconds`."""
         self._counts[bisect_left(self._bounds, seconds / tokens)] += tokens
         self._sum += seconds
 
@@ -47,7 +47,7 @@ class Collector:
 
 @contextmanager
 def collecting(read: Callable[[], Iterable[Metric]]) -> Iterator[None]:
-    """Has `read` called on the event loop at each scrape, for what is counted anyway."""
+    """Calls `read` on the event loop at each scrape, to export figures that are already counted elsewhere."""
     REGISTRY.register(collector := Collector(read))
     try:
         yield

@@ -20,9 +20,7 @@ async def listen(host: str, port: int) -> AsyncIterator[None]:
 
     async def respond(request: web.Request) -> web.StreamResponse:
         if browsers.refusal(request):
-            return web.Response(
-                status=403, text="This port answers no web page, and on loopback only to its own names.\n"
-            )
+            return web.Response(status=403, text="This port refuses web pages and, on loopback, unknown host names.\n")
         metrics = await scrape()
         return await make_aiohttp_handler(Collector(lambda: metrics))(request)
 

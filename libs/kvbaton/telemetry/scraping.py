@@ -26,7 +26,7 @@ async def exposition() -> bytes:
 
 @asynccontextmanager
 async def at_socket(path: Path) -> AsyncIterator[None]:
-    """For the other members of the scrape group."""
+    """Serves this process's metrics at a Unix socket, for the other members of its scrape group."""
 
     def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         reading = [(m.name, m.documentation, m.type, [sample[:3] for sample in m.samples]) for m in REGISTRY.collect()]
@@ -55,7 +55,7 @@ async def scrape() -> list[Metric]:
 
 
 async def _ask(path: Path) -> _Reading:
-    """Empty if the process is dead or frozen."""
+    """Reads another process's metrics. Empty if that process is dead or frozen."""
     try:
         async with asyncio.timeout(_MEMBER_TIMEOUT_S):
             reader, writer = await asyncio.open_unix_connection(path)

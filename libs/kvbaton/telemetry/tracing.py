@@ -52,15 +52,15 @@ def root(name: str, caller: Carrier) -> Span:
 
 
 def begin(name: str, parent: Carrier) -> Span:
-    """A part of a request that another process traces. If none does, there is no span."""
+    """Begins a span under `parent`, which is in another process. If there is no parent, nothing is recorded."""
     return _tracer.begin(name, parent, "internal") if _tracer and parent else NO_SPAN
 
 
 @contextmanager
 def span(name: str, parent: Carrier) -> Iterator[Span]:
-    """`begin` for the length of a `with`, within which it is the span that `carrier` names.
+    """Like `begin`, for the length of a `with` block. Inside the block, `carrier()` refers to this span.
 
-    An exception marks it with its type. Its message is left out, since it may quote the request.
+    An exception marks the span as failed, with its type. Its message is left out, since it may quote the request.
     """
     begun = begin(name, parent)
     token = _current.set(begun.carrier())

@@ -57,7 +57,7 @@ class ChatTemplate:
 
     @staticmethod
     def given(template: str, special_tokens: Mapping[str, str] | None = None) -> "ChatTemplate":
-        """From the config, which holds the template or its path."""
+        """Makes a template from the config's `chat_template`, which is either the source or a path."""
         source = template if "{{" in template or "{%" in template else _read(Path(template).expanduser())
         return ChatTemplate({"default": source}, special_tokens or {})
 

@@ -1,4 +1,4 @@
-"""Tokens into content, reasoning and calls, up to a stop string.
+"""Turns tokens into content, reasoning and tool calls, and stops at a stop string.
 
 A worker runs this to learn when a choice ends, and the router runs it over the same tokens to learn what
 to show, so the two cannot disagree.

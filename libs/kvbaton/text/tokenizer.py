@@ -83,7 +83,7 @@ def _reading_tokens(folder: Path) -> Iterator[None]:
 
 
 def _settings(folder: Path) -> Settings:
-    """`added_tokens_decoder` took the place of special_tokens_map.json and added_tokens.json."""
+    """Reads tokenizer_config.json, and special_tokens_map.json too if it predates `added_tokens_decoder`."""
     settings = read_json(folder / "tokenizer_config.json")
     if not settings.get("extra_special_tokens"):
         settings["extra_special_tokens"] = settings.get("additional_special_tokens")
@@ -102,7 +102,10 @@ def _class_name(settings: Settings, config: Settings) -> str:
 
 
 def _with_llama_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:
-    """Older files put the space in with a normaliser, which does so again after every added token."""
+    """Rebuilds a Llama tokenizer to add the leading space as transformers does.
+
+    Older files add it with a normaliser, which adds it again after every added token.
+    """
     prefixed = settings.get("add_prefix_space") in (None, True)
     scheme = "never" if not prefixed else "always" if settings.get("legacy") else "first"
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -117,7 +120,7 @@ def _with_llama_spaces(tokenizer: Tokenizer, settings: Settings) -> Tokenizer:
 
 
 def _added_tokens(folder: Path, tokenizer: Tokenizer, settings: Settings) -> list[AddedToken]:
-    """In the order in which they get their ids. For one that the tokenizer has already, only the flags change."""
+    """The added tokens, in the order in which they get ids. For one that already exists, only the flags change."""
     named, extra = list(_named(settings).values()), _extra(settings)
     if "added_tokens_decoder" in settings:
         listed = {int(i): _token(fields) for i, fields in settings["added_tokens_decoder"].items()}

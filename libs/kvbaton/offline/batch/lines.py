@@ -19,7 +19,7 @@ _ENDPOINTS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 @dataclass(frozen=True)
 class Line:
     number: int
-    id: str  # of its row: a digest of all that decides the answer, by which a later run knows the row
+    id: str  # the id of its row: a hash of all that decides the answer, by which a later run recognises the row
     custom_id: bytes = b"null"  # as JSON
     url: str = ""
     body: bytes = b""  # as it is sent, with a seed
@@ -47,7 +47,7 @@ def parse_line(number: int, text: bytes, seed: int) -> Line:
     line = Line(number, "")
     try:
         record = orjson.loads(text.decode())
-        orjson.dumps(record)  # it writes less deeply than it reads
+        orjson.dumps(record)  # orjson can read deeper nesting than it can write
     except UnicodeDecodeError:
         return line.refused(NOT_JSON, "the line is not UTF-8; save the file as UTF-8")
     except orjson.JSONDecodeError as error:
@@ -73,7 +73,7 @@ def parse_line(number: int, text: bytes, seed: int) -> Line:
 
 
 def _problem(record: dict[str, Any]) -> tuple[str, str] | None:
-    """A code and a message. The server checks the rest of the body."""
+    """An error code and message if the line cannot be sent. The server checks the rest of the body."""
     if str(record.get("method") or "POST").upper() != "POST":
         return "invalid_method", "method should be POST"
     if record.get("url") not in _ENDPOINTS:

@@ -1,4 +1,4 @@
-"""The rows of the output. A row holds nothing that depends on when, or beside what, its request ran."""
+"""The rows of the output. A row holds nothing that depends on when its request ran, or in which batch."""
 
 import hashlib
 from typing import Any
@@ -11,12 +11,12 @@ Json = dict[str, Any]
 
 
 def error_row(line: Line, code: str, message: str) -> Json:
-    """For a line that has no response."""
+    """The row for a line that got no response."""
     return _row(line, None, {"code": code, "message": message, "line": line.number})
 
 
 def response_row(line: Line, status: int, body: Json) -> Json:
-    """A refusal is repeated in `error`, so that readers need to test only that field."""
+    """The row for a response. A refusal is repeated in `error`, so that readers need to test only that field."""
     response = {"status_code": status, "request_id": request_id(line), "body": body}
     if status == 200:
         _remove_what_varies(body, line.id)

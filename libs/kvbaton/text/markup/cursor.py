@@ -19,7 +19,7 @@ _NO_STRUCTURE = re.compile(r'[^"{}\[\]]*')
 
 
 def skip(text: str) -> None:
-    """The sink for markup."""
+    """A sink that discards its text, for markup."""
 
 
 class Cursor:
@@ -49,7 +49,7 @@ class Cursor:
         return self._take(self._at + len(char))
 
     def run(self, pattern: re.Pattern[str]) -> Scan[str]:
-        """Reads all the characters that come next and match `pattern`, which is a class and a star."""
+        """Reads all the characters that come next and match `pattern`, which must have the form `[...]*`."""
         parts = []
         while (yield from self.peek()) and (part := self._take_run(pattern)):
             parts.append(part)

@@ -11,7 +11,7 @@ TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
 def text(exactly: str) -> Grammar:
-    """For text that a client chose, in which nothing is a tag."""
+    """Literal text in which nothing is treated as a tag, as for text that a client chose."""
     return Grammar(text=exactly)
 
 

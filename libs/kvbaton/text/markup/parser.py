@@ -11,13 +11,15 @@ from kvbaton.v1.job_pb2 import Markup
 
 
 def tags_of(markup: Markup) -> list[str]:
-    """What the parser must see, even where it is a special token."""
+    """The tags that the parser must see, even those that are special tokens and would otherwise be hidden."""
     formats = (THOUGHT_FORMATS.get(markup.thought_format), TOOL_FORMATS.get(markup.tool_format))
     return [tag for each in formats if each for tag in each.tags]
 
 
 class OutputParser:
-    """However the text is split, its pieces join up to the same answer. Text is held only while it may be markup.
+    """Splits streamed text into Pieces. The result does not depend on how the text was divided as it arrived.
+
+    Text is held back only while it may be markup.
 
     `tools` give the types of arguments that are not written as JSON. The content does not depend on them.
     """

@@ -46,7 +46,7 @@ class Reader:
         self.in_thought = False
 
     def call(self, name: str, arguments: Scan[bool]) -> Scan[None]:
-        """`arguments` passes them on as JSON. Like each step below, it returns whether it read to their end."""
+        """Reads one call. `arguments` emits them as JSON and, like each step below, returns whether it finished."""
         self._pieces.append(CallStart(name))
         self.in_call = True
         self.in_call = not (yield from arguments)

@@ -25,7 +25,11 @@ class ThoughtFormat:
         return self.start in template or self.end in template
 
     def grammar(self, markup: Markup, budget: int | None, before_free_text: bool) -> Grammar:
-        """Unless the thought is open, it is optional: models that never think have templates that name the tags too."""
+        """The grammar of a thought.
+
+        It is optional unless the prompt has opened it, since models that never think may have the tags in their
+        templates.
+        """
         gap = self.then or ("" if markup.exact else GAP)
         rest = sequence(free([self.end], max_tokens=budget), optional(self.padding), self.end, gap)
         if markup.in_thought:

@@ -29,7 +29,7 @@ class ToolFormat(ABC):
     thought: ThoughtFormat | None = None  # if the format has its own
     wraps_text = False  # even an answer with no calls has markup
     one_call_a_turn = False  # its chat templates cannot show a turn with several calls
-    text_beside_calls = True  # they can show a turn with both
+    text_beside_calls = True  # its chat templates can show a turn with both text and calls
 
     def __repr__(self) -> str:
         return self.name
@@ -83,7 +83,7 @@ class ToolFormat(ABC):
             yield from reader.call(name, self.read_arguments(reader, name))
 
     def read_name(self, reader: Reader) -> Scan[str | None]:
-        """Of the next call, or None if there is no more."""
+        """Reads the name of the next call. None if there are no more calls."""
         before, after = self.around_name
         yield from reader.cursor.before(before)
         return (yield from reader.cursor.before(after))

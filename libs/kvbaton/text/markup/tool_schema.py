@@ -59,7 +59,7 @@ class Tool:
     def json_arguments(self) -> Grammar:
         if not self.strict:
             return Grammar(json_schema=_compact(self.parameters), fallback_schema=_ANY_OBJECT, lenient=True)
-        # A refusal gives a place in the schema. Filed under the tool's name, the schema's places begin with that name.
+        # An error gives a path into the schema. Nesting the schema under the tool's name puts that name in the path.
         key = self.name.replace("/", ".")
         own_id = dict.fromkeys(("$id", "id"), "urn:kvbaton:tool")  # keeps the meaning of "#"; draft 4 reads `id`
         named = {"$ref": f"#/$defs/{key}", "$defs": {key: own_id | self.parameters}}
@@ -134,7 +134,7 @@ class Schema:
         return self._keywords == {"type": type_name}
 
     def python_constants(self) -> list[str]:
-        """Those that it allows."""
+        """The Python constants (True, False, None) that the schema allows."""
         words = {"boolean": ["True", "False"], "null": ["None"]}
         return [word for option in self.options() for name in words if option.is_any(name) for word in words[name]]
 
@@ -199,7 +199,7 @@ def in_own_syntax(
 
 
 def _keywords(body: Any) -> dict[str, Any]:
-    """Those that constrain a value."""
+    """The schema's keywords that constrain a value."""
     if not isinstance(body, dict):
         return {} if body is True else {"not": {}}
     own = _OWN_KEYWORDS.get(kind, frozenset()) if isinstance(kind := body.get("type"), str) else _TYPED_KEYWORDS
@@ -207,7 +207,7 @@ def _keywords(body: Any) -> dict[str, Any]:
 
 
 def _without_nulls(schema: Any, is_map: bool = False) -> Any:
-    """Some clients write a keyword that they do not use, such as `required`, as null. A map's keys are not keywords."""
+    """Drops keywords set to null, as some clients write unused ones. With `is_map`, the keys are not keywords."""
     if isinstance(schema, list):
         return [_without_nulls(item) for item in schema]
     if not isinstance(schema, dict):

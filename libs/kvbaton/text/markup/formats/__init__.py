@@ -44,13 +44,14 @@ THOUGHT_FORMATS = {each.name: each for each in (*_THOUGHTS_OF_ANY_MODEL, harmony
 
 @dataclass(frozen=True)
 class Formats:
-    """One model's."""
+    """The formats in which one model writes tool calls and reasoning."""
 
-    calls: ToolFormat = HERMES  # for forced calls and earlier ones, which any model can have
+    calls: ToolFormat = HERMES  # every model needs one, for forced calls and for calls in the history
     thought: ThoughtFormat | None = None
-    reads_calls: bool = True  # also those that the model chooses to make
+    reads_calls: bool = True  # whether calls that the model makes unforced are parsed too
     is_unknown: bool = False  # the template asks the model for a format that we do not have
-    always_thinks: bool = False  # by the config alone, so the model may not write the tag that starts a thought
+    # Only the config says that it thinks, so the model may omit the tag that starts a thought.
+    always_thinks: bool = False
 
 
 def pick_formats(tool_parser: str, reasoning_parser: str, template: str, shows_tools: bool) -> Formats:

@@ -44,7 +44,7 @@ class Gemma4(ToolFormat):
         return repeat(sequence(_START, "call:", one_of(*options), _END), least=1, most=None if parallel else 1)
 
     def read_arguments(self, reader: Reader, name: str) -> Scan[bool]:
-        """It reads JSON too, at any depth."""
+        """Reads arguments in Gemma's syntax or in JSON, at any depth, and passes them on as JSON."""
         cursor, depth = reader.cursor, 1
         reader.arguments("{")
         while depth and (char := (yield from cursor.peek())):
@@ -67,7 +67,7 @@ def _value(schema: Schema, depth: int) -> Grammar:
 
 
 def _spelled(schema: Schema, depth: int) -> Grammar | None:
-    """In Gemma's own syntax, if it can be."""
+    """The schema's grammar in Gemma's own syntax, or None if that cannot express it."""
     if schema.is_any("null"):
         return text("null")
     if string := schema.bare_string(_QUOTE):

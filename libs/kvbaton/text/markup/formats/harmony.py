@@ -44,7 +44,7 @@ class Harmony(ToolFormat):
         return f"{_START}assistant".join(written)
 
     def calls(self, tools: Sequence[Tool], parallel: bool) -> Grammar:
-        """There is only ever one, since the tag that ends a call ends the answer."""
+        """The grammar of one call. There are no parallel calls, since the tag that ends a call ends the answer."""
         content_type = optional(one_of(" ", f" {_CONSTRAIN}", _CONSTRAIN), "json")
         options = []
         for tool in tools:

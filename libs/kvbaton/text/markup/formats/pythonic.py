@@ -65,7 +65,7 @@ class Pythonic(ToolFormat):
 
 
 def _keywords(schema: Schema) -> Grammar | None:
-    """A value is written as JSON, which but for three constants is Python too."""
+    """The grammar of keyword arguments. Values are JSON, which is also Python except for true, false and null."""
     if (listed := schema.members(_NAME)) is None:
         return None
     parts = [

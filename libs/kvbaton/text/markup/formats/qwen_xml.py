@@ -81,7 +81,7 @@ def _parameters(schema: Schema) -> Grammar | None:
 
 
 def _bare_string(schema: Schema) -> Grammar | None:
-    """Only where the value is sure to be a string or null. Beside any other type, a string needs JSON's quotes."""
+    """The grammar of an unquoted string, if the value must be a string or null. In other unions it needs quotes."""
     options = schema.options()
     bare = [option.bare_string(_PARAMETER_END) for option in options if not option.is_any("null")]
     if not bare or not all(bare):
