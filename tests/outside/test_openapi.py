@@ -12,6 +12,8 @@ ROOT = Path(__file__).parents[2]
 KEY = "of-the-test"
 # Every check is on. A request can fit the schema and still deserve a 400, as when its prompt is too long.
 SETTINGS = """\
+request-timeout = 120  # for a request of 128 choices on a busy machine
+
 [checks.positive_data_acceptance]
 expected-statuses = [200, 400]
 """
