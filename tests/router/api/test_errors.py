@@ -56,7 +56,7 @@ BAD = [
     ("chat", {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].custom.name", "required"),
     ("chat", {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "messages"),
     ("chat", {"chat_template_kwargs": nested(limits.JSON_DEPTH)}, "chat_template_kwargs", "nested"),
-    ("chat", {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt", "continued"),
+    ("chat", {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt", "be false"),
     ("chat", {"response_format": {"type": "json_schema"}}, "response_format", "schema"),
     ("chat", {"guided_json": {"type": "unicorn"}, "stream": True}, "guided_json", "type"),
     ("chat", {"guided_json": "{"}, "guided_json", "JSON"),
