@@ -1,11 +1,12 @@
 """The step loop: schedule, run, retire.
 
-The scheduler and all that calls it live on the event loop. Only the runner works on the
-compute thread, and only it changes the answers that are in flight.
+The scheduler and its callers run on the event loop. The runner runs on the compute thread, and is the only code that
+changes an answer while that answer is in a step.
 
-With overlap, the next step is already queued on that thread when one ends. So its planning, and the retiring and
-sending of the last, all happen while the kernels run. What arrives meanwhile still joins it. A pipeline has a step
-in flight for each of its stages, and the first starts on a step as soon as it is planned.
+With overlap, the next step is already queued on the compute thread when the current one ends. So planning the next
+step, and retiring the previous one and sending its tokens, all happen while the kernels run. Requests that arrive
+meanwhile can still join the queued step. With pipeline parallelism, one step is in flight for each stage, and the first
+stage starts on a step as soon as it is planned.
 """
 
 import asyncio
@@ -34,15 +35,15 @@ from kvbaton_engine.scheduling.step_timer import StepTimer
 @dataclass(eq=False, slots=True)
 class _Step:
     chunks: list[Chunk]
-    # Until it has begun, more chunks may join it under `gate`.
+    # Until the step has begun, the scheduler may add chunks to it while holding `gate`.
     begun: bool
     gate: threading.Lock = field(default_factory=threading.Lock)
     live: list[Chunk] = field(default_factory=list)  # the chunks as they are run; only the compute thread uses it
     began_at: float = 0.0
     ran: asyncio.Future[None] = field(init=False)
-    drafted: asyncio.Future[None] = field(init=False)  # comes second, so that no first token waits for it
-    undrafted: list[Chunk] = field(default_factory=list)  # what is left for that
-    fence: Fence | None = None  # after the drafter's writes, if they are only queued
+    drafted: asyncio.Future[None] = field(init=False)  # separate from `ran`, so first tokens need not wait
+    undrafted: list[Chunk] = field(default_factory=list)  # chunks whose drafting is deferred until after `ran`
+    fence: Fence | None = None  # waits for the drafter's KV writes, if they are still queued on a GPU
 
     @property
     def prefills(self) -> bool:
@@ -62,7 +63,7 @@ class Engine:
         self._depth = max(scheduler.limits.stages, 1 + overlap)
         self._steps: deque[_Step] = deque()  # in flight
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="step")  # never joined, since it may be what has hung
-        self._work = asyncio.Event()  # set when a step has run, and by whatever may make another possible
+        self._work = asyncio.Event()  # set when a step has run, or a new one may have become possible
 
     @property
     def stepping(self) -> bool:
@@ -73,7 +74,11 @@ class Engine:
         self._runner.reads_drafts = True
 
     async def run(self, on_updates: Callable[[list[Update]], None], on_step: Callable[[list[Chunk]], None]) -> None:
-        """Steps until cancelled. A request's fault is an Update; whatever is raised here is the engine's own."""
+        """Runs steps until it is cancelled.
+
+        A request's failure is reported as an Update. An exception raised from here means that the engine itself has
+        failed.
+        """
         while True:
             self._work.clear()
             if not (self._steps and self._steps[0].ran.done()):
@@ -102,7 +107,7 @@ class Engine:
             with steps[-1].gate:
                 if not steps[-1].begun:
                     self.scheduler.top_up(steps[-1].chunks, time_limit)
-        # What follows a rest is planned after it, so as to take in all that has come meanwhile.
+        # If this worker will pause after a step, plan the next one after the pause, to include what arrives during it.
         while len(steps) < self._depth and not (steps and self._gives_way(steps[-1])):
             if not (chunks := self.scheduler.schedule(time_limit)):
                 break
@@ -114,7 +119,7 @@ class Engine:
             self.prefaulter.allow(not prefilling)
 
     def _gives_way(self, step: _Step) -> bool:
-        """Not while it is in the middle of a prompt of its own."""
+        """Whether to pause after this step for another worker's prefill. A worker never pauses in mid-prompt."""
         return self.pacer is not None and self.pacer.another_prefills and all(c.samples for c in step.chunks)
 
     def _rest_after(self, step: _Step) -> float:
@@ -141,7 +146,8 @@ class Engine:
                 self._runner.announce(step.live)
             self._runner.run(step.live)
         if self._runner.speculation:
-            # Later tokens are sent after the drafting. Sending them beside it would take the GIL from it.
+            # Draft now, unless the step has a first token, which must be sent at once. Other tokens wait for the
+            # drafter, because sending them at the same time would compete with it for the GIL.
             if all(chunk.answer.output_length > 1 + len(chunk.drafts) for chunk in step.live):
                 self._draft(step, step.live)
             else:
@@ -160,7 +166,7 @@ class Engine:
         self._work.set()
 
     async def reserve(self, answer: Answer, prefix: int | None = None) -> Incoming:
-        """Waits its turn for blocks to pull an answer's KV into, or only that of a `prefix` of its tokens."""
+        """Waits in the queue for blocks to pull an answer's KV into, or only the KV of its first `prefix` tokens."""
         reserved: list[Incoming] = []
         granted = asyncio.Event()
 
@@ -169,7 +175,7 @@ class Engine:
             granted.set()
 
         self.scheduler.expect(answer, grant, prefix)
-        self._work.set()  # for the prefaulter, which then has the rest of the prefill to work in
+        self._work.set()  # wakes the prefaulter, which can work while ctx finishes the prefill
         try:
             await granted.wait()
         except asyncio.CancelledError:
@@ -200,6 +206,6 @@ class Engine:
         self._work.set()
 
     def free(self, allocation: Allocation) -> None:
-        """For blocks that were detached from the scheduler."""
+        """Frees the blocks that `Scheduler.detach` returned."""
         self.scheduler.free(allocation)
         self._work.set()

@@ -1,8 +1,8 @@
 """Runs the steps that the scheduler plans, on the engine's compute thread.
 
-On a GPU the host reads once in a step, in `verify`. Drafting only queues work: the drafts go into the next pass where
-they lie, and the host first sees them beside that pass's tokens. It reads them sooner only for what cannot do without
-their values: a grammar, a handoff, or the first stage of a pipeline.
+On a GPU, the host waits for the device once in each step, in `verify`. Drafting only queues work: the drafts stay on
+the device as inputs of the next pass, and the host first sees them with that pass's tokens. The host reads them sooner
+only if it needs their values: for a grammar, a handoff, or the first stage of a pipeline.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,10 +26,11 @@ from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.step_costs import StepCosts
 from kvbaton_engine.speculative.speculation import Speculation
 
-# Gives a worker's other ranks a step: its copies of blocks, and its spans.
+# Sends a step to the worker's other ranks: the blocks to copy, and the spans to compute.
 Tell = Callable[[Sequence[BlockCopy], Sequence[Span]], None]
 
-# After its pass, a step waits this share of the pass's time for masks, and then goes on without those that are late.
+# After its forward pass, a step waits for grammar masks for this share of the time that it has taken so far. It then
+# goes on without the answers whose masks are late.
 MASK_WAIT_SHARE, LEAST_MASK_WAIT_S = 0.5, 0.002
 
 
@@ -45,14 +46,14 @@ class Runner:
     ) -> None:
         self.speculation = speculation
         self.costs = costs
-        self.reads_drafts = False  # at once, because they are sent to another worker or stage
+        self.reads_drafts = False  # whether to copy drafts to the host at once, to send to another worker or stage
         self._model = model
         self._kv = kv
         self._counters = counters
         self._tell = tell
 
     def announce(self, chunks: Sequence[Chunk]) -> None:
-        """Sets any other ranks going. Steps must then be run just as they were announced, and in that order."""
+        """Sends a step to any other ranks. Steps must then be run exactly as announced, and in the same order."""
         if self._tell:
             self._tell(_copies(chunks), [_span(chunk) for chunk in chunks])
 
@@ -65,11 +66,11 @@ class Runner:
         masks = self._request_masks(step)  # they are computed during the pass
         logits = self._forward(step, spans)
         if not all(each.done() for each in masks.values()):
-            self._kv.flush()  # the masks have until the pass has really ended
+            self._kv.flush()  # wait for the device, so that the masks get the whole time of the pass
         _collect_masks(step, masks, max(LEAST_MASK_WAIT_S, MASK_WAIT_SHARE * (perf_counter() - began)))
 
         verify(logits, _assign_rows(step, spans), bool(self.speculation and self.speculation.rejection_sampling))
-        if not any(verdict.error for verdict in step):  # a pass that fails takes no typical time
+        if not any(verdict.error for verdict in step):  # the time of a failed pass would mislead the cost model
             self.costs.observe(chunks, perf_counter() - began)
         if self.speculation:
             self.speculation.observe(step)
@@ -84,7 +85,10 @@ class Runner:
                 outcome.update = self._report(verdict)
 
     def draft(self, chunks: Sequence[Chunk]) -> Fence | None:
-        """Follows `run`, on a worker that has a drafter. The step must not retire before the fence has been passed."""
+        """Drafts for each answer's next step, after `run`.
+
+        The step must wait for the returned fence before it retires.
+        """
         assert self.speculation
         self.speculation.draft(chunks)
         if self.reads_drafts:
@@ -104,7 +108,7 @@ class Runner:
         return {v: constraint.masks(v.answer.tokens, at_hand(v.drafts.tokens)) for v, constraint in guided.items()}
 
     def _forward(self, step: Mapping[Verdict, Chunk], spans: Mapping[Verdict, Span]) -> Logits:
-        if self._tell:  # ranks move in step, so one of them cannot try a pass again without whoever broke it
+        if self._tell:  # ranks run in lockstep, so this one cannot retry a pass without the failing request
             logits = self._model.forward(list(spans.values()))
         else:
             logits = call_isolating_failures(self._model.forward, spans)
@@ -114,7 +118,7 @@ class Runner:
         return logits
 
     def _test_self(self, failed: Chunk) -> None:
-        """Every request in a step has failed. If the plainest of passes fails too, the engine is at fault, and ends.
+        """Called when every request in a step has failed. Runs a trivial pass, and ends the worker if that fails too.
 
         That pass is one token at position 0, so it reads no request's KV, which may be what made the step fail. The
         pool may be full, so it borrows the blocks that the failed chunk was writing to.
@@ -158,7 +162,10 @@ def _copies(chunks: Sequence[Chunk]) -> list[BlockCopy]:
 
 
 def _collect_masks(step: Mapping[Verdict, Chunk], requested: dict[Verdict, Future[Masks]], timeout_s: float) -> None:
-    """A chunk whose masks are late is put off whole, with its drafts, so that no token depends on timing."""
+    """Waits for the masks.
+
+    A chunk whose masks are late is run again later, drafts and all, so timing changes no token.
+    """
     if requested:
         wait(requested.values(), timeout_s)
     for verdict, masks in requested.items():

@@ -45,4 +45,4 @@ class GrpcLink:
             call.cancel()
 
     def close(self) -> None:
-        """The channel is the peer's."""
+        """Does nothing, since `Peers` owns the channel and closes it."""

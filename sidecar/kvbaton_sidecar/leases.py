@@ -1,4 +1,4 @@
-"""Which leases on a pool hold, and which ranges a lease covers."""
+"""Checks that a lease on a pool is still valid, and that it covers the ranges being read."""
 
 import secrets
 
@@ -17,7 +17,10 @@ class NotLeased(RequestError):
 
 
 class Leases:
-    """Hears only of ends. Serials count up, so what it keeps grows with the live leases, not with the ended."""
+    """Tracks which leases are live. The worker signs leases itself, and tells the sidecar only when one ends.
+
+    Serial numbers count up, so it is enough to keep the highest that has ended, and the live ones below it.
+    """
 
     def __init__(self) -> None:
         self.key = secrets.token_bytes(32)
@@ -44,7 +47,7 @@ class Leases:
 
 
 def check_covered(lease: SignedLease, offsets: Column, lengths: Column) -> None:
-    """The ranges must be known to lie in the pool, so that no sum wraps around."""
+    """Raises if a range is outside the lease. Call `check_bounds` first, so that no sum here can overflow."""
     starts, sizes = columns(lease.offsets, lease.lengths)
     ends = np.concatenate([np.zeros(1, np.uint64), starts + sizes])  # the first is for what lies before every range
     outside = (offsets + lengths > ends[np.searchsorted(starts, offsets, side="right")]) & (lengths > 0)

@@ -18,7 +18,9 @@ class Link(Protocol):
     def transport(self) -> Transport.ValueType: ...
 
     async def read(self, lease: SignedLease, copies: Copies, deadline: float) -> None:
-        """Returns or raises, also when cancelled, only once no more bytes can land.
+        """Copies the ranges into this pool.
+
+        Even if it fails or is cancelled, it ends only when nothing more can be written.
 
         `deadline` is on the event loop's clock. Missing it raises TimeoutError.
         """
@@ -28,6 +30,6 @@ class Link(Protocol):
 
 
 def exit_to_stop_transfers(reason: str) -> NoReturn:
-    """NIXL cannot stop a transfer, and bytes that landed late could overwrite another request's KV."""
+    """Ends the process. NIXL cannot cancel a transfer, and a late write could overwrite another request's KV."""
     logger.error("%s. Only the end of this process can stop it, so this sidecar exits, to be replaced", reason)
     os._exit(1)

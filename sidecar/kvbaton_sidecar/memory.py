@@ -38,7 +38,7 @@ class HostMemory:
 
 
 class Vram:
-    """Copies are a few megabytes, and are waited for on the event loop. So none outlives a pull that is cancelled."""
+    """A pool in GPU memory. Copies are a few megabytes and block the event loop, so none outlives a cancelled pull."""
 
     def __init__(self, memory: GpuMemory) -> None:
         self.gpu = memory.gpu
@@ -73,7 +73,7 @@ Memory = HostMemory | Vram
 
 @contextmanager
 def exit_on_gpu_error() -> Iterator[None]:
-    """Such an error lasts as long as the process, and leaves it unknown which copies are still to land."""
+    """Exits on a GPU error, since the process cannot recover from one, or tell which copies are still in progress."""
     try:
         yield
     except GpuError as error:

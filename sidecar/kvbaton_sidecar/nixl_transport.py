@@ -1,6 +1,6 @@
 """Bytes by NIXL READ over UCX: TCP, or RDMA on the devices that UCX_NET_DEVICES names.
 
-On one host, it is cross-memory attach, or between GPUs CUDA IPC.
+Within one host, UCX uses cross-memory attach, or CUDA IPC between GPUs.
 """
 
 import asyncio
@@ -34,17 +34,19 @@ _LONGEST_POLL_SECONDS = 0.02
 
 
 def set_defaults(own_host: str) -> None:
-    """NIXL and UCX read their settings from the environment, where the user's own win."""
+    """Sets defaults for the environment variables of NIXL and UCX. Values that the user has set are kept."""
     os.environ.setdefault("NIXL_LOG_LEVEL", "FATAL")  # a failure reaches us as an exception, and is logged once
     os.environ.setdefault("UCX_LOG_LEVEL", "error")
     os.environ.setdefault("UCX_TCP_TX_SEG_SIZE", "512k")
     os.environ.setdefault("UCX_TCP_RX_SEG_SIZE", "512k")
-    # This cache takes what it has not heard of for host memory, and hears of VRAM only if libcudart.so.12 can be found.
+    # UCX's memory type cache treats unknown addresses as host memory, and learns of VRAM only if it finds
+    # libcudart.so.12.
     os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")
-    # This one would keep a peer's pool open for good, and so its VRAM from the worker that replaces it. NixlLink holds
-    # the pool open instead, for as long as the peer lives.
+    # UCX's IPC cache would keep a peer's pool open for good, so the peer's replacement could not get that VRAM.
+    # NixlLink holds the pool open instead, only for as long as the peer lives.
     os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
-    os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or without NVLink, reads would go by the host
+    # Else reads go through the host, unless there is NVLink.
+    os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
     # UCX would listen on every interface and RDMA device, and whoever reaches it can read and write the pool.
     if "UCX_NET_DEVICES" not in os.environ:
         advice = "give the sidecar one of this host's addresses with --host, or name NIXL's devices in UCX_NET_DEVICES"
@@ -79,8 +81,8 @@ class NixlAgent:
         self.endpoint.agent_metadata = self._agent.getLocalMD()
         self._scrap = HostMemory(mmap(-1, PAGESIZE))  # for `drain`
         self._scrap_endpoint = self._register(self._scrap)
-        # On one host a call copies the bytes before it returns, so none is made on the event loop. None waits for a
-        # peer, so one thread serves them all.
+        # Within one host, a NIXL call copies the bytes before it returns, so calls are made off the event loop. No call
+        # waits for a peer, so one thread is enough.
         self._thread = ThreadPoolExecutor(1, "nixl", region.gpu.use if region.gpu else None)
 
     async def close(self) -> None:
@@ -91,7 +93,7 @@ class NixlAgent:
     def run(self, call: Callable[..., T], *args: object) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(self._thread, call, *args)
 
-    # The rest is for `run`. NIXL's exceptions have no common base but Exception.
+    # Call the methods below through `run`. NIXL's exceptions have no common base but Exception.
 
     def add_peer(self, endpoint: NixlEndpoint) -> bytes:
         name: bytes = self._agent.loadRemoteMD(endpoint.agent_metadata)
@@ -102,7 +104,10 @@ class NixlAgent:
             self._agent.invalidateRemoteMD(name)
 
     def open_pool(self, description: DescribeResponse) -> GpuMemory | None:
-        """A peer's pool, if CUDA IPC reaches it from our GPU. It does not from another host, or without peer access."""
+        """Maps a peer's pool by CUDA IPC.
+
+        None if that is impossible, as from another host or without GPU peer access.
+        """
         if self._gpu and description.ipc_handle:
             with suppress(GpuError):
                 return self._gpu.open(description.ipc_handle, description.pool_bytes)
@@ -118,8 +123,9 @@ class NixlAgent:
     def drain(self) -> None:
         """Returns once UCX has done every copy that it had queued.
 
-        If a peer goes while a transfer is being posted, NIXL raises at once, and the reads that it had posted still
-        land. It runs UCX dry only to check on a transfer in flight. So here is one, from an agent made for the purpose.
+        If a peer dies while a transfer is being posted, NIXL raises at once, but the reads that it had already posted
+        still complete. NIXL makes UCX finish its queue only when it polls a transfer in flight. So this starts and
+        polls a one-byte transfer from a temporary agent.
         """
         other = NixlAgent(secrets.token_hex(16), self._scrap)
         peer = self.add_peer(other.endpoint)
@@ -195,7 +201,8 @@ class NixlLink:
         began = clock()
         handle = await self._agent.run(self._start, copies)
         while handle is not None:
-            # NIXL signals nothing. A pause in proportion to the time so far adds little to any transfer.
+            # NIXL has no completion signal, so poll. A pause in proportion to the time so far adds little to any
+            # transfer.
             await asyncio.sleep(min((clock() - began) / 16, _LONGEST_POLL_SECONDS))
             handle = await self._agent.run(self._agent.poll, handle)
 

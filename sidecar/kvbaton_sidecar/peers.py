@@ -20,7 +20,7 @@ from kvbaton_sidecar.nixl_transport import NixlAgent, NixlLink
 from kvbaton_sidecar.ranges import Copies, check_bounds
 from kvbaton_sidecar.staging import StagedLink, Staging
 
-# A peer that has left the cluster for good neither fails nor is replaced.
+# A peer that is unused for this long is dropped. Nothing else would remove one that has left the cluster for good.
 _IDLE_SECONDS = 600
 
 
@@ -49,7 +49,10 @@ class Peers:
         self._peers: dict[tuple[str, str], _Peer] = {}
 
     async def pull(self, source: SidecarAddress, copies: Copies, timeout_ms: int, patience_ms: int) -> PullResponse:
-        """Ends, in any way, only once no more bytes can land."""
+        """Copies ranges from another sidecar's pool.
+
+        Whether it returns or raises, nothing more is written afterwards.
+        """
         now, patience_ms = asyncio.get_running_loop().time(), min(patience_ms or timeout_ms, timeout_ms)
         key = (source.address, source.incarnation)
         peer = self._peers[key] = self._peers.get(key) or _Peer(source)
@@ -84,8 +87,8 @@ class Peers:
     async def _pull(
         self, peer: _Peer, lease: SignedLease, copies: Copies, deadline: float, nixl_deadline: float
     ) -> PullResponse:
-        # Asked before every pull. A one-sided read would not notice that the pool has been replaced or that the lease
-        # has ended, and a read from a peer that is already frozen could not be taken back.
+        # Call Describe before every pull. A one-sided read would not notice that the pool has been replaced or that the
+        # lease has ended, and a read from a peer that is already frozen could not be cancelled.
         async with asyncio.timeout_at(deadline):
             description = await peer.stub.Describe(DescribeRequest(incarnation=peer.source.incarnation, lease=lease))
         if peer.link is None:
@@ -112,7 +115,7 @@ class Peers:
         return link
 
     async def _drop_when_gone(self, peer: _Peer) -> None:
-        """On one host, the link holds the peer's pool open, which keeps that VRAM from the peer's next worker."""
+        """Drops a peer once it stops serving. The link may hold its pool open, and its next worker needs that VRAM."""
         with suppress(grpc.aio.AioRpcError):
             async for health in HealthStub(peer.channel).Watch(HealthCheckRequest()):  # type: ignore[attr-defined]
                 if health.status != HealthCheckResponse.SERVING:

@@ -64,7 +64,8 @@ class Pool:
     def _ended(self, task: "asyncio.Task[pb.PullResponse]") -> None:
         self._pulls.remove(task)
         if not task.cancelled() and (error := task.exception()):
-            # A lease ends under a pull whenever a client hangs up. If it matters, the worker says so.
+            # It is normal for a lease to end during a pull when a client hangs up. The worker logs the cases that
+            # matter.
             logger.log(logging.DEBUG if isinstance(error, NotLeased) else logging.WARNING, "a pull failed: %s", error)
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
@@ -106,7 +107,7 @@ class Pool:
             raise RequestError(StatusCode.FAILED_PRECONDITION, "the pool was dropped during the read")
 
     async def drain(self) -> None:
-        """Returns once no more bytes can land."""
+        """Cancels all pulls, and returns once nothing more can be written to the pool."""
         self._dropped = True
         for task in self._pulls:
             task.cancel()
@@ -117,7 +118,7 @@ class Pool:
 
 @asynccontextmanager
 async def open_pool(memory: Memory, transport: pb.Transport.ValueType) -> AsyncIterator[Pool]:
-    """When it ends, nothing can read or write `memory` any more."""
+    """Serves `memory` as a pool. After the context exits, nothing can read or write that memory any more."""
     async with AsyncExitStack() as stack:
         incarnation = secrets.token_hex(16)
         agent, staging = None, None
@@ -143,7 +144,7 @@ def _start_nixl(incarnation: str, memory: Memory) -> tuple[NixlAgent | None, Sta
         cause += f"; {_CUDA_HINT}"
         with suppress(Exception), ExitStack() as on_failure:
             staging = on_failure.enter_context(closing(Staging(memory)))
-            agent = NixlAgent(incarnation, staging)  # a new one: no peer can load one that has failed to register
+            agent = NixlAgent(incarnation, staging)  # a new agent: peers cannot load one that failed to register
             on_failure.pop_all()
             logger.warning("NIXL cannot register VRAM (%s), so KV will be staged through host memory", cause)
             return agent, staging

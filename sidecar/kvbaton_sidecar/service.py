@@ -123,7 +123,7 @@ class _Workers:
             if (size := os.fstat(adopted).st_size) != request.pool_bytes:
                 raise SetupError(f"the pool to adopt has {size} bytes, not {request.pool_bytes}")
         tracing.send_to(request.otlp_traces_endpoint)
-        # A worker that offers its pool is serving already, and a bad disk must not end it.
+        # A worker that brings its own pool is already serving, so a bad disk must not stop it from attaching.
         stores = await asyncio.to_thread(open_stores, request.tiers, check=adopted is None)
         await self._take_turn()
         stack.callback(self._turn.release)
@@ -156,7 +156,7 @@ class _Workers:
         logger.info("serving a pool of %.0f MiB%s at %s over %s", mib, where, self._address, way)
 
     async def _take_turn(self) -> None:
-        """A restarted worker can arrive while the last one's pool is still being dropped."""
+        """Waits until no worker is attached. A restarted one can arrive while the old pool is still being dropped."""
         try:
             async with asyncio.timeout(GRACE_SECONDS + 1):
                 await self._turn.acquire()

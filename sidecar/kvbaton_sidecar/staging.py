@@ -96,13 +96,14 @@ class StagedLink:
                 if self._ours:
                     destinations = end_to_end(slot, lengths)
                 await self._nixl.read(lease, Copies(sources, destinations, lengths).merged(), deadline)
-                if (task := asyncio.current_task()) and task.cancelling():  # a NIXL read sits that out
+                if (task := asyncio.current_task()) and task.cancelling():  # the NIXL read ignores cancellation
                     raise asyncio.CancelledError
                 if self._ours:
                     self._ours.empty(slot, here)
 
             if call:
-                # Each answer shows that the slot was still ours after the read before it. The last read needs one too.
+                # Each response confirms that the source still held the slot for us during the previous read. The last
+                # read needs such a confirmation too.
                 await _stage(call, ReadRequest(incarnation=self._incarnation, lease=lease), deadline)
 
     def close(self) -> None:

@@ -11,7 +11,8 @@ from kvbaton.telemetry import tracing
 from kvbaton.telemetry.metrics import SECONDS
 from kvbaton.v1.transfer_pb2 import PullRequest, PullResponse, Transport
 
-# A lease ends under a pull whenever a client hangs up, so that reason stands apart. Any other is "error".
+# It is normal for a lease to end during a pull when a client hangs up, so that has its own label. The default is
+# "error".
 _REASONS = {StatusCode.PERMISSION_DENIED: "lease_ended", StatusCode.DEADLINE_EXCEEDED: "timeout"}
 _TRANSPORTS = {number: name.removeprefix("TRANSPORT_").lower() for name, number in Transport.items() if number}
 
@@ -19,7 +20,7 @@ _BYTES = Counter("kvbaton_transfer_bytes", "KV pulled into this pool.", ["transp
 _DURATION = Histogram("kvbaton_transfer_duration_seconds", "A pull that succeeded.", ["transport"], buckets=SECONDS)
 _FAILURES = Counter("kvbaton_transfer_failures", "Pulls that failed.", ["reason"])
 
-# A series that first appears at 1 shows no increase.
+# Start each series at 0, since Prometheus sees no increase in one that first appears at 1.
 for _transport in _TRANSPORTS.values():
     _BYTES.labels(_transport)
     _DURATION.labels(_transport)

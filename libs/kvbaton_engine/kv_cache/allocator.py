@@ -10,8 +10,9 @@ from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixIndex
 class BlockAllocator:
     """Blocks are reference-counted. One that nobody holds stays in the index until it is the least recently used.
 
-    Those that a sliding window has merely `passed` wait in a line of their own, and the longer line gives up a block.
-    So however many tokens are computed, they push out only half of the blocks from which prompts are likely to resume.
+    Blocks that were freed because a sliding window `passed` them have a separate LRU list, and eviction takes from the
+    longer of the two lists. So however many tokens are computed, passed blocks push out at most half of the blocks from
+    which prompts are likely to resume.
 
     A sequence that frees blocks as fast as it takes them can be given a quota: the right to hold so many at a time,
     whatever others take meanwhile. A block is `charged` to a quota only while that sequence is its one holder, since
@@ -22,10 +23,10 @@ class BlockAllocator:
         self.size = size
         self.index = PrefixIndex()
         self.first_untouched = 0  # blocks from here on have never been used, and are taken in order
-        self.quotas = 0  # their sum
+        self.quotas = 0  # the sum of all sequences' quotas, in blocks
         self.charged: set[int] = set()
         self.holders = [0] * size  # by block
-        self.watchers: list[Callable[[int], None]] = []  # told of a block as it is cached, and whenever it is dropped
+        self.watchers: list[Callable[[int], None]] = []  # called with a block when it is cached or dropped
         self._empty = list(reversed(range(size)))
         # In the index and not held, the least recently used first.
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -69,7 +70,10 @@ class BlockAllocator:
         self._tell(block)
 
     def cache(self, block: int, entry: Entry, name: Name | None) -> None:
-        """Offers a held block to the index. It replaces an idle one with the same tokens, which would leave sooner."""
+        """Offers a held block to the index.
+
+        It replaces an unheld block with the same tokens, which would be evicted first.
+        """
         if (twin := self.index.blocks.get(entry)) is not None and not self.holders[twin]:
             self._leave_line(twin)
             self.index.remove(twin)

@@ -16,7 +16,9 @@ from kvbaton_engine.kv_cache.prefix_match import PrefixMatcher
 
 
 class BlockManager:
-    """What is in the prefix cache is never overwritten: a block's holder only appends, and others write to a copy.
+    """Allocates, caches and frees the blocks of all cache groups.
+
+    KV in the prefix cache is never overwritten: a block's holder only appends to it, and others write to a copy.
 
     `lookahead` is for a drafter whose KV at one position depends on the next token. That token is then part of a
     block's key, so a match steps back by one.
@@ -36,12 +38,12 @@ class BlockManager:
 
     @property
     def total(self) -> int:
-        """Blocks of the required groups."""
+        """The number of blocks in the target model's groups."""
         return sum(allocator.size for allocator in self._required)
 
     @property
     def in_use(self) -> int:
-        """Those of them that are held, and not merely cached."""
+        """How many of the target model's blocks are held, and not merely cached."""
         return sum(allocator.in_use for allocator in self._required)
 
     @property
@@ -51,7 +53,11 @@ class BlockManager:
 
     @property
     def deciding_group(self) -> tuple[PrefixIndex, CacheKind]:
-        """The one whose index says best what can be reused: snapshots are scarce, and else the first keeps the most."""
+        """The index and kind of the group that best shows what can be reused.
+
+        That is a recurrent group if there is one, since snapshots are scarce. Otherwise it is the first group, which
+        keeps the most tokens.
+        """
         return next(iter(self._states.items() or self._pages.items()))
 
     def match_prefix(self, request: BlockRequest) -> int:
@@ -73,7 +79,7 @@ class BlockManager:
         return Loan(end, runs) if end and all(run.end == end for run in runs if run.group.required) else None
 
     def can_allocate(self, request: BlockRequest, keep_free: float = 0) -> bool:
-        """Whether it fits, and leaves that share of every group's blocks available."""
+        """Whether the request fits, and leaves the fraction `keep_free` of every group's blocks available."""
         spare = [allocator.available - keep_free * allocator.size for allocator in self.allocators]
         # Matching walks the whole prompt, and is often needless: no claim costs as much as twice the sequence's peak.
         if min(spare) < 0:
@@ -90,7 +96,7 @@ class BlockManager:
         """Blocks or a quota for the whole request, so that a prefill never waits for more. None if they do not fit."""
         matcher = self._matcher(request)
         if (claims := self._claims(request, matcher)) is None:
-            # A copy holds one more block for a step, and that may be just what is lacking.
+            # Partial reuse holds one extra block to copy from, so the request may fit without it.
             return self.allocate(replace(request, partial=False)) if request.partial else None
         names = matcher.names()
         tables = [each.take(names) for each in claims]
@@ -117,16 +123,16 @@ class BlockManager:
         return [copy for table in allocation.tables for copy in table.pending_copies()]
 
     def advance(self, allocation: Allocation, tokens: Sequence[int], computed: int, *, tail: bool) -> None:
-        """Takes in a step: caches the blocks that it has filled, and frees those that no later step will read.
+        """After a step, caches the blocks that it has filled, and frees those that no later step will read.
 
-        `tail` is for the end of the prompt and of the answer. All is then cached, up to the last token.
+        `tail` is set at the end of the prompt and of the answer. A partly filled last block is then cached too.
         """
         allocation.computed = computed
         for table in allocation.tables:
             table.advance(tokens, computed, tail)
 
     def receive(self, allocation: Allocation, tokens: Sequence[int], pulled: Mapping[str, range]) -> None:
-        """Takes in a handoff or a fetch, which has brought these positions of each group that it names."""
+        """Records the positions of each group that a handoff or a fetch has written, and caches them."""
         for table in allocation.tables:
             if (positions := pulled.get(table.group.name)) is not None:
                 table.receive(positions)
@@ -139,7 +145,7 @@ class BlockManager:
             table.keep_for_handoff()
 
     def free(self, allocation: Allocation, tokens: Sequence[int] = ()) -> None:
-        """Given the sequence's `tokens`, it first caches all that has been computed."""
+        """Frees a sequence's blocks. If `tokens` is given, all that has been computed is cached first."""
         for table in allocation.tables:
             if tokens:
                 table.cache_tail(tokens, allocation.computed)

@@ -26,8 +26,8 @@ class BlockTable(ABC):
     allocator: BlockAllocator
     names: PrefixNames  # shared by the sequence's tables
     blocks: list[int]
-    lasting: int  # the blocks from here on hold what is needed at the prompt's end, so these are what a handoff moves
-    computed: int  # what is held is valid up to this position
+    lasting: int  # the index of the first block that is still needed at the prompt's end; a handoff starts there
+    computed: int  # the KV in the blocks is valid up to this position
 
     @property
     @abstractmethod
@@ -36,12 +36,15 @@ class BlockTable(ABC):
 
     @abstractmethod
     def for_span(self, start: int, tokens: int) -> Sequence[int]:
-        """Its entry in `Span.blocks`."""
+        """This group's entry in `Span.blocks`, for a pass over `tokens` tokens from position `start`."""
 
     @abstractmethod
     def for_scratch(self, position: int) -> Sequence[int]:
-        """The entry for one token at position 0. It writes only the last block that it names, which no other sequence
-        writes to, and no transfer, while a step from `position` is in flight."""
+        """This group's entry in `Span.blocks` for the runner's self-test, a pass over one token at position 0.
+
+        That pass writes only to the last block listed. No other sequence or transfer writes to that block while a step
+        from `position` is in flight.
+        """
 
     @abstractmethod
     def slots_of(self, positions: range) -> range:
@@ -61,11 +64,11 @@ class BlockTable(ABC):
 
     @abstractmethod
     def receive(self, positions: range) -> None:
-        """Takes in a handoff. `advance` follows."""
+        """Records that a transfer has written these positions. `advance` is called next."""
 
     @abstractmethod
     def advance(self, tokens: Sequence[int], computed: int, tail: bool) -> None:
-        """Takes in a step: caches what it has finished, and frees what no later step will read."""
+        """After a step, caches what it has finished, and frees what no later step will read."""
 
     @abstractmethod
     def cache_tail(self, tokens: Sequence[int], computed: int) -> None:

@@ -1,4 +1,4 @@
-"""What a sequence would take of one cache group as it is admitted. Working that out changes nothing."""
+"""Works out what admitting a sequence would take from one cache group, before any block is taken."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Lookup:
     request: BlockRequest
     demand: Demand
     matcher: PrefixMatcher
-    position: int  # from which the sequence will go on
+    position: int  # the position from which the sequence will be computed
 
     def forks(self) -> list[int]:
         if self.request.pulled:  # a handoff brings only what is needed at the prompt's end
@@ -57,7 +57,7 @@ def claim(lookup: Lookup, group: KvGroup, allocator: BlockAllocator) -> Claim:
 
 
 class _PageClaim:
-    """`PageTable` explains the fields."""
+    """A claim on a group that keeps KV for each token. `PageTable` explains the fields."""
 
     def __init__(self, lookup: Lookup, group: KvGroup, kind: Paged, allocator: BlockAllocator) -> None:
         demand, tokens = lookup.demand, len(lookup.request.tokens)
@@ -103,7 +103,10 @@ class _PageClaim:
 
 
 class _StateClaim:
-    """It takes all the blocks that the sequence will ever need, so a state is never why one is preempted."""
+    """A claim on a recurrent group.
+
+    It takes every block that the sequence will need, so states never cause preemption.
+    """
 
     def __init__(self, lookup: Lookup, group: KvGroup, allocator: BlockAllocator) -> None:
         self._lookup, self._group, self._allocator = lookup, group, allocator

@@ -10,7 +10,7 @@ from kvbaton_engine.kv_cache.kinds import Full, Latent, State, Window
 
 @dataclass(frozen=True)
 class Footprint:
-    """A handoff moves just this, but for the older tokens in a window's first block."""
+    """The bytes that one sequence keeps. A handoff moves the same, plus the older tokens in a window's first block."""
 
     token_bytes: int  # for each token, in the layers that keep them all
     window_bytes: int  # for each sequence, once its sliding windows are full
@@ -18,7 +18,10 @@ class Footprint:
 
 
 def footprint(groups: Sequence[KvGroup], shard: Shard = WHOLE) -> Footprint:
-    """Of the target's groups, on one rank. The default counts each byte once, though ranks may repeat a head."""
+    """The target model's footprint on one rank.
+
+    The default is the unsplit model, with no heads repeated across ranks.
+    """
     slot_bytes = [(group.kind, group.kind.region(shard, 1).block_bytes) for group in groups if group.required]
     return Footprint(
         token_bytes=sum(size for kind, size in slot_bytes if isinstance(kind, Full | Latent)),

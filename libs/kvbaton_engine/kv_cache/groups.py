@@ -33,7 +33,10 @@ def target_groups(model: Architecture, element_bytes: int = BF16_BYTES) -> list[
 
 
 def drafter_groups(model: Architecture, element_bytes: int = BF16_BYTES) -> list[KvGroup]:
-    """A drafter may fall any distance behind and catch up later, so even its windowed layers keep every block."""
+    """A drafter's groups.
+
+    Even windowed layers keep every block, since a drafter may fall far behind and catch up later.
+    """
     if any(isinstance(group, StateGroup) for group in model.cache_groups):
         raise SetupError(
             f"a {model.family} model cannot be the speculative_model, since its layers keep a recurrent state; "

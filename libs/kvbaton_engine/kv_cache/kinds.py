@@ -21,7 +21,7 @@ class CacheKind(ABC):
 
     @abstractmethod
     def slots(self, tokens_per_block: int) -> int:
-        """How many times a block has each vector."""
+        """How many token positions a block holds. A recurrent state counts as one."""
 
     @abstractmethod
     def decoding(self, demand: Demand, length: int) -> int:
@@ -33,14 +33,14 @@ class CacheKind(ABC):
 
     @abstractmethod
     def most_drafts(self, demand: Demand) -> int:
-        """How many drafts can be taken back after one step."""
+        """The most drafts that one step may verify, given that rejected ones must be rolled back."""
 
     @abstractmethod
     def blocks_to_resume(self, demand: Demand, length: int) -> int:
         """How many of a prefix's last blocks must be cached for it to be reused. 0: all of them."""
 
     def first_needed(self, position: int) -> int:
-        """The first token that must be accounted for to compute `position`. It never falls as `position` rises.
+        """The earliest position whose KV is needed to compute `position`. It never falls as `position` rises.
 
         So earlier blocks may be freed and need not be sent, and a cached prefix is usable if it has the later ones.
         """
@@ -67,7 +67,7 @@ class CacheKind(ABC):
 
 @dataclass(frozen=True)
 class Paged(CacheKind):
-    """Keeps vectors of each token. A refused draft's are simply overwritten."""
+    """A cache that keeps KV for each token. The KV of a rejected draft is simply overwritten."""
 
     def slots(self, tokens_per_block: int) -> int:
         return tokens_per_block
@@ -76,7 +76,7 @@ class Paged(CacheKind):
         return min(demand.blocks_for(length), demand.blocks_for(self._most_needed(length) + demand.draft_slots) + 1)
 
     def peak(self, demand: Demand, length: int) -> int:
-        """A prefill holds its quota, and from its start also the blocks that will be left at its end."""
+        """A prefill holds its quota, plus the blocks that are needed at the prompt's end, which it takes on admission."""
         return min(demand.blocks_for(length), self.prefill_quota(demand, length) + self.decoding(demand, length))
 
     def most_drafts(self, demand: Demand) -> int:

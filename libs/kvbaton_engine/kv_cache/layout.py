@@ -27,7 +27,7 @@ def pool_bytes(layout: KvLayout) -> int:
 
 
 def describe(groups: Sequence[KvGroup], layout: KvLayout) -> str:
-    """The target's part of rank 0's pool, for the log."""
+    """Describes the target model's part of rank 0's pool, for the log."""
     pages: list[str] = []
     states: list[str] = []
     for group, region in zip(groups, layout.regions, strict=True):

@@ -16,14 +16,17 @@ class Run(NamedTuple):
 
     group: KvGroup
     allocator: BlockAllocator
-    skipped: int  # the blocks before these, which a sliding window does not need
+    skipped: int  # how many earlier blocks are left out, since a sliding window does not need them
     blocks: list[int]
     end: int  # the position that they reach
 
 
 @dataclass(frozen=True, eq=False)
 class Loan:
-    """Making one changes nothing. It is good only until the pool next changes, unless it is held."""
+    """The cached blocks of a prefix of `end` tokens.
+
+    Until `hold` is called, any change to the pool may invalidate it.
+    """
 
     end: int
     runs: Sequence[Run]
@@ -37,7 +40,7 @@ class Loan:
         )
 
     def ends_in_last_block(self, allocation: Allocation) -> bool:
-        """Whether it has part of a block that the sequence will go on writing to."""
+        """Whether the loan's last block is one that this sequence is still writing to."""
         for run, table in zip(self.runs, allocation.tables, strict=True):
             last = table.computed // table.names.blocking.tokens_per_block
             paged = run.group.required and isinstance(run.group.kind, Paged)

@@ -1,4 +1,4 @@
-"""One sequence's blocks in a group that keeps vectors of each token."""
+"""One sequence's blocks in a group that keeps KV for each token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class PageTable(BlockTable):
         -1 -1 -1    7 3 9             -1 -1 -1 -1 -1      4 5 8
                     ^ first           ^ filled            ^ lasting
 
-    A group that keeps every token has only the last part. So has any other, once its prompt is computed.
+    A group that keeps every token has only the last part, and so has a sliding window once its prompt is computed.
     """
 
     first: int
@@ -23,7 +23,8 @@ class PageTable(BlockTable):
     cached: int  # the blocks before this one have been offered to the prefix index
     resume_points: Sequence[int]  # the positions from which later sequences are likely to go on
     quota: int = 0  # the most blocks before `lasting` that it holds at a time, while some are still to be taken
-    # A cached block that holds the start of the one in which `computed` lies. It is held until a step has copied it.
+    # For partial reuse: a cached block whose first tokens match the block in which `computed` lies. It is held until a
+    # step has copied it.
     copy_from: int | None = None
 
     @property
@@ -66,7 +67,7 @@ class PageTable(BlockTable):
         return [BlockCopy(self.group.name, self.copy_from, self.blocks[self.computed // self._size])]
 
     def receive(self, positions: range) -> None:
-        # A block whose start did not come serves this sequence, but no other.
+        # A block whose first tokens were not transferred is usable by this sequence, but must not be cached.
         self.computed, self.cached = positions.stop, -(-positions.start // self._size)
 
     def advance(self, tokens: Sequence[int], computed: int, tail: bool) -> None:
@@ -76,7 +77,8 @@ class PageTable(BlockTable):
             self.computed = computed
         if tail or (self.cached + 1) * size <= computed:
             self._cache(tokens, computed, tail)
-        # One token back, because that is where a job's other choices start.
+        # Free the blocks that the window has passed, but keep those needed one token back, where a job's other choices
+        # start.
         while self.first < self.group.kind.first_needed(computed - 1) // size:
             self.allocator.drop(self.blocks[self.first], passed=not self._serves_a_resume_point(self.first))
             self.blocks[self.first] = NO_BLOCK
@@ -87,7 +89,7 @@ class PageTable(BlockTable):
             self._cache(tokens, computed, tail=True)
 
     def keep_for_handoff(self) -> None:
-        """All that it has left is on offer."""
+        """Frees nothing, since every block that is still held is part of the handoff."""
 
     def free(self) -> None:
         self._end_copy()

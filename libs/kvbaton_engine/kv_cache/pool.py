@@ -18,27 +18,28 @@ from kvbaton_engine.kv_cache.groups import BF16_BYTES, FP8_BYTES, FP32_BYTES, ow
 #
 # Only the last two are contiguous. A backend takes the strides of the others from the array.
 Region = Any
-Fence = Callable[[], None]  # returns once the writes that were queued before it was made have landed
+Fence = Callable[[], None]  # blocks until the writes that were queued before its creation are complete
 
 _DTYPES = {FP8_BYTES: np.uint8, BF16_BYTES: np.uint16, FP32_BYTES: np.float32}
 
 
 class KvPool:
-    """In the host's memory. A backend whose pool lies elsewhere has a subclass."""
+    """A pool in host memory. A backend whose pool is on a device has a subclass."""
 
     def __init__(self, layout: KvLayout, memory: Any) -> None:
         self.layout = layout
         self.tokens_per_block = layout.tokens_per_block
-        # Heads come first in memory, so that any run of them is one range of a block, to hand off between TP sizes.
+        # Heads come first in memory, so consecutive heads are one byte range of a block. That keeps a handoff between
+        # different tensor-parallel sizes cheap.
         self.stored = {region.name: self._view(region, memory) for region in layout.regions}
         self.regions = {name: blocks.swapaxes(1, 2).swapaxes(2, 3) for name, blocks in self.stored.items()}
 
     def regions_of(self, owner: str) -> list[Region]:
-        """One model's, in the order of its cache groups."""
+        """The regions of the target or of the drafter, in the order of its cache groups."""
         return [region for name, region in self.regions.items() if owner_of(name) == owner]
 
     def copy(self, copies: Iterable[BlockCopy]) -> None:
-        """Skips the groups that this rank has no part of."""
+        """Copies blocks within the pool, skipping the groups that this rank has no part of."""
         for group, source, destination in copies:
             if (region := self.stored.get(group)) is not None:
                 region[destination] = region[source]
@@ -57,7 +58,10 @@ class KvPool:
         """Returns once all writes have landed, so that a sidecar may read their blocks, or overwrite them."""
 
     def fence(self) -> Fence | None:
-        """Lets another thread do the waiting of `flush`. None if there is nothing to wait for."""
+        """Returns a function with which another thread can wait as `flush` does.
+
+        None if there is nothing to wait for.
+        """
         return None
 
     def _clone(self, block: Region) -> Region:

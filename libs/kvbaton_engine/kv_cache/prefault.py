@@ -1,4 +1,4 @@
-"""Takes the page faults of a pool in the host's memory a little before its blocks are needed.
+"""Touches the pages of a pool in host memory shortly before their blocks are needed, to take the page faults early.
 
 The first touch of a page is slow: in a virtual machine, slower than the copy that it is for. Left to a transfer, it
 would fall between an answer's first two tokens. A pool that has never been used is left alone.
@@ -12,7 +12,7 @@ from mmap import PAGESIZE
 from kvbaton_engine.kv_cache.allocator import BlockAllocator
 from kvbaton_engine.kv_cache.pool import KvPool, Region
 
-# How much it keeps ready. More would take time from requests, for pages that may never be needed.
+# How far ahead pages are touched. More would take time from requests, for pages that may never be needed.
 AHEAD_TOKENS = 2048
 MOST_BYTES = 256 << 20
 AFTER_PREFILL_S = 0.25  # the handoff that follows a prefill needs the cores
@@ -39,7 +39,10 @@ class PagePrefaulter:
         self._wait_s = 0.0
 
     def allow(self, allowed: bool) -> None:
-        """Says whether it may work now. It would not help a prefill, which takes its own faults as cheaply."""
+        """Starts or pauses the prefaulting.
+
+        It pauses during a prefill, which takes its own page faults just as cheaply.
+        """
         self._allowed = allowed
         if not allowed:
             self._wait_s = AFTER_PREFILL_S
@@ -65,5 +68,5 @@ class PagePrefaulter:
 
 
 def _touch(blocks: Region) -> None:
-    """It only reads, so the blocks may come into use meanwhile."""
+    """Reads one element of each page. Nothing is written, so the blocks may safely come into use meanwhile."""
     blocks.ravel()[:: PAGESIZE // blocks.itemsize].max()

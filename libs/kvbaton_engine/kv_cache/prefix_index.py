@@ -7,13 +7,16 @@ from sortedcontainers import SortedList
 
 from kvbaton.kv.block_hash import NAME_BYTES, TOKEN_BYTES, Blocking, Name, chain, pack
 
-# The name of all that comes before a block, followed by the block's own tokens, packed.
+# A block's key in the index: the name (hash) of all the tokens before it, followed by its own tokens, packed.
 Entry = bytes
 _END = pack([-1])  # sorts after every token
 
 
 def snapshot_entry(prefix: Name, tokens: Sequence[int]) -> Entry:
-    """That of the state after these tokens of a block. It is good for no fewer, so it begins no other entry."""
+    """The entry of the recurrent state after these tokens of a block.
+
+    A state cannot serve a shorter prefix, so the end marker keeps its entry from being a prefix of any other.
+    """
     return prefix + pack(tokens) + _END
 
 
@@ -25,7 +28,7 @@ class PrefixNames:
         self._names = known
 
     def before(self, tokens: Sequence[int], block: int) -> Name:
-        """Names all the tokens before that block."""
+        """The name (hash) of all the tokens before that block."""
         while (known := len(self._names)) <= block:
             start = (known - 1) * self.blocking.tokens_per_block
             self._names.append(chain(self._names[-1], self.blocking.key(tokens, start, len(tokens))))
@@ -33,11 +36,11 @@ class PrefixNames:
 
 
 class PrefixIndex:
-    """Entries are also kept sorted, so the block that shares the most leading tokens with a query is next to it."""
+    """Maps entries to blocks. Entries are also kept sorted, so the best partial match is a neighbour of the query."""
 
     def __init__(self) -> None:
         self.blocks: dict[Entry, int] = {}
-        self.names: Counter[Name] = Counter()  # by which routers know its blocks, in the pool and in its tiers
+        self.names: Counter[Name] = Counter()  # the block hashes that routers are told of, for the pool and its tiers
         self.watchers: list[Callable[[Name, bool], None]] = []  # told as a name is stored (True) or removed
         self._sorted: SortedList[Entry] = SortedList()
         self._entries: dict[int, Entry] = {}  # by block
@@ -69,7 +72,7 @@ class PrefixIndex:
         return {(len(other) - NAME_BYTES) // TOKEN_BYTES for other in found if entry.startswith(other)}
 
     def add(self, block: int, entry: Entry, name: Name | None) -> None:
-        """Does nothing if another block holds these tokens already."""
+        """Indexes a block, unless another block already holds these tokens."""
         if next(self._sorted.irange(minimum=entry), b"").startswith(entry):
             return
         self.remove(block)

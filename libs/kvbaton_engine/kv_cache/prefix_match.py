@@ -22,7 +22,7 @@ class Match:
 class PrefixMatcher:
     """One look-up of the first `limit` tokens. With `partial`, a match may end inside a block.
 
-    `pages` has the index of each required group that keeps vectors of each token.
+    `pages` has the index of each of the target's groups that keep KV for each token.
     """
 
     def __init__(
@@ -46,16 +46,16 @@ class PrefixMatcher:
 
     @cached_property
     def paged_prefix(self) -> int:
-        """The last position from which the groups with pages could go on, with what they have cached."""
+        """The longest prefix that is cached in the paged groups, ignoring recurrent states."""
         return self.longest_prefix(())
 
     @property
     def shared(self) -> int:
-        """How far an earlier sequence had the same tokens, in whole blocks, as far as the cached blocks show."""
+        """How many tokens this sequence shares with an earlier one, in whole blocks, as far as the cache shows."""
         return (len(self._runs) - 1) * self._size
 
     def longest_prefix(self, states: Collection[PrefixIndex]) -> int:
-        """The last position from which those could go on, and at which each of these indexes has a snapshot."""
+        """The longest prefix that is cached in the paged groups, and that ends at a snapshot in each of `states`."""
 
         def usable(position: int, starts: list[int]) -> bool:
             needs = (kind.first_needed(position) // self._size for kind in self._pages.values())
@@ -73,7 +73,7 @@ class PrefixMatcher:
         return 0
 
     def names(self) -> PrefixNames:
-        """Those of the whole blocks that have been looked up, to go on from."""
+        """The names of the whole blocks that have been looked up, so that they need not be hashed again."""
         whole = sum(len(entry) == self._whole_entry_bytes for entry in self._entries)
         return PrefixNames(self._blocking, self._prefixes[: 1 + whole])
 
@@ -84,7 +84,7 @@ class PrefixMatcher:
         return index.blocks.get(snapshot_entry(prefix, self._tokens[position - within : position]))
 
     def match(self, index: PrefixIndex, kind: CacheKind, position: int, align: int = 1) -> Match:
-        """As much as one group has cached, in one run, of what it needs in order to go on from `position`.
+        """The unbroken run of cached blocks that one group has, of those that it needs to resume at `position`.
 
         The first token that it needs is rounded down to a multiple of `align`.
         """
@@ -119,7 +119,7 @@ class PrefixMatcher:
         return max(0, common - self._blocking.lookahead), block
 
     def _whole_entry(self, number: int) -> Entry:
-        """Empty if the look-up ends before this block does."""
+        """The entry of a whole block, or empty bytes if the look-up ends before the block does."""
         entry = self._entry(number)
         return entry if len(entry) == self._whole_entry_bytes else b""
 

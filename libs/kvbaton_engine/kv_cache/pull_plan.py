@@ -1,4 +1,7 @@
-"""Which bytes of an offer this worker lacks, and how far it has got with them. It moves none itself."""
+"""Works out which bytes of an offer this worker lacks, and tracks which have been requested.
+
+It copies nothing itself.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -25,9 +28,10 @@ class PullPlan:
                 self.pulled[name] = range(start, start)
 
     def advance(self, ready: Mapping[str, int], whole_blocks: bool) -> Transfer:
-        """The copies that bring each group as far as is `ready`, as `plan_transfer` gives them.
+        """Returns the copies that bring each group up to its position in `ready`, and records them as requested.
 
-        A whole block is one range and a part of one is hundreds, so with `whole_blocks` a part waits for its rest.
+        A whole block is one byte range, but a partial block is hundreds. So `whole_blocks` leaves a partial block for
+        later.
         """
         wanted = {}
         for name, positions in self.pulled.items():
@@ -38,7 +42,7 @@ class PullPlan:
         return plan_transfer(self._source, self._destination, wanted)
 
     def completes(self, length: int) -> bool:
-        """Whether every required group then has all that it needs to go on from `length` tokens."""
+        """Whether the copies so far give every required group all that it needs to resume after `length` tokens."""
         return all(
             (positions := self.pulled.get(name)) is not None
             and positions.start <= max(table.computed, table.group.kind.first_needed(length))

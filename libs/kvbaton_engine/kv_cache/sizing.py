@@ -12,21 +12,24 @@ SNAPSHOTS_PER_SEQUENCE = 3  # two at the end of its prompt, and one at the end o
 
 @dataclass(frozen=True)
 class PoolSizer:
-    """A pool has pages, which grow with a sequence's tokens, and states, which do not. Counts are by group."""
+    """Chooses each group's number of blocks. A sequence needs more pages as it grows, but a fixed number of states."""
 
     kinds: Sequence[CacheKind]
-    cost: Callable[[Sequence[int]], int]  # the bytes of so many blocks
+    cost: Callable[[Sequence[int]], int]  # the bytes that a pool takes, given each group's number of blocks
     demand: Demand
     max_batch_size: int
     max_seq_len: int
 
     def page_bytes(self) -> int:
-        """Of one block of every group that has pages."""
+        """The bytes of one block from each paged group, added up."""
         return self.cost(self._pages(lambda kind: 1))
 
     def states(self, budget: int, most_sequences: int) -> list[int]:
-        """As many as `budget` bytes hold, but enough for one sequence, and no more than a full batch and its snapshots
-        can use. The groups that have pages get 0."""
+        """The number of blocks for each recurrent group, and 0 for the paged groups.
+
+        It is as many as `budget` bytes hold, but at least enough for one sequence, and at most what a full batch and
+        its snapshots can use.
+        """
         demand, length, sequences = self.demand, self.max_seq_len, min(self.max_batch_size, most_sequences)
 
         def count(kind: CacheKind, most: int) -> int:
@@ -38,7 +41,7 @@ class PoolSizer:
         return [0 if isinstance(kind, Paged) else count(kind, most) for kind in self.kinds]
 
     def pages(self, even_blocks: int) -> list[int]:
-        """Those that fit the memory of `even_blocks` for each group. The groups that have states get 0.
+        """Divides the memory of `even_blocks` blocks per paged group among those groups. Recurrent groups get 0.
 
         Groups that keep every token get just that many. Otherwise the memory goes, in this order:
         1. up to half of it, to the longest sequence that fits;
@@ -64,7 +67,7 @@ class PoolSizer:
         return raise_evenly(raise_evenly(blocks, full_batch), even)
 
     def longest_sequence(self, blocks: Sequence[int]) -> int:
-        """The longest that can always finish, if it has these blocks to itself."""
+        """The length of the longest sequence that can always finish, if it has these blocks to itself."""
         groups = list(zip(self.kinds, blocks, strict=True))
         return _largest(self.max_seq_len, lambda length: all(kind.peak(self.demand, length) <= n for kind, n in groups))
 

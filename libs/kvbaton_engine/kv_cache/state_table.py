@@ -19,12 +19,12 @@ class StateTable(BlockTable):
     `blocks` has only the state at the prompt's end, until the sequence is past it.
     """
 
-    length: int  # of the prompt, with any output that is computed again
+    length: int  # the prompt's length, including any output that is being computed again
     ring: list[int]
-    kept: dict[int, int]  # by position, until the sequence is past it
+    kept: dict[int, int]  # the block for each kept position, until the sequence is past it
     _chunk_ends: dict[int, int] = field(default_factory=dict)
-    _chunks: int = 0  # that have ended in the ring
-    _received: int = 0  # the position at which a handoff began it here
+    _chunks: int = 0  # how many prefill chunks have ended in a block of the ring
+    _received: int = 0  # the position of the state that a handoff brought, if any
     _last_snapshot: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,7 +47,7 @@ class StateTable(BlockTable):
         return 0
 
     def grow(self, length: int) -> None:
-        """A state does not."""
+        """Does nothing, since a recurrent state has a fixed size."""
 
     def prepare(self, end: int) -> None:
         if end not in self.kept:

@@ -1,4 +1,4 @@
-"""The cached blocks that a tier has yet to hear of. None of them is held, so a tier never costs the pool a block."""
+"""The cached blocks that are waiting to be saved to a tier. They are not held, so the pool can still evict them."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class CachedBlock(NamedTuple):
 
     @property
     def intact(self) -> bool:
-        """Whether it has stayed in the index all along, and so has not been overwritten.
+        """Whether the block has stayed in the index since it was queued, and so has not been overwritten.
 
         Identity shows that, where equality would not: a block that is evicted and cached again has a new entry object.
         """
@@ -31,15 +31,15 @@ class CachedBlock(NamedTuple):
 
     @property
     def marker(self) -> Entry | None:
-        """What must be stored beside a snapshot, for it to be found."""
+        """For a snapshot, the marker that must be stored with it so that it can be found. Otherwise None."""
         return None if isinstance(self.group.kind, Paged) else marker_of(self.entry)
 
 
 class StoreQueue:
-    """A whole block joins as it is cached, and again each time that a sequence lets go of it.
+    """A whole block is queued when it is cached, and again each time that a sequence releases it.
 
-    So a tier learns what is in use even if it is never read. Sequences let go of their last blocks first, which makes
-    a tier evict a prefix later than what follows it.
+    Queuing it again refreshes the tier's LRU order, even if the tier is never read. Sequences release their last blocks
+    first, so a tier evicts a prefix later than what follows it.
     """
 
     def __init__(self, block_manager: BlockManager, on_news: Callable[[], None]) -> None:
@@ -62,7 +62,8 @@ class StoreQueue:
         if (entry := index.entry_of(block)) is None:
             return
         whole = isinstance(group.kind, Paged) and len(entry) == self._whole_entry_bytes
-        # A partly filled page is worth its room only as the way to a snapshot. Its holder may still write to it.
+        # A partly filled page is worth storing only because a snapshot may need it, and only once nobody can write to
+        # it.
         if whole or (self._has_states and not allocator.holders[block]):
             self._blocks[index, block] = CachedBlock(group, index, block, entry, index.name_of(block))
             self._blocks.move_to_end((index, block))

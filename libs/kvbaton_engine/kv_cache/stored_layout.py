@@ -15,7 +15,7 @@ from kvbaton.v1.tier_pb2 import LoadRequest, StoredLayout
 from kvbaton_engine.kv_cache.prefix_index import Entry
 from kvbaton_engine.kv_cache.transfer import Placement, plan_transfer, shared_groups
 
-# A read is planned as if from a pool whose blocks lie so far apart, so that no range runs from one into the next.
+# Reads are planned as if from a pool whose blocks are this many bytes apart, so that no range spans two stored blocks.
 _STRIDE = 1 << 38
 
 
@@ -27,7 +27,7 @@ def stored_layout(layouts: Sequence[KvLayout], lookahead: int) -> StoredLayout:
 
 
 class StoredBlocks:
-    """Those of one layout, as a worker with the pools `ours` sees them."""
+    """The blocks stored in one layout, as seen by a worker whose ranks' pools have the layouts `ours`."""
 
     def __init__(self, fingerprint: bytes, layout: StoredLayout, ours: Sequence[KvLayout]) -> None:
         self.blocking = Blocking(layout.ranks[0].tokens_per_block, layout.lookahead)
@@ -46,11 +46,11 @@ class StoredBlocks:
         self._readers = {group: list(plan_transfer(source, destination, {group: range(1)})) for group in self.groups}
 
     def key(self, group: str, rank: int, entry: Entry) -> bytes:
-        """That of the part which this rank of theirs stores."""
+        """The key under which that rank of the writing worker stores its part of a block."""
         return hashlib.blake2b(self._parts[group, rank] + entry, digest_size=NAME_BYTES).digest()
 
     def keys(self, group: str, entry: Entry) -> Iterator[tuple[int, bytes]]:
-        """Each of our ranks, with each part of the block that it would read."""
+        """Pairs of one of our ranks and the key of a stored part that it must read to get this block."""
         return ((ours, self.key(group, theirs, entry)) for theirs, ours in self._readers[group])
 
     def reads(

@@ -1,7 +1,8 @@
 """Finds how much of a sequence's KV a tier has. A tier cannot be searched, but only asked for exact entries.
 
-Whole blocks are simply asked for. A snapshot may lie at any token, so a marker is stored beside it, which says in which
-block to look. Only for those blocks is each position tried, with the partly filled pages that reach it.
+Whole blocks are looked up directly. A snapshot may be at any token, so a marker is stored with it, which shows the
+block that it falls in. Within marked blocks only, every position is tried, along with the partly filled pages that end
+there.
 """
 
 from bisect import bisect_left
@@ -14,11 +15,14 @@ from kvbaton_engine.kv_cache.prefix_index import Entry, PrefixNames, snapshot_en
 
 Question = tuple[str, Entry]  # a group's name, and an entry of its index
 
-_MARKED_BLOCKS = 8  # that are tried, from the last one back
+_MARKED_BLOCKS = 8  # how many marked blocks are searched, counting back from the last
 
 
 def marker_of(snapshot: Entry) -> Entry:
-    """It has no tokens, so it is the same for all the snapshots of one block, and is no block's own entry."""
+    """A snapshot's marker: its entry without the tokens.
+
+    All the snapshots in one block share it, and no block has it.
+    """
     return snapshot[:NAME_BYTES]
 
 
@@ -54,7 +58,10 @@ class StoredPrefix:
         self._marked: list[int] = []
 
     def questions(self) -> Iterator[list[Question]]:
-        """The caller adds to `found` those of each round that are stored, before it takes the next."""
+        """Yields rounds of entries to look up.
+
+        The caller adds the stored ones to `found` before it takes the next round.
+        """
         size, last = self._size, self._limit // self._size
         numbers = range(self._first, min(last + 1, self._known // size))
         wholes = {number: self._page(number, (number + 1) * size) for number in numbers}
@@ -72,7 +79,10 @@ class StoredPrefix:
             yield _ask(self._pages, tails) + _ask(self._states, snapshots)
 
     def longest(self, whole_blocks: bool) -> int:
-        """The last position from which the reader could go on, or 0. With `whole_blocks`, one that ends its block."""
+        """The longest prefix that the reader could resume from, or 0.
+
+        With `whole_blocks`, it must end a reader's block.
+        """
         if self._states:
             ends = [end for end in self._marked_positions() if end <= self._limit]
         else:
@@ -85,7 +95,10 @@ class StoredPrefix:
         return self._pages_reach(end) and (not self._states or self._in_all_states(self._snapshot(end)))
 
     def entries(self, group: KvGroup, end: int) -> tuple[range, dict[int, Entry]]:
-        """The positions that it can bring of one group, if it `reaches` the end, and their entries by block number."""
+        """The positions of one group that the tier can supply, and their entries by block number.
+
+        Requires `reaches(end)`.
+        """
         if group in self._states:
             return range(self._starts[group.name], end), {0: self._snapshot(end)}
         start = self._first_needed(group, end)
@@ -107,7 +120,10 @@ class StoredPrefix:
         return unbroken and self._page_reaching(group, last, end) is not None
 
     def _first_needed(self, group: KvGroup, end: int) -> int:
-        """The reader can cache only a block that it has from its start."""
+        """The first position to load.
+
+        It is rounded down to a reader's block, since one without its start cannot be cached.
+        """
         return max(self._starts[group.name], group.kind.first_needed(end) // self._reader_block * self._reader_block)
 
     def _page_reaching(self, group: KvGroup, number: int, end: int) -> Entry | None:

@@ -19,7 +19,7 @@ def transfer_bytes(transfer: Transfer) -> int:
 
 
 def shared_groups(a: KvLayout, b: KvLayout) -> set[str]:
-    """The groups whose KV is good in both pools."""
+    """The names of the groups that both pools have with the same fingerprint, so that their KV can be exchanged."""
     ours = {(region.name, region.fingerprint) for region in a.regions}
     return {region.name for region in b.regions if (region.name, region.fingerprint) in ours}
 
@@ -33,10 +33,10 @@ class Placement:
 
 
 def plan_transfer(source: Placement, destination: Placement, slots: Mapping[str, range]) -> Transfer:
-    """What copies these slots of each named group, however the two workers are split. A slot is a token, or a state.
+    """The byte ranges that copy these slots of each named group. A slot is a token, or a recurrent state.
 
-    It has only the pairs of ranks that have KV in common. Ranges that touch on both sides are joined, so a whole block
-    is one range between pools of one block size and one pipeline split, whatever their tensor splits.
+    The result has only the pairs of ranks that have KV in common. Ranges that are adjacent in both pools are merged. So
+    a whole block is one range if the pools have the same block size and pipeline split, whatever their tensor splits.
     """
     plan = defaultdict(list)
     for name, wanted in slots.items():
@@ -68,7 +68,7 @@ class _Part:
         return range(self.region.first_head, self.region.first_head + self.region.kv_heads)
 
     def offsets(self, slots: NDArray[np.int64], layers: range, heads: range) -> NDArray[np.int64]:
-        """Where each slot lies in each strip, a strip being one (head, layer, vector). Flat, by slot."""
+        """The byte offset of each slot in each strip, flattened slot by slot. A strip is one (head, layer, vector)."""
         region, size = self.region, self.region.slots
         strips = np.arange(region.kv_heads * region.layers * region.vectors).reshape(region.kv_heads, region.layers, -1)
         strips = strips[np.ix_(np.array(heads) - region.first_head, np.array(layers) - region.first_layer)].ravel()

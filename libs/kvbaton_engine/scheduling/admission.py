@@ -13,9 +13,10 @@ PATIENCE = 4
 
 
 def due_time(batch: Batch, answer: Answer, came: int) -> int:
-    """Short prompts go before long ones, but not for ever. Time is counted in the rows that have been planned.
+    """The answer's position in the queue: the earliest due goes first, so short prompts overtake long ones for a while.
 
-    A prompt is due PATIENCE times its uncached length after it came, and a request's prompts fall due one by one.
+    Time is counted in planned rows. A prompt is due PATIENCE times its uncached length after it `came`. The prompts of
+    one request are due one after another.
     """
     came = max(came, batch.queue.last_due(answer.request))
     return came + PATIENCE * (len(answer.tokens) - batch.block_manager.match_prefix(batch.lookup(answer)))
@@ -34,14 +35,14 @@ def first_in_queue(batch: Batch) -> Queued | None:
 
 
 def next_in_queue(batch: Batch) -> Queued | None:
-    """That answer, if the batch has a place for it."""
+    """Like `first_in_queue`, but None if the batch is full or a running answer is waiting for blocks."""
     if not batch.queue or batch.short_of_blocks or batch.is_full:
         return None
     return first_in_queue(batch)
 
 
 def admit_handoffs(batch: Batch) -> None:
-    """Gives blocks to the answers at the queue's front whose KV is on offer. They need no rows of a step."""
+    """Reserves blocks for the answers at the queue's front whose KV will be pulled. They take no rows of a step."""
     while isinstance(expected := next_in_queue(batch), Expected):
         if (allocation := batch.block_manager.allocate(batch.block_request(expected))) is None:
             return
@@ -52,7 +53,7 @@ def admit_handoffs(batch: Batch) -> None:
 
 
 def admit_prompt(batch: Batch, hits: CacheHits, rival: Running | None, prefilling: Sequence[Running]) -> Running | None:
-    """Admits the prompt at the queue's front, if it fits and its turn comes before that of `rival`, which has begun."""
+    """Admits the prompt at the queue's front, if it fits and is due before `rival`, a prefill that has begun."""
     admit_handoffs(batch)
     waiting = next_in_queue(batch)
     if not isinstance(waiting, Waiting) or (rival and turn(rival) < turn(waiting)):
@@ -71,7 +72,11 @@ def admit_prompt(batch: Batch, hits: CacheHits, rival: Running | None, prefillin
 
 
 def would_repeat(batch: Batch, lookup: BlockRequest, prefilling: Sequence[Running]) -> bool:
-    """Whether an answer is about to cache the next block that `lookup` lacks, or a snapshot to start it from."""
+    """Whether prefilling `lookup` now would repeat the work of an answer that is already `prefilling`.
+
+    It would if that answer is about to cache the next block that `lookup` lacks, or a snapshot that it could start
+    from.
+    """
     scope, size = lookup.scope, batch.block_manager.tokens_per_block
     alike = [
         other

@@ -1,4 +1,4 @@
-"""The answers that a worker has, by phase, and the moves between phases. It decides nothing."""
+"""A worker's answers by phase, and the moves between phases. The scheduling policies are in other modules."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -26,12 +26,12 @@ class Batch:
         self.queue = Queue()
         self.incoming: set[Incoming] = set()
         self.running: dict[Answer, Running] = {}
-        self.detached: dict[Allocation, str] = {}  # to their requests. They have left the batch, and keep their blocks
-        self.loans: set[Loan] = set()  # cached blocks that are being read
+        self.detached: dict[Allocation, str] = {}  # blocks that outlive their answers here, with their request ids
+        self.loans: set[Loan] = set()  # cached blocks that other workers are reading
         self.ages = count()
         self.rows_planned = 0  # the scheduler's clock
         self.steps_in_flight = 0
-        self.short_of_blocks = False  # a running answer is; nothing is admitted until it has them
+        self.short_of_blocks = False  # a running answer is waiting for blocks, so nothing new is admitted
         # Tells the worker that an answer has joined the "queue", or has left it to "prefill" or to "pull".
         self.on_move: Callable[[Answer, str], None] = lambda answer, phase: None
 
@@ -40,7 +40,7 @@ class Batch:
         return len(self.running) + len(self.incoming) >= self.limits.max_batch_size
 
     def shares(self) -> Counter[str]:
-        """How many places each request has."""
+        """How many answers each request has in the batch."""
         return Counter(answer.request for answer in (*self.running, *(each.answer for each in self.incoming)))
 
     def enqueue(self, entry: Queued) -> None:
@@ -72,11 +72,14 @@ class Batch:
         )
 
     def lookup(self, answer: Answer) -> BlockRequest:
-        """For finding how many of its tokens are cached, in whole blocks."""
+        """A request that only looks up how many of the answer's tokens are cached, in whole blocks."""
         return BlockRequest(answer.tokens, self.scope(answer.job), answer.first_logits)
 
     def scope(self, job: Job) -> str:
-        """Without reuse, a job has a cache of its own, which still serves its choices, preemptions and retries."""
+        """The job's namespace in the prefix cache.
+
+        With block reuse off, each job has its own, which still serves its other choices, preemptions and retries.
+        """
         return job.cache_salt if self.limits.block_reuse else job.lineage or job.id
 
     def slots(self, answer: Answer, end: int) -> int:
@@ -84,12 +87,12 @@ class Batch:
         return min(answer.max_length, self.limits.max_seq_len, end + self.limits.draft_slots)
 
     def most_drafts(self, running: Running) -> int:
-        """That its next chunk can carry."""
+        """The most drafts that the answer's next chunk can carry."""
         if running.awaits_token:
             return self.limits.max_drafts
         room = min(running.answer.max_length, self.limits.max_seq_len) - len(running.answer.tokens)
         return min(len(running.proposal), room, self.limits.max_num_tokens, self.block_manager.most_drafts)
 
     def _front(self) -> int:
-        """A due time before all that there have been."""
+        """A due time that puts an answer at the front of the queue."""
         return -1 - next(self.ages)

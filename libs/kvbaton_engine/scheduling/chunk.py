@@ -17,14 +17,14 @@ from kvbaton_engine.sampling.proposal import NO_DRAFTS, Proposal
 
 @dataclass(eq=False, slots=True)
 class Outcome:
-    """What came of a chunk. The answer itself may be a step further by the time that this is read."""
+    """The result of running a chunk. By the time this is read, the answer itself may be a step further."""
 
-    computed: int = 0  # the position up to which the KV is that of committed tokens. A rejected draft's is not
-    sampled: bool = False  # a token was due, and its grammar's masks were not late
+    computed: int = 0  # the KV is valid up to this position; that of rejected drafts does not count
+    sampled: bool = False  # the chunk reached the last known token, and its grammar masks were not late
     goes_on: bool = False
     update: Update | None = None
     proposal: Proposal = NO_DRAFTS  # the drafts for the answer's next chunk
-    # Its grammar's masks, if they did not come in time. Its last token and its drafts are then run again.
+    # The grammar masks, if they did not come in time. The chunk's last token and drafts are then run again.
     late_masks: Future[Masks] | None = None
 
     @property
@@ -41,10 +41,10 @@ class Chunk:
     start: int
     end: int
     drafts: Proposal
-    samples: bool  # it reaches the last known token
-    rows: int  # that it may take of its step, drafts included
-    copies: Sequence[BlockCopy] = ()  # to be made before it runs
-    previous: Outcome | None = None  # of the answer's chunk in an earlier step, if that was still in flight
+    samples: bool  # the chunk reaches the last known token, so the next one is sampled
+    rows: int  # the most rows of the step that the chunk may use, drafts included
+    copies: Sequence[BlockCopy] = ()  # block copies to make before the chunk runs
+    previous: Outcome | None = None  # the outcome of the answer's previous chunk, if that was still in flight
     outcome: Outcome = field(default_factory=Outcome)
 
     @property

@@ -1,4 +1,4 @@
-"""Measured seconds, by the size of a batch."""
+"""A model of how long a batch takes at each size, learned from measurements."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-RISE = 1.02  # the most that one slow measurement can raise a cost by
-FADE = 0.99  # how much cheaper a cost that was measured once looks, for each step that does not measure it again
-TRUSTED = 10  # measurements, past which more do not slow that fading
-MOST_OVER_PARTS = 1.25  # what a batch may be taken to cost, over what it would in smaller batches
+RISE = 1.02  # the largest factor by which one slow measurement can raise a cost
+FADE = 0.99  # a cost that was measured once is multiplied by this at each step that does not measure it again
+TRUSTED = 10  # each measurement of a size slows its fading, up to this many
+MOST_OVER_PARTS = 1.25  # a batch's cost is capped at this many times that of the same rows in smaller batches
 
 
 class _Point(NamedTuple):
@@ -21,14 +21,14 @@ class _Point(NamedTuple):
 
 
 class CostCurve:
-    """Interference only ever adds time, so it follows the low edge of what it sees.
+    """Seconds as a function of batch size. It follows the fastest measurements, since interference only adds time.
 
-    It is an optimist about sizes that it has seen seldom, or not lately. So they get tried, and it learns, however
-    slow their first runs were.
+    It underestimates the sizes that it has measured seldom or not lately. Those sizes then get tried again, so a slow
+    first run does not rule one out for good.
     """
 
     def __init__(self, least_share: float = 0.5) -> None:
-        """A cost fades to `least_share` of what was measured."""
+        """The estimate for a size that is no longer measured falls to `least_share` of its last measurement."""
         self._least_share = least_share
         self._now = 0
         self._points: dict[int, _Point] = {}  # three to each doubling of the size

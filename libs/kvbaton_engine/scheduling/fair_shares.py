@@ -1,10 +1,10 @@
 """Shares a worker's batch and blocks between requests, however many prompts and choices each one has.
 
-A request's share is the number of its answers that hold a place in the batch. The request with the fewest goes next,
-and the one with the most gives way.
+A request's share is the number of its answers that are in the batch. The request with the smallest share is admitted
+next, and the one with the largest is preempted first.
 
-Blocks that are detached, to be leased, cannot be taken back. So a request that has any is passed over in the queue,
-unless KEPT_FROM_LEASES of the pool would still be free.
+Leased blocks cannot be preempted. So a request that already has a lease is skipped in the queue, unless the fraction
+KEPT_FROM_LEASES of the pool would stay free after admitting it.
 """
 
 from bisect import bisect_left, insort
@@ -31,12 +31,12 @@ def by_seniority(running: Iterable[Running]) -> list[Running]:
 
 
 class Queue:
-    """The answers that hold no blocks. No two have the same turn."""
+    """The answers that are waiting for blocks, ordered by `turn`, which is unique to each."""
 
     def __init__(self) -> None:
         self._entries: dict[Answer, Queued] = {}
-        self._lines: dict[str, list[Queued]] = {}  # by request, each in turn
-        self._heads: list[Queued] = []  # the first of each line, in turn
+        self._lines: dict[str, list[Queued]] = {}  # each request's answers, sorted by `turn`
+        self._heads: list[Queued] = []  # the first answer of each request, sorted by `turn`
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -16,11 +16,11 @@ class Limits:
     chunked_prefill: bool = True  # without it, a prompt past max_num_tokens has a step to itself
     block_reuse: bool = True
     partial_reuse: bool = True
-    draft_slots: int = 0  # that a drafter may write past the tokens of a step
-    max_drafts: int = 0  # in a proposal that is made here
-    stages: int = 1  # of a pipeline, each of which wants a step to work on
-    # A long prompt that has the worker to itself ends on a chunk of this size, so that little of its KV is left to move
-    # when its first token is out. 0: it does not.
+    draft_slots: int = 0  # KV slots that a drafter may write past the tokens of a step
+    max_drafts: int = 0  # the most drafts that this worker proposes for one answer at a time
+    stages: int = 1  # pipeline stages; each needs a step in flight to stay busy
+    # A long prompt that is alone on the worker ends with a chunk of this size, so that little of its KV remains to be
+    # transferred after its first token. 0 turns this off.
     last_chunk: int = 0
 
     @property
@@ -29,6 +29,6 @@ class Limits:
         return min(self.max_num_tokens, self.max_batch_size * (1 + self.max_drafts) + SCORED_ROWS)
 
     def demand(self, tokens_per_block: int) -> Demand:
-        """A step is in flight for each stage of a pipeline, or else one runs while the next is queued."""
+        """What these limits mean for one sequence's blocks. At least two steps are in flight, or one for each stage."""
         rows = self.max_num_tokens * max(2, self.stages) if self.chunked_prefill else self.max_seq_len
         return Demand(tokens_per_block, rows, self.draft_slots, self.max_drafts)

@@ -1,7 +1,7 @@
-"""How a worker that decodes gives way to one that prefills on the same cores.
+"""Slows a decoding worker while another worker prefills on the same CPU cores.
 
-A decode step reads all the weights, however few its rows. So fewer and fuller steps cost less, and what they save goes
-to the prompts that are waiting. Streams pay for it, within a bound.
+A decode step reads all the weights, however few its rows. So fewer and fuller steps use less CPU time, which leaves
+more for the waiting prompts. The price is a bounded slowdown of running streams.
 """
 
 import time
@@ -9,14 +9,17 @@ from mmap import mmap
 
 from kvbaton.runtime.launch import CORES_FILE_BYTES
 
-ASKS_FOR_S = 2.0  # at a time, so that a worker which dies asking is soon forgotten
-MOST_REST = 2  # times the step's own length
+ASKS_FOR_S = 2.0  # how long a request to yield lasts, so that one from a dead worker soon expires
+MOST_REST = 2  # the longest pause after a step, as a multiple of that step's duration
 
 
 class Pacer:
     def __init__(self, cores_fd: int, prefills: bool, pace_ms: int | None = None) -> None:
-        """A worker that `prefills` asks the others to yield. They slow to `pace_ms`, or else to their targets."""
-        # The file's last word: the deadline, by the monotonic clock, until which a prefill asks decoders to yield.
+        """A worker that `prefills` asks the others to yield.
+
+        They slow to one step in `pace_ms`, or to their targets.
+        """
+        # The shared file's last 8 bytes: the monotonic time until which a prefilling worker asks decoders to yield.
         self._until = memoryview(mmap(cores_fd, CORES_FILE_BYTES))[-8:].cast("d")
         self._prefills = prefills
         self._pace_ms = pace_ms
@@ -32,6 +35,6 @@ class Pacer:
             self._asking = prefilling
 
     def rest(self, step_s: float, allowed_s: float) -> float:
-        """Seconds to leave the cores for, after a step that took `step_s` where the targets allow `allowed_s`."""
+        """Seconds to pause after a step that took `step_s`, if the latency targets allow `allowed_s` for a step."""
         pace_s = allowed_s if self._pace_ms is None else self._pace_ms / 1000
         return max(0.0, min(MOST_REST * step_s, pace_s - step_s))

@@ -19,30 +19,30 @@ from kvbaton_engine.scheduling.chunk import Chunk
 
 @dataclass(eq=False)
 class Waiting:
-    """To be computed here. Holds no blocks."""
+    """A queued answer that will be prefilled on this worker. It holds no blocks."""
 
     answer: Answer
     age: int  # lower is older
     due: int  # lower goes first
     # The job's other choices. They wait until this one has cached the prompt's KV, and then find it in the cache.
     other_choices: Sequence[Answer] = ()
-    forked: bool = False  # it was such a choice
+    forked: bool = False  # it was one of another answer's `other_choices`
 
 
 @dataclass(eq=False)
 class Expected:
-    """Its KV is on offer elsewhere. Holds no blocks."""
+    """A queued answer whose KV will be pulled from elsewhere. It holds no blocks yet."""
 
     answer: Answer
     age: int
     due: int
     on_reserved: "Callable[[Incoming], None]"
-    prefix: int | None = None  # only so many tokens are, and they are bound for the prefix cache
+    prefix: int | None = None  # if set, only this many tokens are pulled, and they go into the prefix cache
 
 
 @dataclass(eq=False)
 class Incoming:
-    """Blocks that a transfer may write to. No step touches them, and there is no draft state to corrupt."""
+    """An answer whose KV is being pulled. A transfer may write to its blocks, so no step or drafter touches them."""
 
     answer: Answer
     age: int
@@ -56,14 +56,15 @@ class Running:
     allocation: Allocation
     other_choices: Sequence[Answer] = ()
     forked: bool = False
-    due: int = 0  # of its prefill
+    due: int = 0  # orders its prefill among the others, as `Waiting.due` does
     proposal: Proposal = NO_DRAFTS
-    # Past its first token here. At that one it may be detached, so nothing is planned beyond it.
+    # Whether it is past its first token on this worker. ctx detaches it at that token, so no later chunk is planned
+    # until then.
     decoding: bool = False
-    last: Chunk | None = None  # of those that it has in flight
+    last: Chunk | None = None  # its latest chunk that is still in flight
     rows_in_flight: int = 0
-    late_masks: Future[Masks] | None = None  # it is in no new step until they have come
-    leaving: bool = False  # it is in no new step, and leaves the batch when those in flight have retired
+    late_masks: Future[Masks] | None = None  # it joins no new step until these grammar masks arrive
+    leaving: bool = False  # it joins no new step, and leaves the batch when its steps in flight have retired
 
     @property
     def awaits_masks(self) -> bool:
@@ -71,7 +72,7 @@ class Running:
 
     @property
     def position(self) -> int:
-        """Where its next chunk starts. Before that, if drafts that are in flight get rejected."""
+        """Where its next chunk is planned to start. It will start earlier if drafts in flight are rejected."""
         return self.allocation.computed + self.rows_in_flight
 
     @property

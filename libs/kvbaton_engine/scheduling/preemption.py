@@ -10,13 +10,13 @@ from kvbaton_engine.scheduling.phases import Running
 
 
 def preempt_for_fairness(batch: Batch) -> set[Answer]:
-    """Preempts answers of the request with the largest share, while that keeps out one whose share is smaller.
+    """Preempts answers of the request with the largest share, to make room for a queued request with a smaller one.
 
-    Returns any that is next to go but is in a step. It must be left out of the one being planned.
+    If the next victim is still in a step, it is returned instead, and must be left out of the step being planned.
     """
     while batch.queue and batch.running and (first := first_in_queue(batch)):
         shares, junior = batch.shares(), by_seniority(batch.running.values())[-1]
-        if shares[junior.answer.request] < shares[first.answer.request] + 2:  # by one, they would swap for ever
+        if shares[junior.answer.request] < shares[first.answer.request] + 2:  # at a gap of 1, they would swap for ever
             break
         if not batch.is_full and batch.block_manager.can_allocate(batch.block_request(first)):
             break
@@ -27,21 +27,24 @@ def preempt_for_fairness(batch: Batch) -> set[Answer]:
 
 
 def grow_or_preempt(batch: Batch, candidates: list[Running]) -> list[Running]:
-    """Gives each the blocks for its next chunk, by seniority, at the cost of the most junior. Returns those served."""
+    """Gives each candidate in turn the blocks for its next chunk, preempting the last ones if the pool is short.
+
+    Returns the candidates that got their blocks.
+    """
     in_line = deque(candidates)
     ready: list[Running] = []
     batch.short_of_blocks = False
     while in_line:
         running = in_line[0]
-        # The drafts that it has may have been cut by confidence. If that could decide a preemption, which discards
-        # them, rejection sampling would be biased.
+        # Reserve room for the most drafts, not the actual number, which can depend on the drafter's confidence.
+        # Preemption discards drafts, so letting their number decide it would bias rejection sampling.
         drafts = max(batch.most_drafts(running), batch.limits.max_drafts if running.decoding else 0)
         end = running.position + running.gap + drafts
         if running.awaits_masks:  # it is in line only so that it can be preempted
             in_line.popleft()
         elif batch.block_manager.grow(running.allocation, batch.slots(running.answer, end)):
             ready.append(in_line.popleft())
-        elif batch.steps_in_flight:  # their blocks cannot be taken, and they may yet give some back
+        elif batch.steps_in_flight:  # blocks in a step cannot be taken, and the step may free some
             batch.short_of_blocks = True
             return []
         elif (junior := in_line.pop()) is running:  # it keeps its blocks, and sits this step out

@@ -1,4 +1,4 @@
-"""Decides what each step computes. It knows no socket, tensor, clock or role, and no kind of cache.
+"""Decides what each step computes. It does not depend on sockets, tensors, clocks, roles or kinds of cache.
 
 Scheduling closes the gap between a sequence's known tokens and its computed ones, within a budget of rows and of
 predicted time. A prompt, a decode and a recomputation after preemption differ only in the size of that gap. `top_up`
@@ -37,7 +37,7 @@ class Scheduler:
         self.limits = limits
         self.batch = Batch(block_manager, limits, counters)
         self._hits = CacheHits()
-        self._last_chunks: set[Chunk] = set()  # of answers that have ended; their blocks are freed as these retire
+        self._last_chunks: set[Chunk] = set()  # ended answers' last chunks, whose blocks are freed as they retire
 
     @property
     def waiting(self) -> int:
@@ -49,7 +49,7 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        """Of prompts that are still to be computed here. Those in the queue count whole, cached or not."""
+        """Prompt tokens that are still to be computed here. Queued prompts count in full, even if they are cached."""
         waiting = sum(len(w.answer.tokens) for w in self.batch.queue if isinstance(w, Waiting) and not w.forked)
         return waiting + sum(running.gap for running in self.batch.running.values() if running.gap > 1)
 
@@ -60,7 +60,7 @@ class Scheduler:
         return self.block_manager.match_prefix(request)
 
     def cached_prefix(self, answer: Answer) -> int:
-        """The position from which it would be prefilled, if it were admitted now."""
+        """The position from which the answer would be prefilled, if it were admitted now."""
         return self.block_manager.match_prefix(replace(self.batch.lookup(answer), partial=self.limits.partial_reuse))
 
     def is_computing(self, lookup: BlockRequest) -> bool:
@@ -75,7 +75,7 @@ class Scheduler:
     def add(self, answers: Sequence[Answer], came: int | None = None) -> None:
         """Queues choices of one job, to be prefilled here. The prompt is computed once.
 
-        A job that has waited for a fetch keeps its turn, by giving the `rows_planned` at which it `came`.
+        `came` is the value of `rows_planned` when the job arrived, so that one which waited for a fetch keeps its turn.
         """
         first, *other_choices = answers
         for choice in other_choices:
@@ -84,15 +84,16 @@ class Scheduler:
         self.batch.enqueue(Waiting(first, next(self.batch.ages), due, other_choices))
 
     def expect(self, answer: Answer, on_reserved: Callable[[Incoming], None], prefix: int | None = None) -> None:
-        """Queues an answer for blocks to pull its KV into. They go to `on_reserved`, then `start` or `abandon`.
+        """Queues an answer for blocks to pull its KV into, and calls `on_reserved` when it has them.
 
-        Blocks for only a `prefix` of its tokens go to `publish` in place of `start`.
+        The caller must then call `start` or `abandon`. If it pulls only a `prefix` of the tokens, it calls `publish` in
+        place of `start`.
         """
         self.batch.enqueue(Expected(answer, next(self.batch.ages), self.batch.rows_planned, on_reserved, prefix))
         admit_handoffs(self.batch)
 
     def start(self, incoming: Incoming, pulled: Mapping[str, range], proposal: Proposal) -> None:
-        """The KV of these positions of each group has arrived, and is sound."""
+        """Starts decoding an answer whose handoff has succeeded. `pulled` has the positions received for each group."""
         answer, allocation = incoming.answer, incoming.allocation
         self.batch.incoming.remove(incoming)
         self.limit_hits(answer.job, answer.cached_tokens or 0)  # as ctx counted them
@@ -100,12 +101,12 @@ class Scheduler:
         self.batch.running[answer] = Running(answer, incoming.age, allocation, proposal=proposal, decoding=True)
 
     def publish(self, incoming: Incoming, pulled: Mapping[str, range]) -> None:
-        """A prefix has arrived, and is sound. It goes to the prefix cache, and the answer is forgotten."""
+        """Puts a prefix that was pulled successfully into the prefix cache, and forgets the answer."""
         self.block_manager.receive(incoming.allocation, incoming.answer.tokens, pulled)
         self.abandon(incoming)
 
     def abandon(self, incoming: Incoming) -> None:
-        """The KV will not be used, and no more of it can land."""
+        """Frees the blocks that were reserved for a pull. No transfer may still be writing to them."""
         self.batch.incoming.remove(incoming)
         self.block_manager.free(incoming.allocation)
 
@@ -121,14 +122,17 @@ class Scheduler:
         self.block_manager.free(detached)
 
     def find_loan(self, lookup: BlockRequest, reader_block: int, whole_blocks: bool) -> Loan | None:
-        """Leaves out a block that a running answer is filling, since the runner's self-test may write over it."""
+        """Finds the cached blocks of a prefix that another worker wants to read.
+
+        It leaves out a block that a running answer is filling, since the runner's self-test may overwrite that block.
+        """
         loan = self.block_manager.find_loan(lookup, reader_block, whole_blocks)
         if loan and any(loan.ends_in_last_block(running.allocation) for running in self.batch.running.values()):
             return self.block_manager.find_loan(replace(lookup, partial=False), reader_block, whole_blocks)
         return loan
 
     def lend(self, loan: Loan) -> bool:
-        """Holds its blocks until `take_back`, unless a running answer might then be preempted for its next one."""
+        """Holds the loan's blocks until `take_back`. Refuses unless a block stays available for each running answer."""
         if not loan.fits(spare=self.running):
             return False
         loan.hold()
@@ -140,7 +144,9 @@ class Scheduler:
         loan.free()
 
     def suspend(self, answer: Answer) -> None:
-        """Like `abort`, but steps in flight are taken in first. So the cache has the KV of every token that is sent."""
+        """Like `abort`, but lets the answer's steps in flight retire first, so that the KV of every sent token is
+        cached.
+        """
         if (running := self.batch.running.get(answer)) and running.last:
             running.leaving = True
         else:
@@ -156,7 +162,7 @@ class Scheduler:
                 self.block_manager.free(running.allocation, answer.tokens)
 
     def schedule(self, time_limit: TimeLimit | None = None) -> list[Chunk]:
-        """The next step. Empty if there is nothing to do for now."""
+        """Plans the next step. It is empty if there is nothing to do for now."""
         chunks: list[Chunk] = []
         self.top_up(chunks, time_limit)
         self.batch.steps_in_flight += bool(chunks)
@@ -177,7 +183,10 @@ class Scheduler:
         admit_handoffs(batch)
 
     def retire(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """Takes in the oldest step. Returns the chunks whose answers had not ended, or been aborted, meanwhile."""
+        """Applies the oldest step's results.
+
+        Returns the chunks whose answers had not ended or been aborted meanwhile.
+        """
         self.batch.steps_in_flight -= 1
         kept = []
         for chunk in chunks:
@@ -192,7 +201,8 @@ class Scheduler:
                 del self.batch.running[chunk.answer]
                 self._last_chunks.add(running.last or chunk)
             elif (update := chunk.outcome.update) and update.finish_reason:
-                # The router had its last token, and cancelled it, before this step retired. The next turn wants its KV.
+                # The router got the last token and cancelled the job before this step retired. Cache the KV anyway, for
+                # the conversation's next turn.
                 self.block_manager.advance(chunk.allocation, chunk.answer.tokens, chunk.outcome.computed, tail=True)
             if chunk in self._last_chunks:
                 self._last_chunks.remove(chunk)
@@ -218,5 +228,6 @@ class Scheduler:
             return False
         if self.limits.stages == 1:
             return running.decoding or not running.awaits_token
-        # The first stage starts on a chunk at once. So it must be known in full, and scoring must not yet fail it.
+        # A pipeline's first stage starts on a chunk at once. So the chunk must not depend on a step in flight, either
+        # for its tokens or because scoring the prompt could still fail the answer.
         return running.last is None or not (running.awaits_token or running.answer.prompt_scores is not None)

@@ -12,12 +12,12 @@ from kvbaton_engine.scheduling.limits import SCORED_ROWS
 from kvbaton_engine.scheduling.phases import Running, turn
 from kvbaton_engine.scheduling.time_limit import TimeLimit
 
-# Admitting an answer walks its cached blocks, on the event loop. Planning admits no more once it has walked this many.
+# Admitting an answer walks its blocks on the event loop, so one round of planning stops admitting after this many.
 BLOCKS_WALKED_AT_ONCE = 1024
 
 
 def add_decodes(batch: Batch, chunks: list[Chunk], ready: Sequence[Running], prompts_wait: bool) -> None:
-    """Drafts may come to nothing, so they leave waiting prompts a quarter of the rows."""
+    """Adds the decodes and their drafts. If prompts are waiting, drafts leave them a quarter of the remaining rows."""
     budget = _rows_left(batch, chunks)
     decoding = ready[: min(budget, _most_decodes(batch))]
     budget -= len(decoding)
@@ -37,7 +37,7 @@ def add_prompts(
     in_flight: Sequence[Running],
     time_limit: TimeLimit | None,
 ) -> None:
-    """Prompts that have `begun` and those in the queue take turns. One is admitted only when there are rows for it."""
+    """Adds chunks of the prompts that have `begun` or are queued, earliest due first, for as long as rows remain."""
     in_line, prefilling = deque(sorted(begun, key=turn)), [*in_flight, *begun]
     walked = 0
 
@@ -65,7 +65,7 @@ def _rows_left(batch: Batch, chunks: Sequence[Chunk]) -> int:
 
 
 def _most_decodes(batch: Batch) -> int:
-    """A pipeline is busy only if the decodes go round in as many sets as it has stages."""
+    """The most decodes in one step. A pipeline divides them evenly among its stages, to keep every stage busy."""
     if batch.limits.stages == 1:
         return len(batch.running)
     return -(-sum(running.gap == 1 for running in batch.running.values()) // batch.limits.stages)
@@ -83,7 +83,7 @@ def _prompt_rows(batch: Batch, running: Running, budget: int, chunks: Sequence[C
 
 
 def _held_back(batch: Batch, running: Running) -> int:
-    """The tokens that are kept for a short last chunk. An answer of one token has no KV to move."""
+    """How many prompt tokens to save for a short last chunk. It is 0 if the first token will end the answer."""
     limits, answer = batch.limits, running.answer
     alone = len(batch.running) == 1 and not batch.queue and limits.chunked_prefill
     goes_on = answer.max_length > len(answer.tokens) + 1

@@ -1,6 +1,7 @@
 """What this worker's steps cost, as measured: a curve for the rows that decode, plus a price for the work of prompts.
 
-The runner feeds it, on the compute thread. The lengths of steps and of drafts are chosen by it, and routers hear of it.
+The runner records each step, on the compute thread. The costs decide the lengths of steps and of drafts, and are
+reported to routers.
 """
 
 from collections.abc import Sequence
@@ -10,18 +11,19 @@ from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.cost_curve import CostCurve
 
 PROMPT_STEPS_KEPT = 8
-# Steps with no prompt, after which the price is forgotten. One that kept prompts away would never be put right.
+# The price of prompt work is forgotten after this many steps without a prompt. Otherwise a price that was too high
+# could keep prompts away, and so never be corrected.
 PRICE_LASTS = 1000
 
 
 class StepCosts:
     def __init__(self, doubling_position: int) -> None:
         self.doubling_position = doubling_position
-        self.decodes = CostCurve()  # a step that has no prompt, by its rows
-        self.quickest = 0.0  # of all such steps, which is about the time to read the weights. 0 before the first
-        self.quickest_of_any = 0.0  # with prompts or not, for a worker that never decodes
-        self.token_seconds = 0.0  # for a unit of `prefill_work`. 0 if it is not known
-        self._prompt_steps: list[tuple[float, float]] = []  # the latest: their work, and the seconds that it added
+        self.decodes = CostCurve()  # the cost of a step that has no prompt, by its number of rows
+        self.quickest = 0.0  # seconds of the quickest such step, about the time to read the weights; 0 until measured
+        self.quickest_of_any = 0.0  # the same, among all steps, for a worker that never decodes
+        self.token_seconds = 0.0  # seconds for one unit of `prefill_work`; 0 if it is not known
+        self._prompt_steps: list[tuple[float, float]] = []  # recent steps' prompt work, and the seconds that it added
         self._price_age = 0
 
     def observe(self, chunks: Sequence[Chunk], seconds: float) -> None:
@@ -42,11 +44,12 @@ class StepCosts:
         return rows, sum(prefill_work(c.start, c.end, self.doubling_position) for c in chunks if c.prefills)
 
     def decode_seconds(self, rows: int) -> float:
-        """A step of prompts alone reads the weights too, so it starts from the cost of one row."""
+        """The cost of a step's decodes. It is at least that of one row, since every step reads the weights."""
         return float(self.decodes.at([max(1, rows)])[0])
 
     def _observe_prompts(self, rows: int, work: float, seconds: float) -> None:
-        # A few rows ride on a step for next to nothing, which says little of what many would cost.
+        # A few prompt rows add almost no time to a decode step, which would make the price far too low. So charge them
+        # at least half of their proportional share of the step.
         added = max(seconds - self.decode_seconds(rows), seconds * work / (work + rows) / 2)
         self._prompt_steps = steps = [*self._prompt_steps, (work, added)][-PROMPT_STEPS_KEPT:]
         self.token_seconds = sum(added for _, added in steps) / sum(work for work, _ in steps)

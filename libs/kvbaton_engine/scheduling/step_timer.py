@@ -1,7 +1,8 @@
 """How long the next step may take, for the latency targets to hold.
 
-`tpot` is a mean over an answer. So a stream that has run ahead of it can lend its lead to a prompt, and one that has
-fallen behind is paid back. Leads are read from the clock, which makes up for whatever the costs did not foresee.
+`tpot`, the time per output token, is a mean over an answer. So steps may be longer while every stream is ahead of that
+pace, and must be shorter while one is behind. Each stream's lead is measured by the clock, which corrects for errors in
+the predicted costs.
 """
 
 from collections.abc import Container, Sequence
@@ -15,12 +16,13 @@ from kvbaton_engine.scheduling.step_costs import StepCosts
 from kvbaton_engine.scheduling.targets import Targets, resolve_targets
 from kvbaton_engine.scheduling.time_limit import TimeLimit
 
-AIM = 0.9  # of a target, so that the usual error does not miss it
+AIM = 0.9  # aim for this share of each target, to leave a margin for prediction errors
 # A lead is spent, or a lag made up, over this many steps. Fewer would overshoot, as a step is planned one ahead.
 SETTLING_STEPS = 4
 STEPS_PER_PAUSE = 2  # a new stream waits for the step that is running, and then for its own
 STEPS_PER_FIRST_TOKEN = 4  # a short prompt waits for the two steps in flight, and then for its own
-# Every step reads all the weights. Steps shorter than this many such reads would only make first tokens later.
+# The time limit of a ctx step is at least this many times its quickest step. Every step reads all the weights, so
+# shorter steps would only delay first tokens.
 READS_PER_PREFILL = 4
 
 
@@ -53,16 +55,16 @@ class StepTimer:
         return min(longest, tpot + lead / SETTLING_STEPS)
 
     def limit(self) -> TimeLimit | None:
-        """None until a step has been measured."""
+        """The time limit for the next step. None until a step has been measured."""
         costs = self._costs
         return TimeLimit(self.step_seconds(), costs) if costs.token_seconds or costs.quickest else None
 
     def start(self, answer: Answer) -> None:
-        """Its first token came from another worker, just now."""
+        """Starts timing a stream whose first token has just come from another worker."""
         self._streams[answer] = _Stream(monotonic(), 0)
 
     def retire(self, chunks: Sequence[Chunk], running: Container[Answer]) -> None:
-        """Takes in a step that has ended. `running` has the answers that are still in the batch."""
+        """Updates each stream's lead after a step. `running` has the answers that are still in the batch."""
         now, tpot, streams = monotonic(), AIM * self.targets.tpot, self._streams
         for chunk in chunks:
             if chunk.outcome.late_masks:  # shorter steps would not help it

@@ -1,12 +1,13 @@
-"""The latencies that a worker aims for: those that the config gives, and for the rest, what follows from its steps."""
+"""A worker's latency targets. Those that the config leaves out are derived from the worker's quickest step."""
 
 from typing import NamedTuple
 
 from kvbaton.config import LatencyTargets
 
-# Every step reads all the weights. At this many times that, a step spends most of its time on useful rows.
+# The default `tpot`, as a multiple of the quickest step. That step is mostly the time to read the weights, so one this
+# much longer spends most of its time on useful rows.
 STEPS_PER_TOKEN = 6
-LEAST_TPOT_S = 0.05  # faster than anyone reads, so no throughput is given up to beat it unasked
+LEAST_TPOT_S = 0.05  # the lowest default: it is faster than anyone reads, so less would only cost throughput
 TOKENS_PER_PAUSE = 4
 TOKENS_PER_FIRST_TOKEN = 40
 

@@ -8,7 +8,8 @@ from kvbaton.model.prefill_work import tokens_within
 from kvbaton_engine.scheduling.chunk import Chunk
 from kvbaton_engine.scheduling.step_costs import StepCosts
 
-# Prompts advance even when the decodes alone miss their targets: by this share of the decodes' time, and these rows.
+# Even if the decodes alone miss their targets, prompts get this share of the decodes' time, and at least this many
+# rows.
 LEAST_SHARE, LEAST_ROWS = 0.25, 16
 # Until a prompt has been timed, this many of its tokens are taken to cost as much as a decode step, as on a CPU.
 TOKENS_PER_STEP = 16

@@ -10,10 +10,12 @@ NAMES_PER_MESSAGE = 2048  # so that no token waits long behind the contents of a
 
 
 class CacheFeed:
-    """It begins with all that is cached. A change that is undone before it is sent is never sent, so however slowly
-    the router reads, the backlog stays within twice the pool and what its tiers announce.
+    """The changes to the prefix cache that are still to be sent to one router, starting with all that is cached.
 
-    It tells of one cache group only, which is the one that decides what can be reused.
+    A change that is undone before it is sent is dropped. So however slowly the router reads, the backlog stays within
+    twice the number of blocks in the pool and announced by its tiers.
+
+    Only one cache group is reported: `BlockManager.deciding_group`.
     """
 
     def __init__(self, block_manager: BlockManager, max_seq_len: int, on_news: Callable[[], None]) -> None:

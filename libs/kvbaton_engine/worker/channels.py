@@ -8,7 +8,7 @@ MOST_CHANNELS = 256  # workers come and go, each at a new address, and none says
 
 
 class ChannelCache:
-    """A channel that is dropped from here closes when its last user lets go of it."""
+    """An LRU cache of gRPC channels. An evicted channel closes when its last user releases it."""
 
     def __init__(self) -> None:
         self._channels: dict[str, grpc.aio.Channel] = {}  # the least recently used first
@@ -21,5 +21,5 @@ class ChannelCache:
         return channel
 
     def forget(self, address: str) -> None:
-        """A channel that has failed backs off, and would fail the first calls to that worker's successor."""
+        """Drops a failed channel, whose reconnect backoff would fail the first calls to a new worker at that address."""
         self._channels.pop(address, None)

@@ -1,4 +1,4 @@
-"""From a plan to an engine that is ready to step, in this process."""
+"""Loads the model and the drafter that a `WorkerPlan` describes, and builds the engine around them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from kvbaton_engine.speculative.speculation import Speculation
 from kvbaton_engine.speculative.width import AdaptiveWidth
 from kvbaton_engine.worker.plan import WorkerPlan
 
-Report = Callable[[str], None]  # what start-up is doing, for people
+Report = Callable[[str], None]  # receives a progress message for users during start-up
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Core:
     layouts: Sequence[KvLayout]  # by rank
     fingerprint: Fingerprint
     counters: Counters
-    progress: Callable[[], int]  # rises all through a step
+    progress: Callable[[], int]  # a counter that keeps rising during a step, so that a hang can be detected
     expert_load: Callable[[], Mapping[int, Sequence[int]]] = dict  # tokens routed, by layer of rank 0's stage
 
 
@@ -47,7 +47,7 @@ def build(
     links: Links | None = None,
     tell: Tell | None = None,
 ) -> Core:
-    """Loads rank 0. `links` and `tell` are its ways to any others."""
+    """Loads rank 0. If there are other ranks, `links` exchanges tensors with them, and `tell` sends them each step."""
     architecture, limits, layout = plan.architecture, plan.limits, plan.layout
     step_tokens, captured = plan.step_tokens, plan.captured
     lookahead = plan.drafter.lookahead if plan.drafter else 0

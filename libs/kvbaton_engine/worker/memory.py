@@ -27,9 +27,9 @@ class Memory:
     """What a pool must fit in: the host's memory, or one rank's share of its GPU. In bytes."""
 
     free: int
-    model: int  # of that, all but the pool
-    fraction: float  # of the rest, that pools take by default
-    workers: int = 1  # that divide the rest. On a host, they share one copy of the weights
+    model: int  # what the worker needs apart from the pool
+    fraction: float  # the share of the remaining memory that pools take by default
+    workers: int = 1  # how many workers divide the remaining memory; on a host, they share one copy of the weights
     alone: int = 0  # what would be free if no other worker shared the GPU
 
 
@@ -64,7 +64,7 @@ def check_tier_sizes(cache: KvCacheConfig, layouts: Sequence[KvLayout]) -> None:
 
 
 def gpu_needs(config: WorkerConfig, model: Architecture, limits: Limits, weight_bytes: int) -> int:
-    """An estimate of the most that a rank with so many weights takes of its GPU, beside the pool."""
+    """Estimates a rank's peak use of GPU memory apart from the pool, in bytes."""
     tensor_size = config.tensor_parallel_size
     if model.quantization.startswith("int") and model.quantization.endswith(AT_LOAD):
         weight_bytes += 2 * model.vocab_size * model.hidden_size // tensor_size  # a GPU looks tokens up in a bf16 table
@@ -88,8 +88,11 @@ def gpu_needs(config: WorkerConfig, model: Architecture, limits: Limits, weight_
 
 
 def pool_blocks(config: WorkerConfig, sizer: PoolSizer, memory: Memory) -> list[int]:
-    """Each cache group's blocks: what is configured, or else this worker's share of the memory, but no more than a
-    full batch can use. States get up to half of that share, and what the tokens leave of the other half."""
+    """The number of blocks for each cache group.
+
+    The pool has the configured size, or else this worker's share of the memory, but no more than a full batch can use.
+    Recurrent states may take half of that share, plus whatever the paged groups leave of the other half.
+    """
     cache, page_bytes = config.kv_cache_config, sizer.page_bytes()
     if allowed := cache.gpu_memory_utilization:
         memory = replace(memory, free=int(memory.free * allowed), alone=int(memory.alone * allowed), fraction=1.0)

@@ -32,9 +32,9 @@ def recall_offer(sidecars: Sequence[Sidecar], offer: Offer) -> None:
 def start_pulls(
     sidecars: Sequence[Sidecar], offer: Offer, transfer: Transfer, timeout_ms: int, patience_ms: int = 0
 ) -> Pulls:
-    """Each rank's sidecar reads straight from those of the other worker's ranks, all at once.
+    """Has each rank's sidecar read directly from the other worker's sidecars, all at the same time.
 
-    The result must never be cancelled, since only its end says that no more bytes can land.
+    The result must never be cancelled, since only its completion shows that nothing more will be written to the pool.
     """
     sources = _sources(offer)
     pulls = (sidecars[to].pull(sources[of], ranges, timeout_ms, patience_ms) for (of, to), ranges in transfer.items())

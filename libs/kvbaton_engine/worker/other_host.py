@@ -51,7 +51,7 @@ async def serve(cluster: ClusterConfig, role: str, launch: WorkerLaunch) -> None
 
 
 class _Leader:
-    """One call of its `Join`."""
+    """The connection to the worker's leader: one streaming call of `RankService.Join`."""
 
     def __init__(self, address: str, channel: grpc.aio.Channel) -> None:
         self.address = address
@@ -62,7 +62,10 @@ class _Leader:
 
     @staticmethod
     async def join(address: str, ours: Mapping[str, str]) -> "_Leader":
-        """Waits for the leader to start. A host whose terms differ leaves before it has counted as joined."""
+        """Connects to the leader, retrying until it has started.
+
+        Raises before joining if the two hosts' settings differ.
+        """
         attempts = 0
         while True:
             # A new channel looks the name up again, and a leader that has restarted may have a new address.
@@ -89,7 +92,7 @@ class _Leader:
         self.outbox.put_nowait(request)
 
     async def leave(self, error: str) -> None:
-        """Says why, and waits a moment for the leader to end on hearing it."""
+        """Sends the error to the leader, and waits briefly for the leader to end the call."""
         self.send(pb.JoinRequest(error=error))
         await race(self._call.code(), asyncio.sleep(_LAST_WORDS_S))
 
@@ -156,7 +159,7 @@ class _Host:
     async def _start_ranks(
         self, assignment: asyncio.Future[pb.HostAssignment], ranks: ChildRanks, leader: _Leader
     ) -> None:
-        """Then goes on holding their sidecars."""
+        """Starts this host's ranks once the leader has assigned them, and then stays attached to their sidecars."""
         task, launch = await assignment, self._launch
         config = WorkerConfig.model_validate_json(task.config)
         sidecars = await connect_sidecars(launch.sidecar_socket, task.pools, self._backend)
@@ -203,7 +206,10 @@ class _Host:
                 leader.send(pb.JoinRequest(status=await statuses.get()))
 
         async def drain_when_told() -> None:
-            """The worker's answers need these ranks until they have ended or moved."""
+            """On termination, asks the leader to drain.
+
+            The ranks keep running until its answers have ended or moved.
+            """
             await process.terminated()
             log.info("asking its worker to drain")
             leader.send(pb.JoinRequest(drain=True))

@@ -10,7 +10,8 @@ def outlook_of(engine: Engine, targets: Targets) -> Outlook:
     step = costs.decode_seconds(scheduler.running)
     answers = scheduler.running + scheduler.waiting
     places = answers / scheduler.limits.max_batch_size
-    # Time that goes to prompts slows every stream, so each also holds its place and its blocks for that much longer.
+    # The scarcest of time, batch places and blocks sets the slack. Time spent on prompts slows every stream, so each
+    # stream also holds its place and its blocks for that much longer.
     fullest = max(step * scheduler.limits.stages / targets.tpot, places, scheduler.block_manager.fullness)
     return Outlook(
         ttft_seconds=targets.ttft,

@@ -1,4 +1,4 @@
-"""What a config and a checkpoint's headers make of a worker: its split, its pools and its limits."""
+"""Plans a worker's ranks, pools and limits from its config and the checkpoint's headers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ class WorkerPlan:
 
     config: WorkerConfig
     folder: Path
-    files: FolderStamp  # as they were before any was read
+    files: FolderStamp  # the state of the model's files before any was read
     architecture: Architecture
     vocabulary: Vocabulary
     grammar_engine: str  # its name and version
@@ -48,12 +48,12 @@ class WorkerPlan:
     shards: Sequence[Shard]  # by rank
     groups: Sequence[KvGroup]
     layouts: Sequence[KvLayout]  # by rank
-    kv_scales: str  # names those of an FP8 cache; empty for a bf16 one
+    kv_scales: str  # identifies the scales of an FP8 cache; empty for a bf16 one
     limits: Limits
 
     @property
     def layout(self) -> KvLayout:
-        """Rank 0's, which alone has a drafter's KV."""
+        """The layout of rank 0's pool, which is the only one with a drafter's KV."""
         return self.layouts[0]
 
     @property
@@ -65,7 +65,7 @@ class WorkerPlan:
         return self.drafter.captured if self.drafter else ()
 
     def check_files_unchanged(self) -> None:
-        """For when all is loaded: the config, the tokenizer and the weights must be those of one model."""
+        """Raises if the files changed during loading, since the config, tokenizer and weights might then not match."""
         self.files.check_unchanged()
         if self.drafter and self.drafter.files:
             self.drafter.files.check_unchanged()
@@ -79,9 +79,12 @@ def plan_worker(
     gpu_alone: int = 0,
     free_elsewhere: Sequence[int] = (),
 ) -> WorkerPlan:
-    """`gpu_share` is the bytes that each rank may take of its GPU, if it has one. With no other worker on the host,
-    it could take `gpu_alone`. `free_elsewhere` has the free bytes, or that share, on each of the worker's other hosts.
-    Every pool has as many blocks, so the host with the least decides."""
+    """Plans a worker without reading its weights.
+
+    `gpu_share` is the bytes that each rank may take of its GPU, or None on a CPU. `gpu_alone` is what it could take
+    with no other worker on the host. `free_elsewhere` has the free bytes, or the GPU share, on each of the worker's
+    other hosts. Every rank's pool has the same number of blocks, so the host with the least memory decides.
+    """
     files = FolderStamp(folder)
     architecture = load_architecture(folder, config.quantization, config.max_seq_len)
     vocabulary = Vocabulary.load(folder)
@@ -105,7 +108,7 @@ def plan_worker(
         return [lay_out(groups, blocks, cache.tokens_per_block, shard) for shard in split]
 
     def cost(blocks: Sequence[int]) -> int:
-        """Ranks share their host's memory, but each has a GPU of its own."""
+        """The bytes that these blocks take on the fullest host, whose ranks share memory, or on the fullest GPU."""
         sizes = [pool_bytes(layout) for layout in lay_out_ranks(blocks)]
         return _most_on_a_host(sizes, config) if gpu_share is None else max(sizes)
 

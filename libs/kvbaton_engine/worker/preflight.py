@@ -1,4 +1,4 @@
-"""The first step of a worker's start, which `kvbaton check` takes too. Each refusal that needs no weights is here."""
+"""The first step of start-up, which `kvbaton check` also runs. It makes every check that needs no weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ def prepare_worker(
     free_elsewhere: Sequence[int] = (),
 ) -> tuple[Backend, WorkerPlan]:
     check_cache()
-    # A GPU has graphs for steps that verify a whole proposal.
+    # The backend needs the draft length, since a GPU captures graphs for steps that verify a whole proposal.
     backend = choose(with_draft_length(config, folder), first_gpu, cores_fd)
     share, alone = backend.gpu_share(ranks_on_host), backend.gpu_share(config.ranks_per_host)
     return backend, plan_worker(folder, config, workers_on_host, share, alone or 0, free_elsewhere)

@@ -16,8 +16,9 @@ class RemoteSidecar(Sidecar):
     def __init__(self, first: SidecarState, later: asyncio.Queue[SidecarState]) -> None:
         super().__init__(first.identity)
         self._states = later
-        self._gone = asyncio.Event()  # of the present incarnation
-        self._unanswered: asyncio.Queue[asyncio.Event] = asyncio.Queue()  # for each such call, its sidecar's `_gone`
+        self._gone = asyncio.Event()  # set when the current sidecar process has ended
+        # The `_gone` event for each call that broke off.
+        self._unanswered: asyncio.Queue[asyncio.Event] = asyncio.Queue()
 
     async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
         async def follow() -> None:

@@ -11,7 +11,7 @@ MIN_OPEN_S = 1.0
 
 
 class Reservations:
-    """One is in force at a time. The others wait in the order in which they came, and evict nothing meanwhile."""
+    """Only one reservation is in force at a time. The others wait in arrival order, and evict nothing meanwhile."""
 
     def __init__(self, evict_all: Callable[[], Awaitable[None]], on_change: Callable[[], None]) -> None:
         self._evict_all = evict_all
@@ -22,7 +22,7 @@ class Reservations:
         self._open_until = 0.0  # by the event loop's clock
 
     def __bool__(self) -> bool:
-        """Whether one is in force."""
+        """Whether a reservation is in force."""
         return bool(self._holder)
 
     def admits(self, job_id: str) -> bool:

@@ -1,4 +1,4 @@
-"""What makes a worker a ctx or a gen."""
+"""The base class of the ctx and gen roles."""
 
 from collections.abc import Sequence
 
@@ -15,14 +15,14 @@ Submit = PrefillRequest.Submit | DecodeRequest.Submit
 
 
 class Role:
-    """A policy around the engine: what becomes of a job's answers. This one computes them from start to end."""
+    """Decides what a worker does with a job's answers. This base class computes them from start to end."""
 
-    needs_sidecar = False  # to be of any use
+    needs_sidecar = False  # if true, the worker reports itself down while a sidecar is dead or frozen
 
     def __init__(self, core: Core, sidecars: Sequence[Sidecar], timeout_ms: int, fetcher: PrefixFetcher) -> None:
         self.core = core
         self.sidecars = sidecars  # by rank
-        self.timeout_ms = timeout_ms  # of a transfer, and of a lease
+        self.timeout_ms = timeout_ms  # the timeout of a transfer, and the duration of a lease
         self._fetcher = fetcher
 
     def output_length(self, submit: Submit) -> int:
@@ -54,7 +54,7 @@ class Role:
         pass
 
     def on_queued(self, answer: Answer) -> None:
-        """The answer holds no blocks: it is new, or has just been preempted."""
+        """Called when an answer joins the queue, because it is new or has been preempted. It holds no blocks."""
 
     def end(self, ticket: Ticket) -> None:
         for answer in ticket.answers:

@@ -68,7 +68,7 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         usable_gpus()  # may import torch, which blocks for seconds: once listening, that would look like a freeze
         self._ranks = Ranks(config.section(name), self._freeze_s)
         self._incarnation = secrets.token_hex(8)
-        self._progress = ""  # what start-up is doing, for people
+        self._progress = ""  # the latest progress message of start-up
         self._draining = False
         self._changed = asyncio.Event()
         self._load_changed = asyncio.Event()
@@ -209,7 +209,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         self.role.begin(ticket, answers, submit)
 
     async def _suspend(self, ticket: Ticket, role: Role) -> None:
-        """The ticket stays until its Cancel, which keeps a draining worker alive while its KV is being fetched."""
+        """Stops a job's answers and leaves their KV cached, so that another worker can fetch it and continue them.
+
+        The ticket stays until the router cancels it, which keeps a draining worker alive during that fetch.
+        """
         scheduler = role.core.engine.scheduler
         while True:  # a step that retires may queue the job's other choices
             for answer in ticket.answers:
@@ -242,7 +245,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
             self._load_changed.set()
 
     async def _evict_all(self) -> None:
-        """Ends every job, and tells the routers once the running step is over. If it hangs, its jobs count as lost."""
+        """Ends every job, and tells the routers once the running step is over.
+
+        If that step hangs, the jobs count as lost.
+        """
         evicted = list(self._tickets.values())
         for ticket in evicted:
             self._end(ticket.job.id)
@@ -270,7 +276,10 @@ class Worker(WorkerServiceServicer, Generic[SomeRole]):
         await self.drain()
 
     async def _watch_steps(self, core: Core) -> None:
-        """Ends the worker if a step hangs. Every rank's kernels report progress, so a long step is not mistaken."""
+        """Ends the worker if a step hangs.
+
+        Kernels report their progress, so a long step is not mistaken for a hung one.
+        """
         watchdog = Watchdog(self._freeze_s)
 
         async def feed() -> None:

@@ -28,7 +28,7 @@ class Message(NamedTuple):
 
 
 class Session:
-    """Gathers what there is to say, so that a step costs a router one message and not one for each token."""
+    """Collects what is to be sent to one router, so that each step sends one message rather than one for each token."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -55,7 +55,7 @@ class Session:
         self._due.set()
 
     def watch(self, scheduler: Scheduler | None) -> None:
-        """Reports a scheduler's prefix cache from now on, or none."""
+        """Starts reporting this scheduler's prefix cache to the router. None stops the reports."""
         if self._feed:
             self._feed.close()
         self._feed = None
@@ -76,7 +76,7 @@ class Session:
 
 
 class Ticket:
-    """A job on this worker, from its first Submit until its router cancels it or goes."""
+    """A job's state on this worker, from its first Submit until its router cancels it or disconnects."""
 
     def __init__(self, job: Job, session: Session, role: str) -> None:
         self.job = job

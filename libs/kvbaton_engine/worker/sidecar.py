@@ -57,7 +57,7 @@ class Sidecar(ABC):
     """What a worker can ask of any rank's sidecar, on whichever host."""
 
     def __init__(self, identity: AttachResponse) -> None:
-        # Done, with the reason, for as long as the sidecar is dead or frozen.
+        # This future is done, with the reason as its result, for as long as the sidecar is dead or frozen.
         self.trouble: asyncio.Future[str] = asyncio.Future()
         self._recalls: set[asyncio.Task[None]] = set()
         self._adopt(identity)
@@ -71,13 +71,17 @@ class Sidecar(ABC):
         """Keeps `trouble` and `identity` up to date. Raises if the worker cannot go on."""
 
     def lend(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> SidecarAddress:
-        """A source for other workers' pulls, which opens these byte ranges of the pool until it is recalled."""
+        """Signs a lease on these byte ranges of the pool, and returns the address from which others can pull them."""
         own = self.identity.sidecar
         lease = sign(self.identity.lease_key, next(self._serials), starts, ends)
         return SidecarAddress(address=own.address, incarnation=own.incarnation, lease=lease)
 
     def recall(self, source: SidecarAddress) -> None:
-        """Nothing waits for this: gen trusts what it has read on ctx's word, not on the sidecar's."""
+        """Tells the sidecar, in the background, that a lease has ended.
+
+        Nothing needs to wait for that, since readers rely on this worker's confirmation of the lease, not the
+        sidecar's.
+        """
 
         async def tell() -> None:
             request = EndLeaseRequest(incarnation=source.incarnation, lease=source.lease)
@@ -91,7 +95,10 @@ class Sidecar(ABC):
     async def pull(
         self, source: SidecarAddress, ranges: NDArray[np.int64], timeout_ms: int, patience_ms: int = 0
     ) -> PullResponse:
-        """Copies rows of (source offset, destination offset, length). When it ends, however, no more can land."""
+        """Copies rows of (source offset, destination offset, length).
+
+        Once it returns or raises, nothing more is written.
+        """
         sources, destinations, lengths = ranges.T.tolist()
         request = PullRequest(
             source=source,
@@ -107,7 +114,7 @@ class Sidecar(ABC):
         return response
 
     async def until_landed(self, call: Awaitable[Response]) -> Response:
-        """Awaits a call that writes to the pool. When this ends, however, no more of its bytes can land."""
+        """Awaits a call that writes to the pool. Once this returns or raises, the call will write nothing more."""
         return await call  # within a host, a connection breaks only when the sidecar's process ends
 
     def _report(self, trouble: str, on_change: Callable[[], None]) -> None:
@@ -126,11 +133,11 @@ class Sidecar(ABC):
         self.identity = identity
         self._serials = itertools.count(1)
         self._channel = dial(identity.sidecar.address, patient=True)
-        self.transport = identity.transport  # then that of the last pull
+        self.transport = identity.transport  # each pull updates this to the transport that it used
 
 
 class LocalSidecar(Sidecar):
-    """One on this host, whose pool this process holds too."""
+    """A sidecar on this host, whose pool this process also holds."""
 
     def __init__(self, socket: Path, request: AttachRequest, attachment: Attachment) -> None:
         super().__init__(attachment.response)
@@ -153,9 +160,10 @@ class LocalSidecar(Sidecar):
         return map_pool(self.pool)
 
     async def stay_attached(self, freeze_s: float, on_change: Callable[[], None]) -> None:
-        """A pool in host memory is the worker's to keep, so a sidecar can be replaced under running requests.
+        """Watches the sidecar, and attaches to its replacement if it dies.
 
-        One on a GPU ends with its sidecar, and this then raises.
+        A pool in host memory outlives its sidecar, so running requests go on. A pool on a GPU does not, and this
+        raises.
         """
         while True:
             await race(self._attachment.closed(), self._ping(freeze_s, on_change))

@@ -31,7 +31,7 @@ from kvbaton_engine.weights.names import layer_of
 
 @dataclass(frozen=True)
 class RankSizes:
-    """Of the target model alone."""
+    """What one rank holds of the target model. A drafter is not counted."""
 
     weight_bytes: int
     estimated: bool  # from config.json, since the weights' files are not here
@@ -75,7 +75,7 @@ def heaviest_rank(arch: Architecture, split: Sequence[Shard], checkpoint: Checkp
 
 
 def describe_ranks(folder: Path, config: WorkerConfig) -> list[str]:
-    """A line for each run of ranks that hold alike."""
+    """Describes the ranks' sizes, with one line for each run of consecutive ranks whose sizes are equal."""
     lines = []
     for sizes, run in groupby(enumerate(map(str, rank_sizes(folder, config))), key=lambda each: each[1]):
         first, *others = (rank for rank, _ in run)
@@ -85,7 +85,7 @@ def describe_ranks(folder: Path, config: WorkerConfig) -> list[str]:
 
 @dataclass(frozen=True)
 class _Unlinked:
-    """The `Links` of a rank whose pass is only written down."""
+    """A stand-in for `Links`, for a rank whose forward pass is recorded but never run."""
 
     shard: Shard
 
@@ -114,7 +114,10 @@ def _declared_format(folder: Path, quantization: str) -> Format:
 
 
 def _as_likely(weight: Packable, declared: Format) -> Packable:
-    """Most checkpoints quantise every matrix in the layers but the routers. MXFP4 is only for experts."""
+    """Guesses a weight's format when the checkpoint's files are missing.
+
+    Most checkpoints quantise every matrix in the layers except the MoE routers. MXFP4 is used only for experts.
+    """
     name = weight.names[0]
     wanted = (
         ".experts." in name if isinstance(declared, mxfp4.Mxfp4) else layer_of(name) >= 0 and ".router." not in name

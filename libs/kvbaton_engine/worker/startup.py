@@ -32,7 +32,8 @@ from kvbaton_engine.worker.tiers.tiers import tier_config
 
 log = logging.getLogger(__name__)
 
-# Rows that take a CPU about as long as reading the weights does, so that a step of their own wastes little.
+# The size of a prompt's last chunk on ctx. A CPU computes this many rows in about the time that it takes to read the
+# weights, so giving them a step of their own wastes little.
 LAST_CHUNK = 16
 
 
@@ -117,10 +118,10 @@ def _pools(plan: WorkerPlan) -> list[AttachRequest]:
 
 
 def _new_rendezvous(launch: WorkerLaunch) -> Path:
-    """It must stay for as long as the ranks run, because NCCL's monitor thread keeps reading it."""
+    """Creates the file by which ranks find each other. It must stay while they run, since NCCL keeps reading it."""
     path = rendezvous_file(launch.sidecar_socket)
     try:
-        path.unlink(missing_ok=True)  # the last worker's
+        path.unlink(missing_ok=True)  # left by the previous worker
         path.touch(mode=0o600, exist_ok=False)
     except OSError as error:
         raise SetupError(f"cannot create the file by which the worker's ranks find each other: {error}") from None
@@ -152,7 +153,7 @@ def _assignments(
     rendezvous: Path | Meeting,
     report_s: float,
 ) -> list[Assignment]:
-    """For the other ranks on this host."""
+    """The assignments of this host's ranks, other than rank 0."""
     return [
         Assignment(
             shard=shard,

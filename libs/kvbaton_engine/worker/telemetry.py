@@ -57,7 +57,10 @@ class JobPhaseTracer:
             self._fetched = fetched
 
     def on_admitted(self, answer: Answer, start: int) -> None:
-        """Its prefill begins at `start`. Only the first is counted, and not one that follows a preemption."""
+        """Counts where the prompt's KV came from, for a prefill that begins at `start`.
+
+        A preempted one is not counted again.
+        """
         if answer is not self._answers[0] or self._fetched is None:
             return
         tokens: dict[Origin, int] = dict.fromkeys(get_args(Origin), 0)

@@ -40,17 +40,20 @@ class Lease:
         self._ended = False
         self._allocation: Allocation | None = None
         self._expiry: asyncio.TimerHandle | None = None
-        # Kept for a gen that claims late. None: the lease has lapsed.
+        # Messages for gen, which wait here until it claims the lease. None means that the lease has lapsed.
         self._outbox: asyncio.Queue[TakeResponse | None] = asyncio.Queue()
 
     def offer(self, allocation: Allocation, describe: Callable[[Allocation], Offer]) -> None:
-        """Called after each chunk. Only the first call makes an offer."""
+        """Offers the blocks to gen. It is called after each chunk, but only the first call makes an offer."""
         if self._offer is None and not self._ended:
             self._offer = describe(allocation)
             self._say(TakeResponse(offer=self._offer))
 
     def withdraw_offer(self) -> None:
-        """The prefill has lost its blocks. gen must hear now, since it may hold room that the prefill is waiting on."""
+        """Ends the lease if its prefill is preempted after the offer.
+
+        gen must hear at once, since it may be holding blocks that the prefill is waiting on.
+        """
         if self._offer is not None:
             self.lapse()
 
@@ -74,11 +77,14 @@ class Lease:
             self._expiry = asyncio.get_running_loop().call_later(self._seconds, self._end, None, "expired")
 
     def release(self) -> None:
-        """gen has read all that it wants. If the blocks are still held, what it read is sound."""
+        """Ends the lease when gen has finished reading.
+
+        If the blocks were still held, confirms that the reads are valid.
+        """
         self._end(TakeResponse(released=TakeResponse.Released()) if self._allocation else None, "released")
 
     def finish(self, update: Update) -> None:
-        """There is nothing to decode."""
+        """Ends the lease because the answer has finished or failed on ctx, and passes its last update to gen."""
         self._end(TakeResponse(ended=Ended(update=update)))
 
     def lapse(self) -> None:
@@ -87,7 +93,7 @@ class Lease:
     async def messages(self) -> AsyncIterator[TakeResponse]:
         while message := await self._outbox.get():
             if message.HasField("chunk_ready") and not self._outbox.empty():
-                continue  # the next says more
+                continue  # a later message supersedes this one
             yield message
             if self._ended and self._outbox.empty():
                 return
@@ -101,7 +107,7 @@ class Lease:
         if self._ended:
             return
         self._ended = True
-        while not self._outbox.empty():  # what was not sent yet no longer holds
+        while not self._outbox.empty():  # unsent messages are no longer valid
             self._outbox.get_nowait()
         self._outbox.put_nowait(last)
         if self._expiry:

@@ -69,13 +69,13 @@ class CtxRole(Role):
             self._leases.pop((ticket.job.id, answer.index)).finish(update)
 
     async def find_lease(self, job_id: str, choice: int) -> Lease:
-        """gen may ask before the router's job has arrived. Raises TimeoutError."""
+        """Waits for the lease to exist, since gen's claim may arrive before the router's job. Raises TimeoutError."""
         async with asyncio.timeout(self.timeout_ms / 1000):
             while (job_id, choice) not in self._leases:
                 await self._arrival.wait()
         return self._leases[job_id, choice]
 
     def _offer(self, allocation: Allocation) -> Offer:
-        """Only the blocks that last to the prompt's end. Those were all taken as it was admitted."""
+        """Offers the blocks that are still needed at the prompt's end. All of them were allocated on admission."""
         groups = {t.group.name: Offer.Blocks(skipped=t.lasting, ids=t.blocks[t.lasting :]) for t in allocation.tables}
         return make_offer(self.sidecars, self.core.layouts, groups, self.timeout_ms)

@@ -1,7 +1,7 @@
 """gen's side of the handoff: claim a choice from ctx, pull the KV that is missing here, and start decoding.
 
-Nothing is committed, cached or stepped until ctx confirms that its lease outlived the reads. So whatever fails
-before then, the answer is still as the router sent it, and can simply be prefilled here.
+Nothing is committed, cached or decoded until ctx confirms that its lease was still valid when the reads ended. So after
+any earlier failure, the answer is still as the router sent it, and can simply be prefilled here.
 """
 
 import asyncio
@@ -30,6 +30,8 @@ class HandoffBroken(Exception):
 
 
 class _Ended(Exception):
+    """ctx has ended the choice, so there is nothing to hand off."""
+
     def __init__(self, update: Update) -> None:
         self.update = update
 
@@ -40,12 +42,14 @@ class HandoffReceiver:
         self._answer = answer
         self._call = HandoffServiceStub(ctx).Take()
         self._writing = asyncio.Lock()
-        self._pulls: Pulls | None = None  # the latest
+        self._pulls: Pulls | None = None  # the most recently started pulls
 
     async def run(self, turn: asyncio.Lock) -> Update:
-        """Returns the news of the first token. Unless that ends the choice, the engine is now decoding it.
+        """Runs the handoff, and returns the first token's update.
 
-        Choices of one job take their `turn`, so that the later ones find the prompt's blocks here.
+        Unless that ends the choice, the engine is decoding it.
+
+        The choices of one job hold `turn` one at a time, so that the later ones find the prompt's blocks cached here.
         """
         answer = self._answer
         claim = TakeRequest.Claim(job_id=answer.job.id, choice=answer.index, fingerprint=self._core.fingerprint)
@@ -78,7 +82,7 @@ class HandoffReceiver:
         news = answer.report([handoff.first_token])
         proposal = Proposal.from_message(handoff.proposal).checked(len(self._core.vocabulary))
         engine.start(incoming, plan.pulled, proposal)
-        await asyncio.sleep(0)  # its step is launched before this stream is wound up
+        await asyncio.sleep(0)  # let the engine launch the answer's first step before this stream is closed
         return news
 
     async def _receive(self, offer: Offer, plan: PullPlan) -> Handoff:
@@ -115,7 +119,10 @@ class HandoffReceiver:
         self._core.counters.kv_bytes_received += transfer_bytes(transfer)
 
     def _after_transfers_end(self, action: Callable[[], None]) -> None:
-        """A cancelled transfer still lands, so its blocks stay out of use until the sidecar says that it is over."""
+        """Calls `action` once no pull is in flight.
+
+        An abandoned pull keeps writing, so its blocks cannot be freed sooner.
+        """
         if self._pulls:
             self._pulls.add_done_callback(lambda _: action())
         else:
@@ -127,7 +134,7 @@ class HandoffReceiver:
             await self._write(TakeRequest(renew=TakeRequest.Renew()))
 
     async def _write(self, request: TakeRequest) -> None:
-        """If the stream has ended, the next read says why."""
+        """Sends a request to ctx. Errors are ignored here, since the next read reports why the stream ended."""
         async with self._writing:
             with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
                 await self._call.write(request)

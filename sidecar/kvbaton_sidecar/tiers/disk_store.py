@@ -1,10 +1,10 @@
 """Records as files in a folder, which any number of one user's sidecars may share.
 
-A file's time of modification is that of its last use. The file `usage` has a count that is never less than the size of
-them all. Whoever makes or renames a file holds a lock on it, and first adds the new file's full size to the count. So
-the bound holds at every moment, even if a writer is killed. Readers take no lock.
+A file's modification time is the time of its last use. The file `usage` holds a byte count that is never less than the
+total size of the records. A writer locks `usage` to create or rename a file, and adds a new file's full size to the
+count before creating it. So the size limit holds at every moment, even if a writer is killed. Readers take no lock.
 
-Nothing is synced. What a power cut tears fails its checksum, like any other damage.
+Nothing is synced to disk. A file that is torn by a power cut fails its checksum, like any other damaged file.
 """
 
 import errno
@@ -101,7 +101,7 @@ class DiskStore:
         return used
 
     def _files(self) -> Iterator[tuple[int, int, str]]:
-        """Each one's last use, size and name."""
+        """The last use, size and name of each record's file."""
         with os.scandir(self.folder) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
@@ -116,7 +116,7 @@ class DiskStore:
             yield usage
 
     def _open_usage(self) -> BinaryIO:
-        """It makes the folder each time, since a cache may be deleted while it is in use."""
+        """Opens `usage`, first creating the folder if need be, since a cache may be deleted while it is in use."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         status = self.folder.lstat()
         if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):

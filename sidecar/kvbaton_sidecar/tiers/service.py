@@ -20,7 +20,7 @@ from kvbaton_sidecar.tiers.tier import Tier
 
 
 def open_stores(config: TierConfig, check: bool) -> dict[str, Store]:
-    """With `check`, it refuses a folder that will never serve. One that is only full may yet."""
+    """Opens the configured stores. With `check`, an unusable folder is refused, but a full disk is not."""
     stores: dict[str, Store] = {}
     if config.host_bytes:
         stores["host"] = HostStore(config.host_bytes)

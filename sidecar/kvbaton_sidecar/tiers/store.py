@@ -8,17 +8,20 @@ _ENTRY_BYTES = 256  # what Python spends on a record beside its bytes, rounded u
 
 
 class Store(Protocol):
-    """Records by key, within a size: the least recently used make room. Any thread may call it, and it may block."""
+    """A size-limited store of records with LRU eviction. Its methods are thread-safe, and may block."""
 
     def has(self, key: bytes) -> bool: ...
 
     def get(self, key: bytes) -> bytes | None: ...
 
     def touch(self, key: bytes) -> None:
-        """Makes it the most recently used, if it is there. Nothing else counts as a use."""
+        """Marks a record as the most recently used, if it exists. `has` and `get` do not count as uses."""
 
     def add(self, key: bytes, record: bytes) -> None:
-        """Leaves alone a record that has this key already. It alone may raise, and then an OSError."""
+        """Stores a record, unless its key exists already.
+
+        This is the only method that may raise, and it raises OSError.
+        """
 
     def remove(self, key: bytes) -> None: ...
 

@@ -22,8 +22,8 @@ Result = TypeVar("Result")
 Copies = dict[int, bytes | None]  # by the block's index in its request. None for one that is stored already
 
 _READERS = 4
-_COPY_BYTES = 8 << 20  # that are copied out of the pool at a time, unless one block is larger
-_LAYOUTS = 32  # the most that one fingerprint can have in a store
+_COPY_BYTES = 8 << 20  # how much is copied out of the pool at a time, unless one block is larger
+_LAYOUTS = 32  # the most layouts that one fingerprint can have in a store
 
 
 class Tier:
@@ -35,14 +35,17 @@ class Tier:
         self._layout_added: asyncio.Future[None] | None = None
 
     def close(self) -> None:
-        """From now on it leaves the pool alone."""
+        """Stops all further access to the pool."""
         self._memory = None
 
     async def probe(self, keys: Sequence[bytes]) -> list[bool]:
         return await self._read(lambda: [self._store.has(key) for key in keys])
 
     async def load(self, fingerprint: bytes, blocks: Sequence[LoadRequest.Block]) -> int:
-        """Returns how many were missing or unsound. It goes on past those, so that one load removes them all."""
+        """Loads blocks into the pool, and returns how many were missing or damaged.
+
+        It continues past those, so that one load removes all the damaged records.
+        """
         failed = 0
         for first in range(0, len(blocks), _READERS):
             batch = blocks[first : first + _READERS]
@@ -70,14 +73,18 @@ class Tier:
         yield SaveResponse(done=done)
 
     async def share_layout(self, fingerprint: bytes, own: bytes) -> list[bytes]:
-        """Layouts are records too, under numbered keys. It never waits for a write, and so not for another's lock."""
+        """Stores this worker's layout, and returns all the layouts that are stored for its fingerprint, its own first.
+
+        Layouts are records under numbered keys. The write is not awaited, so this never waits for another sidecar's
+        lock.
+        """
         keys = [hashlib.sha256(b"layout %d" % number + fingerprint).digest() for number in range(_LAYOUTS)]
         found = await self._read(lambda: {key: self._get(key, fingerprint) for key in keys if self._store.has(key)})
         layouts = {bytes(layout): key for key, layout in found.items() if layout}
         key = layouts.get(own) or next((key for key in keys if not found.get(key)), None)
 
         def add(key: bytes) -> None:
-            with suppress(OSError):  # saving a block reports it. If another takes this key first, a later call moves on
+            with suppress(OSError):  # a failing disk is reported when a block is saved
                 self._store.add(key, seal(key, fingerprint, own))
             self._store.touch(key)
 

@@ -1,4 +1,6 @@
-"""Asks each source in turn for more of a prompt's KV than the pool has: find, weigh, reserve, fill, and publish.
+"""Fetches the KV that this worker lacks for a prompt, from its tiers and then from its peers.
+
+For each source, it asks how much is there, compares fetching with computing, reserves blocks, and fills them.
 
 What arrives goes into the prefix cache, and nowhere else. The prompt is then queued like any other, and finds it there.
 So a fetch that fails or is given up leaves nothing to undo, and nothing is held while waiting for something else.
@@ -23,7 +25,7 @@ from kvbaton_engine.worker.fetch.source import Fetched, FetchFailed, Origin, Pre
 
 log = logging.getLogger(__name__)
 
-REST_S = 30  # for which a source that was too slow is not asked again
+REST_S = 30  # how long a source that was too slow is skipped
 
 
 class PrefixFetcher:
@@ -37,17 +39,21 @@ class PrefixFetcher:
         self._timeout_s = timeout_s
         self._block = self._scheduler.block_manager.tokens_per_block
         self._costs: dict[Origin, FetchCosts] = defaultdict(FetchCosts)
-        self._resting: set[str] = set()  # the ids of sources
-        self._under_way: dict[Name, asyncio.Event] = {}  # by the first block that is lacking; set as the fetch ends
+        self._resting: set[str] = set()  # the ids of the sources that are being skipped
+        # By the name of the first missing block; set when the fetch ends.
+        self._under_way: dict[Name, asyncio.Event] = {}
         self._fills: set[asyncio.Task[None]] = set()
 
     def may_help(self, answer: Answer) -> bool:
-        """Without block reuse, only an answer that has moved here fetches, and then it is its own KV."""
+        """Whether a fetch is worth trying.
+
+        With block reuse off, only an answer that has moved here fetches, for its own KV.
+        """
         reuses = self._scheduler.limits.block_reuse or answer.output_length > 0
         return bool(self.tiers or answer.job.peers) and reuses and answer.first_logits >= self._block
 
     async def fetch(self, answer: Answer, retry: bool) -> Fetched:
-        """Ends when no source has a block more, or one has been too slow.
+        """Fetches from each source that has at least a block more than the pool. Stops at the first that is too slow.
 
         `retry` says that the job may already have been computed somewhere, which must not count as a cache hit.
         """
@@ -103,7 +109,10 @@ class PrefixFetcher:
         return positions
 
     async def _fill(self, source: PrefixSource, wanted: Wanted, end: int, incoming: Incoming) -> None:
-        """Outlives the request if need be, since the blocks must stay out of use while bytes can land in them."""
+        """Fills the blocks and caches them.
+
+        It may outlive the request, since the blocks stay reserved until writes end.
+        """
         now = asyncio.get_running_loop().time
         began = now()
         try:
@@ -121,7 +130,7 @@ class PrefixFetcher:
             log.error("a fetch met a bug", exc_info=error)
 
     def _wanted(self, answer: Answer) -> Wanted | None:
-        """None if the pool lacks less than a block.
+        """What to ask the sources for, or None if the pool lacks less than a block.
 
         Each step of a fetch may take as long as computing would, but at least a heartbeat's interval.
         """

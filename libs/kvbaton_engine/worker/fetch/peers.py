@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 BorrowCall: TypeAlias = "grpc.aio.StreamStreamCall[BorrowRequest, BorrowResponse]"
 
-# Of a reader's patience, for which a lender may wait on its own prefill. The rest is for its answer to arrive.
+# The share of the reader's timeout for which a lender may wait on its own prefill. The rest is for the reply to arrive.
 WAIT_SHARE = 0.75
 
 
@@ -35,7 +35,7 @@ class PeerReader:
 
     core: Core
     sidecars: Sequence[Sidecar]
-    timeout_ms: int  # of a transfer
+    timeout_ms: int  # the timeout of a transfer
     always: bool
     channels: ChannelCache = field(default_factory=ChannelCache)
 

@@ -1,4 +1,4 @@
-"""The one interface of all that can give a worker KV which it lacks: a peer, or a tier."""
+"""The interface that peers and tiers share, as sources of KV that a worker lacks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,21 +29,26 @@ class Wanted:
 
 
 class PrefixSource(Protocol):
-    """Either method may raise FetchFailed. That, or a source that is slow, costs a request only time."""
+    """A peer or a tier.
+
+    `find` and `fill` may raise FetchFailed or be slow, which delays a request but never fails it.
+    """
 
     @property
     def origin(self) -> Origin: ...
 
     @property
     def id(self) -> str:
-        """For the log. A source that has outlasted a request's patience is left alone for a while, by this id."""
+        """Identifies the source in the log, and in the set of sources that are skipped for having been too slow."""
 
     @property
     def always(self) -> bool:
         """Whether to fetch from it even where computing is measured to be quicker."""
 
     async def find(self, wanted: Wanted) -> int:
-        """The last position from which it would let the sequence go on, or 0. It holds nothing, and may be cancelled.
+        """The longest prefix from which the sequence could resume after a fetch, or 0.
+
+        Holds nothing, and may be cancelled.
 
         Every required group must be able to resume there, with what the pool has and what the source would bring.
         """
@@ -51,6 +56,7 @@ class PrefixSource(Protocol):
     async def fill(self, wanted: Wanted, end: int, allocation: Allocation) -> Mapping[str, range]:
         """Writes the KV up to `end`, as `find` gave it. Returns the positions written, for each group by name.
 
-        Each table is to be filled from its own `computed` on; the blocks before that are shared. A drafter's groups may
-        be left out, or fall short. It is never cancelled, and must end, in any way, only once no more bytes can land.
+        Each table is filled from its own `computed` on, since the blocks before that are shared. A drafter's groups may
+        be left out, or fall short. This is never cancelled, and must not return or raise while bytes can still be
+        written.
         """

@@ -1,4 +1,4 @@
-"""One tier, as every rank's sidecar keeps it."""
+"""A worker's calls to one tier, which each rank's sidecar serves."""
 
 import asyncio
 import hashlib
@@ -33,7 +33,10 @@ class TierLink:
             return (await self._sidecars[rank].tiers.Probe(pb.ProbeRequest(tier=self._address(rank), keys=keys))).stored
 
     async def load(self, rank: int, blocks: Sequence[pb.LoadRequest.Block], seconds: float) -> None:
-        """It must never be cancelled, since only its end says that no more bytes can land."""
+        """Loads stored blocks into a rank's pool.
+
+        Never cancel it: only its end shows that nothing more will be written.
+        """
         request = pb.LoadRequest(tier=self._address(rank), blocks=blocks, timeout_ms=int(1000 * seconds))
         sidecar = self._sidecars[rank]
         with _as_failed_fetch():
@@ -43,7 +46,7 @@ class TierLink:
     async def save(
         self, rank: int, blocks: Sequence[pb.SaveRequest.Block], stale: Callable[[], list[int]]
     ) -> pb.SaveResponse.Done:
-        """`stale` gives the indexes of the blocks that may have been overwritten so far."""
+        """Saves blocks of a rank's pool. `stale` gives the indexes of those that may have been overwritten so far."""
         call, request = self._sidecars[rank].tiers.Save(), pb.SaveRequest(tier=self._address(rank), blocks=blocks)
         try:
             while True:

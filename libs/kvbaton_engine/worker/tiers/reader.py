@@ -26,11 +26,12 @@ class TierReader:
         self._link = link
         self._pools = core.layouts
         self._manager = core.engine.scheduler.block_manager
-        self._layouts: dict[bytes, StoredBlocks] = {}  # its own first. Empty while the tier does not answer
+        # This worker's own comes first; empty while the tier does not answer.
+        self._layouts: dict[bytes, StoredBlocks] = {}
         self._surveyed = asyncio.Event()
 
     async def survey(self, patience_s: float) -> None:
-        """Keeps learning which layouts are stored. That also finds a disk that hangs, so that no request has to."""
+        """Polls the tier for the layouts that it stores. That also detects a hung disk before a request waits on it."""
         own = stored_layout(self._pools, self._manager.blocking.lookahead).SerializeToString(deterministic=True)
         while True:
             try:
@@ -69,7 +70,7 @@ class TierReader:
         return filled
 
     async def _find_again(self, wanted: Wanted, end: int, allocation: Allocation) -> tuple[StoredBlocks, StoredPrefix]:
-        """The pool and the tier may both have changed, while the request waited for blocks."""
+        """Repeats the look-up, since the pool and the tier may both have changed while the request waited for blocks."""
         starts = {table.group.name: table.computed for table in allocation.tables}
         for stored in self._layouts.values():
             if (prefix := await self._look_up(stored, wanted, starts, end)).reaches(end):
@@ -87,7 +88,7 @@ class TierReader:
         return prefix
 
     async def _ask(self, stored: StoredBlocks, questions: Sequence[Question]) -> set[Question]:
-        """Those of which every rank finds all the parts that it would read."""
+        """The entries for which every rank finds all the parts that it would read."""
         keys: dict[int, dict[bytes, Question]] = defaultdict(dict)  # by rank
         for question in questions:
             for rank, key in stored.keys(*question):

@@ -17,7 +17,10 @@ from kvbaton_engine.worker.tiers.writer import TierWriter
 
 
 def tier_config(cache: KvCacheConfig, layouts: Sequence[KvLayout], rank: int) -> TierConfig:
-    """For one rank's sidecar. The ranks divide the host's tier as they divide the pool, and all share the disk's."""
+    """The tier settings for one rank's sidecar.
+
+    Ranks divide the host tier as they divide the pool, and share the disk.
+    """
     sizes = cache.tier_sizes
     return TierConfig(
         host_bytes=-(-sizes.get("host", 0) * pool_bytes(layouts[rank]) // sum(map(pool_bytes, layouts))),
@@ -39,7 +42,7 @@ class Tiers:
             self._writers.append(TierWriter(link, core, size))
 
     def loops(self) -> list[Awaitable[None]]:
-        """To be run for as long as the worker does."""
+        """The background loops, which must run for as long as the worker does."""
         surveys = [reader.survey(self._freeze_s) for reader in self.readers]
         return [*surveys, *(writer.run() for writer in self._writers)]
 

@@ -14,10 +14,10 @@ from kvbaton_engine.worker.tiers.link import TierLink
 
 log = logging.getLogger(__name__)
 
-GATHER_S = 0.02  # for which blocks collect, so that they do not each cost a call
+GATHER_S = 0.02  # how long to wait for more blocks, so that one call saves many
 BLOCKS_PER_SAVE = 256
 WARN_EVERY_S = 60
-MOST_ANNOUNCED = 1 << 16  # names, which bounds what a tier adds to each router's index
+MOST_ANNOUNCED = 1 << 16  # the most block names that a tier adds to each router's index
 
 
 class TierWriter:
@@ -78,7 +78,7 @@ class TierWriter:
         )
 
     def _announce(self, names: Sequence[Name]) -> None:
-        """Routers go on counting as this worker's about as many of its latest blocks as the tier has room for."""
+        """Tells routers that this worker still has its most recently saved blocks, about as many as the tier can hold."""
         for name in names:
             if name not in self._announced:
                 self._index.announce(name)
