@@ -37,7 +37,7 @@ DeviceStates = Any  # the same in the backend's own array type. The engine only 
 class Pending:
     """A draft, or the distribution that it came from, which the host has not read: `array[index]` on the device.
 
-    Any call that takes one guards against its value, which may be no token at all. Such a draft is never accepted.
+    Its value may not be a valid token, so every call that takes one must check it. An invalid draft is never accepted.
     """
 
     array: Any
@@ -50,7 +50,7 @@ Value = TypeVar("Value")
 
 
 def at_hand(values: Sequence[Value | Pending]) -> Sequence[Value]:
-    """For values that have been read, or that come from a backend which leaves nothing pending."""
+    """Casts away `Pending`, for values that have been read, or that come from a backend which leaves nothing pending."""
     return cast("Sequence[Value]", values)
 
 
@@ -74,8 +74,8 @@ class Span:
 class Noise(IntEnum):
     """Independent streams of randomness for one position."""
 
-    SAMPLE = 0  # the target's sample, and a coupled draft
-    DRAFT = 1  # the three of rejection sampling
+    SAMPLE = 0  # the target's sample, and a draft that shares its noise
+    DRAFT = 1  # this and the next two are for rejection sampling
     TEST = 2
     RESIDUAL = 3
 
@@ -92,16 +92,17 @@ class Draw:
     row: int
     sampling: Sampling
     choice: int
-    position: int  # that the picked token will have in the sequence
+    position: int  # the position that the picked token will have in the sequence
     noise: int = Noise.SAMPLE  # or any other number, for a stream of its own
     # Rows of (token id, its count in the output; 0 if it is only in the prompt). None if no penalty is set.
     seen: NDArray[np.int32] | None = None
     allowed: NDArray[np.int32] | None = None  # a grammar's bitmask: token i is bit i % 32 of word i // 32
     banned: Sequence[int] = ()
-    drafts: Sequence[TokenId] = ()  # those before this row. With `seen`, they count as output
+    drafts: Sequence[TokenId] = ()  # the drafts before this row; penalties count them as output
 
 
-# A distribution to score a token under. A row's number stands for the model's own, and a draw for the one it samples.
+# A distribution to score a token under. A row's number means the model's raw distribution. A draw means the processed
+# one that it samples from.
 ScoreSource = int | Draw
 
 
@@ -112,11 +113,11 @@ class Trial:
     first_row: int
     prompt: Sequence[int] = ()  # tokens to be scored and ranked, one in each row from the first on
     prompt_top: int = 0  # how many of the likeliest tokens each of their scores lists
-    # A token is picked with each in turn, for as long as those picked are the drafts.
+    # Each draw in turn picks a token, until one picks a token that is not the draft at its position.
     draws: Sequence[Draw] = ()
     drafts: Sequence[TokenId] = ()
-    # So many of the first draws use speculative sampling. That keeps the draft with probability p/q, or else draws from
-    # what is left of p. p is the draw's distribution, so a draft that a mask forbids is refused like any other.
+    # How many of the first draws use rejection sampling. That keeps the draft with probability p/q, or else draws from
+    # the residual of p. p is the draw's distribution, so a draft that a mask forbids is rejected like any other.
     ratio_tests: int = 0
     distributions: Sequence[Distribution] = ()  # each draft's q. If there are none, each is a point mass
     logprobs: bool = False  # whether the picked tokens are scored too
@@ -130,7 +131,7 @@ class Trial:
 
 @dataclass(slots=True)
 class Ruling:
-    """What came of a trial."""
+    """The result of a `Trial`."""
 
     prompt: Sequence[Token] = ()
     tokens: list[Token] = field(default_factory=list)
@@ -138,7 +139,10 @@ class Ruling:
     failed: bool = False  # the draw after those gave no token
 
     def add(self, token: int | None, draft: TokenId | None) -> bool:
-        """Takes the next draw's token. Returns whether that is the draft, so that the row after it is good."""
+        """Records the next draw's token.
+
+        Returns whether it equals the draft, in which case the next row is valid too.
+        """
         if token is None:
             self.failed = True
             return False
@@ -164,7 +168,7 @@ class Logits(Protocol):
 
 
 class Links(Protocol):
-    """A rank's way to the others. Each of `Ops`' calls of the same names becomes one of these, in every pass.
+    """Communication with the other ranks. In every pass, each op of the same name in `Ops` becomes one of these calls.
 
     They take [row, column] on the rank's device, with any strides. A gather is made even if it has no rows.
     """
@@ -196,7 +200,10 @@ class Model(Protocol):
         """One such result, read to the host. It is for checks, and no step calls it."""
 
     def read(self, results: Sequence[Pending]) -> list[Any]:
-        """Their values, in one read: an int for a token, which is -1 if there was none, or an array."""
+        """Reads pending values to the host, all at once.
+
+        A token is an int (-1 if there was none), a distribution an array.
+        """
 
     def expert_load(self) -> NDArray[np.int64]:
         """The tokens routed so far, as [one of the shard's `moe_layers`, expert]. Any thread may ask."""
@@ -214,10 +221,10 @@ class HeadProgram(Protocol):
     """One of a head's functions. Each of its inputs is given as [token, width]."""
 
     def forward(self, spans: Sequence[Span], **inputs: DeviceStates) -> Logits:
-        """A pass that has the result `logits`."""
+        """Runs a function that returns `logits`."""
 
     def launch(self, spans: Sequence[Span], **inputs: DeviceStates) -> None:
-        """Any other pass."""
+        """Runs a function whose logits, if any, are not needed."""
 
     def states(self, *names: str) -> DeviceStates:
         """As in `Model`. A result that has only the logit rows may be padded past them."""
@@ -235,7 +242,7 @@ class HeadModel(Protocol):
     def programs(self) -> Mapping[HeadFunction, HeadProgram]: ...
 
     def spread(self, logits: Any, rows: Sequence[int], bias: Any = None) -> Logits:
-        """Those rows of a program's logits, each plus its row of another's, from the head's token ids to the target's.
+        """Takes those rows of `logits`, adds the rows of `bias`, and maps the head's token ids to the target's.
 
         The result is valid until the next call.
         """
@@ -247,25 +254,25 @@ class HeadModel(Protocol):
 class Backend(Protocol):
     @property
     def name(self) -> str:
-        """For the fingerprint: backends of one name and one `numerics` give the same bits."""
+        """The backend's name in the fingerprint. Backends with the same name and `numerics` give the same bits."""
 
     @property
     def numerics(self) -> int: ...
 
     @property
     def device(self) -> str:
-        """As torch names it."""
+        """The device, as torch names it."""
 
     @property
     def asynchronous(self) -> bool:
-        """Whether its calls only queue their work, so that to read a result is to leave the device idle."""
+        """Whether its calls only queue their work, in which case waiting to read a result leaves the device idle."""
 
     @property
     def summary(self) -> str:
         """What runs the model, for the log. Like `name`, it is settled once the target is loaded."""
 
     def progress(self) -> int:
-        """Rises all through a pass. Any thread may ask."""
+        """A counter that keeps rising during a pass, so that a hang can be detected. Any thread may read it."""
 
     def gpu(self, rank: int) -> str:
         """The UUID of the GPU for the pool of this host's `rank`th rank; empty for the host's memory."""
@@ -274,7 +281,7 @@ class Backend(Protocol):
         """The bytes of its GPU that a rank may take; None without one."""
 
     def kv_pool(self, layout: KvLayout, memory: Any) -> KvPool:
-        """`memory` is what the sidecar shared."""
+        """Wraps the memory that the sidecar shared as a pool with this layout."""
 
     def load(
         self,

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def choose(config: WorkerConfig, gpu: int = 0, cores_fd: int | None = None) -> Backend:
-    """A `gpu` past the last counts on from the first."""
+    """Creates the backend. A `gpu` index past the last GPU wraps around."""
     if not (gpus := usable_gpus()):
         return NativeBackend(cores_fd=cores_fd)
     from kvbaton_engine.backends.cuda import CudaBackend
@@ -34,7 +34,10 @@ def wanted_attention() -> str:
 
 @cache
 def usable_gpus() -> int:
-    """0 means the CPU. Where there is a GPU, the first call imports torch, which holds up every thread for seconds."""
+    """The number of usable GPUs; 0 means the CPU.
+
+    With a GPU, the first call imports torch, which blocks for seconds.
+    """
     if (wanted := _setting("KVBATON_BACKEND", "auto", "native", "cuda")) == "native":
         return 0
     gpus = _driver_gpus()
@@ -49,7 +52,7 @@ def usable_gpus() -> int:
 
 
 def _driver_gpus() -> int:
-    """Those that CUDA_VISIBLE_DEVICES leaves."""
+    """The number of GPUs that the driver shows, after CUDA_VISIBLE_DEVICES."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -42,7 +42,7 @@ def lm_head(ops: Ops[Tensor], head: BlockHead) -> dict[str, Tensor]:
 
 
 def markov(ops: Ops[Tensor], head: BlockHead) -> dict[str, Tensor]:
-    """From each token, to what it adds to the `logits` of the draft after it."""
+    """The Markov head: maps each token to a bias on the `logits` of the draft after it."""
     embedded = ops.embed(MARKOV_IN, head.architecture.vocab_size, head.markov_rank)
     return {"logits": ops.linear(embedded, {MARKOV_OUT: len(head.token_ids)})}
 

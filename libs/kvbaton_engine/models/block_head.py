@@ -67,16 +67,19 @@ class BlockHead(HeadFiles):
 
     @property
     def drafts(self) -> int:
-        """The most that one block gives."""
+        """The most drafts that one block gives."""
         return self.block_size - (not self.sample_from_anchor)
 
     @property
     def constants(self) -> str:
-        """With the weights, all that decides its context KV."""
+        """Everything other than the weights that determines the head's context KV, for its fingerprint."""
         return f"block {self.architecture.digest} {self.architecture.rope} {self.captured}"
 
     def refuse_unread(self, read: Collection[str]) -> None:
-        """A tensor that its functions do not `read` belongs to a variant that we lack, which would draft badly."""
+        """Refuses a head with tensors that are not `read`.
+
+        It would be an unsupported variant, and would draft badly.
+        """
         unread = [name for name in self.checkpoint.sources if name not in read and not _MAY_GO_UNREAD.fullmatch(name)]
         if unread:
             more = f" and {len(unread) - 1} more" if unread[1:] else ""
@@ -161,7 +164,7 @@ def _flattened(config: Config) -> tuple[Config, Config]:
 
 
 def _given(config: Config) -> dict[str, object]:
-    """The keys that it sets, wherever it nests them and however it spells them."""
+    """The keys that the config sets, gathered from its nested sections and with synonyms resolved."""
     given: dict[str, object] = {}
     for level in (config.values, config.section("dflash_config"), config.section("dspark_config")):
         given |= _without_nulls(level)
@@ -200,7 +203,7 @@ def _architecture(layer: Config, config: Config, target: Architecture, max_seq_l
 
 
 def _own_or_borrowed(checkpoint: HeadCheckpoint, own: str, targets: str, folder: Path, target: Architecture) -> str:
-    """The name under which the checkpoint now has that matrix."""
+    """Borrows the target's matrix if the head lacks its own. Returns the name under which the checkpoint now has it."""
     if f"{own}.weight" in checkpoint.tensors:
         return own
     checkpoint.borrow(open_checkpoint(folder, target), f"{targets}.weight")
@@ -221,7 +224,7 @@ def _captured(config: Config, checkpoint: HeadCheckpoint, head: Architecture, ta
 
 
 def _causal_layers(config: Config, layer: Config, architecture: Architecture) -> frozenset[int]:
-    """The sliding layers, unless the config says otherwise."""
+    """The layers whose attention within a block is causal: the sliding ones, unless the config says otherwise."""
     if config.get("is_causal") is not None:
         return frozenset(range(architecture.layers) if config.flag("is_causal") else ())
     if config.flag("sliding_window_non_causal"):

@@ -9,5 +9,5 @@ from kvbaton_engine.weights.names import Ignore
 
 
 def open_checkpoint(folder: Path, arch: Architecture) -> Checkpoint:
-    """Without its next-token layers, which only a drafter loads."""
+    """Opens a checkpoint without its next-token (MTP) layers, which only a drafter loads."""
     return Checkpoint(folder, arch.quantization, [*FAMILIES[arch.family].tensors(arch), Ignore("mtp")])

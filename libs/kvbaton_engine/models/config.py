@@ -15,7 +15,7 @@ class Config:
     """A key that is null counts as absent. If the reader then gives no default, the key is refused."""
 
     values: Mapping[str, Any]
-    max_seq_len: int | None = None  # the server's, which settles what a published rule leaves to a sequence's length
+    max_seq_len: int | None = None  # the server's setting, which picks LongRoPE's short or long factors
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]

@@ -13,7 +13,7 @@ EMBEDDING, FINAL_NORM = "model.embed_tokens", "model.norm"
 
 
 class Decoder(Generic[Tensor]):
-    """One pass. Of the residual stream `x`, a rank keeps only its `own` columns."""
+    """One forward pass. Each tensor-parallel rank keeps only its `own` columns of the residual stream `x`."""
 
     activation: ClassVar[Activation] = "silu"
     norm_offset: ClassVar[float] = 0.0  # added to the weight of every norm
@@ -66,7 +66,7 @@ class Decoder(Generic[Tensor]):
         return x if residual is None else self.ops.add(residual, x)
 
     def live_rows(self, x: Tensor) -> Tensor:
-        """From a row for each token, to those that the residual stream still has."""
+        """Keeps only the rows of `x` that the residual stream still has: all of them, or by now only the logit rows."""
         return self.ops.select(x) if self._selected else x
 
     def angles(self, rope: Rope, head_dim: int) -> Tensor:
@@ -82,7 +82,7 @@ class Decoder(Generic[Tensor]):
         return 1 / math.sqrt(self.arch.head_dim)
 
     def attended_width(self, layer: int) -> int:
-        """Of what `attention` gives, on all ranks together."""
+        """The width of what `attention` returns, summed over all ranks."""
         return self.arch.heads * self.arch.head_dim
 
     def attention(self, name: str, layer: int, normed: Tensor) -> Tensor:

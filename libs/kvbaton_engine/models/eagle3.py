@@ -1,6 +1,6 @@
 """An EAGLE-3 head: from a state at position i and token i + 1, the logits of token i + 2 and a state for i + 1.
 
-The state is the target's, fused, where the target has been; past that, it is the head's own.
+At positions that the target has computed, the state is fused from the target's. Past those, it is the head's own.
 """
 
 from kvbaton.model.sharding import Columns

@@ -35,7 +35,7 @@ TEXT_MODEL: tuple[Rule, ...] = (
 
 @dataclass(frozen=True)
 class Family:
-    """Each module in `families/` has one, or one for each `model_type` that it runs."""
+    """How to read and run one `model_type`. Each module in `families/` defines one or more."""
 
     model_type: str
     architectures: tuple[str, ...]  # the names under which config.json may list it
@@ -116,7 +116,10 @@ def read_window(config: Config, switch: str | None = None) -> int | None:
 
 
 def refuse_window(config: Config) -> None:
-    """For a family that has none. Given one, transformers ignores it in the prompt but applies it while decoding."""
+    """Refuses a sliding window in a family that has none.
+
+    transformers would apply it in decoding but not in prefill.
+    """
     window = read_window(config) if config.flag("use_sliding_window", True) else None
     if window and window < config.count("max_position_embeddings"):
         config.require("sliding_window")
@@ -131,7 +134,7 @@ def sliding_layers(config: Config, window: int | None, slides: Callable[[int], b
 
 
 def layers_of_type(config: Config, kind: str) -> tuple[int, ...]:
-    """By `layer_types`, in which every other layer must have full attention."""
+    """The layers that `layer_types` lists as `kind`. All the others must have full attention."""
     layers, types = read_layers(config), config.sequence("layer_types")
     if others := sorted({str(each) for each in types} - {"full_attention", kind}):
         raise SetupError(f"layer_types {', '.join(others)} is not supported")
@@ -151,7 +154,7 @@ def read_moe(
     count: str = "num_experts",
     top_k: str = "num_experts_per_tok",
 ) -> Moe:
-    """`count` and `top_k` are the family's keys."""
+    """Reads the settings of the experts. `count` and `top_k` are the names of the family's config keys."""
     # transformers takes either name for the count, and has written both.
     key = "num_local_experts" if config.get(count) is None and config.get("num_local_experts") else count
     experts = config.count(key, most=_MOST_EXPERTS)
@@ -159,7 +162,7 @@ def read_moe(
 
 
 def stacked_experts(arch: Architecture) -> list[Rule]:
-    """For the layout of transformers 5: all experts in one tensor, each with its gate's rows before its up's."""
+    """Rules that unstack the layout of transformers 5: all experts in one tensor, each with gate rows before up rows."""
     if arch.moe is None:
         return []
     count, width = arch.moe.experts, arch.moe.intermediate_size

@@ -33,7 +33,7 @@ class Head(HeadFiles):
 
     @property
     def constants(self) -> str:
-        """With the weights, all that decides its KV."""
+        """Everything other than the weights that determines the head's KV, for its fingerprint."""
         norms = (self.norm_before_residual, self.norm_before_fc, self.fc_norm)
         return f"{self.architecture.digest} {self.architecture.rope} {self.captured} {norms}"
 
@@ -103,7 +103,8 @@ def _captured(
     config: dict[str, Any], checkpoint: Checkpoint, target: Architecture, layers_to_capture: Sequence[int] | None
 ) -> tuple[int, ...]:
     key = "eagle_aux_hidden_state_layer_ids"
-    # Each source with what turns its numbers into ours: two of them name a layer's output.
+    # Each source, with the shift from its numbering to ours. Those with a shift of 1 number a state by the layer that
+    # outputs it.
     sources = [
         ("eagle3_layers_to_capture", layers_to_capture, 1),
         (key, config.get(key), 0),

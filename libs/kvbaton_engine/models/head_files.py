@@ -19,7 +19,8 @@ from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.stamps import Stamp
 from kvbaton_engine.weights.stored import StoredTensor
 
-# The logit of a token that the head lacks. It is finite because the sampler takes any other row for a fault.
+# The logit of a token that the head lacks. It is finite because the sampler treats a row that is not finite as an
+# error.
 ABSENT = -1e30
 _OFFSETS = {"I64": "<i8", "I32": "<i4"}
 
@@ -42,7 +43,7 @@ class HeadFiles:
 
 @contextmanager
 def naming_the_head(folder: Path) -> Iterator[None]:
-    """Says in each refusal which folder it is about."""
+    """Prefixes any SetupError with the head's folder."""
     try:
         yield
     except SetupError as error:

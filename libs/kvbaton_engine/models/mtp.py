@@ -1,7 +1,8 @@
 """A checkpoint's own next-token layer (MTP): from the state at position i and token i + 1, the logits of token i + 2.
 
-The state is the target's last one where the target has been, and past that the layer's own. Both have been through a
-final norm. Published checkpoints have one such layer, which is run again for each further draft.
+At positions that the target has computed, the state is the output of its last layer. Past those, it is this layer's
+own. Both have been through a final norm. Published checkpoints have one such layer, which is run again for each further
+draft.
 
 A family's rules name its tensors `mtp.layers.0`. It is a decoder layer, with `enorm`, `hnorm` and `eh_proj` before it
 and `shared_head.norm` after it. The embedding and the LM head are the target's.
@@ -23,14 +24,14 @@ from kvbaton_engine.weights.checkpoint import Checkpoint
 from kvbaton_engine.weights.names import Ignore, Rename
 
 _LAYER = "model.layers.0"  # its name once it is a model of its own
-_COPIES = (f"{MTP_LAYER}.embed_tokens", f"{MTP_LAYER}.shared_head.head")  # DeepSeek's, of the target's
+_COPIES = (f"{MTP_LAYER}.embed_tokens", f"{MTP_LAYER}.shared_head.head")  # DeepSeek's copies of the target's
 
 
 @dataclass(frozen=True, eq=False)
 class MtpHead(HeadFiles):
     @property
     def constants(self) -> str:
-        """With the weights, all that decides its KV."""
+        """Everything other than the weights that determines the layer's KV, for its fingerprint."""
         return f"{self.architecture.digest} {self.architecture.rope}"
 
     @staticmethod

@@ -174,7 +174,7 @@ class Ops(Protocol[Tensor]):
         """
 
     def scale(self, x: Tensor, factor: float | Vector) -> Tensor:
-        """A `Vector` has one value."""
+        """x * factor. A `Vector` must have exactly one value."""
 
     def gate(self, x: Tensor, gate: Tensor, activation: GateActivation) -> Tensor:
         """x * activation(gate). `gate` is as wide as `x`, or has one column."""
@@ -196,7 +196,7 @@ class Ops(Protocol[Tensor]):
         """The `x` of each rank of this stage, side by side, which makes `width`. With one rank, `x` itself."""
 
     def send(self, x: Tensor) -> None:
-        """To the next stage, which receives in the order of sending."""
+        """Sends `x` to the next pipeline stage, which receives tensors in the order in which they were sent."""
 
     def receive(self, width: int) -> Tensor:
-        """From the stage before, in fp32, with a row for each token."""
+        """Receives a tensor from the previous pipeline stage, in fp32, with a row for each token."""

@@ -32,7 +32,7 @@ _KEYS = {
 
 
 def rope_section(config: Config) -> str:
-    """transformers 5 keeps in `rope_parameters` what earlier ones spread over `rope_scaling` and the top level."""
+    """The key of the rope settings: `rope_parameters` in transformers 5, and `rope_scaling` in earlier versions."""
     return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
 
 
@@ -72,7 +72,7 @@ def read_rope(config: Config, head_dim: int, partial_rotary: bool = False) -> Ro
 
 
 def score_factor(config: Config) -> float:
-    """By which DeepSeek multiplies attention's scale when its rope is scaled."""
+    """The factor by which DeepSeek multiplies the attention scale when its rope is scaled."""
     rope = Config(config.section(rope_section(config)))
     if not rope.get("mscale_all_dim") or rope.get("rope_type", rope.get("type", "default")) == "default":
         return 1.0
@@ -81,7 +81,7 @@ def score_factor(config: Config) -> float:
 
 
 def read_max_positions(config: Config, rope: Rope) -> int:
-    """Users of Qwen's models add YaRN to the config and leave `max_position_embeddings` as it was."""
+    """The context length, extended by YaRN, since Qwen's users add YaRN and leave `max_position_embeddings` unchanged."""
     stated = config.count("max_position_embeddings")
     if isinstance(yarn := rope.scaling, YarnScaling):
         return max(stated, min(int(yarn.factor * yarn.original_max_positions), 2**31 - 1))
@@ -109,7 +109,10 @@ def frequencies(rope: Rope, head_dim: int) -> list[float]:
 
 
 def _refuse_hidden_settings(config: Config) -> None:
-    """Model cards say to add `rope_scaling`. transformers then drops `rope_parameters`, with the model's theta."""
+    """Refuses a `rope_scaling` that would hide settings in `rope_parameters`.
+
+    Model cards say to add `rope_scaling`, but transformers then ignores `rope_parameters`, including the model's theta.
+    """
     for name, default in (("rope_theta", _THETA), ("partial_rotary_factor", 1)):
         if config.section("rope_parameters").get(name) not in (None, config.get(name, default)):
             raise SetupError(f"rope_scaling hides {name} in rope_parameters; move its keys into rope_parameters")
@@ -147,7 +150,7 @@ def _read_yarn(config: Config, rope: Rope) -> Rope:
 
 def _yarn_frequencies(plain: list[float], theta: float, scaling: YarnScaling) -> list[float]:
     def index(turns: float) -> float:
-        """Of the frequency that turns so many times in the original context."""
+        """The index of the frequency that turns this many times in the original context."""
         return len(plain) * _ln(scaling.original_max_positions / (turns * math.tau)) / _ln(theta)
 
     first, last = index(scaling.beta_fast), index(scaling.beta_slow)

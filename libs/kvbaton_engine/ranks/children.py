@@ -19,11 +19,12 @@ class ChildRanks:
         self._children: list[Child] = []
         self._connections: list[Connection] = []
         self._assigned = asyncio.Event()
-        # A rank reads only between its passes, so a write can block. This thread waits in the event loop's place.
+        # A rank reads only between its passes, so a write can block. Writes go through this thread, to spare the event
+        # loop.
         self._post = ThreadPoolExecutor(1, thread_name_prefix="ranks")
 
     async def run(self) -> None:
-        """Runs those that `start` names, if it ever names any. Raises when one dies or hangs, and leaves none."""
+        """Supervises the ranks, once `start` has added any. If one dies or hangs, it ends them all and raises."""
         await self._assigned.wait()
         await self._supervisor.run_as_one(self._children)
 
@@ -41,7 +42,7 @@ class ChildRanks:
             self._assigned.set()
 
     def tell(self, step: bytes) -> None:
-        """Queues an encoded pass on each. Any thread may call."""
+        """Queues an encoded pass on each rank. Any thread may call it."""
         self._post.submit(self._send, step)
 
     def _send(self, step: bytes) -> None:

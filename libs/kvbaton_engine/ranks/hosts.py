@@ -33,7 +33,7 @@ _SHARED_KEYS = {
 
 
 def terms_of(role: str, config: WorkerConfig, freeze_ms: int, architecture: Architecture) -> dict[str, str]:
-    """What each host settles for itself, and must settle alike. Weights are compared later, once they are read."""
+    """The settings that all of a worker's hosts must agree on. Weights are compared later, once they are read."""
     terms = {
         "protocol": PROTOCOL,
         "role": role,
@@ -71,7 +71,7 @@ class OtherHosts(RankServiceServicer):
         await race(asyncio.Future(), *map(self._watch, self._arrivals))
 
     async def gather(self, terms: Mapping[str, str], report: Callable[[str], None]) -> list[OtherHost]:
-        """Waits for all of them to join."""
+        """Waits for all the other hosts to join."""
         self._loop = asyncio.get_running_loop()
         self._terms.values.update(terms)
         self._inviting.set()
@@ -82,7 +82,7 @@ class OtherHosts(RankServiceServicer):
         return [self._joined[index] for index in self._arrivals]
 
     def tell(self, step: bytes) -> None:
-        """Queues an encoded pass on each. Any thread may call."""
+        """Queues an encoded pass on each host. Any thread may call it."""
         if self._joined:
             self._loop.call_soon_threadsafe(self._send, pb.JoinResponse(step=step))
 

@@ -1,4 +1,4 @@
-"""A worker's other ranks, as rank 0 sees them: it tells them each step, and ends when one does."""
+"""A worker's other ranks, as rank 0 sees them. It sends them each step, and exits if one of them dies."""
 
 import asyncio
 import gc
@@ -21,7 +21,7 @@ from kvbaton_engine.ranks.messages import encode_pass
 class Ranks:
     def __init__(self, config: WorkerConfig, freeze_s: float) -> None:
         if config.ranks > 1:
-            # Loading torch holds up every thread for seconds. Later than this, the worker would be taken for frozen.
+            # Importing torch blocks every thread for seconds. If that happened later, the worker would look frozen.
             import_module("kvbaton_engine.ranks.links")
             gc.freeze()  # or every full collection would walk all that torch has made
         self.children = ChildRanks(freeze_s, self._note)
@@ -35,7 +35,7 @@ class Ranks:
         return [os.getpid(), *(status.pid for _, status in sorted(self._statuses.items()))]
 
     def progress(self) -> int:
-        """Rises while any of them gets on with a pass."""
+        """A counter that rises while any other rank makes progress in a pass."""
         return sum(status.progress for status in self._statuses.values())
 
     def expert_load(self) -> dict[int, Sequence[int]]:
@@ -43,11 +43,11 @@ class Ranks:
         return {layer: load.tokens for status in self._statuses.values() for layer, load in status.expert_load.items()}
 
     async def run(self) -> None:
-        """Raises when a rank or a host dies or hangs, and leaves no rank on this host."""
+        """Raises when a rank or a host dies or hangs, after ending the ranks on this host."""
         await race(self.children.run(), self.hosts.run())
 
     async def loaded(self, ours: Fingerprint) -> None:
-        """Only rank 0's backend and weights are in the fingerprint, so all must have come to the same."""
+        """Waits for all ranks to load, and checks that their backends and weights match rank 0's fingerprint."""
         await self._loaded.wait()
         for rank, status in self._statuses.items():
             if status.backend != ours.backend:
@@ -61,7 +61,10 @@ class Ranks:
                 )
 
     def tell(self, copies: Sequence[BlockCopy], spans: Sequence[Span]) -> None:
-        """Queues a pass on every rank. Rank 0 must then run the same one, in the same turn. Any thread may call."""
+        """Queues a pass on every rank.
+
+        Rank 0 must then run the same passes, in the same order. Any thread may call it.
+        """
         step = encode_pass(copies, spans)
         self.hosts.tell(step)
         self.children.tell(step)

@@ -27,7 +27,7 @@ _BLAME_S = 2.0
 
 
 async def link(shard: Shard, device: str, rendezvous: Path | Meeting) -> "TorchLinks":
-    """All the ranks call this together."""
+    """Connects this rank to the others. All the ranks must call it."""
     if isinstance(rendezvous, Meeting):
         store, interface, key = LeaderStore(rendezvous), rendezvous.interface, rendezvous.link_key
         return await asyncio.to_thread(TorchLinks, shard, device, store, interface, key)
@@ -43,7 +43,7 @@ class TorchLinks:
         self._store = store  # torch does not keep the Python half of a store alive
         size, ranks = shard.tensor_size, shard.tensor_size * shard.stages
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, it is a prefix of names
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without "=", NCCL treats the name as a prefix
         torch.set_num_threads(1)  # its pool would only compete with the kernels' threads
         if device != "cpu":
             torch.cuda.set_device(device)
@@ -58,7 +58,8 @@ class TorchLinks:
             self._stage = None  # the group of this rank's stage, where that is not all of them
             if 1 < size < ranks:
                 self._stage, _ = dist.new_subgroups(size, timeout=_PATIENCE)  # type: ignore[no-untyped-call]
-            # NCCL opens more connections as it needs them, so a proof on the first ones would say nothing of those.
+            # Only gloo is authenticated. NCCL opens more connections as it needs them, which a check now would not
+            # cover.
             if link_key and device == "cpu":
                 for group in filter(None, (dist.group.WORLD, self._stage)):
                     authenticate(group, link_key)
@@ -100,7 +101,7 @@ class TorchLinks:
 
 
 def authenticate(group: dist.ProcessGroup, link_key: bytes) -> None:
-    """Has each rank prove itself on its connection to each other, before anything else is taken from it.
+    """Has each rank prove to every other that it knows the link key, before any other data is accepted from it.
 
     While a group forms, gloo takes any caller for the rank that it claims to be. After that, it uses no new connection.
     """
@@ -117,7 +118,7 @@ def authenticate(group: dist.ProcessGroup, link_key: bytes) -> None:
 
 
 def _calm_gloo() -> None:
-    """gloo's network thread spins on a lock. So it must not take the core from the holder whenever it wakes."""
+    """Gives gloo's network thread batch priority. It spins on a lock, so it must not preempt the lock's holder."""
     for thread in Path("/proc/self/task").glob("*"):
         with suppress(OSError):  # a thread that has just ended
             if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
@@ -129,5 +130,5 @@ def _losing_a_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        time.sleep(_BLAME_S)  # if one has died, the worker is about to say which, and to end this one
+        time.sleep(_BLAME_S)  # if a rank has died, give the worker time to name it and end this process
         raise SetupError(f"it lost its link to another rank: {error}") from None

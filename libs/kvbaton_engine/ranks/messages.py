@@ -1,4 +1,4 @@
-"""What a rank is told: an assignment by the process that starts it, and then each pass by rank 0."""
+"""The messages that a rank receives: an assignment from the process that starts it, and then each pass from rank 0."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,11 +27,11 @@ class Meeting:
 
 @dataclass(frozen=True)
 class Assignment:
-    """It is pickled, over a socket pair that only a rank and its parent have. It never crosses a network."""
+    """What a rank needs to start. It is pickled, and sent only over a private socket pair, never over a network."""
 
     shard: Shard
     config: WorkerConfig
-    gpu: int  # if the worker runs on them
+    gpu: int  # its index; ignored on a CPU
     folder: Path
     architecture: Architecture
     layout: bytes  # a KvLayout
@@ -40,7 +40,7 @@ class Assignment:
     pool: int | GpuPool  # a descriptor is inherited, as `cores_fd` is
     cores_fd: int
     rendezvous: Path | Meeting  # ranks that are all on one host meet through a file
-    report_s: float  # how often to say that a step is getting on
+    report_s: float  # how often to report progress
 
 
 def encode_pass(copies: Sequence[BlockCopy], spans: Sequence[Span]) -> bytes:

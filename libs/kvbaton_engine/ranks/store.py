@@ -22,7 +22,10 @@ Response = TypeVar("Response")
 
 
 class LeaderStore(Store):
-    """Make it on the event loop, and call it from other threads. It has the calls that gloo and NCCL make."""
+    """The part of torch's `Store` that gloo and NCCL use.
+
+    Create it on the event loop, and call it from other threads.
+    """
 
     def __init__(self, meeting: Meeting) -> None:
         super().__init__()

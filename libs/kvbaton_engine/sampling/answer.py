@@ -16,8 +16,8 @@ from kvbaton_engine.sampling.token_counts import TokenCounts
 class Answer:
     """A job's parameters and prompt, and the output committed so far.
 
-    All else here is derived from those, by `commit`. So an answer rebuilt on another worker from the same tokens
-    is the same answer, and it does not know or care where its KV is.
+    All other state is derived from those, by `commit`. So an answer that is rebuilt on another worker from the same
+    tokens is the same answer. It holds no reference to its KV.
     """
 
     def __init__(self, prepared: PreparedJob, choice: Choice) -> None:
@@ -61,7 +61,7 @@ class Answer:
         return len(self.tokens if self.prompt_scores is None else self.prompt_scores) - 1
 
     def inherit(self, usage: Usage) -> None:
-        """Takes on what another worker counted."""
+        """Copies the usage counts from the worker that had this answer before."""
         self.cached_tokens = usage.cached_tokens
         self.drafts_proposed = usage.draft_tokens_proposed
         self.drafts_accepted = usage.draft_tokens_accepted
@@ -82,7 +82,7 @@ class Answer:
         return draws
 
     def _too_early(self, allowed: Mask | None) -> Sequence[int]:
-        """The tokens that `min_tokens` bans. A grammar that can only end outranks it."""
+        """The stop tokens that `min_tokens` bans. Nothing is banned if the grammar allows only stop tokens."""
         if allowed is None:
             return self._stop_ids
         others = allowed.copy().view("uint32")
@@ -113,7 +113,7 @@ class Answer:
             self.finish_reason = FINISH_REASON_LENGTH
 
     def report(self, tokens: list[Token]) -> Update:
-        """The news of `tokens`, which are the last ones committed."""
+        """Builds the Update that tells the router of `tokens`, which are the last ones committed."""
         scores, self.prompt_scores = self.prompt_scores, None
         return Update(
             job_id=self.job.id,

@@ -13,13 +13,13 @@ from kvbaton_engine.backends.base import Distribution, Model, Pending, TokenId, 
 
 @dataclass(frozen=True, slots=True)
 class Proposal:
-    """No drafts is an empty proposal: there are no placeholders, and nothing is padded."""
+    """The draft tokens for one sequence. It may be empty, and is never padded."""
 
     tokens: Sequence[TokenId] = ()
     # What each token was drawn from, by token id. If empty, each is a point mass.
     distributions: Sequence[Distribution] = ()
-    # If the drafter can tell: each token's chance of being accepted if all before it are. It must not depend on that
-    # token or a later one, since a cut that did would bias rejection sampling. They stay behind in a handoff.
+    # Each token's estimated chance of being accepted if all before it are, if the drafter gives one. It must not depend
+    # on that token or a later one, since trimming by it would then bias rejection sampling. A handoff omits these.
     confidences: Sequence[float] = ()
 
     @staticmethod
@@ -42,7 +42,7 @@ class Proposal:
         return Proposal(self.tokens[:count], self.distributions[:count], self.confidences[:count])
 
     def checked(self, vocab_size: int) -> "Proposal":
-        """The part that is safe to verify, whatever the drafter did. A device guards against what is pending."""
+        """The part that is safe to verify, even if the drafter is faulty. Pending drafts are checked on the device."""
         if self.pending:
             return self
         tokens = [int(token) for token in takewhile(lambda token: 0 <= token < vocab_size, at_hand(self.tokens))]
@@ -73,7 +73,7 @@ NO_DRAFTS = Proposal()
 
 
 def read_proposals(model: Model, proposals: Sequence[Proposal], vocab_size: int) -> list[Proposal]:
-    """Brings those that are pending to the host, in one read."""
+    """Returns the proposals with all their values on the host, using one read from the device."""
     parts = [part for each in proposals if each.pending for part in (*each.tokens, *each.distributions)]
     values = iter(model.read([part for part in parts if isinstance(part, Pending)]) if parts else ())
 

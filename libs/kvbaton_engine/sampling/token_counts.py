@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class TokenCounts:
-    """One choice's. It stores only what its output adds to the prompt's, and no step walks a context in Python."""
+    """Counts one choice's tokens. It stores only what the output adds, so no step loops over the prompt in Python."""
 
     def __init__(self, in_prompt: NDArray[np.int32]) -> None:
         """`in_prompt` is the prompt's distinct tokens, in order of id. A job's choices share it."""
@@ -17,7 +17,7 @@ class TokenCounts:
         self._output = np.zeros((0, 3), np.int32)  # a token, its count, and its row in `table`
 
     def table(self) -> NDArray[np.int32]:
-        """As `Draw.seen`."""
+        """Rows of (token id, its count in the output), as `Draw.seen` takes them."""
         table, output = np.zeros((self._rows, 2), np.int32), self._output[: len(self._entries)]
         table[: len(self._in_prompt), 0] = self._in_prompt
         table[output[:, 2]] = output[:, :2]

@@ -27,12 +27,12 @@ Result = TypeVar("Result")
 
 @dataclass(eq=False, slots=True)
 class Verdict:
-    """What a step made of one answer and its drafts."""
+    """One answer's drafts in a step, and the result of verifying them."""
 
     answer: Answer
     drafts: Proposal
-    rows: range = range(0)  # its own, of the step's logits
-    next_row: int | None = None  # if a token is due, the row after the last known one; each draft's follow
+    rows: range = range(0)  # this answer's rows of the step's logits
+    next_row: int | None = None  # the row that predicts the next token, if one is due; the drafts' rows follow it
     masks: Masks | None = None  # for that row and the later ones, if it has a grammar
     tokens: list[Token] = field(default_factory=list)
     accepted: int = 0
@@ -47,9 +47,9 @@ class Verdict:
 
 
 def call_isolating_failures(call: Callable[[list[Item]], Result], items: Mapping[Verdict, Item]) -> Result:
-    """Makes a batched call that can be repeated. If it raises, whoever is at fault fails, and it is made without them.
+    """Makes a batched call. If it raises, tries each item alone, fails those that raise, and retries without them.
 
-    If nobody is at fault, the fault is the engine's, and the last call raises.
+    `call` must be safe to repeat. If no single item is at fault, the engine is, and the last call raises.
     """
     try:
         return call(list(items.values()))
@@ -95,7 +95,7 @@ def _trial(verdict: Verdict, rejection_sampling: bool) -> Trial:
 
 
 def _usable(masks: Masks) -> list[Mask]:
-    """Only the last can be a failure."""
+    """The masks without the failure that may end their list."""
     return [mask for mask in masks if not isinstance(mask, Failure)]
 
 

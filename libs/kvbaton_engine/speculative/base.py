@@ -16,16 +16,16 @@ NO_STATES: DeviceStates = np.empty((0, 0), np.float32)
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Ask:
-    """One sequence, just after a step of the target."""
+    """A request for one sequence's drafts, made just after a step of the target."""
 
     answer: Answer
-    # A drafter keeps its KV in `draft_blocks`, and `drafted` up to date. It keys any other state by the allocation,
-    # weakly: a resume brings a new one, so the state is then rebuilt from the committed tokens.
+    # A drafter keeps its KV in `allocation.draft_blocks`, and updates `allocation.drafted`. It keeps any other state in
+    # a weak dictionary keyed by the allocation. A resumed answer has a new allocation, so that state is then rebuilt.
     allocation: Allocation
     start: int  # the step computed the committed tokens from here
     end: int  # to here
     width: int  # the most tokens to propose; 0 in the middle of a prompt, and at an answer's end
-    # The target's states from `start` to `end`, with those of the layers that the drafter's plan captures side by side.
+    # The target's hidden states from `start` to `end`, with the captured layers side by side.
     hidden: DeviceStates = field(default_factory=lambda: NO_STATES)
 
 
@@ -33,8 +33,9 @@ class Drafter(Protocol):
     def propose(self, asks: Sequence[Ask], active: bool) -> Sequence[Proposal]:
         """A proposal for each ask, made token by token or all at once. It is called after every step.
 
-        While speculation is not `active`, work that can be made up later should wait, unless its ask has a width.
-        It should not read from the device: what it samples there can go into its next pass, and into its proposal.
+        While speculation is not `active`, the drafter should put off any work that it can do later, except for asks
+        whose `width` is not 0. It should not read from the device: tokens sampled there can go into its next pass and
+        its proposal as `Pending` values.
         """
 
 
@@ -52,11 +53,12 @@ class Guesses:
 
 
 def guess_next(logits: Logits, rows: Sequence[Guesses], rejection_sampling: bool) -> list[Guesses]:
-    """Adds a token to each from its row of the logits, and returns those that want another.
+    """Samples one more token for each of `rows`, and returns those that still want more.
 
-    Coupled drafts share the target's noise, so they agree with its samples as often as the two models allow.
-    The ratio test needs drafts that are independent of it, and the distributions that they came from. A position that
-    is drafted again gets new noise, because its discarded draft may have had a part in choosing later drafts' lengths.
+    By default, drafts are sampled with the target's noise, so they agree with its samples as often as the two models
+    allow. Rejection sampling instead needs independent noise, and the distributions that the drafts came from. There, a
+    position that is drafted again gets new noise, because its discarded draft may have influenced the lengths of later
+    proposals.
     """
     draws = []
     for row, guesses in enumerate(rows):

@@ -49,18 +49,21 @@ class BlockModel:
         return self._programs[lm_head].forward(self._rows([0] * len(states)), state=states)
 
     def logits(self, base: Logits, rows: Sequence[int], previous: Sequence[TokenId]) -> Logits:
-        """Those rows by the target's token ids, each given the token before its draft."""
+        """Those rows of `base`, by the target's token ids, with any Markov head's bias for each `previous` token added."""
         bias = self._programs[markov].forward(self._rows(previous)) if self.head.markov_rank else None
         return self._model.spread(base, rows, bias)
 
     def confidences(self, states: DeviceStates, previous: Sequence[TokenId]) -> NDArray[np.float32]:
-        """Each draft's chance of being accepted if all before it are. The draft itself has no part in it."""
+        """Each draft's chance of being accepted if all before it are.
+
+        The estimate does not depend on the draft itself.
+        """
         self._programs[confidence].launch(self._rows(previous), state=states)
         log_odds = self._programs[confidence].result("log_odds")[:, 0]
         return np.asarray((1 + np.tanh(log_odds / 2)) / 2)  # the sigmoid, in a form that cannot overflow
 
     def _rows(self, tokens: Sequence[TokenId]) -> list[Span]:
-        """For a function that touches no KV, to which positions and blocks mean nothing."""
+        """A span with dummy positions and blocks, for a function that touches no KV."""
         return [Span(tokens, 0, [[0] * len(tokens)] * self._groups, len(tokens))]
 
 
@@ -93,7 +96,11 @@ class BlockDrafter:
         self._origins.followed(origins)
 
     def _draft(self, asks: Sequence[Ask], origins: Mapping[Ask, int]) -> dict[Ask, Proposal]:
-        """Rows see the masks after them, so a block is whole however few drafts are wanted, up to the answer's end."""
+        """Drafts one block for each ask.
+
+        A row can attend to the mask tokens after it, so the whole block is run however few drafts are wanted. It is cut
+        short only at the answer's end.
+        """
         anchors = {ask: ask.answer.tokens[ask.end] for ask in asks}
         blocks = [
             self._origins.span(ask, origins[ask], [anchor, *self._masks][: self._origins.room(ask)], ask.end)

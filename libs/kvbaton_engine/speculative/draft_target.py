@@ -23,13 +23,13 @@ class DraftTarget:
             for ask, span in spans.items():
                 ask.allocation.drafted = span.start + len(span.tokens)
         while going and (going := guess_next(logits, going, self._rejection_sampling)):
-            # The KV of drafts is scratch: those that are accepted come round again in the next catch-up.
+            # The KV of drafts is scratch. Accepted drafts are computed again in the next catch-up.
             going = [g for g in going if g.ask.allocation.drafted + len(g.tokens) <= self._max_positions]
             logits = self._model.forward([_last_guess(g) for g in going])
         return [guesses[ask].proposal() for ask in asks]
 
     def _catch_up(self, asks: Sequence[Ask]) -> dict[Ask, Span]:
-        """The committed tokens that the model has not seen. One that is far behind takes what budget is left."""
+        """Spans of the committed tokens that the draft model has not seen. Those furthest behind are served last."""
         spans, budget = {}, self._max_tokens
         for ask in sorted(asks, key=lambda ask: ask.end - ask.allocation.drafted):
             tokens, start = ask.answer.tokens, ask.allocation.drafted

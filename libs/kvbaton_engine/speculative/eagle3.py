@@ -13,7 +13,8 @@ from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.speculative.base import Ask, Guesses, guess_next
 from kvbaton_engine.speculative.origins import Origins
 
-# From the target's states to the head's, and from a state and a token to logits and the next state.
+# A head's two functions. The first maps the target's states to the head's. The second maps a state and a token to
+# logits and the next state.
 Functions = tuple[HeadFunction, HeadFunction]
 FUNCTIONS: Functions = (fuse, eagle3)
 
@@ -27,7 +28,7 @@ class Eagle3Model:
         self.digest, self.join = self._model.digest, self._model.join
 
     def fuse(self, spans: Sequence[Span], hidden: DeviceStates) -> DeviceStates:
-        """The target's captured states, side by side, as the head's. There is a row for each token of the spans."""
+        """Maps the target's captured states to the head's own, with a row for each token of the spans."""
         self._fuse.launch(spans, hidden=hidden)
         return self._fuse.states("state")
 
@@ -51,7 +52,7 @@ class Eagle3:
             going = [guesses[ask] for ask in origins if ask.width]
             while going and (wanting := guess_next(logits, going, self._rejection_sampling)):
                 last_states = {g: states[row : row + 1] for row, g in enumerate(going)}
-                # The KV of drafts is scratch: those that are accepted come round again with the target's states.
+                # The KV of drafts is scratch. Accepted drafts are computed again from the target's states.
                 spans = [
                     self._origins.span(g.ask, origins[g.ask], g.tokens[-1:], g.ask.end + len(g.tokens) - 1, 1)
                     for g in wanting

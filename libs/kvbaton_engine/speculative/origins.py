@@ -1,8 +1,9 @@
-"""Where a head takes each sequence to begin.
+"""Tracks the position at which each sequence begins, from a draft head's point of view.
 
-The target's states last for one step, so a head follows every step of every sequence, whether or not drafts are wanted:
-what it misses, it cannot make up. Where its KV has a gap, as when ctx has no head, it takes the sequence to begin after
-the gap. KV made that way lies in the sequence's own blocks, and `drafted` does not count it, so it is never shared.
+The target's hidden states last for only one step. So a head must run on every step of every sequence, even if no drafts
+are wanted, since it cannot catch up later. If its KV has a gap, as when ctx has no head, it treats the sequence as
+beginning after the gap. KV made that way is in the sequence's own blocks, and `drafted` does not count it, so it is
+never shared.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from kvbaton_engine.speculative.base import Ask
 
 
 class Origins:
-    """A sequence's origin is the position that the head takes for 0."""
+    """A sequence's origin is the position that the head treats as 0. It is 0 unless the head's KV has a gap."""
 
     def __init__(self, tokens_per_block: int) -> None:
         self._tokens_per_block = tokens_per_block
@@ -26,7 +27,7 @@ class Origins:
         return {ask: origin for ask in asks if (origin := self._origin(ask)) < ask.end and ask.start < ask.end}
 
     def followed(self, origins: Mapping[Ask, int]) -> None:
-        """The head's KV now reaches the end of these asks."""
+        """Records that the head's KV now reaches the end of these asks."""
         for ask, origin in origins.items():
             if origin:
                 self._restarts[ask.allocation] = origin, ask.end
@@ -40,7 +41,7 @@ class Origins:
         return Span(tokens, start - origin, tables, logit_rows)
 
     def room(self, ask: Ask) -> int:
-        """How many positions from the ask's end on may be written. No sequence has blocks past its longest."""
+        """How many positions may be written from the ask's end on, within the answer's blocks and its `max_length`."""
         return min(ask.answer.max_length, len(ask.allocation.draft_blocks[0]) * self._tokens_per_block) - ask.end
 
     def _origin(self, ask: Ask) -> int:
@@ -49,5 +50,5 @@ class Origins:
         origin, reached = self._restarts.get(ask.allocation, (0, -1))
         if reached == ask.start:
             return origin
-        # A block that holds any sound KV may be shared by now, so the restart waits for the next one.
+        # A block that holds any valid KV may be shared by now, so the restart begins no earlier than the next block.
         return max(ask.start, -(-ask.allocation.drafted // self._tokens_per_block) * self._tokens_per_block)

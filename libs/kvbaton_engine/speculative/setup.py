@@ -1,4 +1,4 @@
-"""From `speculative_config` to a drafter, in two steps: the pool must be laid out before a model can be loaded."""
+"""Builds a drafter from `speculative_config`. It is planned first and loaded later, once the pool has been laid out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class DrafterPlan:
     lookahead: int = 0  # 1 if its KV at a position depends on the next token
     block_size: int = 0  # the positions that it runs at once, if it drafts in one pass
     max_drafts: int = DEFAULT_DRAFT_LEN
-    files: FolderStamp | None = None  # its own, as they were before any was read
+    files: FolderStamp | None = None  # the state of the drafter's own files before any was read
 
     @property
     def slots(self) -> int:
@@ -55,13 +55,16 @@ class DrafterPlan:
 def plan_drafter(
     config: SpeculativeConfig, target: Checkpoint, vocabulary: Vocabulary, max_seq_len: int
 ) -> DrafterPlan:
-    """`max_seq_len` is the worker's, which picks a LongRoPE drafter's factors as it does the target's."""
+    """Plans the drafter without loading it.
+
+    `max_seq_len` picks a LongRoPE drafter's factors, as it does the target's.
+    """
     plan = _plan_by_type(config, target, vocabulary, max_seq_len)
     return replace(plan, max_drafts=config.max_draft_len or plan.max_drafts)
 
 
 def with_draft_length(config: WorkerConfig, target: Path) -> WorkerConfig:
-    """With `max_draft_len` filled in where only a head's own config can tell it."""
+    """Returns the config with `max_draft_len` filled in, if that has to come from a block head's own config."""
     drafter = config.speculative_config
     if not drafter or drafter.max_draft_len or drafter.decoding_type not in BLOCK_DRAFTERS:
         return config
@@ -155,8 +158,8 @@ def _plan_draft_target(
     config: SpeculativeConfig, folder: Path, vocabulary: Vocabulary, max_seq_len: int, convert: str
 ) -> DrafterPlan:
     architecture = _architecture_as_loaded(folder, convert, max_seq_len)
-    # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding,
-    # which otherwise reads as nothing.
+    # Models of one family may pad their embeddings to different sizes, and a fine-tune may put tokens in the padding. A
+    # padding token has no bytes, so it clashes with nothing.
     ours, theirs = vocabulary.token_bytes, Vocabulary.load(folder).token_bytes
     shared = min(len(ours), len(theirs))
     clash = any(a and b and a != b for a, b in zip(ours, theirs, strict=False))

@@ -1,4 +1,4 @@
-"""What stands between the step loop and a drafter. Nothing that a drafter does gets past it but valid token ids."""
+"""Runs a drafter for the step loop, and checks its output. A faulty drafter can only cost drafts, never an answer."""
 
 import logging
 import time
@@ -25,19 +25,19 @@ class Speculation:
     rejection_sampling: bool = False
     adaptive: AdaptiveWidth | None = None
     captured: Sequence[int] = ()  # the target's layers whose inputs the drafter reads
-    # Their rows for each chunk, from the runner's step until `draft`.
+    # Each chunk's captured hidden states, kept from the runner's step until `draft`.
     hidden: dict[Chunk, DeviceStates] = field(default_factory=dict)
     _failures: int = 0
 
     def observe(self, step: Mapping[Verdict, Chunk]) -> None:
-        """Learns from a step of the target."""
+        """Tells the adaptive width how many drafts a step has accepted."""
         if self.adaptive:
             for verdict, chunk in step.items():
                 if chunk.drafts and chunk.outcome.sampled:
                     self.adaptive.observe_verdict(len(chunk.drafts), verdict.accepted, chunk.drafts.confidences)
 
     def draft(self, chunks: Sequence[Chunk]) -> None:
-        """Gives each chunk of a step that has run the proposal for its answer's next step."""
+        """After a step has run, sets each chunk's `outcome.proposal` to the drafts for its answer's next step."""
         hidden = {chunk: self.hidden.pop(chunk, NO_STATES)[: chunk.outcome.computed - chunk.start] for chunk in chunks}
         if not (chunks := [chunk for chunk in chunks if not chunk.outcome.failed]):
             return
@@ -53,7 +53,7 @@ class Speculation:
             ]
         except Exception:
             self._failures += 1
-            if self._failures.bit_count() == 1:  # ever more rarely
+            if self._failures.bit_count() == 1:  # log only at powers of two
                 log.exception("the drafter has failed %d times; those steps went without drafts", self._failures)
             return
         for chunk, proposal in zip(chunks, proposals, strict=True):
@@ -61,12 +61,15 @@ class Speculation:
                 chunk.outcome.proposal = proposal
 
         widths = [ask.width for ask in asks]
-        # A device that queues its work is still drafting. The rest of that time falls to the next step's rows.
+        # A GPU may still be drafting at this point. The rest of that time is counted as part of the next step.
         if self.adaptive and any(widths) and not any(chunk.prefills for chunk in chunks):
             self.adaptive.observe_drafting(widths, [len(p) for p in proposals], time.perf_counter() - began)
 
     def cut_handed_off(self, answer: Answer, proposal: Proposal) -> Proposal:
-        """ctx drafts in full, since it cannot tell how busy this worker is. Any thread may call this."""
+        """Trims the drafts of a handoff, since ctx cannot tell how many this worker can afford.
+
+        Any thread may call it.
+        """
         return proposal.first(self.adaptive.width or int(answer.job.always_draft)) if self.adaptive else proposal
 
     def _cut(self, ask: Ask, proposal: Proposal) -> Proposal:

@@ -1,4 +1,4 @@
-"""`SA`: guesses that the text goes on as it did after the first occurrence of its longest repeated end.
+"""The `SA` drafter: finds the text's longest suffix that occurred before, and drafts what first followed it.
 
 A prompt has one automaton for all of its choices, and each choice has another for its output. They are built a little
 at each step. Until they have caught up, a scan finds the same match, so no draft depends on how far they have come.
@@ -15,10 +15,11 @@ from kvbaton_engine.sampling.proposal import Proposal
 from kvbaton_engine.speculative.base import Ask
 from kvbaton_engine.speculative.suffix_match import Cursor, SuffixAutomaton, as_characters, scan
 
-# A choice's own text begins this many tokens before its output. A match that crosses the prompt's end counts no more.
+# A choice's own automaton starts this many tokens before its output. So a match that crosses the prompt's end includes
+# at most this many tokens of the prompt.
 PROMPT_OVERLAP = 64
-CATCH_UP_TOKENS = 256  # indexed in one step, for all sequences together, beyond what a step adds to them
-REQUEST_TOKENS = 1 << 18  # indexed for one request, at up to about 600 bytes each; the rest of it is scanned
+CATCH_UP_TOKENS = 256  # the most that one step indexes in all, beyond the tokens that it has added
+REQUEST_TOKENS = 1 << 18  # the most indexed for one request, at up to about 600 bytes each; the rest is scanned
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Two ways to find the longest end of a sequence that occurs in a text. Both give the first such occurrence."""
+"""Two ways to find the longest suffix of a sequence that occurs in a text. Both give its first occurrence."""
 
 from array import array
 from collections.abc import Sequence
@@ -81,12 +81,12 @@ class Cursor:
 
 
 def as_characters(tokens: Sequence[int]) -> str:
-    """One for each token, so that `str.find` can scan them. They lie above the surrogates, which do not decode."""
+    """Encodes each token as one character, so that `str.find` can search them. The offset skips the surrogates."""
     return str((np.asarray(tokens, "<u4") + 0xE000).tobytes(), "utf-32-le")
 
 
 def scan(text: str, sequence: str, max_length: int) -> Match:
-    """Needs no index, but reads the text a few times over."""
+    """Finds the match with `str.find`. That needs no index, but reads the text several times."""
     best, most, step = Match(0, 0), min(max_length, len(sequence)), 1
     while best.length < most:
         length = min(best.length + step, most)

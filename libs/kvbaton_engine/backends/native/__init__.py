@@ -25,7 +25,7 @@ _MOST_THREADS = 1024
 
 
 class NativeBackend:
-    """Its models share one pool of threads, and take turns on it.
+    """The CPU backend. Its models take turns on one pool of threads.
 
     `cores_fd` is a zero-filled file of 4096 bytes that all workers on the host share. Through it, those that are busy
     divide the cores among themselves.

@@ -29,7 +29,7 @@ class NativeHead:
         self.digest = self.programs[functions[0]].digest
         whole = np.array_equal(head.token_ids, np.arange(vocab_size))
         self._token_ids = slice(None) if whole else head.token_ids
-        # Logits by the target's token ids. Rows are filled as they come into use, and so is their memory.
+        # Logits by the target's token ids. Rows are initialised at first use, so unused ones take no memory.
         self._spread = _native.Buffer(max_tokens, vocab_size, False, False)
         self._rows_filled = 0
 

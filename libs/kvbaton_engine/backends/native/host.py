@@ -1,4 +1,4 @@
-"""What the native backend asks of the operating system. All of it is Linux's, and has a plain answer elsewhere."""
+"""What the native backend needs to know of the operating system. Outside Linux, it falls back on simple defaults."""
 
 import math
 import os
@@ -17,7 +17,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _cpu_limits(root: Path) -> Iterator[float]:
-    """In cores, for this process's cgroup and those above it, of either version."""
+    """The CPU quotas, in cores, of this process's cgroup and its ancestors, under cgroup v1 or v2."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.is_file() else ():
         _, controllers, name = line.split(":", 2)

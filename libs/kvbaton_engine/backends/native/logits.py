@@ -46,7 +46,7 @@ class NativeLogits(HostLogits):
 
 
 def _counting(seen: NDArray[np.int32], drafts: Sequence[int]) -> NDArray[np.int32]:
-    """The table with the drafts added to the output."""
+    """The penalty table `seen`, with the drafts counted as output."""
     for token in drafts:
         found = seen[:, 0] == token
         seen = seen.copy() if found.any() else np.vstack([seen, np.array([token, 1], np.int32)])

@@ -33,7 +33,7 @@ class Weight:
 
     parts: tuple[tuple[str, Columns], ...]  # each tensor's name, and which of its outputs are taken
     inputs: Columns | None = None  # None for a vector. Only an embedding ever takes fewer than all.
-    gated: bool = False  # two parts, which take turns by half panels, so that a gate lies beside what it gates
+    gated: bool = False  # the two parts, gate and up, are interleaved by half panels
     format: Format = BF16
 
     @property
@@ -67,7 +67,7 @@ class Weight:
             yield from plane
 
     def view(self, memory: mmap, offset: int) -> Matrix | NDArray[np.float32]:
-        """As a program takes it."""
+        """The packed weight at `offset`, in the form that a native program takes."""
         planes: list[NDArray[Any]] = []
         for plane in self._planes:
             shape = (self.outputs // PANEL, plane.groups, PANEL, plane.group)
@@ -84,7 +84,7 @@ class Weight:
         return [Plane(np.float32, 1)] if self.inputs is None else self.format.planes(self.inputs.width)
 
     def _runs(self) -> list["Weight"]:
-        """The same weight, cut between panels."""
+        """The same weight, cut at panel boundaries into parts that are small enough to pack at once."""
         if self.inputs is None or len(self.parts) > 1:
             return [self]
         [(name, cut)], step = self.parts, _padded(-(-_RUN // self.inputs.total))
@@ -138,7 +138,7 @@ Packable = Weight | Unrounded
 
 
 def matrix(checkpoint: Checkpoint | None, parts: tuple[tuple[str, Columns], ...], inputs: int, gated: bool) -> Weight:
-    """In the format in which the checkpoint gives its parts."""
+    """A `Weight` made of these parts, in the format that the checkpoint has them in."""
     held_as = joint_format(checkpoint, {name: cut.total for name, cut in parts}, inputs) if checkpoint else BF16
     return Weight(parts, Columns.of(inputs), gated, held_as)
 

@@ -1,4 +1,4 @@
-"""The ops of a model, written down as the steps of a native program."""
+"""Records the ops of a model as the steps of a native program."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ class Recorder:
         self.routings: list[_native.Routing] = []  # one for each `moe`
 
     def weights(self) -> list[Packable]:
-        """In the order of their first use, which is then the order in which memory is read."""
+        """The weights in order of first use, so that a pass reads their memory sequentially."""
         return list(dict.fromkeys(weight for step in self.steps for weight in step.weights()))
 
     def input(self, name: str, width: int) -> Value:
@@ -115,7 +115,7 @@ class Recorder:
         self.routings.append(routing)
 
         def project(rows: Value, width: Columns, *projections: str) -> Value:
-            """Two projections are a gate and what it gates."""
+            """Applies each expert's projection to its rows. Two projections are the gate and up of a GLU."""
             each = [[(f"{name}.{projection}", width) for projection in projections] for name in names]
             gated = len(projections) == 2
             return self._step(
@@ -158,7 +158,7 @@ class Recorder:
 
     def attend_shared(self, queries: Value, layer: int, scale: float) -> Value:
         rotated = queries.like(rounded=True)
-        self._store_kv(queries, layer, rotated)  # which finds no keys to store
+        self._store_kv(queries, layer, rotated)  # only rotates, since there are no keys to store
         return self._attend(rotated, layer, scale)
 
     def gated_delta(self, qkv: Value, ba: Value, layer: int, weights: DeltaWeights) -> Value:
@@ -318,7 +318,7 @@ class Recorder:
 def check_tensors(
     function: Callable[[Recorder], object], architecture: Architecture, checkpoint: Checkpoint
 ) -> set[str]:
-    """The tensors that a model would read on any backend. A checkpoint that lacks one is refused, by its headers."""
+    """Checks from the headers that the checkpoint has every tensor that the model reads, and returns their names."""
     recorder = Recorder(architecture.cache_groups, checkpoint)
     function(recorder)
     for weight in recorder.weights():

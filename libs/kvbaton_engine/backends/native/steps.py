@@ -34,7 +34,7 @@ class Exchange:
     """A call to the other ranks, between two programs."""
 
     call: Callable[..., None]
-    rows: Value  # has the same rows as the call's arguments
+    rows: Value  # a value with the same rows as the call's arguments
     arrays: Sequence[States] = ()  # those arguments, with room for the largest pass
 
 

@@ -35,10 +35,10 @@ class DeepseekV3(Architecture):
 
     q_lora_rank: int | None  # None if the queries come from one projection
     kv_lora_rank: int  # the latent's size
-    nope_dim: int  # the rest of a query or a key
+    nope_dim: int  # the non-rotary part of a query or a key
     value_dim: int
     rope_interleave: bool  # the checkpoint's rotary dimensions pair with their neighbours
-    score_factor: float  # YaRN's, on attention's scale
+    score_factor: float  # YaRN's factor on the attention scale
     expert_groups: int = 1
     top_groups: int = 1
     routed_scale: float = 1.0

@@ -63,7 +63,7 @@ def read(config: Config) -> Gemma3:
 
 
 def rope_sections(config: Config) -> dict[str, dict[str, Any]]:
-    """By type of layer."""
+    """The rope settings for each type of layer."""
     ropes = config.section("rope_parameters")
     if others := sorted(ropes.keys() - {"full_attention", "sliding_attention"}):
         raise SetupError(f"rope_parameters has {', '.join(others)}, but must have a section for each type of layer")

@@ -123,7 +123,7 @@ def read(config: Config) -> Gemma4:
 
 
 def _read_global_heads(config: Config, local: Architecture, local_layers: tuple[int, ...]) -> tuple[int, int]:
-    """Published configs have two keys for them. transformers now writes the same as `per_layer_config`."""
+    """The global layers' KV heads and head size, from the published configs' two keys or from `per_layer_config`."""
     heads_key, size_key, size = "num_global_key_value_heads", "global_head_dim", 512
     if "per_layer_config" in config.values:
         listed = {key.lstrip("0") or "0": own for key, own in config.section("per_layer_config").items() if own}
@@ -202,7 +202,7 @@ class Gemma4Decoder(Decoder[Tensor]):
         return self.ops.soft_cap(logits, self.arch.soft_cap) if self.arch.soft_cap else logits
 
     def _feed_forward(self, name: str, layer: int, x: Tensor) -> Tensor:
-        """`x` is whole."""
+        """The MLP, plus the experts if there are any. `x` has all its columns, not only this rank's."""
         ops, arch = self.ops, self.arch
         width = arch.intermediate_size * (2 if arch.double_wide_mlp and layer >= arch.first_borrower else 1)
         dense = self.gated_mlp(f"{name}.mlp", self.norm(x, f"{name}.pre_feedforward_layernorm"), width)
@@ -231,7 +231,10 @@ class Gemma4Decoder(Decoder[Tensor]):
         return ops.linear(gated, {f"{name}.per_layer_projection": self.own})
 
     def _make_per_layer_inputs(self) -> Tensor:
-        """Of this stage's layers, side by side. They depend on the token alone, so each stage makes its own."""
+        """The per-layer embeddings of this stage, side by side.
+
+        They depend on the token alone, so no stage sends them.
+        """
         ops, arch, layers, size = self.ops, self.arch, self.shard.layers(self.arch), self.arch.per_layer_size
         share, first = self.shard.columns(len(layers) * size), layers.start * size
         own = Columns(first + share.start, first + share.stop, arch.layers * size)

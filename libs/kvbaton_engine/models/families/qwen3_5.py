@@ -62,7 +62,8 @@ def read(config: Config) -> Qwen35:
     refuse_window(config)
     config.require("attn_output_gate", True)
     config.require("output_gate_type", "silu", "swish")
-    # A text token has the same position on each of the axes that these keys deal the frequencies out to.
+    # These keys divide the frequencies among M-RoPE's axes. Text has the same position on every axis, so they have no
+    # effect.
     rope = config.section(key := rope_section(config)) | {"mrope_section": None, "mrope_interleaved": None}
     bias, plain = config.flag("attention_bias"), config.updated({key: rope, "layer_types": None})
     common = read_decoder(plain, qkv_bias=bias, output_bias=bias, qk_norm=True, partial_rotary=True)
@@ -71,7 +72,7 @@ def read(config: Config) -> Qwen35:
 
 
 def read_with_experts(config: Config) -> Qwen35:
-    """Every layer has them, so the config has no `intermediate_size`."""
+    """Reads Qwen3.5 MoE. Every layer has experts, so the config has no `intermediate_size`."""
     config.require("norm_topk_prob", True)
     config.require("decoder_sparse_step", 1)
     config.require("mlp_only_layers", [])

@@ -26,7 +26,7 @@ def read(config: Config) -> Architecture:
 
 
 def sparse_layers(config: Config) -> list[int]:
-    """Those that have experts."""
+    """The layers that have experts."""
     step, mlp_only = config.count("decoder_sparse_step", 1), config.sequence("mlp_only_layers")
     if any(type(layer) is not int for layer in mlp_only):
         raise SetupError(f"mlp_only_layers must list layers by their numbers, not {mlp_only!r}")
