@@ -39,7 +39,7 @@ class GrpcLink:
                 for batch in in_batches(copies.destinations, copies.lengths, _MESSAGE_BYTES):
                     data = (await anext(responses, ReadResponse())).data
                     if len(data) != size_of(batch):
-                        raise Unavailable("the source sent other bytes than were asked for")
+                        raise Unavailable("the source did not send the number of bytes that was asked for")
                     self._memory.scatter(batch, data)
         finally:
             call.cancel()

@@ -50,7 +50,7 @@ Value = TypeVar("Value")
 
 
 def at_hand(values: Sequence[Value | Pending]) -> Sequence[Value]:
-    """Casts away `Pending`, for values that have been read, or that come from a backend which leaves nothing pending."""
+    """Casts away `Pending`, for values that have been read, or from a backend that leaves nothing pending."""
     return cast("Sequence[Value]", values)
 
 

@@ -24,7 +24,10 @@ _REFERENCE_TOKENS = 6  # few, because the portable kernels are slow
 
 
 async def check_kernels(folder: Path, config: WorkerConfig) -> list[Check]:
-    """Only `config`'s formats of weights and KV count. The model runs whole, in this process."""
+    """Runs the checks on the unsplit model, in this process.
+
+    Of `config`, only the formats of weights and KV are used.
+    """
     backend = NativeBackend()
     engine = _Engine(folder, config, backend)
     prompt = engine.prompt(_PROMPT_TOKENS)

@@ -23,7 +23,7 @@ _TIMEOUT_MS = 60_000
 
 
 async def check_transfer(sockets: Sequence[Path], gpus: Sequence[str], transport: pb.Transport.ValueType) -> Check:
-    """The source's sidecar and GPU come first. A GPU's UUID is empty for a pool in the host's memory."""
+    """Times and verifies a transfer from the first sidecar to the second. A GPU's UUID is empty for host memory."""
     source, destination = await asyncio.gather(
         *(LocalSidecar.connect(socket, _POOL_BYTES, transport, gpu) for socket, gpu in zip(sockets, gpus, strict=True))
     )

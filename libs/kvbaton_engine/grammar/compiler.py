@@ -67,7 +67,7 @@ def fingerprint(name: BackendName) -> str:
 
 
 class GrammarCompiler:
-    """Synchronous, and starts no threads, so it also works in a forked child."""
+    """Compiles grammars for one vocabulary. It is synchronous and starts no threads, so it works in a forked child."""
 
     def __init__(self, name: BackendName, vocabulary: Vocabulary) -> None:
         self._tokens = Tokens(vocabulary)

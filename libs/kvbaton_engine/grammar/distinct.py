@@ -1,7 +1,8 @@
 """Keeps the items of an array, or the keys of an object, distinct, where they are too many for a grammar to remember.
 
-It reads the JSON as it is written, and takes from the engine's mask each token that would finish a repeat, or after
-which only a repeat could be finished. The second kind lies along the items so far, so a short search finds it.
+It reads the JSON as it is generated, and removes from the engine's mask each token that would complete a duplicate, or
+after which only a duplicate could be completed. A token of the second kind must continue a prefix of an earlier item,
+so a short search finds it.
 """
 
 import json
@@ -50,7 +51,7 @@ class _Set(NamedTuple):
         return self if self.item is None else _Set(self.depth, self.item + byte, self.values, self.texts)
 
     def finished(self, next_item: bytes | None) -> "_Set | None":
-        """None if the item is a repeat."""
+        """The set with its current item added, or None if that item is a duplicate."""
         if not self.item:
             return self._replace(item=next_item)
         if (value := identity(_read(self.item.decode()))) in self.values:
@@ -71,7 +72,7 @@ class _Place(NamedTuple):
         return any(next(each.rests(), None) is not None for each in self.sets)
 
     def after(self, byte: bytes, opens_set: Callable[[], bool]) -> "_Place | None":
-        """None if the byte finishes a repeat."""
+        """The place after one more byte, or None if that byte completes a duplicate."""
         depth, in_string, in_escape, sets = self
         if in_string:
             still = in_escape or byte != b'"'
@@ -171,7 +172,10 @@ class Distinct:
         return False
 
     def _after(self, place: _Place, pending: bytes, text: bytes) -> _Place | None:
-        """`place` is where `pending`, which has not been written, leads."""
+        """The place after `text`, or None if it completes a duplicate.
+
+        `place` is the one after the unwritten `pending`.
+        """
 
         def opens_set() -> bool:
             return self._marked.allows(pending + MARK)

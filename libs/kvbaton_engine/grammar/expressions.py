@@ -58,7 +58,7 @@ def blaming(place: str, keyword: str = "") -> Iterator[None]:
 
 
 def escaped(text: str) -> str:
-    """Means `text` itself in a literal, a class or a regex."""
+    """Escapes `text` for use in a literal, a class or a regex."""
     if len(text) > MAX_LITERAL:
         raise GrammarError(f"it has a text of more than {MAX_LITERAL} characters")
     return "".join(char if char.isalnum() or not char.isascii() else f"\\x{ord(char):02x}" for char in text)

@@ -42,7 +42,10 @@ def parse_gbnf(source: str) -> Rules:
 
 
 def _respelled(source: str) -> str:
-    """Puts each rule's body in brackets, where it may span lines. Only \\n counts as a line in an error."""
+    """Rewrites GBNF for llguidance's reader, with each rule's body in brackets so that it may span lines.
+
+    The line breaks that it adds are carriage returns, which leave the line numbers in errors unchanged.
+    """
     pieces: list[str] = []
     defined: set[str] = set()
     depth = 0

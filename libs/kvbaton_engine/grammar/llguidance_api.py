@@ -21,8 +21,9 @@ _REASONS = {
     "too many expressions constructed": "it needs more work than one token may take",
 }
 
-# Compilation always has llguidance's own budgets of fuel and size. Verbose errors would quote the output so far.
-# An answer's steps have none: a step's cost depends on what is cached, so a replay could fail where the first run held.
+# Compilation always has llguidance's own budgets of fuel and size. Verbose errors would quote the output so far. An
+# answer's steps have no budget: their cost depends on what is cached, so a replay could fail where the first run
+# passed.
 FOR_ANSWERS = LLParserLimits(
     step_lexer_fuel=_NO_LIMIT,
     step_max_items=_NO_LIMIT,
@@ -48,12 +49,12 @@ class _Spellings:
 
 
 def tokenizer_of(spellings: Sequence[bytes]) -> LLTokenizer:
-    """After the vocabulary's own tokens come one for each byte, and then the end."""
+    """A tokenizer with the vocabulary's tokens, then one token for each byte, and then an end token."""
     return LLTokenizer(TokenizerWrapper(_Spellings(spellings)))
 
 
 def for_trials(tokenizer: LLTokenizer) -> LLParserLimits:
-    """For a new matcher that takes a fixed path, so that its cache is the same on every worker."""
+    """Budgets for trial runs. A trial starts a new matcher on a fixed path, so it costs the same on every worker."""
     work = max(1_000_000, 30 * tokenizer.vocab_size)  # a mask's cost grows with the vocabulary
     return LLParserLimits(step_lexer_fuel=work, step_max_items=2 * work, max_items_in_row=50_000, verbose_errors=False)
 
@@ -91,14 +92,14 @@ class Recognizer:
         return other
 
     def accepts(self, text: str) -> bool:
-        """Whether the grammar may end after it."""
+        """Whether `text` may come next, and the grammar may end after it."""
         return self._takes([*text.encode(), len(BYTES)])
 
     def allows(self, text: bytes) -> bool:
         return self._takes(list(text))
 
     def next_bytes(self, text: bytes) -> Iterator[bytes]:
-        """Those that may follow `text`, which it must allow."""
+        """The bytes that may follow `text`, which the grammar must allow."""
         self.write(text)
         mask = self._matcher.compute_bitmask()
         self._matcher.rollback(len(text))

@@ -47,7 +47,7 @@ class Compiler:
         return self._started(new_matcher(self._tokenizer, lark, FOR_ANSWERS))
 
     def lookarounds(self, regex: Expression) -> "_Automaton":
-        """For a regex that has some, and so cannot be written as rules."""
+        """Compiles a regex that has lookarounds, and so cannot be written as rules."""
         terminals = Terminals(in_json=False)
         lark = f"start: {terminals.matching(regex)}\n{terminals.definitions()}"
         if is_empty(lark):
@@ -116,12 +116,12 @@ class _Automaton:
 
 
 def _largest_nested_count(regex: Expression) -> Iterator[str]:
-    """Its grammar, if there is one. A trial of the whole regex may never get as far."""
+    """Yields a grammar for the largest nested counted repeat, if any. A trial of the whole regex may never reach it."""
     plain = (part for part in nested_counts([regex]) if not looks_around(part))
     return (f"start: /{as_regex(part)}/" for part in islice(plain, 1))
 
 
 def _complexity(string: Schema) -> tuple[int, int]:
-    """The counts in its patterns, and then their length."""
+    """A sort key for a string schema: the number of counted groups in its patterns, and then their length."""
     sources = "".join(string["patterns"])
     return sources.count("){"), len(sources)

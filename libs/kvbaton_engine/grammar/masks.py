@@ -18,7 +18,7 @@ _CACHED_MASKS = 256
 
 
 class MaskMaker:
-    """For one grammar. `specials` are the special tokens that it names, each with its text."""
+    """Computes the masks of one grammar. `specials` are the special tokens that it names, each with its text."""
 
     def __init__(self, tokens: Tokens, specials: dict[int, bytes]) -> None:
         self.tokens = tokens

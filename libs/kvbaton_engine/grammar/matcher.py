@@ -37,7 +37,10 @@ class _Spent(NamedTuple):
 
 
 class Matcher:
-    """The masks are a function of the tokens so far, whether or not `allowed` was called on the way."""
+    """One choice's state in a grammar.
+
+    Its masks depend only on the tokens so far, not on earlier calls of `allowed`.
+    """
 
     def __init__(self, masks: MaskMaker, states: list[State]) -> None:
         self._masks = masks
@@ -62,7 +65,7 @@ class Matcher:
         return self._mask
 
     def advance(self, token: int) -> None:
-        """Takes any allowed token but an EOS, which ends the choice instead."""
+        """Moves past a token, which must be allowed. It must not be an EOS, which ends the choice instead."""
         tokens = self._masks.tokens
         is_token = 0 <= token < len(tokens.spellings) and has(tokens.all_but_eos, token)
         with _following():
@@ -75,7 +78,10 @@ class Matcher:
                 raise RequestError(StatusCode.INTERNAL, f"the grammar does not allow token {token} here")
 
     def resume(self, written: bytes) -> None:
-        """Takes text that the prompt ends with. JSON in it may have more white space than we would allow."""
+        """Moves past text that the prompt ends with.
+
+        JSON in it may have more white space than the grammar would allow.
+        """
         for at, byte in enumerate(written):
             if self._move(follow(self._states, BYTES[byte])):
                 continue

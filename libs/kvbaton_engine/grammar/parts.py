@@ -42,12 +42,12 @@ class Junction:
 
     @cached_property
     def states(self) -> list["State"]:
-        """At the start of each part that may come next."""
+        """The states at the start of each part that may come next."""
         return self._reach(skip_free=False)
 
     @cached_property
     def states_after_free(self) -> list["State"]:
-        """More free text is passed over, or it would swallow the trigger that ended the first."""
+        """Like `states`, but skips further free text, which would swallow the trigger that ended the previous one."""
         return self._reach(skip_free=True)
 
     @cached_property
@@ -101,7 +101,7 @@ class Free:
 
     @cached_property
     def triggers(self) -> tuple[bytes, ...]:
-        """A marker that comes next is one, whether or not it is listed."""
+        """The texts that end the free text: those in `until`, and any single-token marker that can come next."""
         markers = filter(None, map(marker_of, self.then.states_after_free))
         return tuple(dict.fromkeys([*self.until, *markers]))
 
@@ -142,7 +142,7 @@ class Leaf:
 
     @property
     def last_bytes(self) -> Iterable[int]:
-        """These and perhaps others."""
+        """A superset of the bytes with which the leaf's text can end."""
         if not self.is_json:
             return range(256)
         return b"".join(_JSON_ENDINGS.get(first, b"0123456789") for first in self.first_bytes)
@@ -212,7 +212,7 @@ class InLeaf(NamedTuple):
         return [InLeaf(self.part, self.own, text), *(self.part.then.states if may_end else ())]
 
     def committed(self) -> "InLeaf":
-        """Changes its own automaton, so this state may not be used again."""
+        """Writes the pending bytes to the automaton. That changes it in place, so this state must not be used again."""
         if not self.pending:
             return self
         own = self.own or self.automaton.fork()

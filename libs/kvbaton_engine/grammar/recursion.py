@@ -43,7 +43,7 @@ class _Splitter:
         self._written_out = 0
 
     def split(self, expression: Expression | None, path: tuple[str, ...], end: int) -> Split:
-        """The ways that do not have rule `path[0]` at that end, and the rest of each way that does."""
+        """Returns the alternatives that lack rule `path[0]` at that end, and the rest of those that have it."""
         without, rest = expression, None
         match expression:
             case Reference(name) if name == path[0]:

@@ -49,14 +49,14 @@ _ESCAPE = re.compile(
 )
 # `(?<name>`, or else an escape or a class, in which the same characters are only themselves.
 _JAVASCRIPT_GROUP = re.compile(r"(\(\?<(?=\w+>))|\\.|\[\^?]?(?:\\.|[^]\\])*", re.DOTALL)
-# No text has a surrogate. So the first stands for them all, and each of the others for a Unicode property.
+# No text has a surrogate code point. So the first one stands in for them all, and the others for Unicode properties.
 _SURROGATE = 0xD800
 _MAX_PROPERTIES = 100
 
 
 @lru_cache(256)
 def parse_regex(source: str, *, wide: bool = False) -> Expression:
-    """Where validators differ, it matches only what they all match; or if `wide`, what any of them does."""
+    """Parses a regex. Where validators differ, the result matches what they all match, or if `wide`, what any does."""
     if len(source) > MAX_LITERAL:
         raise GrammarError(f"it is longer than {MAX_LITERAL} characters")
     source, properties = _respelled(source)
@@ -68,7 +68,7 @@ def parse_regex(source: str, *, wide: bool = False) -> Expression:
 
 
 def _respelled(source: str) -> tuple[str, dict[int, str]]:
-    """In Python's syntax, with the Unicode property that each stand-in character means."""
+    """Returns the regex in Python's syntax, and the Unicode property that each stand-in character in it means."""
     stand_ins: dict[str, int] = {}
 
     def respell(found: re.Match[str]) -> str:

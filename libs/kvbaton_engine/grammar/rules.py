@@ -31,7 +31,7 @@ CHARACTER = re.compile(r"\\x..|.", re.DOTALL)  # of a literal
 
 
 def finishable(rules: Rules) -> "RuleSet":
-    """Without the parts that no text can complete, which an engine would enter and never leave."""
+    """Removes the parts that no text can complete, which an engine would enter and never leave."""
     rules = _reachable(rules)
     live: set[str] = set()
 
@@ -59,7 +59,7 @@ def settle(rules: Rules, update: Callable[[str], bool]) -> None:
     for _ in range(_MAX_WORK // size):
         if not sum(map(update, rules)):
             return
-    raise GrammarError("its rules are too many, for how much they depend on each other")
+    raise GrammarError("it has too many rules that depend on each other")
 
 
 class RuleSet:
@@ -124,7 +124,7 @@ class RuleSet:
 
 
 def _reachable(rules: Rules) -> Rules:
-    """Those that root uses, furthest first."""
+    """The rules that root uses, furthest first."""
     names, seen = ["root"], {"root"}
     for name in names:  # grows as it goes
         for used in references(rules[name]):

@@ -94,7 +94,7 @@ class Terminals:
         """The text `behind`, then `parts`, and then the terminal `then`, which runs to the end of the text."""
         self._steps += 1
         if self._steps > _MAX_STEPS:
-            raise GrammarError("its lookarounds are too many, once its repeats are written out")
+            raise GrammarError("it has too many lookarounds, once its repeats are written out")
         parts = _in_runs(parts)
         for at, part in enumerate(parts):
             rest = parts[at + 1 :]
@@ -136,7 +136,7 @@ class Terminals:
         return _Behind(symbol, max(behind.shortest, 0 if look.negated else shortest), behind.is_all)
 
     def _loop(self, part: Repeat, *, ends_text: bool) -> str | None:
-        """None if the repeat depends on the text around it."""
+        """The terminal for a repeat that has lookarounds, or None if the repeat depends on the text around it."""
         if _is_self_contained(part.node):
             return self.define(self._follow(_Behind(), [part.node], _NOTHING) + quantifier(part))
         match _in_runs([part.node]):
@@ -168,7 +168,7 @@ def looks_around(regex: Expression) -> bool:
 
 
 def _in_runs(parts: list[Expression]) -> list[Expression]:
-    """The same series with no series in it, but for one around each run of plain parts."""
+    """Flattens nested series, and then groups each run of parts without lookarounds into one series."""
     flat: list[Expression] = []
     unseen = parts[::-1]
     while unseen:

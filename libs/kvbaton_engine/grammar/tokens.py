@@ -20,7 +20,7 @@ def has(mask: Mask, token: int) -> bool:
 
 
 def flags(mask: Mask) -> NDArray[np.bool_]:
-    """One for each token."""
+    """Unpacks a mask into one bool for each token."""
     return np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
 
 
@@ -29,7 +29,8 @@ class Tokens:
         self.vocabulary = vocabulary
         eos_ids = [i for i in vocabulary.eos_ids if i < len(vocabulary)]
         hidden = vocabulary.special_ids.union(eos_ids)
-        # Empty for all that is not text. An engine gets one more token as its end token, so it treats no real one so.
+        # Each token's bytes; empty for special and end tokens. An engine is given an extra token as its end token, so
+        # that it treats no real token specially.
         self.spellings = [b"" if i in hidden else text for i, text in enumerate(vocabulary.token_bytes)]
         self.eos_texts = {vocabulary.token_bytes[i] for i in eos_ids}
         self.specials = {i: vocabulary.token_bytes[i] for i in hidden.difference(eos_ids) if i < len(vocabulary)}

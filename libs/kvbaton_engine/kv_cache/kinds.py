@@ -76,7 +76,7 @@ class Paged(CacheKind):
         return min(demand.blocks_for(length), demand.blocks_for(self._most_needed(length) + demand.draft_slots) + 1)
 
     def peak(self, demand: Demand, length: int) -> int:
-        """A prefill holds its quota, plus the blocks that are needed at the prompt's end, which it takes on admission."""
+        """A prefill holds its quota, plus the blocks needed at the prompt's end, which it takes on admission."""
         return min(demand.blocks_for(length), self.prefill_quota(demand, length) + self.decoding(demand, length))
 
     def most_drafts(self, demand: Demand) -> int:

@@ -162,7 +162,7 @@ def read_moe(
 
 
 def stacked_experts(arch: Architecture) -> list[Rule]:
-    """Rules that unstack the layout of transformers 5: all experts in one tensor, each with gate rows before up rows."""
+    """Rules for the layout of transformers 5: all experts in one tensor, each with gate rows before up rows."""
     if arch.moe is None:
         return []
     count, width = arch.moe.experts, arch.moe.intermediate_size

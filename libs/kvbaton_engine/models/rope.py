@@ -81,7 +81,7 @@ def score_factor(config: Config) -> float:
 
 
 def read_max_positions(config: Config, rope: Rope) -> int:
-    """The context length, extended by YaRN, since Qwen's users add YaRN and leave `max_position_embeddings` unchanged."""
+    """The context length, extended by YaRN, since Qwen's users add YaRN without raising `max_position_embeddings`."""
     stated = config.count("max_position_embeddings")
     if isinstance(yarn := rope.scaling, YarnScaling):
         return max(stated, min(int(yarn.factor * yarn.original_max_positions), 2**31 - 1))

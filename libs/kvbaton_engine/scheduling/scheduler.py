@@ -144,9 +144,7 @@ class Scheduler:
         loan.free()
 
     def suspend(self, answer: Answer) -> None:
-        """Like `abort`, but lets the answer's steps in flight retire first, so that the KV of every sent token is
-        cached.
-        """
+        """Like `abort`, but lets the steps in flight retire first, so that the KV of every sent token is cached."""
         if (running := self.batch.running.get(answer)) and running.last:
             running.leaving = True
         else:

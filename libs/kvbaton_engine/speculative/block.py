@@ -49,7 +49,7 @@ class BlockModel:
         return self._programs[lm_head].forward(self._rows([0] * len(states)), state=states)
 
     def logits(self, base: Logits, rows: Sequence[int], previous: Sequence[TokenId]) -> Logits:
-        """Those rows of `base`, by the target's token ids, with any Markov head's bias for each `previous` token added."""
+        """Those rows of `base`, by the target's token ids, plus any Markov bias for each `previous` token."""
         bias = self._programs[markov].forward(self._rows(previous)) if self.head.markov_rank else None
         return self._model.spread(base, rows, bias)
 

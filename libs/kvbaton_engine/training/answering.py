@@ -68,7 +68,10 @@ def answer_prompts(
     begun: int,
     keep_going: Callable[[int], bool],
 ) -> None:
-    """`keep_going` is called after each step with the count of conversations begun, which a resumed run passes in."""
+    """Adds the target's answers to the corpus until `keep_going` returns False.
+
+    It is called after each step with the number of conversations begun. A resumed run passes that number as `begun`.
+    """
     cache = StateCache(len(captured) * load_architecture(folder).hidden_size)
     speculative = SpeculativeConfig(decoding_type="NGram", adaptive=False)
     target = Target(folder, speculative, DrafterPlan(cache.load, captured=captured))

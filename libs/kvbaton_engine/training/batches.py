@@ -47,7 +47,7 @@ class Batch:
 
 
 def batches(samples: Sequence[Sample], rows: int, hidden_size: int, device: torch.device, seed: int) -> Iterator[Batch]:
-    """Epoch after epoch, each in a new order."""
+    """Yields batches without end, shuffling the samples for each epoch."""
     rng, room = random.Random(seed), rows
     taken: list[tuple[Sample, int]] = []
     while True:

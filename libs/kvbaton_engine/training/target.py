@@ -34,12 +34,12 @@ MAX_SEQ_LEN = 2048
 
 
 def longest_sequence(arch: Architecture) -> int:
-    """Hidden states are kept by their slots in the first cache group, so no sequence may outgrow its window."""
+    """The longest sequence to train on. States are kept by slot in the first cache group, so it must fit its window."""
     return min(MAX_SEQ_LEN, arch.max_positions, arch.cache_groups[0].window or MAX_SEQ_LEN)
 
 
 class Chat:
-    """Conversations as the model reads them. One without a chat template continues their plain text."""
+    """Encodes conversations as the model reads them. A model with no chat template gets their plain text."""
 
     def __init__(self, folder: Path) -> None:
         self.vocabulary = Vocabulary.load(folder)
@@ -94,7 +94,7 @@ class Target:
         self._pending: dict[Answer, asyncio.Event] = {}
 
     async def complete(self, prompt: list[int], max_tokens: int, temperature: float = 0, seed: int = 0) -> Answer:
-        """The prompt must be shorter than `max_seq_len`."""
+        """Generates an answer to a prompt, which must be shorter than `max_seq_len`."""
         vocabulary = self.core.vocabulary
         job = Job(
             prompt=prompt,

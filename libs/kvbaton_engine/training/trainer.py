@@ -23,13 +23,16 @@ SAMPLED = 4  # one row in this many trains the confidence, and counts in the sum
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
-    """For matrix products. A CPU with no bf16 instructions emulates them, at a quarter of the speed of fp32 or less."""
+    """The fastest type for matrix products.
+
+    A CPU without bf16 instructions runs bf16 4 or more times slower than fp32.
+    """
     emulated = device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
     return torch.float32 if emulated else torch.bfloat16
 
 
 class Trainer:
-    """Carries on from the file at `path`, if there is one."""
+    """Trains one head. It resumes from the file at `path`, if there is one."""
 
     def __init__(self, head_type: HeadType, target: TargetWeights, corpus: Corpus, path: Path) -> None:
         arch, device = target.architecture, target.embedding.device
@@ -59,7 +62,7 @@ class Trainer:
         self._batches = batches(corpus.samples, ROWS, arch.hidden_size, device, seed=self.steps)
 
     def step(self, progress: float) -> None:
-        """`progress` is the share of the time that is spent."""
+        """Trains on one batch. `progress` is the share of the training time that has been spent."""
         batch = next(self._batches)
         batch = replace(batch, states=batch.states.to(self._dtype))
         with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16):

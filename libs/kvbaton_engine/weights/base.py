@@ -25,7 +25,7 @@ class Plane:
 
     @property
     def row_bytes(self) -> int:
-        """With the last group padded."""
+        """The bytes of one row, with its last group padded."""
         return self.groups * self.group * np.dtype(self.dtype).itemsize
 
 

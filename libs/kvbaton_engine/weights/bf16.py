@@ -17,7 +17,7 @@ class Bf16(Format):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, name: str) -> Self:
-        """Takes any matrix, and leaves it to `check` to refuse an unknown type."""
+        """Accepts any matrix, and leaves it to `check` to refuse an unknown type."""
         return cls()
 
     def planes(self, inputs: int) -> Sequence[Plane]:

@@ -56,7 +56,7 @@ class Checkpoint:
     rules: Sequence[Rule] = ()
 
     def __init__(self, folder: Path, quantization: str = "", rules: Sequence[Rule] = ()) -> None:
-        """`quantization` is the architecture's."""
+        """Reads the headers of the folder's files. `quantization` is `Architecture.quantization`."""
         self.folder = folder
         self.convert = quantization.removesuffix(AT_LOAD) if quantization.endswith(AT_LOAD) else ""
         self.rules = rules
@@ -64,12 +64,15 @@ class Checkpoint:
 
     @cached_property
     def integers(self) -> Integers:
-        """What config.json declares. It is read only for a checkpoint that turns out to have integer matrices."""
+        """The integer quantisation that config.json declares.
+
+        It is read only if the checkpoint has integer matrices.
+        """
         return declared_integers(read_config(self.folder))
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each stored tensor's values, once they are unpacked."""
+        """The shape of each stored tensor's values, once they are unpacked."""
 
         def shape(name: str, tensor: StoredTensor) -> tuple[int, ...]:
             if name.endswith(PACKED):
@@ -80,7 +83,7 @@ class Checkpoint:
 
     @cached_property
     def sources(self) -> dict[str, Source]:
-        """By plain name. They are worked out at first use, after which no tensor may be added."""
+        """Where each plain tensor is stored, by its name. No tensor may be added after this is first used."""
         try:
             return find_sources(self.shapes, [*PLAIN_NAMES, *self.rules])
         except SetupError as error:
@@ -138,13 +141,16 @@ class Checkpoint:
         return data.reshape(-1, row_bytes)[picked].ravel()
 
     def with_only(self, name: str, source: Source) -> "Checkpoint":
-        """The same files, in which `name` lies there and is not converted."""
+        """A copy of the checkpoint whose only plain tensor is `name`, read from `source` with no conversion."""
         other = copy(self)
         other.sources, other.convert = {name: source}, ""
         return other
 
     def subset(self, modules: Sequence[str], rules: Sequence[Rule]) -> "Checkpoint":
-        """Only the stored tensors of these modules, so that nothing else is hashed. `rules` follow its own."""
+        """A copy with only these modules' tensors, so that nothing else is hashed.
+
+        `rules` apply after the existing ones.
+        """
         prefixes = tuple(f"{module}." for module in modules)
         kept = {source.stored for name, source in self.sources.items() if name.startswith(prefixes)}
         other = copy(self)
@@ -172,7 +178,7 @@ class Checkpoint:
         return np.concatenate([values[run.start : run.stop].ravel() for run in vector.runs])
 
     def contents(self, progress: Callable[[float], None]) -> Contents:
-        """Reads every tensor."""
+        """Reads every tensor, to compute the checkpoint's digest and checksums."""
         for stamp in self.stamps:
             stamp.wait_until_distinct()
         digest = hashlib.sha256()

@@ -1,4 +1,4 @@
-"""What is slow to work out from a checkpoint, kept on disk for every worker on the host and every later start.
+"""A disk cache of what is slow to compute from a checkpoint, shared by the host's workers and by later starts.
 
 An entry is its bytes and then a checksum of them and of its name, which is verified each time that it is mapped.
 Whoever maps an entry holds a shared `flock` on it, which the kernel releases when the mapping or the process ends.
@@ -97,21 +97,21 @@ def identified(checkpoint: Checkpoint, progress: Callable[[float], None]) -> Ite
     try:
         yield contents.digest
     except FileChanged:
-        with suppress(OSError):  # its stamps may not have moved, and then the next start would fail as this one has
+        with suppress(OSError):  # the files' stamps may be unchanged, and this entry would then fail every later start
             path.unlink()
         raise
 
 
 def entry_path(key: object, suffix: str) -> Path:
-    """The `repr` of `key` must tell all that decides the entry's bytes."""
+    """The path of the entry for `key`, whose `repr` must include everything that decides the entry's bytes."""
     return cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}{suffix}"
 
 
 def map_entry(path: Path, size: int, write: Callable[[BinaryIO], None], limit: float) -> mmap.mmap:
     """Maps an entry of `size` bytes, after writing it if it is missing or damaged.
 
-    Of workers that start together one writes, and none sees a part of it. To keep the entries that have this suffix
-    within `limit` bytes, the writer first removes the least recently used that nobody maps.
+    If several workers start together, only one writes, and none sees a partly written entry. To keep the entries with
+    this suffix within `limit` bytes, the writer first removes the least recently used ones that nobody has mapped.
     """
     _remove_leftovers(path.parent)
     with suppress(OSError, _Damaged):
@@ -168,7 +168,7 @@ def _map(file: BinaryIO) -> mmap.mmap:
 
 
 def _checksum(path: Path, memory: mmap.mmap) -> bytes:
-    """It reads every page through the mapping, which also spares the first request the page faults."""
+    """Computes an entry's checksum. Reading through the mapping also spares the first request the page faults."""
     with memoryview(memory)[:-_CHECKSUM_BYTES] as body, ThreadPoolExecutor() as threads:
         pieces = threads.map(
             lambda start: xxh3_128_digest(body[start : start + _THREAD_BYTES]), range(0, len(body), _THREAD_BYTES)
@@ -218,7 +218,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 @contextmanager
 def _locked(entry: Path, wait: bool = True) -> Iterator[None]:
-    """The holder removes the lock file, so whoever waited for it must try again on a new one."""
+    """Holds an entry's lock. The holder removes the lock file at the end, so a waiter must retry on a new file."""
     path = entry.with_suffix(".lock")
     while True:
         with path.open("a") as file:

@@ -110,7 +110,10 @@ class _Scales(NamedTuple):
 
 
 def _find_scales(checkpoint: Checkpoint, name: str) -> _Scales:
-    """They lie beside the stored tensor and cover all of it, be it one matrix, a fused one or a stack of experts."""
+    """Finds a matrix's scales.
+
+    They cover the whole stored tensor, which may be a fused matrix or a stack of experts.
+    """
     stored = checkpoint.source(name).stored
     *stack, outputs, inputs = checkpoint.tensors[stored].shape
     # Despite its name, the first is a factor too: it is the inverse of what the weights were multiplied by.

@@ -1,5 +1,6 @@
-"""Unquantised matrices under `quantization: int8` or `int4`. It needs no calibration, and gives the same codes on any
-processor, so workers that convert apart agree.
+"""Quantises matrices as they are loaded, for `quantization: int8` or `int4`.
+
+It needs no calibration, and gives the same codes on any processor, so workers that convert separately agree.
 """
 
 import math
@@ -33,13 +34,16 @@ class IntegerAtLoad(Integer):
 
 
 def _bears_four_bits(name: str, layers: int) -> bool:
-    """Errors cost most near the logits: in the output layer, which the embeddings often are, and in the last MLPs."""
+    """Whether a matrix may be int4 rather than int8.
+
+    Errors cost most near the logits: in the output layer, which is often tied to the embeddings, and in the last MLPs.
+    """
     late = ".mlp." in name and layer_of(name) >= layers - round(layers * LATE_SHARE)
     return name.endswith("_proj.weight") and not late
 
 
 def quantize(weights: NDArray[np.uint16], bits: int, isa: str) -> Quantized:
-    """From bf16's bits. Each run's scale is the best that a short search finds."""
+    """Quantises weights, given as bf16 bits. Each run's scale is the best that a short search finds."""
     runs = (len(weights), math.ceil(weights.shape[1] / RUN))
     codes, scales = np.empty(weights.shape, np.uint8), np.empty(runs, np.float32)
     _native.quantize(isa, weights, bits, codes, scales)

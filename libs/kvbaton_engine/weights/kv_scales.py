@@ -9,7 +9,7 @@ from kvbaton.model.architecture import Architecture
 from kvbaton.setup_error import SetupError
 from kvbaton_engine.weights.checkpoint import Checkpoint
 
-# From here on, FP8's values are 4 apart, whatever the scale. Tokens' keys differ by less than that.
+# At this magnitude and above, FP8's values are about 4 apart or more, whatever the scale. Tokens' keys differ by less.
 _LARGEST_KEY_BIAS = 32
 
 
@@ -47,6 +47,6 @@ def check_fp8_keys(checkpoint: Checkpoint, architecture: Architecture) -> None:
 
 
 def kv_scales_name(checkpoint: Checkpoint, layers: int) -> str:
-    """For the fingerprint."""
+    """A short name for all the layers' KV scales, for the fingerprint."""
     scales = [kv_scales(checkpoint, layer) for layer in range(layers)]
     return "1" if set(scales) == {(1, 1)} else hashlib.sha256(repr(scales).encode()).hexdigest()[:16]

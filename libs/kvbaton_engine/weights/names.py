@@ -29,7 +29,8 @@ class Source:
     shape: tuple[int, ...]  # of the plain tensor
     expert: int | None = None
     rows: Sequence[int] | None = None  # where each of its rows is, unless it has them all, in order
-    # If it is set, `rows` count in this matrix's transpose instead. That of each of its `parts`, one below another.
+    # If this is set, the tensor is the transpose of that matrix, and `rows` index the transpose. With several `parts`,
+    # each part is transposed separately, and the results are stacked.
     transposes: "Source | None" = None
     parts: int = 1
     as_bf16: bool = False  # it is held in bf16, however it is stored
@@ -56,7 +57,7 @@ class Vector:
 
     @staticmethod
     def of(name: str, rows: int | Columns) -> "Vector":
-        """Of a tensor with one dimension."""
+        """Some or all of the values of a one-dimensional tensor."""
         rows = Columns.of(rows)
         return Vector(name, (rows.total,), (range(rows.start, rows.stop),))
 
@@ -165,7 +166,7 @@ class Reorder:
 
 @dataclass(frozen=True)
 class Transpose:
-    """For a weight that is stored as [input, output], or as so many such `parts`, one below another."""
+    """Transposes a weight that is stored as [input, output], or as a stack of `parts` such matrices."""
 
     module: str
     parts: int = 1
@@ -178,7 +179,7 @@ class Transpose:
 
 @dataclass(frozen=True)
 class HoldInBf16:
-    """Keeps a weight from being quantised at load, and multiplies it out if it is stored quantised."""
+    """Keeps a weight from being quantised at load, and dequantises it if it is stored quantised."""
 
     module: str
 
@@ -202,7 +203,7 @@ def find_sources(shapes: Mapping[str, tuple[int, ...]], rules: Sequence[Rule]) -
 
 
 def layer_of(name: str) -> int:
-    """-1 for a tensor outside the layers."""
+    """The number of the layer that a tensor belongs to, or -1 for one outside the layers."""
     found = re.search(r"\blayers\.(\d+)\.", name)
     return int(found[1]) if found else -1
 

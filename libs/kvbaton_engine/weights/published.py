@@ -20,7 +20,7 @@ BYTES: dict[str, np.dtype[Any]] = {"I8": np.dtype(np.int8)}
 
 
 class Module:
-    """The tensors that hold a matrix. They cover all of the stored one, be it plain, fused or a stack of experts."""
+    """The tensors that hold one quantised matrix. They cover the whole stored one, which may be fused or stacked."""
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._checkpoint, self.source = checkpoint, checkpoint.source(name)
@@ -39,7 +39,7 @@ class Module:
         return SetupError(f"{self._prefix}{kind} in {self[kind].path} {problem}")
 
     def expect(self, kind: str, shape: tuple[int, ...], dtypes: Mapping[str, np.dtype[Any]] = FLOATS) -> None:
-        """`shape` is that for one expert."""
+        """Checks one tensor's shape and type. In a stack of experts, `shape` is that of one expert's part."""
         if (found := self[kind].shape) != (wanted := (*self._stack, *shape)):
             matrix = f"{self.outputs}x{self.inputs} matrix"
             raise self.fault(kind, f"has shape {found}, but config.json implies {wanted} for a {matrix}")
@@ -77,7 +77,10 @@ class Published(Integer):
 
     @abstractmethod
     def unpack(self, module: Module, outputs: slice) -> Quantized:
-        """With the inputs in their own order and perhaps padded, and with a scale and a zero point for each group."""
+        """Unpacks these outputs, with a scale and a zero point for each group.
+
+        Inputs keep their order, and may be padded.
+        """
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, name: str) -> Self | None:

@@ -20,14 +20,14 @@ from kvbaton_engine.weights.integer_at_load import IntegerAtLoad
 from kvbaton_engine.weights.mxfp4 import Mxfp4
 from kvbaton_engine.weights.stored import FLOATS, to_bf16
 
-# The first to recognise a matrix has it.
+# A matrix gets the first of these formats that recognises it.
 FORMATS: tuple[type[Format], ...] = (Awq, Gptq, GptqV2, CompressedTensors, Mxfp4, Fp8, Fp8AtLoad, IntegerAtLoad, Bf16)
 _PARAMETERS = (".weight", ".bias")
 
 
 @dataclass(frozen=True)
 class MultipliedOut(Bf16):
-    """A matrix that is stored quantised but held in bf16. A transposed one must be, as its scales run the wrong way."""
+    """A matrix that is dequantised to bf16 at load. A transposed one must be, since its scales run the wrong way."""
 
     def check(self, checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
         checkpoint.check_shape(name, shape)

@@ -47,7 +47,10 @@ class Stamp:
             raise SetupError(f"cannot read {self.path}: {error.strerror}") from None
 
     def wait_until_distinct(self) -> None:
-        """File times advance in ticks, so a write leaves the stamp as it is until the last write's tick has passed."""
+        """Waits until any further write would change the stamp.
+
+        File times advance in ticks, so a quick one might not.
+        """
         tick_s = 0.01 if self.changed_ns % 10**9 else 2.0  # some file systems keep only seconds
         time.sleep(min(tick_s, max(0.0, self.changed_ns / 1e9 + tick_s - time.time())))
 

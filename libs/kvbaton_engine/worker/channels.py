@@ -21,5 +21,5 @@ class ChannelCache:
         return channel
 
     def forget(self, address: str) -> None:
-        """Drops a failed channel, whose reconnect backoff would fail the first calls to a new worker at that address."""
+        """Drops a failed channel, whose backoff would fail the first calls to a new worker at that address."""
         self._channels.pop(address, None)

@@ -47,7 +47,7 @@ class Lender(PeerServiceServicer):
             await context.abort(StatusCode.NOT_FOUND, "it no longer has the blocks")
         engine, lease_ms = role.core.engine, min(opening.lease_ms, role.timeout_ms)
         if not engine.scheduler.lend(loan):
-            await context.abort(StatusCode.NOT_FOUND, "its own answers need the room")
+            await context.abort(StatusCode.NOT_FOUND, "it has too few free blocks to lend any")
         groups = {run.group.name: Offer.Blocks(skipped=run.skipped, ids=run.blocks) for run in loan.runs}
         offer = make_offer(role.sidecars, role.core.layouts, groups, lease_ms)
 

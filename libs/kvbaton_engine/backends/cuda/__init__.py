@@ -1,4 +1,4 @@
-"""The GPU backend: Triton kernels that sum in a fixed order, which each GPU proves at start."""
+"""The GPU backend: Triton kernels that sum in a fixed order, which is checked on each GPU at start-up."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -76,7 +76,10 @@ class CudaBackend:
 
     @property
     def name(self) -> str:
-        """Another chip or compiler may order a sum otherwise, so they are part of it."""
+        """The name for the fingerprint.
+
+        It includes the chip and the compilers, since those can change a sum's order.
+        """
         chip = f"sm_{self._chip.capability}" if self._on_gpu else "interpreter"
         return f"cuda {chip}, {self._chip.compilers}, {self._attention} attention"
 
@@ -95,7 +98,10 @@ class CudaBackend:
         return str(torch.cuda.get_device_properties((self._device.index + rank) % torch.cuda.device_count()).uuid)
 
     def gpu_share(self, ranks_on_host: int) -> int | None:
-        """Ranks that share a GPU start at any time, so each goes by its size, not by what the others have left."""
+        """This rank's share of the GPU's total memory, at most what is free.
+
+        Ranks that share a GPU may start in any order.
+        """
         if not self._on_gpu:
             return None
         free, total = torch.cuda.mem_get_info(self._device)
@@ -186,7 +192,10 @@ class CudaBackend:
         return CudaModel(function, ops, batch, digest, links)
 
     def check(self, folder: Path, architecture: Architecture, shard: Shard, report: Report) -> list[Check]:
-        """What a rank would find at start, found anew. It also tries FlashInfer if that was not asked for."""
+        """Runs a rank's start-up checks, ignoring cached results.
+
+        It also tries FlashInfer if that was not asked for.
+        """
         self._check_capability("fp8" in architecture.quantization)
         cache = self._config.kv_cache_config
 
@@ -219,7 +228,10 @@ class CudaBackend:
             raise SetupError(f"{self._card} ran out of memory; {remedy}. {error}") from None
 
     def _choose(self, subject: Subject, model: object, flashinfer: bool = False) -> Choices:
-        """The kernels that have passed their checks on this GPU. The `repr` of `model` names the function."""
+        """The kernel variants that have passed their checks on this GPU.
+
+        The `repr` of `model` is part of the cache key.
+        """
         if not self.checks_itself:
             return Choices(flashinfer=flashinfer)
 

@@ -44,7 +44,7 @@ class AttentionSpec:
 
 class Attention(Protocol):
     def plan(self) -> None:
-        """Follows each change to the batch. It is no part of a graph."""
+        """Prepares for the batch. Call it after each change to the batch, outside any graph."""
 
     def run(self, queries: torch.Tensor, layer: Layer) -> torch.Tensor:
         """From bf16 [row, head, key_dim] to bf16 [row, head, value_dim]."""
@@ -57,7 +57,7 @@ def block_tables(batch: Batch, spec: AttentionSpec) -> BlockTables:
 
 
 def softmax_block(value_dim: int, chip: Chip) -> int:
-    """Fewer of a wide head's fit in shared memory, or in registers on a chip that holds the queries there too."""
+    """The positions in one step of the online softmax. Fewer fit in shared memory or registers if heads are wide."""
     return 64 if value_dim <= (128 if chip.has_large_tiles else 64) else 32
 
 
@@ -75,7 +75,7 @@ def query_tiles(width: int, fp8: bool, chip: Chip) -> tuple[QueryTile, QueryTile
 
 class TritonAttention:
     def __init__(self, batch: Batch, spec: AttentionSpec, chip: Chip, plain: bool = False) -> None:
-        """A `plain` one takes the larger tile for every span, and splits none. The other must give its bits."""
+        """With `plain`, every span uses the large tile and none is split. That is the reference for the faster way."""
         self._batch, self._spec, self._tables = batch, spec, block_tables(batch, spec)
         group, (_, _, _, kv_heads, tokens_per_block, key_dim) = self._tables.group, self._tables.kv.shape
         value_dim = group.value_dim if isinstance(group, LatentGroup) else key_dim
@@ -159,7 +159,7 @@ class _Planner:
         return Work(self._tile, self._table, programs, folding, self._most_parts)
 
     def _tiles(self, spans: Integers) -> Integers:
-        """An item for each, with all the positions that it sees."""
+        """One work item for each tile of queries, with all the positions that it attends to."""
         size, group = self._tile.queries, self._shape.group
         counts = -(-spans[:, 2] * group // size)
         row, start, length, origin = spans.repeat(counts, 0).T
@@ -170,7 +170,7 @@ class _Planner:
         return np.stack([row, start, first, queries, origin, begin, end, np.full_like(first, -1)], 1)
 
     def _most_tiles(self, rows: int) -> int:
-        """Only a span's last tile can be part full."""
+        """An upper bound on the tiles for this many rows. Only a span's last tile can be partly full."""
         return rows * self._shape.group // self._tile.queries + min(rows, self._batch.limits.spans)
 
 

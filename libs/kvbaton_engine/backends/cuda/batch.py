@@ -55,7 +55,10 @@ class Batch:
         return self._fields[self._BLOCK + group, : self.rows]
 
     def load(self, spans: Sequence[Span], vocab_size: int, padded_to: int = 0) -> None:
-        """Checks every index, because a bad one would end the GPU's context. Padding also pads the logit rows."""
+        """Uploads a pass's spans. Every index is checked, because a bad one would kill the CUDA context.
+
+        `padded_to` pads the logit rows as well as the tokens.
+        """
         self.spans = spans = [span for span in spans if len(span.tokens)]
         shapes = [(span.start, len(span.tokens), span.logit_rows) for span in spans]
         starts, lengths, wanted = np.array(shapes, np.int64).reshape(-1, 3).T

@@ -16,7 +16,7 @@ class Chip:
 
     @staticmethod
     def of(device: torch.device) -> "Chip":
-        """Triton's interpreter takes an H100's paths."""
+        """Reads the device's properties. Triton's interpreter is treated as an H100."""
         if device.type != "cuda":
             return H100
         card = torch.cuda.get_device_properties(device)
@@ -30,7 +30,7 @@ class Chip:
 
     @property
     def compilers(self) -> str:
-        """Triton brings a ptxas of its own, but TRITON_PTXAS_PATH can name another."""
+        """The versions of Triton and ptxas. Triton brings its own ptxas, but TRITON_PTXAS_PATH can name another."""
         return f"triton {triton.__version__}, ptxas {get_ptxas(self.capability).version}"
 
 
@@ -38,6 +38,6 @@ H100 = Chip(90, 227 << 10, 132)
 
 
 def driver_release() -> str:
-    """Empty where the driver does not say, as under WSL."""
+    """The NVIDIA driver's version text. Empty where the driver gives none, as under WSL."""
     path = Path("/proc/driver/nvidia/version")
     return path.read_text() if path.exists() else ""

@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 
 def current(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the calling thread's current GPU, and each new thread starts on the first."""
+    """Makes this the calling thread's current GPU, on which Triton launches.
+
+    Each new thread starts on the first GPU.
+    """
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 def staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """In pinned memory, which torch does not reuse until the copies that were queued from it have ended."""
+    """Copies an array to pinned memory, which torch does not reuse until the copies queued from it have ended."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor.clone()
 

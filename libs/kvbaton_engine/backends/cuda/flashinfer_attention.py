@@ -22,7 +22,7 @@ _WORKSPACE_BYTES = 128 << 20  # for split KV. With too little it splits less, an
 
 
 def flashinfer_release() -> str:
-    """With the compiler of its kernels, for the fingerprint."""
+    """The versions of FlashInfer and of its kernels' compiler, for the fingerprint."""
     try:
         return f"flashinfer {version('flashinfer-python')} (cutlass-dsl {version('nvidia-cutlass-dsl')})"
     except PackageNotFoundError as error:
@@ -39,7 +39,7 @@ class FlashInferAttention:
 
     @staticmethod
     def serves(batch: Batch, spec: AttentionSpec) -> bool:
-        """It depends on nothing in which two workers of one fingerprint may differ."""
+        """Whether FlashInfer can run these layers. The answer is the same on all workers with one fingerprint."""
         tables = block_tables(batch, spec)
         unusual = spec.sinks or spec.shared or not spec.causal or tables.window or isinstance(tables.group, LatentGroup)
         return not unusual and tables.kv.dtype == torch.bfloat16 and tables.kv.shape[5] in HEAD_DIMS

@@ -23,7 +23,7 @@ class GraphSizes:
 
     @staticmethod
     def of(config: WorkerConfig) -> "GraphSizes":
-        """Each configured batch size, as its answers decode one token each, and as they verify a full draft."""
+        """Two sizes for each configured batch size: one for plain decoding, and one for verifying a full proposal."""
         graphs, drafter = config.cuda_graph_config, config.speculative_config
         if not graphs.enabled:
             return GraphSizes()
@@ -34,14 +34,16 @@ class GraphSizes:
         return GraphSizes(tuple(sorted(rows)), graphs.enable_padding)
 
     def for_pass(self, tokens: int) -> int:
-        """The size of the graph that it takes; 0 for none."""
+        """The size of the graph for a pass of this many tokens; 0 for none."""
         at = bisect_left(self.rows, tokens)
         fits = tokens and at < len(self.rows) and (self.padding or self.rows[at] == tokens)
         return self.rows[at] if fits else 0
 
 
 def graph_capture(device: torch.device) -> Capture:
-    """Its graphs share their scratch memory, so they must run one at a time and keep nothing there.
+    """Returns a function that captures graphs.
+
+    They share scratch memory, so must run one at a time and keep nothing there.
 
     Triton's interpreter has no graphs, and runs the action again.
     """

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Choices:
-    """All but `flashinfer` change only the speed."""
+    """The kernel variants to use. Only `flashinfer` changes the bits; the others change only the speed."""
 
     tiles: Mapping[str, Mapping[int, Tile]] = field(default_factory=dict)  # by `product_name`, then by batch size
     plain_attention: bool = False  # one tile serves all queries, and takes a sequence's segments in turn

@@ -1,4 +1,4 @@
-"""Logits that stay on the GPU. Only `verify` waits for it, once, for all that a step has to tell the host."""
+"""Logits that stay on the GPU. Only `verify` waits for the GPU, and it reads all of a step's results at once."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class CudaLogits:
             return pending_rows(self._sampler.probabilities(draws)) if draws else []
 
     def verify(self, trials: Sequence[Trial]) -> list[Ruling]:
-        """Every row is sampled, since the host cannot know which drafts will be refused until it has read them."""
+        """Samples every row, since the host cannot know which drafts are rejected until it has read the results."""
         places = [(trial, at) for trial in trials for at in range(len(trial.draws))]
         coupled = [(trial, at) for trial, at in places if at >= trial.ratio_tests]
         tested = [(trial, at) for trial, at in places if at < trial.ratio_tests]
@@ -84,7 +84,7 @@ def _draft(trial: Trial, at: int) -> TokenId:
 
 
 def _questions(trials: Sequence[Trial], places: Sequence[Place], picks: Tensor) -> tuple[Questions, Questions]:
-    """What is to be scored under the model's own distribution, and under draws'. A prompt has the places before 0."""
+    """The tokens to score under the raw distribution, and under processed ones. Prompt tokens have negative places."""
     processed: Questions = {}
     raw = {
         (trial, at - len(trial.prompt)): Question(trial.first_row + at, token, trial.prompt_top)

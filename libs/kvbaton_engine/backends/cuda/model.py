@@ -36,7 +36,7 @@ class CudaModel:
         ops.links = links
 
     def capture(self, sizes: GraphSizes, capture: Capture) -> None:
-        """All ranks must call this together."""
+        """Captures a CUDA graph for each size. All ranks must call this together."""
 
         def run() -> None:
             for name, result in self._ops.run(self._function).items():
@@ -44,7 +44,7 @@ class CudaModel:
 
         most = max(sizes.rows, default=0)
         self._replayed = {name: result.new_zeros(most, result.shape[1]) for name, result in self._results.items()}
-        for rows in reversed(sizes.rows):  # so that the smaller find their scratch memory among the larger's
+        for rows in reversed(sizes.rows):  # largest first, so that smaller graphs reuse its scratch memory
             self._batch.rehearse(rows)
             self._ops.plan()
             run()  # whatever a library sets up at its first use cannot be captured
@@ -56,7 +56,7 @@ class CudaModel:
         return CudaLogits(self._results["logits"][: self._logit_rows])
 
     def run(self, spans: Sequence[Span], **inputs: DeviceStates) -> None:
-        """Returns once the KV is written."""
+        """Runs one pass, and returns once its KV is written."""
         self.launch(spans, **inputs)
         wait(self._device)
 
@@ -96,7 +96,10 @@ class CudaModel:
         return read_pending(results)
 
     def _load_pending_tokens(self, spans: Sequence[Span]) -> None:
-        """The batch has 0 in their places. A draft that is no token id is clamped, since it would end the context."""
+        """Fills in the tokens that are still on the GPU.
+
+        An invalid id is clamped, since it would kill the CUDA context.
+        """
         tokens = [token for span in spans for token in span.tokens]
         if not any(isinstance(token, Pending) for token in tokens):
             return

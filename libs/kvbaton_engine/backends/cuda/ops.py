@@ -62,7 +62,7 @@ class CudaOps:
         self.vocab_size = 2**31  # of the embeddings, if there are any
 
     def plan(self) -> None:
-        """Follows each change to the batch."""
+        """Prepares attention for the batch. Call it after each change to the batch."""
         self._heartbeat.beat()
         for attention in self.attentions.values():
             attention.plan()
@@ -216,7 +216,7 @@ class CudaOps:
         return self.attentions[spec].run(queries, Layer(cache, self._kv_scales(layer), sinks)).flatten(1)
 
     def _beat(self) -> None:
-        """A long prefill must not look like a hang."""
+        """Reports progress within a pass, so that a long prefill does not look like a hang."""
         if not self._batch.padded:
             self._heartbeat.beat()
 

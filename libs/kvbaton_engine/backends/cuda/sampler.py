@@ -114,7 +114,7 @@ class Sampler:
         return torch.where(speeds > 0, winners[:, :, 1].gather(1, slices), NO_TOKEN).long().flatten()
 
     def _as_row(self, q: Distribution) -> Tensor:
-        """A draft model may pad its vocabulary to another size than the target does."""
+        """A draft's distribution, padded or cut to the target's vocabulary, since the two may differ in size."""
         row: Tensor = q.array[q.index] if isinstance(q, Pending) else self._upload(q)
         missing = self._vocab - len(row)
         return torch.nn.functional.pad(row, (0, missing)) if missing > 0 else row[: self._vocab]
@@ -140,7 +140,7 @@ class Sampler:
         return logits, settings, last_kept
 
     def _penalize(self, logits: Tensor, draws: Sequence[Draw]) -> None:
-        """The draws of one sequence share their table of counts, and differ in the drafts that they add to it."""
+        """Applies the penalties. One sequence's draws share a table of counts, and each adds its own drafts to it."""
         penalized = {index: draw for index, draw in enumerate(draws) if draw.seen is not None}
         tables = {id(draw.seen): draw.seen for draw in draws if draw.seen is not None}
         if not tables:
@@ -173,7 +173,7 @@ class Sampler:
         return scale, min(s.top_k or self._vocab, self._vocab), s.top_p, s.min_p
 
     def _check(self, draw: Draw) -> None:
-        """A bad index would end the GPU's context, and every other request with it."""
+        """Validates a draw on the host. A bad index would kill the CUDA context, and every other request with it."""
         s = draw.sampling
         _require_below([draw.row], len(self._logits), "row")
         if draw.seen is not None:

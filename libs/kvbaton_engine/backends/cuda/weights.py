@@ -117,5 +117,5 @@ def _order(held_as: Format) -> tuple[int, ...]:
 
 
 def _joined(parts: Sequence[NDArray[Any]], gated: bool) -> NDArray[Any]:
-    """Along the outputs. A gate's rows take turns with those that they gate."""
+    """Joins matrices along their outputs. If `gated`, the rows of the gate and up projections are interleaved."""
     return np.stack(parts, 1).reshape(-1, *parts[0].shape[1:]) if gated else np.concatenate(parts)

@@ -69,7 +69,7 @@ def _follow(matcher: Matcher, request: MaskRequest, eos_ids: tuple[int, ...], bu
         if draft in eos_ids or not has(mask, draft):
             return
         with _cpu_budget(budget.mask_cpu_s):
-            matcher = matcher if ahead else matcher.fork()  # the choice's own sees only committed tokens
+            matcher = matcher if ahead else matcher.fork()  # the choice's matcher never sees drafts
             matcher.advance(draft)
             mask = matcher.allowed()
         yield mask
@@ -77,7 +77,10 @@ def _follow(matcher: Matcher, request: MaskRequest, eos_ids: tuple[int, ...], bu
 
 @contextmanager
 def _cpu_budget(seconds: float) -> Iterator[None]:
-    """Past it, the kernel ends this process with SIGPROF, whatever code is running."""
+    """Limits the CPU time of a block.
+
+    Past the limit, the kernel ends this process with SIGPROF, even in native code.
+    """
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield

@@ -42,7 +42,7 @@ class _Entry:
 
 
 class GrammarCache:
-    """It starts no process until the first grammar comes."""
+    """A worker's compiled grammars. It starts no process until the first grammar arrives."""
 
     def __init__(self, backend: BackendName, vocabulary: Vocabulary, budget: Budget | None = None) -> None:
         # Grammars never tokenize, and the real tokenizer takes long to pickle.
@@ -53,7 +53,7 @@ class GrammarCache:
         self._entries: OrderedDict[bytes, _Entry] = OrderedDict()  # the least recently used first
 
     async def open(self, grammar: Grammar) -> Guide:
-        """Raises InvalidRequest, with the reason, for a grammar that cannot be enforced.
+        """Compiles a grammar or finds it cached. Raises InvalidRequest, with the reason, if it cannot be enforced.
 
         If all who wait for a grammar are cancelled, so is its compilation.
         """

@@ -41,7 +41,7 @@ class _Child:
 
 
 def serve_forks(control: Connection, work: Work) -> None:
-    """Returns when the worker closes `control`."""
+    """Runs `work` in a new child for each socket that arrives on `control`. Returns when the worker closes that."""
     children: dict[int, _Child] = {}  # by socket, and again by sentinel
     events = select.poll()
     events.register(control, select.POLLIN)
@@ -72,7 +72,7 @@ def _fork(socket: Connection, work: Work) -> _Child:
 
 
 def _close_all_but(*kept: int) -> None:
-    """A copy of another process's socket or sentinel would hide that process's end."""
+    """Closes inherited descriptors, since a copy of another process's socket or sentinel would hide its exit."""
     first = 3
     for fd in [*sorted(kept), os.sysconf("SC_OPEN_MAX")]:
         os.closerange(first, fd)

@@ -23,7 +23,7 @@ class Guide:
         self._serving = asyncio.create_task(self._serve(grammar))
 
     def request(self, request: MaskRequest) -> Future[Masks]:
-        """Any thread may call. The future is completed on the event loop."""
+        """Asks the job's process for masks. Any thread may call it, and the future is completed on the event loop."""
         masks: Future[Masks] = Future()
         self._unsent.append((request, masks))
         self._loop.call_soon_threadsafe(self._asked.set)
@@ -78,7 +78,10 @@ class Constraint:
         self._masks.set_result([guide.first_mask])
 
     def masks(self, tokens: Sequence[int], drafts: Sequence[int]) -> Future[Masks]:
-        """For what follows `tokens`, the prompt and the output so far. A step that is tried again asks only once."""
+        """The masks for the next token and after each draft. `tokens` is the prompt and the output so far.
+
+        A step that is run again gets the same future, and sends no new request.
+        """
         if len(tokens) > self._length or self._drafts[: len(drafts)] != list(drafts):
             self._masks = self._guide.request(MaskRequest(self._choice, tokens[self._length :], drafts))
             self._length, self._drafts = len(tokens), list(drafts)

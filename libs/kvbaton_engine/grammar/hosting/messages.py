@@ -18,7 +18,10 @@ Masks = list[Mask | Failure]
 
 @dataclass(frozen=True)
 class Budget:
-    """The last resort, for work that the engines' own counts miss. CPU time does not grow on a busy machine."""
+    """Hard limits, for work that the engines' own budgets miss.
+
+    They count CPU time, which a busy machine leaves alone.
+    """
 
     compile_cpu_s: float = 20
     mask_cpu_s: float = 5
@@ -39,7 +42,7 @@ class Compiled:
     """A grammar process's reply to its Grammar."""
 
     first_mask: Mask
-    memory_bytes: int  # that compiling took and kept
+    memory_bytes: int  # the memory that the compiled grammar holds
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,7 +22,10 @@ _ROOT_COMMAND = [sys.executable, "-P", "-m", "kvbaton_engine.grammar.hosting"]
 
 
 class _ClosingAtEof(asyncio.StreamReaderProtocol):
-    """A plain stream stays half open, so a process that died while idle would keep one of our descriptors."""
+    """Closes the socket at EOF.
+
+    A plain stream stays half open, which would leak a descriptor if an idle process died.
+    """
 
     def eof_received(self) -> bool:
         super().eof_received()
@@ -61,7 +64,7 @@ class GrammarProcess:
             self._transport.write(len(body).to_bytes(_LENGTH_BYTES) + body)
 
     async def receive(self) -> Any:
-        """Raises the process's own Failure, or Unavailable if it has ended without one."""
+        """Returns the next message. Raises the process's own Failure, or Unavailable if it has ended without one."""
         slow = asyncio.get_running_loop().call_later(_SLOW_S, self._lower_priority)
         try:
             length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
@@ -75,7 +78,7 @@ class GrammarProcess:
         return message
 
     def close(self) -> None:
-        """Its parent then kills it, whatever it is doing."""
+        """Closes the socket, which makes the process's parent kill it, whatever it is doing."""
         self._transport.abort()
 
     @classmethod

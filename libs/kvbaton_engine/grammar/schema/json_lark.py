@@ -98,7 +98,7 @@ class _Writer:
         return self._option(schema)
 
     def _option(self, schema: Schema) -> str | None:
-        """None for a string that no text fits."""
+        """The Lark expression for a schema of one type. None for a string that no text fits."""
         if "enum" in schema:
             return self._one_of_values(schema["enum"])
         match schema["type"]:

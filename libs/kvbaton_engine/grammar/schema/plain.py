@@ -132,7 +132,7 @@ class _Writer:
         return schema
 
     def _keys(self, shape: Shape) -> list[Schema] | None:
-        """None if a key may be any string."""
+        """The string schemas that an object's keys may fit, or None if a key may be any string."""
         keys = [self._shape(key) for key in self._solver.shapes(self._solver.names(shape)) if key.type == "string"]
         return None if {"type": "string"} in keys else keys
 
@@ -185,7 +185,7 @@ class _Writer:
 
 
 def _values(shape: Shape) -> list[Any] | None:
-    """All that have the shape, if they are few and easy to list."""
+    """All the values that have this shape, if they are few and easy to list."""
     if shape.values is not None:
         return shape.values
     if shape.type in ("boolean", "null"):
@@ -197,7 +197,10 @@ def _values(shape: Shape) -> list[Any] | None:
 
 
 def _intended(shapes: list[Shape]) -> list[Shape]:
-    """A schema with `properties` and no `type` also allows a string or a number, but its author meant an object."""
+    """Drops the shapes that the schema's author is unlikely to have meant.
+
+    A schema with `properties` and no `type` also allows a string or a number, but its author meant an object.
+    """
 
     def described(shape: Shape) -> bool:
         return any(map(shape.all, ["type", "enum", "const", *_OWN_KEYWORDS.get(shape.type, ())]))

@@ -89,11 +89,11 @@ class Solver:
         self._one_ofs: list[Node] = []
 
     def shapes(self, demands: Demands) -> list[Shape]:
-        """Those that a value might have."""
+        """The shapes that a value which meets these demands might have."""
         return [shape for shape in self._candidates(demands) if all(map(self.possible, self._needs(shape)))]
 
     def possible(self, demands: Demands) -> bool:
-        """Whether a value might exist. Not if it would have to hold another like itself, without end."""
+        """Whether some value might meet these demands. None does if it would have to contain itself without end."""
         if demands not in self._possible:
             needs: dict[Demands, list[list[Demands]]] = {}
             unseen = [demands]
@@ -121,7 +121,7 @@ class Solver:
                     node.refuse('"oneOf" is supported only where no value can fit two options; "anyOf" always is')
 
     def pattern(self, node: Node, source: str, keyword: str) -> Recognizer:
-        """Of the texts in which it finds a match."""
+        """A recognizer of the texts in which the regex `source` finds a match."""
         if source not in self._patterns:
             self._spend(_WORK_OF_A_PATTERN + len(source))
             with blaming(node.path, keyword):
@@ -179,7 +179,10 @@ class Solver:
         return self._shapes[demands]
 
     def _ways_of(self, node: Node, hops: int) -> list[Demands]:
-        """The node holds if, in any one of these, all the nodes' own keywords do."""
+        """Expands a node's combiners into alternatives.
+
+        The node holds if all the keywords of any one alternative do.
+        """
         if hops > _MAX_HOPS:
             node.refuse(f'"$ref" leads round in a circle, or through more than {_MAX_HOPS} steps')
         if node not in self._ways:
@@ -286,7 +289,7 @@ def _distinct(nodes: Iterable[Node]) -> Demands:
 
 
 def identity(value: Any) -> object:
-    """Equal for values that JSON Schema holds equal. To Python, True is 1."""
+    """A key that is equal for the values that JSON Schema holds equal. Python's own equality takes True for 1."""
     if isinstance(value, dict):
         return frozenset((key, identity(item)) for key, item in value.items())
     if isinstance(value, list):

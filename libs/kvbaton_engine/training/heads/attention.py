@@ -12,7 +12,7 @@ _SLOW_DECADES = 3  # a slow pair turns by at most 10^-3 radians for each positio
 
 @dataclass(frozen=True)
 class Rope:
-    """`theta` is so large that most of a key's dimensions barely turn, and can match a token however far back it is."""
+    """A rotary embedding whose `theta` is so large that most dimensions barely turn, and so match at any distance."""
 
     head_dim: int
     theta: float
@@ -22,7 +22,7 @@ class Rope:
         return frequencies
 
     def fast_dimensions(self, device: torch.device) -> Tensor:
-        """A mask of those that can tell positions apart."""
+        """A mask of the dimensions that turn fast enough to tell positions apart."""
         pairs = self.head_dim // 2
         return torch.arange(self.head_dim, device=device) % pairs < _SLOW_DECADES * pairs / math.log10(self.theta)
 

@@ -1,4 +1,4 @@
-"""What every head in training has. Each is in a form that learns quickly, and `published` gives the standard one.
+"""The base of the trainable heads. Each is trained in a form that learns quickly, and `published` converts it.
 
 A head's inputs are scaled to unit variance, and its output lives in the space of the target's last state, so that the
 target's own LM head can read it. Those fixed scales all fold into the neighbouring weights.
@@ -25,9 +25,9 @@ DRAFTS = 3  # that a head is trained for, and measured with
 
 
 def layers_to_capture(target: Architecture) -> tuple[int, ...]:
-    """An early state, which still tells its own token; a late one; and the last, which is also the teacher.
+    """The states that a head reads: an early one, which still identifies its token, a late one, and the last.
 
-    Every type of head reads the same ones, so that one corpus serves them all.
+    The last is also the teacher. Every type of head reads the same ones, so that one corpus serves them all.
     """
     return tuple(sorted({min(2, target.layers // 4), (3 * target.layers + 2) // 4, target.layers}))
 
@@ -55,7 +55,7 @@ class TargetWeights:
         return TargetWeights(arch, embedding, lm_head, gain * arch.logits_scale)
 
     def logits(self, normed: Tensor, lm_head: Tensor) -> Tensor:
-        """The target's own, from its last state once that is normalised, by some rows of its LM head."""
+        """The target's logits for some rows of its LM head, given its normalised last state."""
         logits, cap = linear(normed * self.norm, lm_head), self.architecture.soft_cap
         return cap * (logits / cap).tanh() if cap else logits
 
@@ -68,7 +68,8 @@ class Draft(NamedTuple):
 
 
 class TorchHead(nn.Module, ABC):
-    # The shares of the training time from which each draft is trained. Each costs as much as the first, and gains less.
+    # For each draft, the share of the training time after which it is trained. Each costs as much as the first, and
+    # gains less.
     trained_from: tuple[float, ...]
     draft_weight: float  # of each draft's loss, against the one before
     state_weight: float  # of the state's squared error, against the distribution's cross-entropy

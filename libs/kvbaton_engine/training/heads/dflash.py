@@ -32,7 +32,7 @@ MATCH_SCORE = 20.0  # a copy head's score for a perfect match, at the start
 class DFlashHead(TorchHead):
     trained_from = (0.0, 0.15, 0.55)
     draft_weight = 0.5
-    rate, state_weight = 0.05, 0.6  # it starts close to its best, and soon learns a small corpus by heart
+    rate, state_weight = 0.05, 0.6  # low, since it starts near its best and soon overfits a small corpus
     rope = Rope(HEAD_DIM, 1e16)
 
     flag: Tensor  # [hidden], of length 1

@@ -23,7 +23,7 @@ _OUTLIER = 10  # times the usual mean square of a state. An attention sink's is 
 
 @torch.no_grad()
 def initialise(head: DFlashHead, batch: Batch, tokens: Tensor, counts: Tensor) -> None:
-    """`tokens` are the commonest in the answers, and `counts` say how common."""
+    """Sets the starting weights. `tokens` are the commonest in the answers, and `counts` their frequencies."""
     # Answers only: the states at a sequence's start are thousands of times larger than the rest.
     states = batch.states[batch.rows + 1].float()
     fit_scales(head, states, tokens, counts)

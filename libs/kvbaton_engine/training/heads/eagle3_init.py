@@ -18,7 +18,7 @@ VOTE = 15.0  # what copying adds to the logit of the token that came next; a rar
 
 @torch.no_grad()
 def initialise(head: Eagle3Head, batch: Batch, tokens: Tensor, counts: Tensor) -> None:
-    """`tokens` are the commonest in the answers, and `counts` say how common."""
+    """Sets the starting weights. `tokens` are the commonest in the answers, and `counts` their frequencies."""
     arch = head.target.architecture
     hidden, size = arch.hidden_size, arch.head_dim
     # Answers only: the states at a sequence's start are thousands of times larger than the rest.

@@ -23,7 +23,7 @@ def vote(head: TorchHead, tokens: Tensor, values: int) -> Tensor:
 
 
 def regress(inputs: Tensor, targets: Tensor, ridge: float = 0.02) -> Tensor:
-    """The ridge regression of one on the other, for inputs of about unit variance."""
+    """The ridge regression of `targets` on `inputs`, which should have about unit variance."""
     moments = inputs.T @ inputs / len(inputs) + ridge * torch.eye(inputs.shape[1], device=inputs.device)
     solution: Tensor = torch.linalg.solve(moments, inputs.T @ targets / len(inputs))
     return solution

@@ -127,7 +127,7 @@ class PrefixFetcher:
     def _forget(self, fill: asyncio.Task[None]) -> None:
         self._fills.remove(fill)
         if not fill.cancelled() and not isinstance(error := fill.exception(), FetchFailed | TimeoutError | None):
-            log.error("a fetch met a bug", exc_info=error)
+            log.error("a fetch failed with an unexpected error", exc_info=error)
 
     def _wanted(self, answer: Answer) -> Wanted | None:
         """What to ask the sources for, or None if the pool lacks less than a block.

@@ -70,7 +70,7 @@ class TierReader:
         return filled
 
     async def _find_again(self, wanted: Wanted, end: int, allocation: Allocation) -> tuple[StoredBlocks, StoredPrefix]:
-        """Repeats the look-up, since the pool and the tier may both have changed while the request waited for blocks."""
+        """Repeats the look-up, since the pool and the tier may have changed while the request waited for blocks."""
         starts = {table.group.name: table.computed for table in allocation.tables}
         for stored in self._layouts.values():
             if (prefix := await self._look_up(stored, wanted, starts, end)).reaches(end):

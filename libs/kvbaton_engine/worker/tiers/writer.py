@@ -78,7 +78,7 @@ class TierWriter:
         )
 
     def _announce(self, names: Sequence[Name]) -> None:
-        """Tells routers that this worker still has its most recently saved blocks, about as many as the tier can hold."""
+        """Tells routers that this worker still has its latest saved blocks, about as many as the tier can hold."""
         for name in names:
             if name not in self._announced:
                 self._index.announce(name)

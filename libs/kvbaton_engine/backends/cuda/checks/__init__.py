@@ -1,4 +1,4 @@
-"""What a GPU proves of a model's kernels before any answer depends on them.
+"""The checks of a model's kernels that run on each GPU before it serves any answer.
 
 The plain kernels define the bits. A faster variant is used only where it has given those bits on this device, so
 workers that end up with different variants still agree.
@@ -30,12 +30,12 @@ class Verdict:
 
     @property
     def failures(self) -> list[Check]:
-        """Those that no other kernel makes up for."""
+        """The failed checks for which there is no fallback kernel."""
         return [check for check in self.checks if check.required and not check.passed]
 
 
 def examine(subject: Subject, flashinfer: bool = False, report: Report = lambda _: None) -> Verdict:
-    """With `flashinfer`, that must serve the layers that it can. The subject's own caches are not touched."""
+    """Checks and tunes the kernels, on caches of its own. With `flashinfer`, FlashInfer must pass its check too."""
     checks: list[Check] = []
 
     def note(*found: Check) -> None:

@@ -56,7 +56,10 @@ class AttentionTrial:
         return f"{kind} attention with {self._spec.heads} heads of {self._queries.shape[2]}"
 
     def fault(self, make: MakeAttention, like: MakeAttention) -> str:
-        """Empty if it is right, and in any pass gives the bits of one prefill by `like`."""
+        """Describes what is wrong with the kernel.
+
+        Empty if it is accurate, and every pass has the bits of `like`'s prefill.
+        """
         try:
             return self._fault(make, like)
         except torch.OutOfMemoryError:  # that says nothing of the kernel, and must not be kept as its result

@@ -22,9 +22,12 @@ _LIMIT_BYTES = 32 << 20  # for all entries
 
 
 def passing_verdict(key: object, examine: Callable[[], Verdict], card: str) -> Verdict:
-    """Refuses to give one that has failures, and keeps none of those, so a later start tries again.
+    """Returns the cached verdict, or examines the GPU.
 
-    The `repr` of `key` must tell the device, the compilers and the model. Of workers that start together, one examines.
+    A failure raises and is not cached, so a later start tries again.
+
+    The `repr` of `key` must identify the device, the compilers and the model. If several workers start together, only
+    one examines.
     """
 
     def passing() -> Verdict:
@@ -51,6 +54,6 @@ def passing_verdict(key: object, examine: Callable[[], Verdict], card: str) -> V
 
 
 def _source_digest() -> str:
-    """Of this backend, so that an edited kernel is checked again under the same release number."""
+    """A digest of this backend's source, so that an edited kernel is checked again under the same release number."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -1,7 +1,7 @@
-"""Each kernel in plain torch, to hold its results against on the very operands that a model gives it.
+"""Reference versions of the kernels in plain torch, which are compared with them on a model's real operands.
 
-A reference takes the kernel's result and then its arguments, and gives pairs of what was and what should have been.
-The pass must be one span from position 0.
+A reference takes the kernel's result and then its arguments, and yields (actual, expected) pairs. The pass must be one
+span from position 0.
 """
 
 import math
@@ -70,7 +70,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _outline(value: object) -> object:
-    """What of an argument decides the binary."""
+    """The properties of an argument that decide which compiled binary runs."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape
     if isinstance(value, tuple):
@@ -106,7 +106,11 @@ def _product(x: Tensor, matrix: Matrix, *expert: int) -> Tensor:
 
 
 def _as_multiplied(x: Tensor, matrix: Matrix) -> Tensor:
-    """In fp32. Where the kernels narrow it, theirs is taken if it is a fair rounding, since chips differ near a tie."""
+    """The activations as the kernel multiplies them, in fp32.
+
+    If the kernel quantises them, its own values are used wherever they are a fair rounding, since chips differ near a
+    tie.
+    """
     values, steps, _ = quantize(x.contiguous(), replace(matrix, order=None))
     if steps is None:
         return x.float()

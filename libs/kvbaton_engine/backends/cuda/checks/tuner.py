@@ -43,7 +43,10 @@ def candidates(product: Product, size: int, chip: Chip) -> list[Tile]:
 
 
 def _fitted(tile: Tile, product: Product, chip: Chip) -> Tile | None:
-    """With no more stages than shared memory holds. None if it has too many sums for the registers."""
+    """The tile with its stages cut to fit shared memory.
+
+    None if it cannot fit, or its sums would not fit in registers.
+    """
     # Beside a segment's sum, there may be that of a block that is still to be scaled, and that of earlier segments.
     # The scales of integers take as many registers again, and so do FP8's where the sums lie in tensor memory.
     held = {"bf16": 1, "mxfp4": 2, "fp8": 4 if chip.capability // 10 == 10 else 2, "integer": 3}[product.format]
@@ -90,7 +93,7 @@ class Tuner(Launcher):
         return plain
 
     def fastest(self) -> dict[str, dict[int, Tile]]:
-        """A tile that failed at any batch size is used at none."""
+        """The fastest tile for each product and batch size. A tile that failed at any batch size is used at none."""
 
         def best(name: str, times: dict[Tile, float]) -> Tile:
             return min((tile for tile in times if (name, tile) not in self._faults), key=times.__getitem__)
@@ -106,7 +109,7 @@ class Tuner(Launcher):
 
 
 def duration(action: Callable[[], Any], device: torch.device) -> float:
-    """In milliseconds. On a GPU it leaves out the host's time, and starts with the L2 cache cold, as in a pass."""
+    """An action's time in milliseconds. On a GPU it leaves out the host's time, and starts with the L2 cache cold."""
     if device.type != "cuda":
         began = time.perf_counter()
         action()

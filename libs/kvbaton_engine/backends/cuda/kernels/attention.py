@@ -40,7 +40,7 @@ _FIELDS = tl.constexpr(len(ITEM_FIELDS))
 
 @dataclass(unsafe_hash=True)
 class AttentionShape:
-    """What the kernel is compiled for. It has no properties, since Triton's cache tells two apart by their `repr`."""
+    """What the kernel is compiled for. Derived values are fields, since Triton's cache tells shapes apart by `repr`."""
 
     heads: int
     kv_heads: int

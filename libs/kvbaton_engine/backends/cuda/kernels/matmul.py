@@ -16,7 +16,7 @@ _ADDED_ROWS, _ADDED_OUTPUTS = tl.constexpr(16), tl.constexpr(64)  # for each pro
 
 
 def matmul(tile: Tile, x: torch.Tensor, matrix: Matrix, residual: torch.Tensor | None = None) -> torch.Tensor:
-    """`x` is bf16."""
+    """Multiplies the bf16 rows of `x` by a matrix, and adds any `residual`."""
     rows, product = len(x), matrix.product
     activations, out = quantize(x, matrix), matrix.new_result(rows)
     splits = product.splits if tile.parallel else 1

@@ -17,7 +17,7 @@ _LEAST_SEGMENT = 512
 
 @dataclass(frozen=True)
 class Product:
-    """What a kernel is compiled for. It has no properties, since Triton's cache tells two apart by their `repr`."""
+    """What a kernel is compiled for. Derived values are fields, since Triton's cache tells products apart by `repr`."""
 
     format: str  # the `name` of a `weights.base.Format`
     outputs: int
@@ -83,18 +83,21 @@ class Matrix:
         return f"{self.product} {[part if part is None else part.dtype for part in parts]}"
 
     def as_stack(self, count: int) -> Self:
-        """Of a bf16 matrix: so many equal runs of its outputs."""
+        """A bf16 matrix as a stack of `count` matrices, each with an equal run of its outputs."""
         return replace(self, weight=torch.unflatten(self.weight, 0, (count, -1)), unsharded_outputs=0)
 
     def new_result(self, rows: int) -> torch.Tensor:
-        """fp32, or bf16 of half the width if the matrix is gated."""
+        """Allocates the product's output: fp32, or bf16 of half the width if the matrix is gated."""
         if self.activation:
             return self.weight.new_empty(rows, self.product.outputs // 2, dtype=torch.bfloat16)
         return self.weight.new_empty(rows, self.product.outputs, dtype=torch.float32)
 
 
 def _splits(outputs: int, inputs: int) -> int:
-    """A narrow matrix has too few tiles of outputs to keep a GPU busy with a small batch."""
+    """How many segments to cut the sum into (split-K).
+
+    A narrow matrix has too few tiles to keep a GPU busy otherwise.
+    """
     splits, programs = 1, -(-outputs // PLAIN_TILE.outputs)
     while 0 < programs * splits < _WANTED_PROGRAMS and splits < _MOST_SPLITS and inputs >= 2 * splits * _LEAST_SEGMENT:
         splits *= 2

@@ -17,14 +17,14 @@ _LAUNCH = {"num_warps": 8, **STRICT}
 
 
 def masked_copy(logits: torch.Tensor, rows: torch.Tensor, mask_rows: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
-    """Each of `rows`, under its row of the bitmasks, or under none if that is -1."""
+    """Copies these rows of the logits, each masked by its row of `masks`, or unmasked if `mask_rows` has -1 for it."""
     out = logits.new_empty(len(rows), logits.shape[1])
     _masked_copy[_grid(out)](logits, rows, mask_rows, masks, out, VOCAB=out.shape[1], **_LAUNCH)
     return out
 
 
 def penalize(logits: torch.Tensor, rules: torch.Tensor, counts: torch.Tensor, drafts: torch.Tensor) -> None:
-    """A rule is (draw, its table, the repetition, frequency and presence penalties), as fp64.
+    """Applies penalties in place. A rule is (draw, its table, repetition, frequency and presence penalties), as fp64.
 
     `counts` is [table, token id]: 0 for a token that has not been seen, or else 1 more than its count in the output.
     Each rule also has a row of `drafts`, which count as output too.
@@ -34,7 +34,7 @@ def penalize(logits: torch.Tensor, rules: torch.Tensor, counts: torch.Tensor, dr
 
 
 def edit(logits: torch.Tensor, edits: torch.Tensor) -> None:
-    """An edit is (flat index, addend, ceiling), as fp64. No two may differ and share an index."""
+    """Edits logits in place. An edit is (flat index, addend, ceiling), as fp64. Edits of one index must be equal."""
     _edit[(triton.cdiv(len(edits), SLICE),)](logits, edits, len(edits), **_LAUNCH)
 
 
@@ -45,9 +45,10 @@ def cut(logits: torch.Tensor, draws: torch.Tensor, settings: torch.Tensor, last_
 
 
 def race(logits: torch.Tensor, settings: torch.Tensor, last_kept: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """[draw, slice, (speed, token)] of each slice's winner. A speed of 0 means that it has no token to give.
+    """Gumbel-max sampling in each slice of the vocabulary. Returns [draw, slice, (score, token)] of the winners.
 
-    A draw's settings are (1 / temperature, or 0 if greedy; top_k; top_p; min_p), as fp64.
+    A score, which the kernel calls a speed, is 0 if the slice has no token to give. A draw's settings are (1 /
+    temperature, or 0 if greedy; top_k; top_p; min_p), as fp64.
     """
     out = settings.new_empty(*_grid(logits), 2)
     _race[_grid(logits)](logits, logits.amax(1), settings, last_kept, keys, out, VOCAB=logits.shape[1], **_LAUNCH)
@@ -55,7 +56,7 @@ def race(logits: torch.Tensor, settings: torch.Tensor, last_kept: torch.Tensor, 
 
 
 def weigh(logits: torch.Tensor, settings: torch.Tensor, last_kept: torch.Tensor) -> torch.Tensor:
-    """The weights that `race` runs with."""
+    """The unnormalised probabilities that `race` samples from."""
     out = torch.empty_like(logits)
     _weigh[_grid(logits)](logits, logits.amax(1), settings, last_kept, out, VOCAB=logits.shape[1], **_LAUNCH)
     return out
