@@ -17,7 +17,7 @@ BODIES = {
     "/v1/completions": SCORED | {"prompt": [[5, 6]], "max_tokens": 2, "echo": True, "logprobs": 1},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 2, "tools": [CALL], "tool_choice": "none", "top_k": 1},
     "/v1/messages": CHAT | {"system": "Be brief.", "temperature": 0},
-    "/v1/messages/count_tokens": CHAT,
+    "/v1/messages/count_tokens": CHAT | {"reasoning": {"exclude": 0}},
     "/tokenize": {"prompt": "Hi", "return_token_strs": True},
     "/detokenize": {"tokens": [5]},
 }

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator, model_v
 
 from kvbaton.errors import InvalidRequest
 from kvbaton.v1.common_pb2 import Grammar
-from kvbaton_router.request.parse import OR_A_STRING, Also, Document, List, Shape, load_json
+from kvbaton_router.request.parse import OR_A_STRING, Also, Document, List, Off, Shape, load_json
 
 
 def _parse_schema(schema: Any) -> Any:
@@ -74,8 +74,8 @@ class StructuredOutputs(Shape):
     choice: Choices | None = None
     grammar: str | None = None
     disable_fallback: bool = False  # there is no second engine to fall back to
-    disable_any_whitespace: Literal[False] = False
-    disable_additional_properties: Literal[False] = False
+    disable_any_whitespace: Off = False
+    disable_additional_properties: Off = False
 
 
 class Constraints(Shape):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -53,6 +53,7 @@ class Also:
 
 
 OR_A_STRING = Also({"type": "string"})
+Off = Annotated[Literal[False], Also({"const": 0})]  # a switch that may not be turned on; to Python, 0 is False
 
 
 class DocumentBudget:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from kvbaton_router.request.parse import Also, Int, Shape
+from kvbaton_router.request.parse import Also, Int, Off, Shape
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Budget = Annotated[Int, Field(ge=-1, lt=2**32)]  # -1: no limit
@@ -37,7 +37,7 @@ class OpenAiReasoning(Shape):
     effort: Effort | None = None
     enabled: bool | None = None
     max_tokens: _Budget | None = None
-    exclude: Literal[False] = False
+    exclude: Off = False
 
 
 class AnthropicThinking(Shape):
