@@ -6,6 +6,8 @@ import jsonschema
 import pytest
 
 from kvbaton.config import ClusterConfig
+from kvbaton.errors import InvalidRequest
+from kvbaton_router.api.anthropic.request import read_messages
 from kvbaton_router.api.http.routes import http_app
 from kvbaton_router.api.openapi.document import openapi_document
 
@@ -63,6 +65,12 @@ def test_a_streams_chunks_are_as_described(document, api, endpoint, name):
     described = {"content": {"application/json": {"schema": {"$ref": f"#/components/schemas/{name}"}}}}
     for chunk in api.chunks(endpoint, max_tokens=2, stream_options={"include_usage": True}, **SCORED):
         validator(document, described, closed=True).validate(chunk)
+
+
+@pytest.mark.parametrize("kind", [{}, [], 0, False])
+def test_a_type_that_is_no_string_does_not_pass_for_a_missing_one(kind):
+    with pytest.raises(InvalidRequest, match="type is a string"):
+        read_messages(CHAT | {"tools": [{"type": kind, "name": "ring", "input_schema": {}}]})
 
 
 def test_a_key_is_asked_for_only_where_the_server_needs_one(document):

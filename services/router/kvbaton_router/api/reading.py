@@ -76,8 +76,9 @@ def by_type(shapes: Mapping[str, type[Shape]], default: str, others: type[Shape]
     """Reads an object as the shape for its `type`. Any other type is read as `others`, or refused by name."""
 
     def read(value: Any, info: ValidationInfo) -> Shape:
-        if not (isinstance(value, dict) and isinstance(kind := value.get("type") or default, str)):
+        if not (isinstance(value, dict) and isinstance(value.get("type"), str | None)):
             raise ValueError("give an object whose type is a string")
+        kind = value.get("type") or default
         if shape := shapes.get(kind, others):
             return shape.model_validate(value, context=info.context)
         if kind in _NOT_TEXT:
