@@ -42,7 +42,7 @@ def files(tmp_path, monkeypatch):
 
 
 @contextmanager
-def router(fault=lambda prompt: None, fingerprint="one"):
+def router(fault=lambda prompt: None, fingerprint=lambda prompt: "one"):
     """Yields its URL, and the prompts that it is sent. It echoes each, unless `fault` returns a status."""
     prompts = []
 
@@ -53,11 +53,8 @@ def router(fault=lambda prompt: None, fingerprint="one"):
             prompts.append(body["prompt"])
         if status := fault(body["prompt"]):
             return status, {}, {"error": {"message": "no", "type": "server_error"}}
-        return (
-            200,
-            {},
-            {"system_fingerprint": fingerprint, "seed": body.get("seed"), "choices": [{"text": body["prompt"]}]},
-        )
+        echo = {"seed": body.get("seed"), "choices": [{"text": body["prompt"]}]}
+        return 200, {}, {"system_fingerprint": fingerprint(body["prompt"]), **echo}
 
     with mock_server(answer) as url:
         yield url, prompts
@@ -143,6 +140,27 @@ def test_each_bad_line_has_its_row_and_can_be_corrected(files, capsys):
     assert (new["error"], kept, prompts) == (None, good, ["good", "new"])
 
 
+def test_a_batch_whose_every_line_failed_can_be_corrected(files):
+    with router(lambda prompt: prompt == "wrong" and 404) as (url, _):
+        files.write(request("a", prompt="wrong"), request("b", "/wrong"))
+        assert all(row["error"] for row in files.run("--url", url))
+        files.write(request("a"), request("b"))
+        assert [row["error"] for row in files.run("--url", url)] == [None, None]
+
+
+def test_a_server_that_restarts_with_another_model_ends_the_run(files, capsys):
+    def restart_at_the_second(path_or_prompt):
+        return path_or_prompt != "/health" and len(prompts) == 2 and 503
+
+    files.write(request("a"), request("b"))
+    with router(restart_at_the_second, lambda _: "one" if len(prompts) < 2 else "two") as (url, prompts):
+        with pytest.raises(SetupError, match="system_fingerprint one, and now two"):
+            files.run("--url", url, "--concurrency=1")
+        assert len(files.output.read_bytes().splitlines()) == 1
+        assert len(files.run("--url", url, "--mix-fingerprints")) == 2
+    assert "2 different values of system_fingerprint" in capsys.readouterr().err
+
+
 def test_a_file_reads_alike_however_it_was_saved(files):
     lines = [request("a", prompt="a", n=1, messages=[{"role": "user", "content": "a"}])]
     lines += [request("b", prompt="é\u2028\x85").replace("\\u2028", "\u2028").replace("\\u0085", "\x85")]
@@ -181,17 +199,19 @@ def test_other_results_are_never_changed(files):
         ours = files.output.read_text()
         refused("out.jsonl:1 is not a result", "--seed=1")
         refused("serves mock, not other", "other")
+        refused("in.jsonl is the input", "-o", files.input)
         refused("has its own settings", "--max-model-len=8")
         files.write(request("a", prompt="edited"))
         refused("out.jsonl:1 is not a result")
         files.write(request("a"), request("b"))
-        others_error = json.dumps(row | {"id": row["id"][:-4] + "0000", "error": {"message": "no"}}) + "\n"
+        other = {"id": row["id"][:-4] + "0000", "custom_id": "other", "error": {"message": "no"}}
+        others_error = json.dumps(row | other) + "\n"
         from_openai = json.dumps(row | {"id": "batch_req_123"})
         for content in ("notes", ours + "notes", ours + ours, from_openai, others_error, files.input.read_text()):
             files.output.write_text(content)
             refused("is not a result")
     files.output.write_text(ours)
-    with router(fingerprint="two") as (url, _):
+    with router(fingerprint=lambda prompt: "two") as (url, _):
         refused("system_fingerprint one, and now two")
         assert files.run("--url", url, "--mix-fingerprints")[0] == row
 

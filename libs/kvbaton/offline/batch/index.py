@@ -9,7 +9,7 @@ _TABLES = """
 CREATE TABLE lines (
     number INTEGER PRIMARY KEY, id UNIQUE, custom_id, url, body, prefix_key, error_code, error_message
 );
-CREATE UNIQUE INDEX requests ON lines (custom_id) WHERE error_code = '';
+CREATE INDEX requests ON lines (custom_id, error_code);
 CREATE TABLE rows (number INTEGER PRIMARY KEY, position);
 """
 
@@ -39,6 +39,9 @@ class Index:
         """The line that a row with this id belongs to."""
         found = self._db.execute("SELECT number FROM lines WHERE id = ?", [row_id]).fetchone()
         return found[0] if found else None
+
+    def has_custom_id(self, custom_id: bytes) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM lines WHERE custom_id = ?", [custom_id]).fetchone())
 
     def place_row(self, number: int, position: int) -> None:
         """Notes that this line's row begins at this byte of the output."""

@@ -10,7 +10,7 @@ import orjson
 
 from kvbaton.offline.batch.index import Index
 from kvbaton.offline.batch.lines import ID_PREFIX
-from kvbaton.offline.batch.rows import Json
+from kvbaton.offline.batch.rows import Json, fingerprint_of
 from kvbaton.setup_error import SetupError
 
 _ROW_START = b'{"id":"' + ID_PREFIX.encode()
@@ -24,7 +24,7 @@ class Output:
             raise SetupError(f"{path} is not a regular file; give -o the name of a file for the results")
         self.path = path
         self.kept = 0  # answers that earlier runs left
-        self.fingerprints: set[str] = set()  # of those answers
+        self.fingerprints: set[str] = set()  # of all the answers in the file
         self._index = index
         self._file = self._open_locked(path)
 
@@ -34,8 +34,8 @@ class Output:
     def read_earlier_rows(self) -> None:
         """Enters the answers of earlier runs in the index. Raises if the file holds anything but this batch's rows.
 
-        Error rows are not entered, so their lines are tried again. The user may have corrected such a line, so an
-        error row that matches no line is ours too, provided that another row shows the file to be this batch's.
+        Error rows are not entered, so their lines are tried again. The user may have corrected or removed such a
+        line, so error rows count as ours if any row in the file has the id or the custom_id of a line.
         """
         self._file.seek(0)
         position, matched, first_unmatched = 0, False, 0
@@ -50,13 +50,14 @@ class Output:
             number = self._index.number_of(row["id"])
             matched |= number is not None
             if row.get("error"):
+                matched = matched or self._index.has_custom_id(orjson.dumps(row.get("custom_id")))
                 first_unmatched = first_unmatched or (place if number is None else 0)
             elif number is None or self._index.has_row(number):
                 raise self._not_ours(place)
             else:
                 self._index.place_row(number, start)
                 self.kept += 1
-                self.fingerprints.add(_fingerprint(row))
+                self.fingerprints.add(fingerprint_of(row))
         if first_unmatched and not matched:
             raise self._not_ours(first_unmatched)
 
@@ -64,6 +65,8 @@ class Output:
         self._index.place_row(number, self._file.seek(0, os.SEEK_END))
         self._file.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
         self._file.flush()
+        if not row["error"]:
+            self.fingerprints.add(fingerprint_of(row))
 
     def rewrite(self) -> None:
         """Leaves only the rows that the index has, in the input's order. A kill leaves the old file or the new one."""
@@ -109,10 +112,3 @@ def _parse_row(text: bytes) -> Json | None:
     except orjson.JSONDecodeError:
         return None
     return row if isinstance(row, dict) and str(row.get("id")).startswith(ID_PREFIX) else None
-
-
-def _fingerprint(row: Json) -> str:
-    match row:
-        case {"response": {"body": {"system_fingerprint": str(fingerprint)}}}:
-            return fingerprint
-    return ""

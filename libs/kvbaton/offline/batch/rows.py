@@ -33,6 +33,13 @@ def request_id(line: Line) -> str:
     return line.id.removeprefix(ID_PREFIX)
 
 
+def fingerprint_of(row: Json) -> str:
+    match row:
+        case {"response": {"body": {"system_fingerprint": str(fingerprint)}}}:
+            return fingerprint
+    return ""
+
+
 def token_counts(body: Json) -> tuple[int, int, int]:
     """An answer's prompt tokens, how many of those were cached, and its output tokens."""
     usage = body.get("usage") or {}

@@ -16,7 +16,7 @@ from kvbaton.net.http_client import Api
 from kvbaton.offline.batch.index import Index
 from kvbaton.offline.batch.lines import Line, read_lines
 from kvbaton.offline.batch.output import Output
-from kvbaton.offline.batch.rows import Json
+from kvbaton.offline.batch.rows import Json, fingerprint_of
 from kvbaton.offline.batch.sender import Sender
 from kvbaton.offline.private_cluster import PrivateCluster
 from kvbaton.setup_error import SetupError
@@ -46,6 +46,8 @@ def run_batch(batch: Batch, server: ClusterConfig | Remote) -> None:
     with _explaining_disk_errors(batch), ExitStack() as stack:
         index = stack.enter_context(closing(Index()))
         _read_input(batch, index)
+        if batch.output.exists() and batch.output.samefile(batch.input):
+            raise SetupError(f"{batch.output} is the input; give -o another name for the results")
         output = stack.enter_context(closing(Output(batch.output, index)))
         output.read_earlier_rows()
 
@@ -56,10 +58,10 @@ def run_batch(batch: Batch, server: ClusterConfig | Remote) -> None:
             cluster = stack.enter_context(PrivateCluster(server))
             api, concurrency = Api(cluster.url, cluster.api_key), cluster.concurrency
         if output.kept and not batch.mix_fingerprints:
-            _check_fingerprint(api, output)
+            _check_fingerprint(_current_fingerprint(api), output)
 
         output.rewrite()
-        summary = _answer(index, output, api, batch.concurrency or concurrency)
+        summary = _answer(index, output, api, batch.concurrency or concurrency, batch.mix_fingerprints)
         output.rewrite()
     _say(summary)
 
@@ -82,10 +84,13 @@ def _connect(server: Remote) -> Api:
     return api
 
 
-def _check_fingerprint(api: Api, output: Output) -> None:
+def _current_fingerprint(api: Api) -> str:
     """Only an answer carries the server's fingerprint, so this asks for one token."""
-    now = api.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1}).get("system_fingerprint") or ""
-    if now not in output.fingerprints:
+    return api.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1}).get("system_fingerprint") or ""
+
+
+def _check_fingerprint(now: str, output: Output) -> None:
+    if output.fingerprints and now not in output.fingerprints:
         raise SetupError(
             f"the answers in {output.path} came from another model, other settings or another chat template "
             f"(system_fingerprint {min(output.fingerprints)}, and now {now}), so the file is left as it is; "
@@ -93,12 +98,15 @@ def _check_fingerprint(api: Api, output: Output) -> None:
         )
 
 
-def _answer(index: Index, output: Output, api: Api, concurrency: int) -> str:
+def _answer(index: Index, output: Output, api: Api, concurrency: int, mix_fingerprints: bool) -> str:
     """Gives every line a row, and returns a summary."""
     errors, first_error = 0, (0, "")
 
     def on_row(line: Line, row: Json) -> None:
         nonlocal errors, first_error
+        # Without a restart, a new fingerprint is no reason to stop: a template that writes the date changes it daily.
+        if sender.was_interrupted and not row["error"] and not mix_fingerprints:
+            _check_fingerprint(fingerprint_of(row), output)
         output.append(line.number, row)
         if row["error"]:
             error = (line.number, row["error"]["message"])
@@ -120,6 +128,8 @@ def _answer(index: Index, output: Output, api: Api, concurrency: int) -> str:
             f"{sender.output_tokens:,} output tokens in {seconds:.1f} s: "
             f"{sender.output_tokens / seconds:,.1f} output tokens/s."
         )
+    if len(output.fingerprints) > 1:
+        summary += f"\nThe answers have {len(output.fingerprints)} different values of system_fingerprint."
     if errors:
         summary += f"\nRows with an error: {errors:,}. The first is for line {first_error[0]}: {first_error[1]!r}"
     return summary

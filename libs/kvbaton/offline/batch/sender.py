@@ -23,6 +23,7 @@ class Sender:
     def __init__(self, api: Api) -> None:
         self._api = api
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.was_interrupted = False  # if so, the server may have restarted, and with another model
 
     async def send_all(self, lines: Iterator[Line], concurrency: int, on_row: Callable[[Line, Json], None]) -> None:
         async def one_after_another() -> None:
@@ -79,6 +80,7 @@ class Sender:
         return response_row(line, status, body)
 
     async def _until_healthy(self, session: aiohttp.ClientSession) -> None:
+        self.was_interrupted = True
         deadline = time.monotonic() + _OUTAGE_S
         while time.monotonic() < deadline:
             await asyncio.sleep(_PAUSE_S)
