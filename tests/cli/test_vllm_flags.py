@@ -104,6 +104,7 @@ def test_python_values_mix_with_our_own_keys():
         ("--no-enable-auto-tool-choice", "--tool-call-parser none"),
         ("-sc '{method: ngram}'", "--speculative-config should be a JSON object"),
         ("-sc.method eagle -sc.model head", "has the method 'eagle', which kvbaton does not support"),
+        ("-sc.model a/EAGLE-b", "has the method 'eagle', which kvbaton does not support"),
         ("-sc.num_speculative_tokens 2", "needs a method"),
         ("-sc.model small -sc.revision v2", "speculative_config.revision: unknown key"),
         ("--served-model-name name model", "give the model before it"),

@@ -155,6 +155,8 @@ def test_a_null_cuda_graph_config_turns_graphs_off_where_a_section_does_not_ask_
         ("latency_targets.ttft_ms=.nan", "should be greater than or equal to 1 (got nan)"),
         ("latency_targets.max_pause_ms=true", "should be a number"),
         ("latency_targets.tpot=50", "the nearest known one is latency_targets.tpot_ms"),
+        ("speculative_config.disable_by_batch_size=2", "the nearest known one is speculative_config."),
+        ("kv_cache_config.max_num_tokens=2", "the nearest known one is max_num_tokens"),
         ("tpot_ms=50", "the nearest known one is latency_targets.tpot_ms"),
         ("generation_servers.latency_targets.tpot_ms=50", "belongs at the top level"),
         ("schedule_style=fast", "should be 'context_first' or 'generation_first'"),

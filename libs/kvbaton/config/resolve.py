@@ -115,7 +115,13 @@ def _unknown(name: str, known: list[str]) -> str:
         as_key = f", or write the key {flag.key}" if flag.key else ""
         return f"is vLLM's name; give the flag {spelled(in_python)}{as_key}"
     candidates = {*known, *_GROUPS, *SECTIONS, *NO_EFFECT, *(row.key for row in LACKING)}
-    leaf = name.rpartition(".")[2]
+    group, _, leaf = name.rpartition(".")
+    if group in _GROUPS:  # a key of another group is worth naming only if it is nearly the same
+        candidates = {
+            other
+            for other in candidates
+            if other.startswith(f"{group}.") or difflib.get_close_matches(leaf, other.split("."), cutoff=0.8)
+        }
 
     def likeness(other: str) -> tuple[bool, float, float, str]:
         # Compare the last part of the name first, to match a key that is at the wrong depth or lacks its `_ms`.

@@ -51,8 +51,8 @@ ADVICE = {
     "compilation_config optimization_level": "leave it out, since kvbaton does not use torch.compile",
     "attention_backend attention_config": "leave it out, or set the environment variable KVBATON_ATTENTION",
     "device device_ids": "set the environment variable CUDA_VISIBLE_DEVICES, or KVBATON_BACKEND=native for the CPU",
-    "enable_chunked_prefill": "it is on by default, and --set enable_chunked_prefill=false turns it off",
-    "async_scheduling": "it is on by default, and --set disable_overlap_scheduler=true turns it off",
+    "enable_chunked_prefill": "leave it out: it is on unless you give --set enable_chunked_prefill=false",
+    "async_scheduling": "leave it out: it is on unless you give --set disable_overlap_scheduler=true",
     "long_prefill_token_threshold max_*_partial_prefills max_num_scheduled_tokens": "use --max-num-batched-tokens",
     "scheduling_policy scheduler_*": "leave it out: requests have no priorities, and each API key gets a fair share",
     "kv_cache_memory* num_gpu_blocks_override": "size the pool in tokens: --set kv_cache_config.max_tokens=65536",
@@ -73,7 +73,7 @@ ADVICE = {
     "logits_processors": "use `logit_bias` or a grammar in each request",
     "shutdown_timeout": "use --set drain_timeout_ms=20000",
     "otlp_traces_endpoint collect_detailed_traces": "use --set otlp_config.otlp_traces_endpoint=grpc://HOST:4317",
-    "log_* logging_* *_log_* *_log": "set the environment variables KVBATON_LOG_LEVEL and KVBATON_LOG_FORMAT",
+    "log_* logging_* *_log_* *_log": "leave it out: KVBATON_LOG_LEVEL and KVBATON_LOG_FORMAT control the logs",
     "*_metrics*": "leave it out, since /metrics always has every metric",
 }
 

@@ -84,7 +84,8 @@ def _method_of(model: Any) -> str:
     """Infers the method from the draft model's name, as vLLM does."""
     if not model:
         raise ValueError(f"needs a method: {', '.join(_DRAFTERS)}")
-    return next((head for head in ("eagle3", "dflash", "dspark") if head in str(model).lower()), "draft_model")
+    heads = ("eagle3", "dflash", "dspark", "eagle-", "medusa")
+    return next((head.rstrip("-") for head in heads if head in str(model).lower()), "draft_model")
 
 
 def json_or_text(value: Any) -> Any:
