@@ -13,6 +13,7 @@ import psutil
 import pytest
 import yaml
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+from opentelemetry.semconv.attributes.http_attributes import HTTP_ROUTE
 
 from kvbaton.runtime.launch import socket_path
 from kvbaton.v1.inference_pb2 import GenerateRequest
@@ -163,7 +164,7 @@ def test_a_request_is_one_trace_across_the_four_services(request, which, collect
 
     keys = {key for span in spans for key in span.attributes}
     conventions = {value for key, value in vars(gen_ai_attributes).items() if key.startswith("GEN_AI_")}
-    assert {key for key in keys if not key.startswith("kvbaton.")} <= conventions
+    assert {key for key in keys if not key.startswith("kvbaton.")} <= conventions | {HTTP_ROUTE}
     assert [key for key in keys if f"`{key}`" not in MANUAL] == []
 
     call(cluster)
