@@ -204,7 +204,7 @@ def test_an_outage_of_dns_drops_no_worker(node, router, reference, error, compla
         node.dns.error = 0
 
 
-def test_a_deleted_pod_finishes_its_stream_after_it_has_left_dns(node, router, reference, traps):
+def test_a_deleted_pod_hands_over_its_stream_after_it_has_left_dns(node, router, reference, traps):
     old, prompt = node.pod("gen"), ids(20, "drain")
     _, finish = traps.catch_stream(router, prompt, **LONG)
     old.main.terminate()
@@ -215,7 +215,7 @@ def test_a_deleted_pod_finishes_its_stream_after_it_has_left_dns(node, router, r
     wait_for_workers(router, node.pod("ctx"), new)
     traps.release()
     assert finish() == ask(reference, prompt, **LONG)
-    assert worker_at(router, new)["tokens_generated"] == 0
+    assert worker_at(router, new)["prompt_tokens_computed"] == 0  # the answer came with its KV
     old.wait_stopped()
 
 
