@@ -30,7 +30,9 @@ HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0
 PING = bytes([0, 0, 8, 6, 0, 0, 0, 0, 0])
 CHECK = "/grpc.health.v1.Health/Check"
 # No request here gets as far as a tokenizer or a worker.
-PIPELINE = SimpleNamespace(planner=SimpleNamespace(vocabulary=SimpleNamespace(token_bytes=[])), fleet=None)
+PIPELINE = SimpleNamespace(
+    planner=SimpleNamespace(vocabulary=SimpleNamespace(token_bytes=[]), model_names=[]), fleet=None
+)
 PIPELINE.dispatcher = SimpleNamespace(prepare=None)
 
 
