@@ -20,7 +20,7 @@ GPU_TESTS += tests/engine/ranks/test_split_clusters.py
 # A GPU's pool ends with its sidecar, so no worker outlives one there.
 GPU_TESTS += -k 'not (outlive_a_fault and sidecar)'
 
-.PHONY: run dev test lint format protos soak request-cost fuzz clean image-in-chroot
+.PHONY: run dev test test-simulation lint format protos soak request-cost fuzz clean image-in-chroot
 .PHONY: test-chart test-namespaces test-promtool test-image test-containers test-speculators test-lm-eval
 .PHONY: test-gpu gpu-bundle test-extras test-kernels test-flashinfer test-block-heads test-packers test-schemas test-clients
 .PHONY: test-openapi
@@ -127,6 +127,10 @@ test-flashinfer: .venv/.installed-dev build/flashinfer
 build/flashinfer: pyproject.toml | .venv/.created
 	rm -rf $@
 	$(BIN)/pip download --no-deps --dest $@ '$(shell grep -o 'flashinfer-python[^"]*' pyproject.toml)'
+
+## Play 2,000 random schedules in the simulation, where `make test` plays 500.
+test-simulation: .venv/.installed-dev
+	SCHEDULES=2000 $(BIN)/pytest tests/simulation/test_any_schedule.py $(ARGS)
 
 ## Kill and freeze processes under load for ten minutes: make soak [ARGS="--minutes 1 --seed 7"]
 soak: .venv/.installed-dev

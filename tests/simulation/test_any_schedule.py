@@ -3,6 +3,7 @@
 A failure prints the steps that led to it. They replay exactly, as all chance comes from the seed among them.
 """
 
+import os
 from collections import Counter
 
 import pytest
@@ -21,7 +22,7 @@ from support.simulated import LONGEST, WORKERS, World
 from support.simulated_tiers import tier_keys
 from support.toy import DENSE, HYBRID, LATENT, STATE, reference, toy_job
 
-SCHEDULES = 2000
+SCHEDULES = int(os.environ.get("SCHEDULES", 500))  # `make test-simulation` runs more
 TIERS = [(0, 0)] * 7 + [(6_000, 0), (0, 12_000), (3_000, 10**6)]  # bytes of the host and of the disk
 
 workers = st.sampled_from(WORKERS)

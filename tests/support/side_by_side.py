@@ -19,6 +19,8 @@ LONGEST = (
     "engine/training",
     "simulation/test_any_schedule.py",
     "simulation/test_self_tuning.py",
+    "regressions/test_missing_drafts_do_not_bias_sampling.py",
+    "engine/models/test_families.py",
     "regressions/test_a_near_tie_has_one_winner.py",
     "regressions/test_transferred_tokens_are_not_cached_tokens.py",
     "sidecar",
