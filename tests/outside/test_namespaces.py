@@ -205,7 +205,7 @@ def test_an_outage_of_dns_drops_no_worker(node, router, reference, error, compla
 
 
 def test_a_deleted_pod_hands_over_its_stream_after_it_has_left_dns(node, router, reference, traps):
-    old, prompt = node.pod("gen"), ids(20, "drain")
+    old, prompt = node.pod("gen"), ids(200, "drain")
     _, finish = traps.catch_stream(router, prompt, **LONG)
     old.main.terminate()
     wait_until(lambda: not old.main.passes("readinessProbe"))
@@ -215,7 +215,7 @@ def test_a_deleted_pod_hands_over_its_stream_after_it_has_left_dns(node, router,
     wait_for_workers(router, node.pod("ctx"), new)
     traps.release()
     assert finish() == ask(reference, prompt, **LONG)
-    assert worker_at(router, new)["prompt_tokens_computed"] == 0  # the answer came with its KV
+    assert worker_at(router, new)["prompt_tokens_computed"] < 32  # all but a part of a block came as KV
     old.wait_stopped()
 
 
